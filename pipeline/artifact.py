@@ -1,0 +1,39 @@
+"""An immutable model folder in the cache."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache import read_json
+
+MODEL_FILE = "model.onnx"
+DETAILS_FILE = "details.json"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    name: str
+    """The pass that made it."""
+    folder: Path
+
+    @property
+    def key(self) -> str:
+        return self.folder.name
+
+    @property
+    def model_path(self) -> Path:
+        return self.folder / MODEL_FILE
+
+    @property
+    def model_files(self) -> list[Path]:
+        """The graph and, for a large model, its weights."""
+        return sorted(self.folder.glob(f"{MODEL_FILE}*"))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.model_files)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What the pass did and declined to do."""
+        return read_json(self.folder / DETAILS_FILE)

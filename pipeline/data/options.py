@@ -1,0 +1,65 @@
+"""The recipe's ``data`` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
+
+from pipeline.options import Count, HookChoice, Options, Text
+
+
+class Selection(Options):
+    split: Text | None = None
+    """Inferred from the source's split names when left out."""
+    size: Count
+
+
+class Calibration(Selection):
+    size: Count = 128
+
+
+class Evaluation(Selection):
+    size: Count = 1000
+
+
+class DataOptions(Options):
+    source: Text | None = None
+    """A hub id, a folder, or a parquet or npz file. Required unless a dataset hook is named."""
+    subset: Text | None = None
+    """The configuration name of a hub dataset."""
+    revision: Text | None = None
+    """The branch, tag or commit of a hub dataset."""
+    streaming: StrictBool = False
+    """Read a hub dataset over the network instead of downloading all of it."""
+    fallback: Literal["sample"] | None = None
+    """Carry on with the built-in, unlabelled sample when the source cannot be reached."""
+    calibration: Calibration = Calibration()
+    evaluation: Evaluation = Evaluation()
+    seed: Annotated[StrictInt, Field(ge=0)] = 0
+    """Decides which rows are drawn."""
+    batch_size: Count = 1
+    """Samples per model call in calibration and evaluation."""
+    image_column: Text | None = None
+    label_column: Text | None = None
+    labels: Literal["auto", "index", "none"] = "auto"
+    """Match labels by synset, name or number; trust their positions; or ignore them."""
+    label_map: dict[str, StrictInt | str] = {}
+    """Dataset label to the model's class index or name, for labels that do not match."""
+    label_offset: StrictInt | None = None
+    """Added to numbered labels, for a head that starts with a background class."""
+    dataset: HookChoice | None = None
+    pre_process: HookChoice | None = None
+    dataloader: HookChoice | None = None
+    post_process: HookChoice | None = None
+
+    @field_validator("label_map", mode="before")
+    @classmethod
+    def _numbers_are_labels_too(cls, value: Any) -> Any:
+        return {str(k): v for k, v in value.items()} if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if self.source is None and self.dataset is None:
+            raise ValueError(
+                "data.source is required: a hub id, a folder, or a parquet or npz file"
+            )
+        return self

@@ -1,0 +1,117 @@
+"""Source → chosen rows → matched labels → pre-process → cached batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pipeline.cache import Cache, read_json, write_json
+from pipeline.data.batches import Data, Samples, checked
+from pipeline.data.labels import Labels, match_labels
+from pipeline.data.options import DataOptions
+from pipeline.data.sampling import Role, choose_splits, select_rows
+from pipeline.data.sources import Source
+from pipeline.data.store import Store, write_batches
+from pipeline.errors import PipelineError, summary
+from pipeline.fingerprint import code_digest
+from pipeline.progress import track
+from pipeline.registry import Hook
+from pipeline.signature import Signature
+
+_LIBRARIES = ("datasets", "pillow", "numpy", "transformers", "timm", "torchvision")
+_SELECTION_OPTIONS = {"seed", "image_column", "label_column", "labels", "label_map", "label_offset"}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    data: Data
+    split: str
+    label_match: str
+    """How labels were matched to classes: synset, name, index, label_map or none."""
+    duplicates: int
+    """Samples left out because calibration holds the same content."""
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    source: Source
+    options: DataOptions
+    replaces_recipe_source: bool
+    model: Signature
+    pre_process: Hook
+    processor: Callable[[Any], Any]
+    processor_fingerprint: str
+    dataloader: Hook | None
+    cache: Cache
+
+    def prepare(self, calibrate: bool) -> tuple[Prepared | None, Prepared]:
+        """The calibration data, if it is needed, and evaluation data that shares none of it."""
+        evaluation = self._samples("evaluation")
+        if not calibrate:
+            return None, self._batches(evaluation, None)
+        calibration = self._samples("calibration")
+        return self._batches(calibration, None), self._batches(evaluation, calibration)
+
+    def _samples(self, role: Role) -> Path:
+        options = self.options
+        key = {
+            "role": role,
+            "source": [self.source.fingerprint, self.replaces_recipe_source],
+            "splits": [options.calibration.split, options.evaluation.split],
+            "sizes": [options.calibration.size, role == "evaluation" and options.evaluation.size],
+            "options": options.model_dump(include=_SELECTION_OPTIONS),
+            "model": [self.model.model_dump(), self.processor_fingerprint],
+            "hook": self.pre_process.fingerprint,
+            "code": code_digest("data", "models", "tasks", libraries=_LIBRARIES),
+        }
+        return self.cache.entry("samples", key, lambda folder: self._preprocess(role, folder))
+
+    def _preprocess(self, role: Role, folder: Path) -> None:
+        with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+            try:
+                rows, facts = self._draw(role, Path(scratch))
+            except PipelineError:
+                raise
+            except Exception as error:
+                cause = summary(error.__cause__ or error)
+                raise PipelineError(f"data: cannot read {self.source.name}: {cause}") from error
+            items = self.pre_process.items(rows, size=len(rows), processor=self.processor)
+            samples = checked(items, self.model, self.pre_process.name, batched=False)
+            write_batches(folder, track(samples, f"Preprocessing {role} data", len(rows)))
+        write_json(folder / "facts.json", facts)
+
+    def _draw(self, role: Role, scratch: Path) -> tuple[Any, dict[str, str]]:
+        splits = self.source.open(scratch)
+        chosen = choose_splits(list(splits), self.options, self.replaces_recipe_source)
+        split = splits[chosen[role]]
+        column = split.label_column(self.options.label_column)
+        labels = split.labels(column)
+        if not labels.values:
+            raise PipelineError(f"data: split {chosen[role]!r} of {self.source.name} is empty")
+        shared = chosen["calibration"] == chosen["evaluation"]
+        rows = select_rows([*map(str, labels.values)], role, self.options, shared)
+        if self.options.labels == "none":
+            labels = Labels([None] * len(labels.values))
+        labels, method = match_labels(labels, self.model, self.options)
+        facts = {"split": chosen[role], "label_match": method}
+        return split.take(rows, labels, column, scratch), facts
+
+    def _batches(self, samples: Path, excluded: Path | None) -> Prepared:
+        everything = Store(samples)
+        store = everything.without(Store(excluded)) if excluded else everything
+        if not len(store):
+            raise PipelineError(
+                "data: every evaluation sample is also a calibration sample. Use different splits."
+            )
+        data = Data(store, self.model.fixed_batch or self.options.batch_size)
+        if hook := self.dataloader:
+
+            def build(folder: Path) -> None:
+                items = hook.items(Samples(store), batch_size=self.options.batch_size)
+                write_batches(folder, checked(items, self.model, hook.name, batched=True))
+
+            key = [samples.name, data.fingerprint, hook.fingerprint]
+            data = Data(Store(self.cache.entry("batches", key, build)))
+        facts = read_json(samples / "facts.json")
+        return Prepared(data, duplicates=len(everything) - len(store), **facts)

@@ -1,0 +1,72 @@
+"""Seeded selection of rows, and of the splits that they come from."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from pipeline.data.options import DataOptions
+from pipeline.errors import PipelineError, listing, suggestion
+
+Role = Literal["calibration", "evaluation"]
+
+PREFERRED_SPLITS: dict[Role, tuple[str, ...]] = {
+    "calibration": ("calibration", "train", "training"),
+    "evaluation": ("evaluation", "eval", "validation", "val", "valid", "dev", "test", "testing"),
+}
+
+
+def covering_order(classes: Sequence[Hashable], seed: Sequence[int]) -> list[int]:
+    """All rows, ordered so that a prefix has one of each class, then each in proportion."""
+    random = np.random.default_rng(seed)
+    members = defaultdict(list)
+    for row in random.permutation(len(classes)):
+        members[classes[row]].append(row)
+    position = np.empty(len(classes))
+    for rows in members.values():
+        position[rows] = (np.arange(len(rows)) + random.random()) / len(rows)
+        position[rows[0]] -= 1
+    return np.argsort(position, kind="stable").tolist()
+
+
+def select_rows(
+    classes: Sequence[Hashable], role: Role, options: DataOptions, shared_split: bool
+) -> list[int]:
+    """In a shared split, calibration takes at most half and evaluation draws from the rest."""
+    size = options.calibration.size
+    if shared_split:
+        if len(classes) < 2:
+            raise PipelineError("data: calibration and evaluation need at least one row each")
+        size = min(size, len(classes) // 2)
+    calibration = covering_order(classes, [options.seed, 0])[:size]
+    if role == "calibration":
+        return calibration
+    rest = sorted(set(range(len(classes))) - set(calibration if shared_split else ()))
+    order = covering_order([classes[row] for row in rest], [options.seed, 1])
+    return [rest[index] for index in order[: options.evaluation.size]]
+
+
+def choose_splits(names: Sequence[str], options: DataOptions, lenient: bool) -> dict[Role, str]:
+    """``lenient`` drops the recipe's split names when a replacement source lacks them."""
+    by_lower_case = {name.lower(): name for name in names}
+    chosen: dict[Role, str] = {}
+    for role, preferred in PREFERRED_SPLITS.items():
+        asked = getattr(options, role).split
+        if asked in names:
+            chosen[role] = asked
+            continue
+        if asked and asked.lower() not in by_lower_case and not lenient:
+            raise PipelineError(
+                f"data.{role}.split: the source has no split {asked!r}. {suggestion(asked, names)}"
+            )
+        for name in ((asked or "").lower(), *preferred):
+            if name in by_lower_case:
+                chosen[role] = by_lower_case[name]
+                break
+    if not chosen and len(names) > 1:
+        raise PipelineError(
+            f"data.evaluation.split: cannot tell which of {listing(names)} to evaluate on"
+        )
+    only = next(iter(chosen.values()), names[0])
+    return {role: chosen.get(role, only) for role in PREFERRED_SPLITS}

@@ -1,0 +1,148 @@
+"""Where rows come from. Finding a source is cheap; its splits open only on a cache miss."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import datasets
+from huggingface_hub import HfApi
+
+from pipeline.data.image_folder import image_splits, images_among
+from pipeline.data.npz import NpzSplit
+from pipeline.data.options import DataOptions
+from pipeline.data.sample import sample_splits
+from pipeline.data.splits import ParquetSplit, Split, as_split
+from pipeline.errors import PipelineError, summary
+from pipeline.fingerprint import listing_digest
+from pipeline.registry import Hook
+
+_HUB_TIMEOUT_SECONDS = 5
+
+Splits = Mapping[str, Split]
+
+
+class UnreachableError(PipelineError):
+    """The source is not there, which is the only fault that a fallback covers."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    fingerprint: Any
+    open: Callable[[Path], Splits]
+    """Takes a scratch folder that lasts as long as the splits are in use."""
+
+
+def builtin_sample() -> Source:
+    return Source("the built-in sample", version("scikit-image"), sample_splits)
+
+
+def find_source(options: DataOptions, hook: Hook | None) -> Source:
+    if hook:
+        return _hook_source(options, hook)
+    path = Path(options.source or "")
+    return _local_source(path, options) if path.is_absolute() else _hub_source(options)
+
+
+def _named_splits(options: DataOptions) -> set[str]:
+    return {part.split for part in (options.calibration, options.evaluation) if part.split}
+
+
+def _hub_source(options: DataOptions) -> Source:
+    name = str(options.source)
+    try:
+        info = HfApi().dataset_info(name, revision=options.revision, timeout=_HUB_TIMEOUT_SECONDS)
+        if info.gated:
+            HfApi().auth_check(name, repo_type="dataset")
+    except Exception as error:
+        raise UnreachableError(
+            f"{name!r} is not a local path, and the hub did not serve it ({summary(error)})"
+        ) from error
+    opener = partial(_load, name, options.streaming, name=options.subset, revision=info.sha)
+    return Source(name, [name, info.sha, options.subset], lambda scratch: opener())
+
+
+def _local_source(path: Path, options: DataOptions) -> Source:
+    if not path.exists():
+        raise UnreachableError(f"{path} does not exist")
+    files = _visible_files(path) if path.is_dir() else [path]
+    suffixes = {file.suffix.lower() for file in files}
+    images = images_among(files) if path.is_dir() else []
+    if not suffixes & {".npz", ".parquet"} and not images and not _is_saved_dataset(path):
+        raise PipelineError(
+            f"data.source: {path} is not a .parquet or .npz file, or a folder of those or of images"
+        )
+
+    def open_splits(scratch: Path) -> Splits:
+        if path.is_file():
+            is_npz = suffixes == {".npz"}
+            return {"all": NpzSplit(path, scratch) if is_npz else ParquetSplit([str(path)], None)}
+        if _is_saved_dataset(path):
+            return _as_splits(datasets.load_from_disk(str(path)))
+        if ".parquet" in suffixes or any(file.stem == "metadata" for file in files):
+            return _load(str(path), ".parquet" in suffixes, name=options.subset, cache_dir=scratch)
+        if images:
+            return image_splits(path, images, _named_splits(options))
+        return {f.stem: NpzSplit(f, scratch) for f in files if f.suffix.lower() == ".npz"}
+
+    return Source(str(path), [listing_digest(files), options.subset], open_splits)
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
+
+
+def _visible_files(root: Path) -> list[Path]:
+    files = []
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__"))]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def _load(path: str, streaming: bool, /, **arguments: Any) -> Splits:
+    builder = datasets.load_dataset_builder(path, **arguments)
+    if not streaming:
+        builder.download_and_prepare()
+        return _as_splits(builder.as_dataset())
+    if builder.name == "parquet":
+        files = builder.config.data_files
+        return {str(name): ParquetSplit(files[name], builder.info.features) for name in files}
+    return _as_splits(builder.as_streaming_dataset())
+
+
+def _as_splits(loaded: Any) -> Splits:
+    parts = loaded if isinstance(loaded, Mapping) else {"all": loaded}
+    return {str(name): as_split(rows) for name, rows in parts.items()}
+
+
+def _hook_source(options: DataOptions, hook: Hook) -> Source:
+    """The hook runs every time, because only its result shows whether the data changed."""
+
+    def call(split: str | None) -> Any:
+        offered = {"source": options.source, **({"split": split} if split else {})}
+        return hook(**offered)
+
+    def indexable(rows: Any) -> Any:
+        if hasattr(rows, "__getitem__"):
+            return rows
+        with hook.blamed():
+            return list(rows)
+
+    if hook.asks_for("split") and "split" not in hook.options:
+        names = (options.calibration.split or "train", options.evaluation.split or "validation")
+        parts = {name: call(name) for name in dict.fromkeys(names)}
+    else:
+        result = call(None)
+        parts = dict(result) if isinstance(result, Mapping) else {"all": result}
+    parts = {name: indexable(rows) for name, rows in parts.items()}
+    with hook.blamed():
+        content = datasets.fingerprint.Hasher.hash(parts)
+    path = Path(options.source or "")
+    files = (_visible_files(path) or [path]) if path.is_absolute() and path.exists() else []
+    fingerprint = [hook.fingerprint, content, listing_digest(files)]
+    return Source(f"hook {hook.name!r}", fingerprint, lambda scratch: _as_splits(parts))

@@ -1,0 +1,245 @@
+"""One split of a source. Its labels are read first, and then only the chosen rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.data.labels import Labels
+from pipeline.errors import PipelineError, listing, suggestion, summary
+
+_LABEL_COLUMNS = ("label", "labels", "target", "class", "cls")
+_ROWS_AT_ONCE = 64
+
+
+class Split(ABC):
+    @property
+    @abstractmethod
+    def columns(self) -> Mapping[str, Any]:
+        """Each column's ``datasets`` feature, or ``None`` where it has none."""
+
+    @abstractmethod
+    def _values(self, column: str | None) -> list[Any]:
+        """A whole column, or ``None`` for each row."""
+
+    @abstractmethod
+    def take(self, rows: list[int], labels: Labels, column: str | None, scratch: Path) -> Any:
+        """The rows in the given order, with ``labels`` under ``label`` and under ``column``."""
+
+    def label_column(self, named: str | None) -> str | None:
+        if named:
+            if named not in self.columns:
+                advice = suggestion(named, self.columns)
+                raise PipelineError(f"data.label_column: there is no column {named!r}. {advice}")
+            return named
+        by_lower_case = {name.strip().lower(): name for name in self.columns}
+        for name in _LABEL_COLUMNS:
+            if name in by_lower_case:
+                return by_lower_case[name]
+        typed = [
+            name for name, kind in self.columns.items() if isinstance(kind, datasets.ClassLabel)
+        ]
+        if len(typed) > 1:
+            raise PipelineError(f"data.label_column: name one of {listing(typed)}")
+        return typed[0] if typed else None
+
+    def labels(self, column: str | None) -> Labels:
+        return Labels(self._values(column), getattr(self.columns.get(column or ""), "names", None))
+
+
+class _TableSplit(Split):
+    """Hooks get its rows as a ``datasets.Dataset``."""
+
+    @abstractmethod
+    def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        """The rows, which are in ascending order, a few at a time."""
+
+    def take(self, rows: list[int], labels: Labels, column: str | None, scratch: Path) -> Any:
+        ascending = np.sort(rows)
+        label_kind = datasets.Value("int64")
+        if labels.names and len(set(labels.names)) == len(labels.names):
+            label_kind = datasets.ClassLabel(names=list(labels.names))
+        label_columns = dict.fromkeys([column or "label", "label"], label_kind)
+        features = datasets.Features({**self.columns, **label_columns})
+        file, done = scratch / "rows.arrow", 0
+        with pa.ipc.new_stream(str(file), features.arrow_schema) as writer:
+            for table in self._tables(ascending):
+                numbers = ascending[done : done + len(table)]
+                self._check_images(table, numbers)
+                classes = pa.array([labels.values[row] for row in numbers], pa.int64())
+                data = {
+                    name: classes if name in label_columns else table[name] for name in features
+                }
+                writer.write_table(pa.table(data).cast(features.arrow_schema))
+                done += len(table)
+        info = datasets.DatasetInfo(features=features, dataset_name="selection")
+        dataset = datasets.Dataset.from_file(str(file), info=info)
+        return dataset.select(np.searchsorted(ascending, rows), keep_in_memory=True)
+
+    def _check_images(self, table: pa.Table, numbers: np.ndarray) -> None:
+        """Inside a hook, nothing could say which file a decoding error came from."""
+        for name, kind in self.columns.items():
+            if not isinstance(kind, datasets.Image):
+                continue
+            for number, stored in zip(numbers, table[name].to_pylist(), strict=True):
+                try:
+                    datasets.Image().decode_example(stored)
+                except Exception as error:
+                    which = (stored or {}).get("path") or f"in row {number}"
+                    raise PipelineError(
+                        f"data: cannot read the image {which}: {summary(error)}"
+                    ) from error
+
+
+class DatasetSplit(_TableSplit):
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        self._dataset = dataset.with_format("arrow")
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        return self._dataset.features
+
+    def _values(self, column: str | None) -> list[Any]:
+        if column is None:
+            return [None] * len(self._dataset)
+        return self._dataset.select_columns(column)[:][column].to_pylist()
+
+    def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            yield self._dataset[rows[start : start + _ROWS_AT_ONCE].tolist()]
+
+
+class StreamSplit(_TableSplit):
+    """Read twice: a buffered shuffle of a stream sorted by class would see only a few classes."""
+
+    def __init__(self, stream: datasets.IterableDataset) -> None:
+        self._stream = stream.with_format("arrow")
+        self._features = stream.features or datasets.Features.from_arrow_schema(
+            next(self._chunks()).schema
+        )
+
+    def _chunks(self) -> Iterator[pa.Table]:
+        return self._stream.iter(_ROWS_AT_ONCE)
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        return self._features
+
+    def _values(self, column: str | None) -> list[Any]:
+        return [
+            value
+            for chunk in self._chunks()
+            for value in (chunk[column].to_pylist() if column else [None] * len(chunk))
+        ]
+
+    def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        return _pick(self._chunks(), rows)
+
+
+class ParquetSplit(_TableSplit):
+    """Fetches the label column, then only the row groups that hold a chosen row."""
+
+    def __init__(self, files: Sequence[str], features: datasets.Features | None) -> None:
+        self._files = files
+        self._features = features or datasets.Features.from_arrow_schema(
+            next(self._opened()).schema_arrow
+        )
+
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        for name in self._files:
+            system, path = fsspec.url_to_fs(name)
+            # Reading ahead would download the images that lie between two label chunks.
+            with system.open(path, "rb", cache_type="none") as file:
+                yield pq.ParquetFile(file)
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        return self._features
+
+    def _values(self, column: str | None) -> list[Any]:
+        return [
+            value
+            for file in self._opened()
+            for value in (
+                file.read([column])[column].to_pylist()
+                if column
+                else [None] * file.metadata.num_rows
+            )
+        ]
+
+    def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        start = 0
+        for file in self._opened():
+            for group in range(file.num_row_groups):
+                end = start + file.metadata.row_group(group).num_rows
+                if len(inside := rows[(start <= rows) & (rows < end)]):
+                    batches = file.iter_batches(_ROWS_AT_ONCE, row_groups=[group])
+                    yield from _pick(map(pa.table, batches), inside - start)
+                start = end
+
+
+def _pick(chunks: Iterable[pa.Table], rows: np.ndarray) -> Iterator[pa.Table]:
+    start = 0
+    for chunk in chunks:
+        if len(inside := rows[(start <= rows) & (rows < start + len(chunk))]):
+            yield chunk.take(inside - start)
+        start += len(chunk)
+        if start > rows[-1]:
+            return
+
+
+class SequenceSplit(Split):
+    """Python objects, which hooks get as they are: dict rows or ``(inputs, label)`` pairs."""
+
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        first = self._rows[0] if len(self._rows) else None
+        if isinstance(first, Mapping):
+            return dict.fromkeys(first)
+        return {"label": None} if _is_pair(first) else {}
+
+    def _values(self, column: str | None) -> list[Any]:
+        if column is None:
+            return [None] * len(self._rows)
+        rows = (self._rows[index] for index in range(len(self._rows)))
+        return [np.squeeze(row[1] if _is_pair(row) else row[column]).tolist() for row in rows]
+
+    def take(self, rows: list[int], labels: Labels, column: str | None, scratch: Path) -> Any:
+        return _Chosen(self._rows, rows, labels, column or "label")
+
+
+class _Chosen(Sequence[Any]):
+    def __init__(self, source: Any, rows: list[int], labels: Labels, column: str) -> None:
+        self._source, self._rows, self._labels, self._column = source, rows, labels, column
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _Chosen(self._source, self._rows[index], self._labels, self._column)
+        row, label = self._source[self._rows[index]], self._labels.values[self._rows[index]]
+        if isinstance(row, Mapping):
+            return {**row, self._column: label, "label": label}
+        return (row[0], label) if _is_pair(row) else row
+
+
+def _is_pair(row: Any) -> bool:
+    return isinstance(row, tuple) and len(row) == 2
+
+
+def as_split(rows: Any) -> Split:
+    if isinstance(rows, datasets.Dataset):
+        return DatasetSplit(rows)
+    if isinstance(rows, datasets.IterableDataset):
+        return StreamSplit(rows)
+    return SequenceSplit(rows)

@@ -1,0 +1,34 @@
+"""The one exception that users see, and helpers that word it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class PipelineError(Exception):
+    """Bad input or a missing provider. The message names the cause."""
+
+
+def listing(names: Iterable[object], limit: int = 8) -> str:
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + more if quoted else "none"
+
+
+def nearest(name: str, choices: Iterable[str]) -> str | None:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(name.lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """A sentence with the nearest valid name, or all of them when none is near."""
+    choices = sorted(choices)
+    if match := nearest(name, choices):
+        return f"Did you mean {match!r}?"
+    return f"Valid names: {listing(choices, limit=20)}."
+
+
+def summary(error: BaseException) -> str:
+    """The first line of a library's error, which is all that fits in one message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Measuring accuracy, closeness to fp32 and latency."""

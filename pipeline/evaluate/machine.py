@@ -1,0 +1,36 @@
+"""What a measurement ran on."""
+
+import platform
+from functools import cache
+from importlib.metadata import version
+
+from cpuinfo import get_cpu_info
+from pydantic import BaseModel
+
+from pipeline.runtime import VERSION
+
+_PACKAGES = ("pipeline-onnx", "onnx", "torch", "transformers", "datasets", "numpy")
+# The instruction sets that decide how fast integer products are.
+_INTEGER_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm")
+
+
+class Environment(BaseModel, frozen=True):
+    cpu: str
+    threads: int
+    platform: str
+    versions: dict[str, str]
+
+
+@cache
+def cpu_name() -> str:
+    info = get_cpu_info()
+    features = [name for name in _INTEGER_FEATURES if name in info.get("flags", ())]
+    brand = info.get("brand_raw") or platform.machine()
+    return f"{brand} ({', '.join(features)})" if features else brand
+
+
+def environment(threads: int) -> Environment:
+    versions = {"python": platform.python_version(), "onnxruntime": VERSION}
+    versions |= {name: version(name) for name in _PACKAGES}
+    system = f"{platform.system()} {platform.machine()}"
+    return Environment(cpu=cpu_name(), threads=threads, platform=system, versions=versions)

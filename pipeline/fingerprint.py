@@ -1,0 +1,64 @@
+"""Digests of everything that a cached result can depend on."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).parent
+_PLAIN_VALUES = (bool, int, float, str, bytes, tuple, Path)
+
+
+def digest(ingredients: Any) -> str:
+    text = json.dumps(ingredients, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def content_digest(paths: Iterable[Path]) -> str:
+    parts = []
+    for path in paths:
+        with path.open("rb") as file:
+            parts.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
+    return digest(parts)
+
+
+def listing_digest(paths: Iterable[Path]) -> str:
+    """Changes when any of the files does, without reading them: datasets can be huge."""
+    stats = ((path, path.stat()) for path in paths)
+    return digest([(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats])
+
+
+@cache
+def code_digest(*parts: str, libraries: tuple[str, ...] = ()) -> str:
+    """Covers the named subpackages, the modules they all share, and library versions."""
+    files = sorted(_PACKAGE.glob("*.py"))
+    for part in parts:
+        files += sorted((_PACKAGE / part).rglob("*.py"))
+    return digest([content_digest(files), [version(name) for name in libraries]])
+
+
+def source_digest(function: Callable[..., Any]) -> str:
+    """Covers a user's function: its file, and the values it takes from outside its body."""
+    if isinstance(function, partial):
+        return digest([source_digest(function.func), repr(function.args), repr(function.keywords)])
+    function = inspect.unwrap(function)
+    if not inspect.isfunction(function):
+        kind = function if inspect.isclass(function) else type(function)
+        module_file = getattr(inspect.getmodule(kind), "__file__", "")
+        return digest([_text_digest(module_file), repr(function)])
+    code = function.__code__
+    outside = inspect.getclosurevars(function)
+    plain = {k: v for k, v in outside.globals.items() if isinstance(v, _PLAIN_VALUES)}
+    values = [outside.nonlocals, plain, function.__defaults__, function.__kwdefaults__]
+    # The byte code stands in for the file of a function typed at a prompt.
+    body = [code.co_code.hex(), code.co_names, [c for c in code.co_consts if not inspect.iscode(c)]]
+    return digest([_text_digest(code.co_filename), code.co_qualname, body, repr(values)])
+
+
+def _text_digest(filename: str) -> str | None:
+    path = Path(filename)
+    return content_digest([path]) if path.is_file() else None

@@ -1,0 +1,1 @@
+"""Reading and editing ONNX graphs: the helpers that all passes share."""

@@ -1,0 +1,44 @@
+"""Loading, tidying and saving whole models."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+# Weights inside the ONNX file are copied several times over on every save and load.
+_SINGLE_FILE_BYTES = 256 * 2**20
+
+
+def load_model(path: Path) -> ir.Model:
+    return ir.load(path, format="protobuf")
+
+
+def weight_bytes(model: ir.Model) -> int:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def save_model(model: ir.Model, path: Path) -> None:
+    """One file up to 256 MiB; beyond that the weights go in ``<name>.data``."""
+    if weight_bytes(model) > _SINGLE_FILE_BYTES:
+        ir.save(model, path, external_data=f"{path.name}.data")
+    else:
+        ir.save(ir.external_data.load_to_model(model), path)
+
+
+def tidy(model: ir.Model) -> None:
+    """Drop what an edit left unused, and restore order and unique names."""
+    for step in (common.RemoveUnusedNodesPass, common.TopologicalSortPass, common.NameFixPass):
+        step()(model)
+
+
+def raise_opset(model: ir.Model, version: int) -> bool:
+    """Whether the model now has at least this opset. Nodes may have been replaced."""
+    from onnxscript.version_converter import convert_version
+
+    if model.opset_imports.get("", 0) < version:
+        with suppress(RuntimeError):
+            convert_version(model, version, fallback=True)
+        model.ir_version = max(model.ir_version, 11 if version > 22 else 10)
+    return model.opset_imports.get("", 0) >= version

@@ -1,0 +1,51 @@
+"""A model's own image preprocessing."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pipeline.cache import read_json
+from pipeline.errors import PipelineError, summary
+
+ImageProcessor = Callable[[Image.Image], np.ndarray]
+"""Turns one image into one ``[channels, height, width]`` array."""
+
+
+def processor_in_folder(folder: Path) -> ImageProcessor | None:
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if "pretrained_cfg" in config:
+        return timm_processor(config["pretrained_cfg"])
+    if not any(folder.glob("*processor_config.json")):
+        return None
+    from transformers import AutoImageProcessor
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise PipelineError(f"cannot read the processor in {folder}: {summary(error)}") from error
+    return transformers_processor(processor, config.get("num_channels", 3))
+
+
+def transformers_processor(processor: Any, channels: int) -> ImageProcessor:
+    def process(image: Image.Image) -> np.ndarray:
+        return np.asarray(processor(_with_channels(image, channels))["pixel_values"][0])
+
+    return process
+
+
+def timm_processor(pretrained_cfg: dict[str, Any]) -> ImageProcessor:
+    from timm.data import create_transform, resolve_data_config
+
+    config = resolve_data_config(pretrained_cfg=pretrained_cfg)
+    transform = create_transform(**config)
+    return lambda image: transform(_with_channels(image, config["input_size"][0])).numpy()
+
+
+def _with_channels(image: Image.Image, channels: int) -> Image.Image:
+    if image.mode.startswith("I;16"):
+        # Pillow's own conversion clips 16-bit values instead of scaling them.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("L" if channels == 1 else "RGB")

@@ -1,0 +1,1 @@
+"""The steps that turn one model into the next."""

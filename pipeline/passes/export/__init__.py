@@ -1,0 +1,27 @@
+"""The plain fp32 ONNX model, which is the reference for every measurement."""
+
+from pathlib import Path
+from typing import Any
+
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
+
+from pipeline.graph.files import load_model, save_model
+from pipeline.models.spec import ModelSpec
+from pipeline.passes.options import Export
+from pipeline.runtime import Session
+from pipeline.signature import Signature
+
+
+def export(spec: ModelSpec, signature: Signature, options: Export, target: Path) -> dict[str, Any]:
+    source = spec.load()
+    if isinstance(source, Path):
+        model = load_model(source)
+        # Older exporters list weights as inputs, which hides that they are constant.
+        RemoveInitializersFromInputsPass()(model)
+        model.ir_version = max(model.ir_version, 4)
+        save_model(model, target)
+        Session(target, optimize=False)
+        return {}
+    from pipeline.passes.export.from_torch import export_module
+
+    return export_module(source, signature, options.opset, target)

@@ -1,0 +1,157 @@
+"""Tracing a PyTorch module, and checking the result at shapes that were not traced."""
+
+import gc
+import io
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+from pipeline.errors import PipelineError, summary
+from pipeline.graph.files import save_model
+from pipeline.graph.probe import relative_error
+from pipeline.models.spec import TorchModel, named_outputs
+from pipeline.runtime import Session
+from pipeline.signature import Signature
+
+_TOLERANCE = 1e-3
+# torch.export takes an axis of length 1 for a constant.
+_TRACED_BATCH = 2
+_CHECKED_BATCHES = (1, 3)
+
+
+class _Flat(torch.nn.Module):
+    """Takes tensors by position and returns them in a tuple, as an ONNX graph does."""
+
+    def __init__(self, source: TorchModel) -> None:
+        super().__init__()
+        self.model, self._names = source.module, list(source.example)
+        self._transform = source.output_transform
+
+    def named(self, *tensors: Any) -> dict[str, Any]:
+        inputs = dict(zip(self._names, tensors, strict=True))
+        return named_outputs(self._transform(self.model(**inputs)))
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(self.named(*tensors).values())
+
+
+def export_module(
+    source: TorchModel, signature: Signature, opset: int, target: Path
+) -> dict[str, Any]:
+    module = _Flat(source).eval()
+    traced = [_batch_of(tensor, _TRACED_BATCH) for tensor in source.example.values()]
+    model = _trace(module, traced, signature, opset)
+    dynamic = _name_dynamic_axes(model, signature)
+    _name_layers(model)
+    # Stack traces would put this machine's paths in the model.
+    ClearMetadataAndDocStringPass()(model)
+    save_model(model, target)
+    del model
+    gc.collect()
+    return _verify(module, source.example, dynamic, Session(target, optimize=False))
+
+
+def _batch_of(tensor: Any, size: int) -> Any:
+    return tensor[torch.arange(size) % len(tensor)]
+
+
+def _trace(module: _Flat, inputs: list[Any], signature: Signature, opset: int) -> ir.Model:
+    axes = [
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if type(size) is str}
+        for spec in signature.inputs
+    ]
+    try:
+        with torch.no_grad():
+            outputs = list(module.named(*inputs))
+        # A failed trace prints its partial graph.
+        with redirect_stderr(io.StringIO()):
+            program = torch.onnx.export(
+                module,
+                tuple(inputs),
+                input_names=[spec.name for spec in signature.inputs],
+                output_names=outputs,
+                dynamic_shapes=(tuple(axes),),
+                opset_version=opset,
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:
+        raise PipelineError(
+            f"export failed at batch size {_TRACED_BATCH}: {summary(error.__cause__ or error)}"
+        ) from error
+    return program.model
+
+
+def _name_dynamic_axes(model: ir.Model, signature: Signature) -> dict[str, list[int]]:
+    """Give the exporter's symbols readable names, and return the axes that stayed dynamic."""
+    graph, names = model.graph, {}
+    dynamic: dict[str, list[int]] = {}
+    for spec, value in zip(signature.inputs, graph.inputs, strict=True):
+        assert value.shape is not None
+        if not value.shape.is_dynamic(0):
+            raise PipelineError(
+                f"export: the model's code fixes axis 0 (batch) of {spec.name!r} "
+                f"to {value.shape[0]}, so it would not run at other batch sizes"
+            )
+        dynamic[spec.name] = [a for a in range(1, len(spec.shape)) if value.shape.is_dynamic(a)]
+        for axis in (0, *dynamic[spec.name]):
+            symbol, name = str(value.shape[axis]), str(spec.shape[axis])
+            if symbol not in names:
+                # Two lengths that the model does not tie together must not share a name.
+                independent = axis and name in names.values()
+                names[symbol] = f"{spec.name}_{name}" if independent else name
+    for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape([names.get(str(size), size) for size in value.shape])
+    return dynamic
+
+
+def _name_layers(model: ir.Model) -> None:
+    """Name each weight product after its PyTorch module, for reports."""
+    taken = set()
+    for node in model.graph:
+        scopes = node.metadata_props.get("namespace", "").split("/")
+        name = scopes[-2].partition(":")[0].removeprefix("model.") if len(scopes) > 1 else ""
+        weighted = any(value is not None and value.is_initializer() for value in node.inputs)
+        if node.op_type in ("MatMul", "Gemm", "Conv") and weighted and name and name not in taken:
+            node.name = name
+            taken.add(name)
+
+
+def _verify(
+    module: _Flat, example: dict[str, Any], dynamic: dict[str, list[int]], session: Session
+) -> dict[str, Any]:
+    random = torch.Generator().manual_seed(0)
+    worst, checked = 0.0, []
+    for batch in _CHECKED_BATCHES:
+        inputs = {}
+        for name, tensor in example.items():
+            tensor = _batch_of(tensor, batch)
+            for axis in dynamic[name]:
+                tensor = tensor.narrow(axis, 0, max(1, tensor.shape[axis] - batch))
+            if tensor.is_floating_point():
+                # Identical samples would hide a graph that mixes them up.
+                tensor = tensor * (0.5 + torch.rand(tensor.shape, generator=random))
+            inputs[name] = tensor.detach().contiguous()
+        shapes = {name: list(tensor.shape) for name, tensor in inputs.items()}
+        try:
+            with torch.no_grad():
+                expected = {k: v.numpy() for k, v in module.named(*inputs.values()).items()}
+            error = relative_error(expected, session.run({k: v.numpy() for k, v in inputs.items()}))
+        except Exception as failure:
+            raise PipelineError(
+                f"export: the model does not run with its batch axis or length changed "
+                f"({shapes}): {summary(failure)}"
+            ) from failure
+        if error > _TOLERANCE:
+            raise PipelineError(
+                f"export: with its batch axis or length changed ({shapes}), the ONNX model "
+                f"differs from PyTorch by {error:.2g} of the largest output"
+            )
+        worst = max(worst, error)
+        checked.append(shapes)
+    return {"max_error": worst, "checked_shapes": checked}

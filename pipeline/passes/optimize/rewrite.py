@@ -1,0 +1,42 @@
+"""What every rewrite shares: visiting its sites, and saying why it left one alone."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from pipeline.graph.probe import Probe
+
+Probes = Sequence[Probe]
+Site = TypeVar("Site")
+
+
+class Decline(Exception):
+    """A condition of the rewrite does not hold here. Raise it before editing anything."""
+
+
+@dataclass
+class Outcome:
+    applied: int = 0
+    declined: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    name: str
+    apply: Callable[[ir.Model, Probes], Outcome]
+    opset: int = 13
+    """The opset of the operators that it writes."""
+
+
+def at_each(sites: Iterable[Site], rewrite: Callable[[Site], bool | None]) -> Outcome:
+    """``rewrite`` returns False where there is nothing to do."""
+    outcome = Outcome()
+    for site in list(sites):
+        try:
+            outcome.applied += rewrite(site) is not False
+        except Decline as reason:
+            outcome.declined[str(reason)] += 1
+    return outcome

@@ -1,0 +1,29 @@
+"""The options of the built-in passes. Light to import, so recipes are checked at once."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pipeline.options import Options
+
+RewriteName = Literal[
+    "fold", "clean_attention", "fuse_attention", "patch_product", "read_rows", "merge_projections"
+]
+
+
+class Export(Options):
+    opset: Annotated[int, Field(ge=18, le=23, strict=True)] = 20
+    """The ONNX opset of the export. Later passes raise it where they need to."""
+
+
+class Optimize(Options):
+    skip: tuple[RewriteName, ...] = ()
+    """Rewrites to leave out."""
+
+
+class Quantize(Options):
+    mode: Literal["auto", "static", "dynamic"] = "auto"
+    """auto: the best scheme for each layer. static: standard QDQ only. dynamic: no calibration."""
+
+
+BUILT_IN: dict[str, type[Options]] = {"export": Export, "optimize": Optimize, "quantize": Quantize}

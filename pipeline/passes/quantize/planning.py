@@ -1,0 +1,101 @@
+"""Choosing each layer's smoothing and activation scheme by its predicted rounding noise.
+
+Rounding to a step ``d`` adds noise of variance ``d² / 12``. Dividing input channel ``k`` by ``sₖ``
+and multiplying row ``k`` of the weights by it leaves the product alone, but moves that noise
+between the activations and the weights.
+"""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.passes.quantize.activations import Scheme, Static, per_token_schemes
+from pipeline.passes.quantize.folding import Fold
+from pipeline.passes.quantize.statistics import Statistics
+from pipeline.passes.quantize.weights import column_steps
+
+_STRENGTHS = (0.3, 0.4, 0.5, 0.65, 0.8)
+# A slower scheme must cut the layer's noise by this factor, and by this share of its signal.
+_WORTHWHILE_FACTOR = float(os.environ.get("WF", 2.0))
+_WORTHWHILE_NOISE = float(os.environ.get("WN", 5e-4))
+# Fewer rows than this say too little about the range of unseen ones.
+_ROWS_FOR_STATIC = 512
+
+
+@dataclass(frozen=True)
+class Plan:
+    shift: np.ndarray
+    scale: np.ndarray
+    scheme: Scheme
+    noise: float
+    """Predicted output noise as a share of the output's variance."""
+    multiplies: bool = False
+    """Whether the scale needs a Mul of its own, because nothing can absorb it."""
+
+
+class Planner:
+    def __init__(self, source: ir.Value, weight: np.ndarray, statistics: Statistics) -> None:
+        self._source, self._weight, self._statistics = source, weight, statistics
+        self._row_energy = np.einsum("kn,kn->k", weight, weight, dtype=np.float64)
+        signal = np.square((statistics.rows - statistics.mean) @ weight, dtype=np.float64).sum(1)
+        # A few tokens with huge activations must not speak for all the others.
+        self._row_weights = 1 / np.maximum(signal, max(np.median(signal), 1e-30))
+
+    def best(self, fold: Fold | None, static_only: bool) -> Plan:
+        """The cheapest plan that no slower one beats by a worthwhile margin."""
+        few_rows = self._statistics.row_count < _ROWS_FOR_STATIC
+        kinds = [True] if static_only else [False] if few_rows else [True, False]
+        options = [self._search(static, fold, multiplies=False) for static in kinds]
+        best = options[0]
+        for option in options[1:]:
+            best = option if _is_worthwhile(option, best) else best
+        if fold is None and best.noise > _WORTHWHILE_NOISE:
+            option = self._search(static_only, None, multiplies=True)
+            best = option if _is_worthwhile(option, best) else best
+        return best
+
+    def _search(self, static: bool, fold: Fold | None, multiplies: bool) -> Plan:
+        statistics = self._statistics
+        shift = np.zeros_like(statistics.mean)
+        if fold and fold.can_shift:
+            shift = (statistics.low + statistics.high) / 2 if static else statistics.mean
+        scales = [np.ones_like(shift)]
+        if fold or multiplies:
+            scales += [self._smoothing(shift, strength) for strength in _STRENGTHS]
+        plans = []
+        for scale in scales:
+            smoothed = statistics.transformed(shift, scale)
+            weight_noise = self._weight_noise(smoothed, scale)
+            gain = self._row_energy @ np.square(scale, dtype=np.float64)
+            schemes: list[Scheme] = (
+                [Static.covering(smoothed)]
+                if static
+                else [*per_token_schemes(smoothed, self._source)]
+            )
+            for scheme in schemes:
+                noise = (gain * scheme.steps(smoothed.rows) ** 2 + weight_noise) / 12
+                relative = float(np.mean(noise * self._row_weights))
+                plans.append(Plan(shift, scale, scheme, relative, multiplies))
+        return min(plans, key=lambda plan: plan.noise)
+
+    def _smoothing(self, shift: np.ndarray, strength: float) -> np.ndarray:
+        reach = np.maximum(self._statistics.high - shift, shift - self._statistics.low)
+        # A channel that calibration found nearly silent may wake up on other data.
+        reach = np.maximum(reach, max(0.1 * float(np.median(reach)), 1e-4 * reach.max(), 1e-20))
+        size = np.sqrt(self._row_energy)
+        size = np.maximum(size, max(1e-4 * size.max(), 1e-20))
+        scale = reach**strength / size ** (1 - strength)
+        return (scale / np.median(scale)).astype(np.float32)
+
+    def _weight_noise(self, smoothed: Statistics, scale: np.ndarray) -> np.ndarray:
+        """For each sampled row. Bias correction cancels the part that the mean would add."""
+        steps = column_steps(self._weight * scale[:, np.newaxis])
+        spread = np.square(smoothed.rows - smoothed.mean, dtype=np.float64).sum(axis=1)
+        return spread * np.square(steps, dtype=np.float64).sum()
+
+
+def _is_worthwhile(slower: Plan, faster: Plan) -> bool:
+    gain = faster.noise - slower.noise
+    return faster.noise > _WORTHWHILE_FACTOR * slower.noise and gain > _WORTHWHILE_NOISE

@@ -1,0 +1,97 @@
+"""Per-channel statistics of activations, gathered in one pass and in fixed memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.data.batches import Data
+from pipeline.errors import PipelineError
+from pipeline.graph.probe import open_session
+from pipeline.progress import track
+from pipeline.signature import batch_size, repeat_to
+
+_KEPT_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Statistics:
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    rows: np.ndarray
+    """A uniform sample of the rows."""
+    row_count: np.ndarray
+
+    def transformed(self, shift: np.ndarray, scale: np.ndarray) -> "Statistics":
+        """The statistics of ``(x - shift) / scale``."""
+        low, high, mean, rows = (
+            (part - shift) / scale for part in (self.low, self.high, self.mean, self.rows)
+        )
+        return Statistics(low, high, mean, self.variance / scale**2, rows, self.row_count)
+
+
+def pooled(parts: Sequence[Statistics]) -> Statistics:
+    """Statistics that cover several views of one tensor. The fullest view speaks for the rest."""
+    fullest = max(parts, key=lambda part: int(part.row_count))
+    low, high = np.min([p.low for p in parts], 0), np.max([p.high for p in parts], 0)
+    return Statistics(low, high, fullest.mean, fullest.variance, fullest.rows, fullest.row_count)
+
+
+class _Observer:
+    def __init__(self, width: int) -> None:
+        self._low = np.full(width, np.inf, np.float32)
+        self._high = np.full(width, -np.inf, np.float32)
+        self._sums = np.zeros((2, width))
+        self._rows = np.zeros((_KEPT_ROWS, width), np.float32)
+        self._random = np.random.default_rng(0)
+        self.count = 0
+
+    def observe(self, tensor: np.ndarray) -> None:
+        rows = tensor.reshape(-1, len(self._low))
+        if not np.isfinite(rows).all():
+            # Padded positions may hold NaN that the model never reads.
+            rows = rows[np.isfinite(rows).all(axis=1)]
+        if not len(rows):
+            return
+        self._low = np.minimum(self._low, rows.min(axis=0))
+        self._high = np.maximum(self._high, rows.max(axis=0))
+        precise = rows.astype(np.float64)
+        self._sums += precise.sum(axis=0), np.einsum("rc,rc->c", precise, precise)
+        # Reservoir sampling: the n-th row takes one of the places with probability places / n.
+        seen = self.count + np.arange(len(rows))
+        places = np.where(seen < _KEPT_ROWS, seen, self._random.integers(0, seen + 1))
+        self._rows[places[places < _KEPT_ROWS]] = rows[places < _KEPT_ROWS]
+        self.count += len(rows)
+
+    def result(self) -> Statistics:
+        mean, mean_square = self._sums / self.count
+        variance = np.maximum(mean_square - mean**2, 0).astype(np.float32)
+        rows, count = self._rows[: self.count], np.array(self.count)
+        return Statistics(self._low, self._high, mean.astype(np.float32), variance, rows, count)
+
+
+def calibrate(model: ir.Model, widths: dict[ir.Value, int], data: Data, folder: Path) -> None:
+    """Observe each value over the data, and save the statistics in the order of ``widths``."""
+    observers = {str(value.name): _Observer(width) for value, width in widths.items()}
+    inside = [value for value in widths if not value.is_graph_input()]
+    session = open_session(model, inside, optimize=True)
+    fixed = model.graph.inputs[0].shape
+    for batch in track(data, "Calibrating", data.batch_count):
+        size = fixed[0] if fixed and type(fixed[0]) is int else 0
+        inputs = repeat_to(batch.arrays, max(size, batch_size(batch.arrays)))
+        tensors = inputs | session.run(inputs, [str(value.name) for value in inside])
+        for name, observer in observers.items():
+            observer.observe(tensors[name])
+    for index, (name, observer) in enumerate(observers.items()):
+        if not observer.count:
+            raise PipelineError(f"quantize: tensor {name!r} is NaN or infinite in every sample")
+        np.savez(folder / f"{index}.npz", **vars(observer.result()))
+
+
+def load_statistics(folder: Path, index: int) -> Statistics:
+    with np.load(folder / f"{index}.npz") as saved:
+        return Statistics(*(saved[field.name] for field in fields(Statistics)))

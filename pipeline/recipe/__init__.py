@@ -1,0 +1,1 @@
+"""Recipes: their schema, their files, and the messages for their mistakes."""

@@ -1,0 +1,64 @@
+"""One plain message for a recipe that does not fit the schema."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from pipeline.errors import nearest, suggestion
+from pipeline.recipe.schema import Recipe
+
+_EXPECTED = {
+    "model_type": "a mapping of options",
+    "dict_type": "a mapping",
+    "tuple_type": "a list",
+    "too_short": "a list with at least one item",
+    "string_too_short": "some text",
+}
+
+
+def describe(error: ValidationError) -> str:
+    # A misspelt key also shows up as a missing one; the misspelling is the cause.
+    problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+    location, kind, given = problem["loc"], problem["type"], problem["input"]
+    if kind == "extra_forbidden":
+        cause = "unknown field. " + _advice(str(location[-1]), location[:-1])
+    elif kind == "missing":
+        cause = "this field is required" + (", with data.source" if location == ("data",) else "")
+    elif kind == "literal_error":
+        choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+        cause = f"{given!r} is not valid. {suggestion(str(given), choices)}"
+    elif kind == "value_error":
+        cause = str(problem["ctx"]["error"])
+    else:
+        expected = _EXPECTED.get(kind) or problem["msg"].removeprefix("Input should be ")
+        cause = f"expected {expected}, got {given!r:.80}"
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+    return cause if not field or cause.startswith(field) else f"{field}: {cause}"
+
+
+def _advice(key: str, parents: Sequence[str | int]) -> str:
+    section: type[BaseModel] = Recipe
+    for part in parents:
+        if isinstance(part, str):
+            section = next(_sections(section.model_fields[part].annotation))
+    names = [field.alias or name for name, field in section.model_fields.items()]
+    elsewhere = [path for path in _paths(Recipe) if path.rpartition(".")[2] == key]
+    if elsewhere and not nearest(key, names):
+        return f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+    return suggestion(key, names)
+
+
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)
+
+
+def _paths(section: type[BaseModel]) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield name
+        for inner in _sections(field.annotation):
+            yield from (f"{name}.{path}" for path in _paths(inner))

@@ -1,0 +1,106 @@
+"""What a recipe may say."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from pipeline.data.options import DataOptions
+from pipeline.evaluate.options import LatencyOptions
+from pipeline.options import Count, HookChoice, Options, Text
+from pipeline.passes.options import BUILT_IN, Export, Optimize, Quantize
+
+Provider = Literal["cpu", "cuda", "tensorrt"]
+
+_BUILT_IN_METRICS = {"top1", "top5", "agreement", "kl", "snr_db"}
+
+
+def _also_by_name(schema: dict[str, Any]) -> None:
+    described = {**schema, "minProperties": 1, "maxProperties": 1}
+    schema.clear()
+    schema["anyOf"] = [{"type": "string", "examples": list(BUILT_IN)}, described]
+
+
+class PassChoice(Options, extra="allow", json_schema_extra=_also_by_name):
+    """A pass's name, or one name with its options. Other names are ``register_pass`` hooks."""
+
+    export: Export | None = None
+    optimize: Optimize | None = None
+    quantize: Quantize | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_name(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {value: {}}
+        if not isinstance(value, dict) or len(value) != 1:
+            raise ValueError("write a pass as its name, or as {name: {options}}")
+        ((name, options),) = value.items()
+        if not isinstance(options, dict | None):
+            raise ValueError(f"the options of {name!r} must be a mapping")
+        return {name: options or {}}
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.model_extra or self.model_fields_set))
+
+    @property
+    def options(self) -> Any:
+        return (self.model_extra or vars(self))[self.name]
+
+    @model_serializer(mode="wrap")
+    def _only_its_name(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {self.name: serialize(self)[self.name]}
+
+
+class Goals(Options):
+    max_drop: Annotated[float, Field(ge=0, le=100, strict=True)] = 1.0
+    """The most top-1 accuracy that may be lost, in points."""
+
+
+class Recipe(Options, title="pipeline recipe"):
+    schema_file: Text | None = Field(None, alias="$schema", exclude=True)
+    """For editors. The pipeline ignores it."""
+    model: Text
+    """A zoo name, a hub id, a model folder or an .onnx file."""
+    task: Literal["image-classification", "tensors"] | None = None
+    """Inferred from the model's inputs when left out."""
+    user_script: Text | None = None
+    """A Python file that registers hooks and zoo models. It is code, and it runs."""
+    data: DataOptions
+    passes: tuple[PassChoice, ...] = Field(list(BUILT_IN), validate_default=True)
+    metrics: tuple[HookChoice, ...] = ()
+    """Metric hooks to report beside the built-in metrics."""
+    providers: Annotated[tuple[Provider, ...], Field(min_length=1)] = ("cpu",)
+    """Where latency is measured."""
+    threads: Count | None = None
+    """ONNX Runtime's threads. One for each physical core by default."""
+    latency: LatencyOptions = LatencyOptions()
+    goals: Goals = Goals()
+    output: Text | None = None
+    """The output folder. By default outputs/<recipe name> in the working directory."""
+    cache: Text | None = None
+    """The cache folder. By default cache in the working directory."""
+
+    @field_validator("passes")
+    @classmethod
+    def _export_comes_first(cls, passes: tuple[PassChoice, ...]) -> tuple[PassChoice, ...]:
+        names = [item.name for item in passes]
+        if repeated := [name for name in BUILT_IN if names.count(name) > 1]:
+            raise ValueError(f"{repeated[0]!r} is listed twice")
+        if "export" in names[1:]:
+            raise ValueError("'export' must come first")
+        return passes if "export" in names else (PassChoice.model_validate("export"), *passes)
+
+    @model_validator(mode="after")
+    def _metrics_have_their_own_names(self) -> Self:
+        names = [metric.name for metric in self.metrics]
+        for name in names:
+            if name in _BUILT_IN_METRICS or names.count(name) > 1:
+                raise ValueError(f"metrics: {name!r} is reported already")
+        return self

@@ -1,0 +1,174 @@
+"""Hooks: registered by decorator, named by recipes, and called with the recipe's options."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pipeline.errors import PipelineError, suggestion, summary
+from pipeline.fingerprint import content_digest, digest, source_digest
+
+Function = Callable[..., Any]
+
+# For each kind: how many arguments come by position, and which can be asked for by name.
+_CALLS = {
+    "dataset": (0, {"source", "split"}),
+    "pre_process": (1, {"size", "processor"}),
+    "dataloader": (1, {"batch_size"}),
+    "post_process": (1, set()),
+    "metric": (2, set()),
+    "pass": (1, set()),
+}
+# Hooks written as kwargs.get("size", 256) would otherwise cut the data short.
+_ALSO_GIVEN_TO_KWARGS = {"size", "batch_size"}
+
+_functions: dict[tuple[str, str], Function] = {}
+_script_helpers: list[Path] = []
+
+
+def _decorator(kind: str) -> Callable[..., Any]:
+    def register(name: str | Function | None = None) -> Any:
+        def add(function: Function) -> Function:
+            _functions[kind, name if isinstance(name, str) else function.__name__] = function
+            return function
+
+        return add(name) if callable(name) else add
+
+    return register
+
+
+class Registry:
+    """Decorators that name a function for recipes: ``@d``, ``@d()`` or ``@d("name")``."""
+
+    register_dataset = staticmethod(_decorator("dataset"))
+    register_pre_process = staticmethod(_decorator("pre_process"))
+    register_dataloader = staticmethod(_decorator("dataloader"))
+    register_post_process = staticmethod(_decorator("post_process"))
+    register_metric = staticmethod(_decorator("metric"))
+    register_pass = staticmethod(_decorator("pass"))
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A function bound to the options that the recipe gave it."""
+
+    name: str
+    function: Function
+    options: Mapping[str, Any] = field(default_factory=dict)
+    fingerprint: str = ""
+
+    def asks_for(self, name: str) -> bool:
+        parameters = inspect.signature(self.function).parameters
+        return name in parameters or (name in _ALSO_GIVEN_TO_KWARGS and _has_kwargs(parameters))
+
+    def __call__(self, *arguments: Any, **offered: Any) -> Any:
+        wanted = {name: value for name, value in offered.items() if self.asks_for(name)}
+        with self.blamed():
+            return self.function(*arguments, **{**wanted, **self.options})
+
+    def items(self, *arguments: Any, **offered: Any) -> Iterator[Any]:
+        """What the hook returns or yields, one item at a time."""
+        result = self(*arguments, **offered)
+        with self.blamed():
+            if hasattr(result, "__iter__") or not hasattr(result, "__len__"):
+                yield from result
+            else:
+                yield from (result[index] for index in range(len(result)))
+
+    def blamed(self) -> Any:
+        return user_code(f"hook {self.name!r}", self.function)
+
+
+def hook_names(kind: str) -> list[str]:
+    return [name for registered, name in _functions if registered == kind]
+
+
+def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> Hook:
+    """Look a hook up and check its options. ``where`` is the recipe field that names it."""
+    if (kind, name) not in _functions:
+        names = hook_names(kind)
+        advice = (
+            suggestion(name, names)
+            if names
+            else f"Name a user_script that defines it with @Registry.register_{kind}."
+        )
+        raise PipelineError(f"{where}: no {kind} hook is named {name!r}. {advice}")
+    function = _functions[kind, name]
+    positional, offered = _CALLS[kind]
+    signature = inspect.signature(function)
+    keywords = list(signature.parameters)[positional:]
+    for option in options:
+        if option not in keywords and not _has_kwargs(signature.parameters):
+            raise PipelineError(
+                f"{where}.{option}: hook {name!r} has no such option. "
+                + suggestion(option, set(keywords) - offered)
+            )
+    try:
+        signature.bind(*range(positional), **dict.fromkeys({*options, *(offered & {*keywords})}))
+    except TypeError as error:
+        raise PipelineError(f"{where}: cannot call hook {name!r}: {error}") from error
+    fingerprint = digest([source_digest(function), content_digest(_script_helpers), repr(options)])
+    return Hook(name, function, options, fingerprint)
+
+
+def _has_kwargs(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+
+@contextmanager
+def user_code(what: str, origin: Function | Path) -> Iterator[None]:
+    """Turn an exception in a user's code into one message with its file and line."""
+    try:
+        yield
+    except PipelineError:
+        raise
+    except Exception as error:
+        code = getattr(origin, "__code__", None)
+        file = code.co_filename if code else str(origin)
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+        place = f" at {file}:{lines[-1]}" if lines else ""
+        raise PipelineError(f"{what} failed{place}: {summary(error)}") from error
+
+
+@contextmanager
+def user_script(path: Path | None) -> Iterator[None]:
+    """Run a script. Its hooks and the modules beside it last only as long as the block."""
+    if path is None:
+        yield
+        return
+    if not path.is_file():
+        advice = suggestion(path.name, (file.name for file in path.parent.glob("*.py")))
+        raise PipelineError(f"user_script: {path} does not exist. {advice}")
+    functions, loaded = dict(_functions), set(sys.modules)
+    module = ModuleType("pipeline_user_script")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    sys.path.append(str(path.parent))
+    try:
+        with user_code(f"user_script {path.name}", path):
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        _script_helpers[:] = sorted(_modules_beside(path, loaded).values())
+        yield
+    finally:
+        sys.path.remove(str(path.parent))
+        for name in _modules_beside(path, loaded):
+            del sys.modules[name]
+        _script_helpers.clear()
+        _functions.clear()
+        _functions.update(functions)
+
+
+def _modules_beside(script: Path, ignored: set[str]) -> dict[str, Path]:
+    """The script and the modules that it imported from its own folder."""
+    found = {}
+    for name in set(sys.modules) - ignored:
+        file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+        home = script.parent / name.partition(".")[0]
+        if file in (script, home.with_suffix(".py")) or file.is_relative_to(home):
+            found[name] = file
+    return found

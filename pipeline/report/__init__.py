@@ -1,0 +1,1 @@
+"""What a run measured, its verdict, and the forms that they are shown in."""

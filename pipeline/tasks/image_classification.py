@@ -1,0 +1,37 @@
+"""Images, prepared the way the model's own config says."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from PIL import Image
+
+from pipeline.errors import PipelineError, listing, suggestion
+
+
+def pre_process(
+    rows: Iterable[Any], processor: Callable[[Any], Any], input_name: str, column: str | None
+) -> Iterator[Any]:
+    for row in rows:
+        content, label = (row, row["label"]) if isinstance(row, Mapping) else row
+        image = _image_in(content, input_name, column) if isinstance(content, Mapping) else content
+        yield (processor(image) if isinstance(image, Image.Image) else image), label
+
+
+def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> Any:
+    """An image, or an array that is already the model's input."""
+    if column:
+        if column not in row:
+            advice = suggestion(column, row)
+            raise PipelineError(f"data.image_column: there is no column {column!r}. {advice}")
+        return row[column]
+    if input_name in row:
+        return row[input_name]
+    images = [name for name, value in row.items() if isinstance(value, Image.Image)]
+    if len(images) > 1:
+        raise PipelineError(f"data.image_column: name one of {listing(images)}")
+    if not images:
+        raise PipelineError(
+            f"data: the source has no images and no array named after the model's input "
+            f"{input_name!r}; it holds {listing(name for name in row if name != 'label')}"
+        )
+    return row[images[0]]

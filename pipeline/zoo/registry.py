@@ -1,0 +1,79 @@
+"""Named models: a factory, example inputs and an output transform."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+@dataclass
+class ModelAttribute:
+    has_control_flow: bool = False
+    has_stochastic_depth_prob: bool = False
+
+
+class ZooEntry(NamedTuple):
+    model_fn: Callable[[], Any]
+    data_gen_fn: Callable[[], Any]
+    output_transform_fn: Callable[[Any], Any]
+    loss_fn: Callable[[Any], Any] | None
+    model_attribute: ModelAttribute | None
+
+
+class ModelZooRegistry(dict[str, ZooEntry]):
+    def register(
+        self,
+        name: str,
+        model_fn: Callable[[], Any],
+        data_gen_fn: Callable[[], Any],
+        output_transform_fn: Callable[[Any], Any],
+        loss_fn: Callable[[Any], Any] | None = None,
+        model_attribute: ModelAttribute | None = None,
+    ) -> None:
+        """Add or replace a model, used as ``output_transform_fn(model_fn()(**data_gen_fn()))``."""
+        self[name] = ZooEntry(model_fn, data_gen_fn, output_transform_fn, loss_fn, model_attribute)
+
+    def get_sub_registry(
+        self,
+        keyword: str | Sequence[str],
+        exclude: str | Sequence[str] | None = None,
+        allow_empty: bool = False,
+    ) -> dict[str, ZooEntry]:
+        """The entries whose name contains a keyword and nothing that is excluded."""
+        found = {
+            name: entry
+            for name, entry in self.items()
+            if _contains(name, keyword) and not _contains(name, exclude or ())
+        }
+        if not found and not allow_empty:
+            raise AssertionError(f"no zoo model matches {keyword!r}")
+        return found
+
+
+def _contains(name: str, parts: str | Sequence[str]) -> bool:
+    return any(part in name for part in ([parts] if isinstance(parts, str) else parts))
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A factory for a hub model. The pipeline reads ``hub_id`` and needs torch only to export."""
+
+    hub_id: str
+
+    def __call__(self) -> Any:
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(self.hub_id)
+        return getattr(transformers, config.architectures[0]).from_pretrained(self.hub_id)
+
+
+@dataclass(frozen=True)
+class Untrained:
+    """A factory for a model with random weights, whose accuracy would mean nothing."""
+
+    build: Callable[[], Any]
+
+    def __call__(self) -> Any:
+        return self.build()
+
+
+model_zoo = ModelZooRegistry()
