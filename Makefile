@@ -18,7 +18,20 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 test: lint
 	$(BIN)/pytest
+
+# The peers pin libraries of their own, so they get an environment that only borrows from ours.
+.venv-peers/.installed: .venv/.installed benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' \
+		> "$$(.venv-peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt -r benchmarks/requirements.txt
+	touch $@
+
+CASE ?= vit-base
+
+benchmark: .venv-peers/.installed
+	$(BIN)/python -m benchmarks $(CASE) --data "$(DATA)" $(ARGS)

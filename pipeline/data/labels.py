@@ -114,7 +114,7 @@ def _synsets(keys: list[str], names: Sequence[str] | None) -> dict[str, str] | N
     if len(found) == len(keys):
         return found
     if names and len(set(names)) == _IMAGENET_CLASSES and _in_imagenet_order(names):
-        return {name: synset for name, synset in zip(names, _imagenet(), strict=True)}
+        return dict(zip(names, _imagenet(), strict=True))
     return None
 
 

@@ -42,7 +42,7 @@ class DataOptions(Options):
     label_column: Text | None = None
     labels: Literal["auto", "index", "none"] = "auto"
     """Match labels by synset, name or number; trust their positions; or ignore them."""
-    label_map: dict[str, StrictInt | str] = {}
+    label_map: dict[str, StrictInt | str] = Field(default_factory=dict)
     """Dataset label to the model's class index or name, for labels that do not match."""
     label_offset: StrictInt | None = None
     """Added to numbered labels, for a head that starts with a background class."""

@@ -29,9 +29,11 @@ class Latency(BaseModel, frozen=True):
     """The median of the first model's time over this one's, run by run."""
 
 
-def measure_latency(
-    sessions: Sequence[Session], provider: str, batch: Arrays, options: LatencyOptions
-) -> list[Latency]:
+def time_in_turn(
+    sessions: Sequence[Session], batch: Arrays, options: LatencyOptions, provider: str
+) -> np.ndarray:
+    """Seconds, as ``[sessions, runs]``."""
+
     def one_round() -> list[float]:
         seconds = []
         for session in sessions:
@@ -44,14 +46,20 @@ def measure_latency(
     quickest = min((sum(one_round()) for _ in range(options.warmup)), default=_BUDGET_SECONDS)
     runs = options.runs or int(np.clip(_BUDGET_SECONDS / quickest, _FEWEST_RUNS, _MOST_RUNS))
     rounds = track(range(runs), f"Timing batch {size} on {provider}", runs)
-    times = np.array([one_round() for _ in rounds]).T
+    return np.array([one_round() for _ in rounds]).T
+
+
+def measure_latency(
+    sessions: Sequence[Session], batch: Arrays, options: LatencyOptions, provider: str
+) -> list[Latency]:
+    times, size = time_in_turn(sessions, batch, options, provider), batch_size(batch)
 
     def summarize(index: int) -> Latency:
         p50, p90, p99 = np.percentile(times[index] * 1000, [50, 90, 99])
         return Latency(
             provider=provider,
             batch_size=size,
-            runs=runs,
+            runs=times.shape[1],
             p50_ms=p50,
             p90_ms=p90,
             p99_ms=p99,

@@ -84,7 +84,7 @@ class Builder:
         taken = self._graph.initializers
         unique = next(n for i in count(len(taken)) if (n := f"{name}_{i}") not in taken)
         tensor = ir.tensor(np.array(array, order="C", copy=None), name=unique)
-        value = ir.val(unique, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(unique, tensor.dtype, array.shape, const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

@@ -53,8 +53,9 @@ def match_linear(node: ir.Node) -> Linear | None:
         if array is None or array.shape not in ((), (1,), (width,), (1, width)):
             return None
         bias = bias + np.float32(attribute(node, "beta", 1.0)) * array.reshape(-1)
-    elif (add := sole_reader(output, "Add")) and (pair := with_constant(add)):
-        if pair[1].shape == (width,):
+    elif add := sole_reader(output, "Add"):
+        pair = with_constant(add)
+        if pair and pair[1].shape == (width,):
             bias, output = pair[1], add.outputs[0]
     return Linear(node, weight, bias, output)
 

@@ -25,7 +25,7 @@ class Probe:
 
     def shape(self, value: ir.Value) -> Shape:
         if value.const_value is not None:
-            return value.const_value.shape.numpy()
+            return tuple(value.const_value.shape.numpy())
         return self.shapes[str(value.name)]
 
 

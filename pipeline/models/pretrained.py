@@ -94,7 +94,10 @@ class PretrainedModel(ModelSpec):
             # transformers draws a progress bar of its own.
             with redirect_stderr(io.StringIO()):
                 module, loading = AutoModelForImageClassification.from_pretrained(
-                    self.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+                    self.folder,
+                    dtype=torch.float32,
+                    output_loading_info=True,
+                    trust_remote_code=False,
                 )
         except Exception as error:
             raise PipelineError(f"model: cannot load {self.name}: {summary(error)}") from error

@@ -63,7 +63,7 @@ class RegisteredModel(ModelSpec):
         for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
             weights.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             weights.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
-        code = {*self._entry[:3], *(type(part).forward for part in module.modules())}
+        code: set[Any] = {*self._entry[:3], *(type(part).forward for part in module.modules())}
         # Plain attributes, such as a temperature or a config, change the graph as weights do.
         settings = [
             {k: v for k, v in vars(part).items() if isinstance(v, int | float | str | tuple)}

@@ -1,6 +1,5 @@
 """Applying passes in order, each cached under its parent's key and its own ingredients."""
 
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from pipeline.artifact import DETAILS_FILE, MODEL_FILE, Artifact
 from pipeline.cache import Cache, write_json
 from pipeline.data.batches import Data
 from pipeline.fingerprint import code_digest
+from pipeline.memory import release_memory
 from pipeline.models.spec import TORCH_LIBRARIES, ModelSpec
 from pipeline.passes.options import Export, Optimize, Quantize
 from pipeline.progress import step
@@ -104,8 +104,7 @@ def _custom(hook: Hook, parent: Artifact, context: Context) -> Artifact:
 def _artifact(name: str, key: Any, build: Callable[[Path], Details], context: Context) -> Artifact:
     def fill(folder: Path) -> None:
         write_json(folder / DETAILS_FILE, build(folder / MODEL_FILE))
-        # Graphs are full of reference cycles, and these ones hold the weights.
-        gc.collect()
+        release_memory()
 
     code = code_digest("graph", f"passes/{name}", libraries=_ONNX_LIBRARIES)
     return Artifact(name, context.cache.entry(name, [key, code, VERSION], fill))

@@ -7,7 +7,13 @@ from pydantic import Field
 from pipeline.options import Options
 
 RewriteName = Literal[
-    "fold", "clean_attention", "fuse_attention", "patch_product", "read_rows", "merge_projections"
+    "fold",
+    "clean_attention",
+    "fuse_attention",
+    "patch_product",
+    "read_rows",
+    "single_query",
+    "merge_projections",
 ]
 
 

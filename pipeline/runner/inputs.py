@@ -11,7 +11,7 @@ from pipeline.data.sources import Source, UnreachableError, builtin_sample, find
 from pipeline.errors import PipelineError
 from pipeline.models import find_model
 from pipeline.models.spec import ModelSpec
-from pipeline.passes.chain import needs_calibration
+from pipeline.passes.chain import Context, needs_calibration
 from pipeline.progress import say
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
@@ -44,6 +44,16 @@ class Inputs:
             return "the first output is not a row of class scores, and no post_process is named"
         return "the data has no labels"
 
+    def context(self, cache: Cache) -> Context:
+        example = self.evaluation.data.store[0].arrays
+        return Context(
+            model=self.model,
+            signature=self.signature,
+            sample_shapes={name: array.shape[1:] for name, array in example.items()},
+            calibration=self.calibration.data if self.calibration else None,
+            cache=cache,
+        )
+
     def summary(self) -> DataSummary:
         def selected(part: Prepared) -> Selected:
             return Selected(split=part.split, n=part.data.sample_count)
@@ -67,7 +77,7 @@ class Inputs:
         for role, part in (("calibration", self.calibration), ("evaluation", self.evaluation)):
             asked = getattr(self.options, role)
             if part and "size" in asked.model_fields_set and part.data.sample_count < asked.size:
-                yield f"Only {part.data.sample_count} of {asked.size} {role} samples were available."
+                yield f"Only {part.data.sample_count} of {asked.size} {role} samples exist."
         if count := self.evaluation.duplicates:
             yield f"{count} evaluation samples were left out because calibration holds them too."
         if 0 < (count := self.labels.count(None)) < len(self.labels):

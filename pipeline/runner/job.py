@@ -9,7 +9,7 @@ from pipeline.evaluate.latency import Latency, measure_latency
 from pipeline.evaluate.machine import environment
 from pipeline.evaluate.metrics import Comparison, compare
 from pipeline.evaluate.outputs import model_outputs
-from pipeline.passes.chain import Context, apply_passes
+from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import REPORT_FILES, write_output_folder
@@ -31,14 +31,7 @@ def run_job(recipe: Recipe, hooks: Hooks, source_replaced: bool) -> Report:
         raise PipelineError(f"latency.batch_sizes: the model takes only batches of {fixed_batch}")
 
     example = next(iter(data)).arrays
-    context = Context(
-        model=inputs.model,
-        signature=inputs.signature,
-        sample_shapes={name: array.shape[1:] for name, array in example.items()},
-        calibration=inputs.calibration.data if inputs.calibration else None,
-        cache=cache,
-    )
-    artifacts = apply_passes(hooks.passes, context)
+    artifacts = apply_passes(hooks.passes, inputs.context(cache))
     ends = list(dict.fromkeys([artifacts[0], artifacts[-1]]))
     outputs = [model_outputs(artifact, data, fixed_batch, threads, cache) for artifact in ends]
     comparison = compare(outputs[0], outputs[-1], inputs.labels, hooks.post_process, hooks.metrics)
@@ -71,7 +64,7 @@ def _time(
     timings = []
     for provider in dict.fromkeys(recipe.providers):
         sessions = [Session(artifact.model_path, provider, threads) for artifact in artifacts]
-        timings += [measure_latency(sessions, provider, b, recipe.latency) for b in batches]
+        timings += [measure_latency(sessions, b, recipe.latency, provider) for b in batches]
     return {artifact: [row[index] for row in timings] for index, artifact in enumerate(artifacts)}
 
 

@@ -1,6 +1,5 @@
 """Tracing a PyTorch module, and checking the result at shapes that were not traced."""
 
-import gc
 import io
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -13,6 +12,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from pipeline.errors import PipelineError, summary
 from pipeline.graph.files import save_model
 from pipeline.graph.probe import relative_error
+from pipeline.memory import release_memory
 from pipeline.models.spec import TorchModel, named_outputs
 from pipeline.runtime import Session
 from pipeline.signature import Signature
@@ -51,7 +51,7 @@ def export_module(
     ClearMetadataAndDocStringPass()(model)
     save_model(model, target)
     del model
-    gc.collect()
+    release_memory()
     return _verify(module, source.example, dynamic, Session(target, optimize=False))
 
 
@@ -88,7 +88,8 @@ def _trace(module: _Flat, inputs: list[Any], signature: Signature, opset: int) -
 
 def _name_dynamic_axes(model: ir.Model, signature: Signature) -> dict[str, list[int]]:
     """Give the exporter's symbols readable names, and return the axes that stayed dynamic."""
-    graph, names = model.graph, {}
+    graph = model.graph
+    names: dict[str, str] = {}
     dynamic: dict[str, list[int]] = {}
     for spec, value in zip(signature.inputs, graph.inputs, strict=True):
         assert value.shape is not None

@@ -1,6 +1,5 @@
 """Exact graph rewrites. Each is kept only if the model's outputs stay the same."""
 
-import gc
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import onnx_ir as ir
 from pipeline.errors import PipelineError, summary
 from pipeline.graph.files import load_model, raise_opset, save_model, tidy
 from pipeline.graph.probe import Probe, relative_error, run_probes
+from pipeline.memory import release_memory
 from pipeline.passes.optimize.clean_attention import clean_attention
 from pipeline.passes.optimize.fold import fold
 from pipeline.passes.optimize.fuse_attention import fuse_attention
@@ -18,6 +18,7 @@ from pipeline.passes.optimize.merge_projections import merge_projections
 from pipeline.passes.optimize.patch_product import patch_product
 from pipeline.passes.optimize.read_rows import read_rows
 from pipeline.passes.optimize.rewrite import Outcome, Rewrite
+from pipeline.passes.optimize.single_query import single_query
 from pipeline.passes.options import Optimize
 from pipeline.progress import track
 from pipeline.signature import Arrays
@@ -31,6 +32,7 @@ REWRITES = (
     Rewrite("fuse_attention", fuse_attention, opset=23),
     Rewrite("patch_product", patch_product),
     Rewrite("read_rows", read_rows),
+    Rewrite("single_query", single_query),
     Rewrite("merge_projections", merge_projections),
 )
 
@@ -61,7 +63,7 @@ class Rewriter:
             # The rewrite worked on a copy, so a graph that surprises it costs only speed.
             reason = f"undone: {summary(failure).removeprefix('PipelineError: ')}"
             outcome, error = Outcome(0, Counter([reason])), None
-        gc.collect()
+        release_memory()
         return {
             "name": rewrite.name,
             "applied": outcome.applied,

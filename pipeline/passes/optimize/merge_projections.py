@@ -4,7 +4,6 @@
 """
 
 from collections import defaultdict
-from os.path import commonprefix
 
 import numpy as np
 import onnx_ir as ir
@@ -24,9 +23,8 @@ def merge_projections(model: ir.Model, probes: Probes) -> Outcome:
 def _merge(group: list[Linear]) -> None:
     if any(len(operand(linear.node, 1).uses()) > 1 for linear in group):
         raise Decline("a weight is shared with another layer, and merging would copy it")
-    prefix = commonprefix([linear.name for linear in group]).rpartition(".")
-    prefix_length = len(prefix[0] + prefix[1])
-    name = group[0].name + "".join(f"+{linear.name[prefix_length:]}" for linear in group[1:])
+    parent = group[0].name.rpartition(".")[0] + "."
+    name = "+".join([group[0].name, *(linear.name.removeprefix(parent) for linear in group[1:])])
     weight = np.concatenate([linear.weight for linear in group], axis=1)
     bias = np.concatenate([linear.bias for linear in group])
     builder = Builder(group[0].node)

@@ -17,7 +17,7 @@ from pipeline.graph.files import load_model, raise_opset, save_model, tidy
 from pipeline.graph.linear import Linear
 from pipeline.passes.options import Quantize
 from pipeline.passes.quantize.activations import Scheme, uncalibrated_scheme
-from pipeline.passes.quantize.emit import RUNTIME_DOMAIN, write_fused, write_qdq
+from pipeline.passes.quantize.emit import RUNTIME_DOMAIN, cheapen_gelu, write_fused, write_qdq
 from pipeline.passes.quantize.folding import find_fold, origin
 from pipeline.passes.quantize.planning import Plan, Planner
 from pipeline.passes.quantize.selection import select_layers
@@ -50,17 +50,8 @@ def quantize(
     if layers and not qdq:
         model.opset_imports[RUNTIME_DOMAIN] = 1
     tidy(model)
-    import os
-
-    if os.environ.get("TANH"):
-        for n in model.graph:
-            if n.op_type == "Gelu":
-                if os.environ["TANH"] == "1":
-                    n.attributes["approximate"] = ir.AttrString("approximate", "tanh")
-                else:
-                    n.attributes.clear()
-                    n.op_type = "FastGelu"
-                    n.domain = RUNTIME_DOMAIN
+    if not qdq:
+        cheapen_gelu(model.graph)
     save_model(model, target)
     return {"mode": options.mode, "layers": layers, "left_in_float": left_in_float}
 

@@ -31,10 +31,10 @@ class Static:
     zero_point: int
 
     @classmethod
-    def covering(cls, statistics: Statistics) -> "Static":
+    def covering(cls, statistics: Statistics, headroom: float = 1) -> "Static":
         low, high = min(float(statistics.low.min()), 0), max(float(statistics.high.max()), 0)
         step = (high - low) / _TOP if high - low > _TINY else 1.0
-        return cls(step, round(-low / step))
+        return cls(step * headroom, round(-low / step))
 
     def steps(self, rows: np.ndarray) -> np.ndarray:
         return np.full(len(rows), self.step)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, constant, optional_operand, replace, sole_reader
+from pipeline.graph.edit import Builder, constant, is_op, readers, replace
 from pipeline.graph.linear import Linear
 from pipeline.passes.quantize.activations import Quantized
 from pipeline.passes.quantize.weights import Int8Weight
@@ -17,29 +17,19 @@ def write_fused(linear: Linear, source: Quantized, weight: Int8Weight, bias: np.
     # The kernel applies per-row scales after the bias, so there the bias needs its own Add.
     takes_bias = constant(source.scale) is not None
 
-    def product(columns: slice, name: str) -> ir.Value:
-        inputs = [
-            source.values,
-            builder.constant(weight.values[:, columns], f"{name}.weight"),
-            source.scale,
-            weight.scales[columns],
-            source.zero_point,
-            *([None, bias[columns]] if takes_bias else []),
-        ]
-        node = builder.node("MatMulIntegerToFloat", inputs, 1, domain=RUNTIME_DOMAIN)
-        node.name = name
-        return node.outputs[0] if takes_bias else builder.op("Add", node.outputs[0], bias[columns])
-
-    import os
-
-    split = sole_reader(linear.output, "Split")
-    if split and os.environ.get("UNSPLIT"):
-        start = 0
-        for i, (w, out) in enumerate(zip(constant(optional_operand(split, 1)), split.outputs)):
-            replace(out, product(slice(start, start + w), f"{linear.name}.{i}"))
-            start += w
-        return
-    replace(linear.output, product(slice(None), linear.name))
+    inputs = [
+        source.values,
+        builder.constant(weight.values, f"{linear.name}.weight"),
+        source.scale,
+        weight.scales,
+        source.zero_point,
+        *([None, bias] if takes_bias else []),
+    ]
+    product = builder.node("MatMulIntegerToFloat", inputs, 1, domain=RUNTIME_DOMAIN)
+    product.name, result = linear.name, product.outputs[0]
+    if not takes_bias and bias.any():
+        result = builder.op("Add", result, bias)
+    replace(linear.output, result)
 
 
 def write_qdq(linear: Linear, source: Quantized, weight: Int8Weight, bias: np.ndarray) -> None:
@@ -52,3 +42,15 @@ def write_qdq(linear: Linear, source: Quantized, weight: Int8Weight, bias: np.nd
     product = builder.node("MatMul", [activation, restored], 1)
     product.name = linear.name
     replace(linear.output, builder.op("Add", product.outputs[0], bias))
+
+
+def cheapen_gelu(graph: ir.Graph) -> None:
+    """Use GELU's faster tanh form where the result is only rounded to uint8 anyway.
+
+    The two forms differ by under 0.0005, a small fraction of one rounding step.
+    """
+    for node in graph:
+        if is_op(node, "Gelu") and not node.outputs[0].is_graph_output():
+            uses = {reader.op_type for reader in readers(node.outputs[0])}
+            if "QuantizeLinear" in uses and uses <= {"QuantizeLinear", "ReduceMax"}:
+                node.attributes.add(ir.AttrString("approximate", "tanh"))

@@ -5,8 +5,7 @@ and multiplying row ``k`` of the weights by it leaves the product alone, but mov
 between the activations and the weights.
 """
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -18,10 +17,11 @@ from pipeline.passes.quantize.weights import column_steps
 
 _STRENGTHS = (0.3, 0.4, 0.5, 0.65, 0.8)
 # A slower scheme must cut the layer's noise by this factor, and by this share of its signal.
-_WORTHWHILE_FACTOR = float(os.environ.get("WF", 2.0))
-_WORTHWHILE_NOISE = float(os.environ.get("WN", 5e-4))
+_WORTHWHILE_FACTOR = 2.0
+_WORTHWHILE_NOISE = 5e-4
 # Fewer rows than this say too little about the range of unseen ones.
 _ROWS_FOR_STATIC = 512
+_HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Planner:
     def best(self, fold: Fold | None, static_only: bool) -> Plan:
         """The cheapest plan that no slower one beats by a worthwhile margin."""
         few_rows = self._statistics.row_count < _ROWS_FOR_STATIC
+        if few_rows and static_only:
+            # Smoothing would stretch every channel to a range that it may well exceed.
+            plan = self._search(True, None, multiplies=False)
+            return replace(plan, scheme=Static.covering(self._statistics, _HEADROOM))
         kinds = [True] if static_only else [False] if few_rows else [True, False]
         options = [self._search(static, fold, multiplies=False) for static in kinds]
         best = options[0]
@@ -82,8 +86,10 @@ class Planner:
 
     def _smoothing(self, shift: np.ndarray, strength: float) -> np.ndarray:
         reach = np.maximum(self._statistics.high - shift, shift - self._statistics.low)
-        # A channel that calibration found nearly silent may wake up on other data.
-        reach = np.maximum(reach, max(0.1 * float(np.median(reach)), 1e-4 * reach.max(), 1e-20))
+        # A channel that calibration found quiet may wake up on other data. That is the rule in
+        # the sparse outputs of activation functions, so there only the outliers are evened out.
+        floor = 0.1 * np.median(reach) if shift.any() else np.quantile(reach, 0.75)
+        reach = np.maximum(reach, max(floor, 1e-4 * reach.max(), 1e-20))
         size = np.sqrt(self._row_energy)
         size = np.maximum(size, max(1e-4 * size.max(), 1e-20))
         scale = reach**strength / size ** (1 - strength)

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import constant, is_op, sole_reader
+from pipeline.graph.edit import is_op, sole_reader, with_constant
 from pipeline.graph.linear import Linear, find_linears
 
 # Nothing averages out an output layer's noise, so it stays exact while that costs little.
@@ -28,9 +28,8 @@ def select_layers(model: ir.Model) -> tuple[list[Linear], dict[str, list[str]]]:
     for node in model.graph:
         if is_op(node, "Conv", "ConvTranspose"):
             left["convolutions are not quantized"].append(str(node.name))
-        elif is_op(node, "MatMul", "Gemm") and node not in matched:
-            if any(constant(value) is not None for value in node.inputs[:2]):
-                left["it is not a float32 input times a weight matrix"].append(str(node.name))
+        elif is_op(node, "MatMul", "Gemm") and node not in matched and with_constant(node):
+            left["it is not a float32 input times a weight matrix"].append(str(node.name))
     return chosen, dict(left)
 
 

@@ -1,0 +1,86 @@
+"""Builds one peer's int8 model: ``python -m benchmarks.peers NAME WORK_FOLDER``.
+
+The folder holds ``fp32/model.onnx``, and ``calibration`` and ``evaluation`` folders with one
+``.npz`` file for each sample. This runs in the peers' environment, and imports none of our code.
+"""
+
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+
+def samples(folder: Path) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
+    for path in sorted(folder.glob("*.npz")):
+        arrays = dict(np.load(path))
+        label = arrays.pop("label")
+        yield arrays, label
+
+
+def _fp32(work: Path) -> onnx.ModelProto:
+    model = onnx.load(work / "fp32" / "model.onnx")
+    # The exporter's shape notes clash with the quantizers' own shape inference.
+    del model.graph.value_info[:]
+    return model
+
+
+def _ort_dynamic(work: Path, target: Path, **options: Any) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(_fp32(work), target, **options)
+
+
+def _ort_static(work: Path, target: Path, **options: Any) -> None:
+    from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+    batches = (inputs for inputs, _ in samples(work / "calibration"))
+
+    class Reader(CalibrationDataReader):
+        def get_next(self) -> Any:
+            return next(batches, None)
+
+    quantize_static(_fp32(work), target, Reader(), activation_type=QuantType.QUInt8, **options)
+
+
+def _nncf(work: Path, target: Path, transformer: bool) -> None:
+    import nncf
+
+    batches = [inputs for inputs, _ in samples(work / "calibration")]
+    kind = nncf.ModelType.TRANSFORMER if transformer else None
+    model = nncf.quantize(
+        _fp32(work), nncf.Dataset(batches), subset_size=len(batches), model_type=kind
+    )
+    onnx.save(model, target)
+
+
+def _olive(work: Path, target: Path) -> None:
+    from benchmarks.olive_run import run_olive
+
+    shutil.copyfile(run_olive(work), target)
+
+
+_TUNED: dict[str, Any] = {"per_channel": True, "reduce_range": True}
+_PRODUCTS: dict[str, Any] = {"op_types_to_quantize": ["MatMul"], **_TUNED}
+
+PEERS: dict[str, tuple[str, Callable[[Path, Path], None]]] = {
+    "ort-dynamic-tuned": (
+        "ORT dynamic, MatMul only, per channel, reduced range",
+        partial(_ort_dynamic, **_PRODUCTS),
+    ),
+    "ort-dynamic": ("ORT dynamic, defaults", _ort_dynamic),
+    "ort-static-products": (
+        "ORT static, MatMul only, per channel, reduced range",
+        partial(_ort_static, **_PRODUCTS),
+    ),
+    "nncf-transformer": ("NNCF, transformer preset", partial(_nncf, transformer=True)),
+    "olive": ("Olive, default static int8", _olive),
+}
+
+if __name__ == "__main__":
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    PEERS[name][1](folder, folder / f"{name}.onnx")
