@@ -60,7 +60,7 @@ def _feeds_only(value: ir.Value, layers: set[ir.Node]) -> bool:
 
 
 def _into_norm(value: ir.Value, width: int) -> Fold | None:
-    """``gain · n + offset``: a LayerNormalization, or the Mul and Add that older exporters write."""
+    """A normalization's gain and offset, or the Mul and Add that older exporters write."""
     places: list[tuple[ir.Node, int]]
     if norm := produced_by(value, "LayerNormalization", "RMSNormalization"):
         places = [(norm, index) for index in (1, 2) if optional_operand(norm, index) is not None]

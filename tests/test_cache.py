@@ -1,0 +1,95 @@
+"""Changing one thing redoes what depends on it, and nothing else."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from pipeline.cache import Cache
+
+SCRIPT = """
+import helper
+
+@Registry.register_pre_process
+def images(dataset, processor, gain=1):
+    for row in dataset:
+        yield processor(row["image"])["pixel_values"] * gain * helper.GAIN, row["label"]
+"""
+
+
+@pytest.fixture
+def redone(run, shared_cache, tmp_path):
+    """The stages that a run had to compute, after a first run with a seed of its own."""
+    seed = sum(tmp_path.name.encode()) * 1000 + len(list(shared_cache.glob("*/*")))
+    (tmp_path / "helper.py").write_text("GAIN = 1")
+
+    def redone(data=None, **sections):
+        before = set(shared_cache.glob("*/*/"))
+        run({"seed": seed, "pre_process": "images", **(data or {})}, SCRIPT, **sections)
+        return sorted(path.parent.name for path in set(shared_cache.glob("*/*/")) - before)
+
+    redone()
+    return redone
+
+
+def test_each_option_redoes_only_its_dependants(redone):
+    assert redone() == redone(goals={"max_drop": 3}, latency={"runs": 2}) == []
+    assert redone({"evaluation": {"size": 50}}) == ["outputs", "outputs", "samples"]
+    static = ["export", "optimize", {"quantize": {"mode": "static"}}]
+    assert redone(passes=static) == ["outputs", "quantize"]
+    assert set(redone({"calibration": {"size": 20}})) == {
+        "calibration",
+        "outputs",
+        "quantize",
+        "samples",
+    }
+
+
+def test_hook_options_and_helper_modules_are_in_the_key(redone, tmp_path):
+    assert "quantize" in redone({"pre_process": {"name": "images", "gain": 2}})
+    (tmp_path / "helper.py").write_text("GAIN = 0.25")
+    assert "quantize" in redone()
+
+
+def test_data_is_keyed_by_content(redone, tmp_path, image_folder):
+    copy = shutil.copytree(image_folder, tmp_path / "copy")
+    assert redone({"source": str(copy)}) == ["samples", "samples"]
+    replacement = next((copy / "val/two").iterdir()).read_bytes()
+    for image in (copy / "val/one").iterdir():
+        image.write_bytes(replacement)
+    assert redone({"source": str(copy)}) == ["outputs", "outputs", "samples", "samples"]
+
+
+def test_new_weights_in_the_same_folder_are_exported_again(redone, tmp_path, tiny_vit):
+    copy = shutil.copytree(tiny_vit, tmp_path / "copy")
+    assert redone(model=str(copy)) == []
+    weights = bytearray((copy / "model.safetensors").read_bytes())
+    weights[-4] ^= 1
+    (copy / "model.safetensors").write_bytes(weights)
+    stages = redone(model=str(copy), passes=["export"])
+    assert stages == ["export", "outputs", "signature"]
+
+
+def test_a_repeated_run_never_imports_torch(run, tmp_path):
+    recipe = run().recipe
+    code = f"import sys, pipeline; pipeline.run({recipe!r}); print('torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "False\n", result.stderr
+
+
+def test_a_failed_or_damaged_entry_is_built_again(tmp_path):
+    def fail(folder):
+        (folder / "file").write_text("ha")
+        raise KeyboardInterrupt
+
+    def build(folder):
+        (folder / "file").write_text("whole")
+
+    cache = Cache(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        cache.entry("stage", "key", fail)
+    file = cache.entry("stage", "key", build) / "file"
+    assert cache.entry("stage", "key", fail) == file.parent
+    file.write_text("cut")
+    assert (cache.entry("stage", "key", build) / "file").read_text() == "whole"

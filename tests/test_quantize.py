@@ -1,0 +1,193 @@
+import numpy as np
+import onnx
+import pytest
+
+from pipeline import PipelineError
+from pipeline.artifact import Artifact
+from pipeline.cache import Cache
+from pipeline.data.batches import Data
+from pipeline.data.store import Batch, Store, write_batches
+from pipeline.passes.options import Quantize
+from pipeline.passes.quantize import quantize
+from pipeline.passes.quantize.weights import quantize_weight
+from tests.graphs import graph, ints, normal, operators, outputs, snr_db
+
+MODES = ["auto", "static", "dynamic"]
+PRODUCT = "g (float[n, t, 64] x) => (float[n, t, 32] y) { p = MatMul(x, w)  y = Add(p, b) }"
+
+
+@pytest.fixture
+def quantized(tmp_path_factory):
+    def quantized(model, batches, mode="auto"):
+        folder = tmp_path_factory.mktemp("quantize")
+        onnx.save(model, folder / "model.onnx")
+        write_batches(folder, (Batch({"x": x}, [None] * len(x)) for x in batches))
+        data = None if mode == "dynamic" else Data(Store(folder))
+        target = folder / "int8.onnx"
+        details = quantize(
+            Artifact("fp32", folder), Quantize(mode=mode), data, Cache(folder), target
+        )
+        onnx.checker.check_model(target, full_check=True)
+        return onnx.load(target), details
+
+    return quantized
+
+
+def closeness(source, model, x):
+    return snr_db(outputs(source, x=x)[0], outputs(model, x=x)[0])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_pair_of_weights_can_overflow_sixteen_bits(seed):
+    random = np.random.default_rng(seed)
+    weight = random.standard_t(3, (random.integers(1, 90), 17)).astype(np.float32) + seed % 3 - 1
+    weight[:, 0] = 0
+    result = quantize_weight(weight, random.random(len(weight)) if seed % 2 else None)
+    pairs = np.pad(result.values.astype(int), [(0, len(weight) % 2), (0, 0)]).reshape(-1, 2, 17)
+    assert 255 * pairs.clip(min=0).sum(axis=1).max() <= 2**15 - 1
+    assert 255 * pairs.clip(max=0).sum(axis=1).min() >= -(2**15)
+    assert snr_db(weight, result.restored()) > 30
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (7, 63), (40, 1030)])
+def test_the_kernel_equals_an_int32_reference_at_the_extremes(rows, depth):
+    random = np.random.default_rng(0)
+    signs = random.choice([-1, 1], (depth, 24), p=[0.3, 0.7])
+    # Opposite signs in a pair keep the full range; columns with like signs must give some up.
+    signs[:, :12] = np.where(np.arange(depth) % 2, 1, -1)[:, None]
+    weight = quantize_weight((signs * random.uniform(0.95, 1, signs.shape)).astype("f")).values
+    assert np.abs(weight).max() == 127
+    x = random.integers(250, 256, (rows, depth), np.uint8)
+    model = graph("g (uint8[n, k] x) => (int32[n, 24] y) { y = MatMulInteger(x, w) }", w=weight)
+    np.testing.assert_array_equal(outputs(model, x=x)[0], x.astype(np.int32) @ weight)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_large_activations_times_large_weights(quantized, mode):
+    source = graph(PRODUCT, w=1 + 0.01 * normal(64, 32), b=(32,))
+    x = np.random.default_rng(0).uniform(0.95, 1, (8, 100, 64)).astype("f")
+    assert closeness(source, quantized(source, [x], mode)[0], x) > 45
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_gemm_with_a_transposed_oblong_weight(quantized, mode):
+    text = """g (float[n, 64] x) => (float[n, 10] y) {
+        y = Gemm<transB=1, alpha=2.0, beta=0.5>(x, w, b) }"""
+    source = graph(text, opset=13, w=(10, 64), b=(10,))
+    model, details = quantized(source, [normal(600, 64)], mode)
+    assert len(details["layers"]) == 1
+    assert closeness(source, model, normal(9, 64, seed=2)) > 33
+    assert closeness(source, model, normal(1, 64, seed=3)) > 30
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_tiny_weights_leave_a_large_bias_whole(quantized, mode):
+    source = graph(PRODUCT, w=1e-7 * normal(64, 32), b=np.full(32, 5, "f"))
+    model, _ = quantized(source, [normal(8, 100, 64)], mode)
+    np.testing.assert_allclose(outputs(model, x=normal(2, 3, 64))[0], 5, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sample_does_not_depend_on_its_companions(quantized, mode):
+    text = """g (float[n, t, 64] x) => (float[n, t, 32] y) {
+        h = MatMul(x, u)  a = Gelu(h)  y = MatMul(a, w) }"""
+    model, _ = quantized(graph(text, u=(64, 96), w=(96, 32)), [normal(8, 100, 64)], mode)
+    alone = normal(1, 5, 64, seed=2)
+    beside = np.concatenate([1000 * normal(1, 5, 64), alone, np.zeros_like(alone)])
+    result = outputs(model, x=beside)[0]
+    np.testing.assert_allclose(result[1:2], outputs(model, x=alone)[0], atol=1e-6)
+    assert np.isfinite(result).all()
+
+
+def test_static_mode_writes_standard_operators_only(quantized):
+    model, _ = quantized(graph(PRODUCT, w=(64, 32), b=(32,)), [normal(8, 100, 64)], "static")
+    assert set(operators(model)) == {"QuantizeLinear", "DequantizeLinear", "MatMul", "Add"}
+    assert {entry.domain for entry in model.opset_import} == {""}
+
+
+def test_each_layer_gets_the_scheme_that_its_input_needs(quantized):
+    source, even = graph(PRODUCT, w=(64, 32), b=(32,)), normal(8, 100, 64)
+    spiky = even.copy()
+    spiky[:, 0] *= 50
+    assert quantized(source, [even])[1]["layers"][0]["activations"] == "static"
+    model, details = quantized(source, [spiky])
+    assert details["layers"][0]["activations"] == "per_token"
+    assert closeness(source, model, even) > 35
+
+
+NORMS = {
+    "operator": "h = LayerNormalization(x, gain, offset)",
+    "spelled out": "m = Mul(x, gain)  h = Add(m, offset)",
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("mode", ["auto", "static"])
+def test_outlier_channels_are_smoothed_into_the_norm(quantized, norm, mode):
+    gain, offset, weight = np.ones(64, "f"), np.zeros(64, "f"), normal(64, 32)
+    gain[:3], offset[5], weight[:3] = 100, 300, weight[:3] / 100
+    weight[5] /= 300
+    text = f"g (float[n, t, 64] x) => (float[n, t, 32] y) {{ {NORMS[norm]}  y = MatMul(h, w) }}"
+    source, x = graph(text, gain=gain, offset=offset, w=weight), normal(2, 50, 64, seed=2)
+    model, _ = quantized(source, [normal(8, 100, 64)], mode)
+    assert operators(model)["Mul"] == operators(source)["Mul"]
+    assert closeness(source, model, x) > 33
+    assert closeness(source, quantized(source, [], "dynamic")[0], x) < 15
+
+
+def test_smoothing_leaves_a_norm_alone_when_something_else_reads_it(quantized):
+    text = """g (float[n, t, 64] x) => (float[n, t, 32] y, float[n, t, 64] z) {
+        h = LayerNormalization(x, gain, offset)  y = MatMul(h, w)  z = Neg(h) }"""
+    gain = np.where(np.arange(64) < 3, 100, 1).astype("f")
+    source = graph(text, gain=gain, offset=(64,), w=normal(64, 32) / gain[:, None])
+    model, _ = quantized(source, [normal(8, 100, 64)])
+    x = normal(2, 50, 64, seed=2)
+    np.testing.assert_array_equal(outputs(model, x=x)[1], outputs(source, x=x)[1])
+    assert closeness(source, model, x) > 33
+
+
+@pytest.mark.parametrize(
+    "middle", ["a = Relu(v)", "a = Attention<q_num_heads=2, kv_num_heads=2, scale=1.0>(x, x, v)"]
+)
+def test_smoothing_folds_into_an_earlier_product(quantized, middle):
+    text = f"""g (float[n, t, 64] x) => (float[n, t, 32] y) {{
+        p = MatMul(x, u)  rest, v = Split<axis=-1>(p, widths)  {middle}  y = MatMul(a, w) }}"""
+    first, second = normal(64, 80), normal(64, 32, seed=2)
+    first[:, 16:19], second[:3] = first[:, 16:19] * 200, second[:3] / 200
+    source = graph(text, opset=23, u=first, w=second, widths=ints(16, 64))
+    model, details = quantized(source, [normal(8, 100, 64)], "static")
+    assert details["layers"][1]["smoothed"]
+    assert "Mul" not in operators(model)
+    assert closeness(source, model, normal(2, 50, 64, seed=3)) > 25
+
+
+def test_bias_correction_cancels_the_mean_error(quantized):
+    source = graph(PRODUCT, w=(64, 32), b=(32,))
+    x = normal(8, 500, 64) + 4
+    error = outputs(quantized(source, [x])[0], x=x)[0] - outputs(source, x=x)[0]
+    assert np.abs(error.mean(axis=(0, 1))).max() < 0.1 * error.std()
+
+
+def test_calibration_takes_batches_of_any_length_and_keeps_the_negative_side(quantized):
+    source = graph(PRODUCT, w=(64, 32), b=(32,))
+    batches = [-np.abs(normal(size, length, 64)) for size, length in ((2, 300), (5, 7), (1, 1))]
+    assert closeness(source, quantized(source, batches, "static")[0], batches[1]) > 35
+
+
+def test_nan_at_some_positions_is_ignored_and_nan_everywhere_is_named(quantized):
+    source, x = graph(PRODUCT, w=(64, 32), b=(32,)), normal(8, 100, 64)
+    x[:, 90:] = np.nan
+    assert closeness(source, quantized(source, [x])[0], x[:, :90]) > 33
+    with pytest.raises(PipelineError, match="tensor 'x' is NaN"):
+        quantized(source, [x[:, 90:]])
+
+
+def test_what_stays_in_float_is_listed_with_the_reason(quantized):
+    text = """g (float[n, 2, 8, 8] x) => (float[n, 2] y) {
+        c = Conv(x, k)  f = Flatten(c)  h = MatMul(f, u)  y = MatMul(h, head) }"""
+    _, details = quantized(graph(text, k=(4, 2, 1, 1), u=(256, 64), head=(64, 2)), [], "dynamic")
+    assert len(details["layers"]) == 1
+    assert sorted(details["left_in_float"]) == [
+        "a small output layer is kept exact",
+        "convolutions are not quantized",
+    ]

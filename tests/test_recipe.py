@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import pipeline
+from pipeline import PipelineError
+from pipeline.recipe.load import load_recipe
+
+ROOT = Path(__file__).parents[1]
+MINIMAL = {"model": "vit-base", "data": {"source": "owner/name"}}
+
+
+def test_defaults_fill_a_minimal_recipe():
+    recipe = load_recipe(MINIMAL, {})
+    assert [item.name for item in recipe.passes] == ["export", "optimize", "quantize"]
+    assert (recipe.data.calibration.size, recipe.data.evaluation.size) == (128, 1000)
+    assert (recipe.providers, recipe.goals.max_drop, recipe.data.fallback) == (("cpu",), 1, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("r.json", b'{"model": "m.onnx", "data": {"source": "no"}, "goals": {"max_drop": 1e-1}}'),
+        (
+            "r.JSON",
+            b'\xef\xbb\xbf{"model": "m.onnx",\r\n"data": {"source": "no"},'
+            b'"goals": {"max_drop": 0.1}}',
+        ),
+        ("r.yml", b"model: m.onnx\ndata: {source: no}\ngoals: {max_drop: 1e-1}\nlatency:\n"),
+        (
+            "r.YAML",
+            "model: m.onnx\r\ndata:\r\n  source: no\r\ngoals: {max_drop: .1}".encode("utf-16"),
+        ),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    recipe = load_recipe(tmp_path / name, {})
+    assert recipe.model == str(tmp_path / "m.onnx")
+    assert (recipe.data.source, recipe.goals.max_drop) == ("no", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("r.json", '{"model": "a",\n"model": "b"}', "'model' appears twice"),
+        ("r.yaml", "model: a\nmodel: b", "'model' appears twice"),
+        ("r.json", '{"model": "a"\n"data": 1}', "line 2"),
+        ("r.yaml", "model: a\n\tdata: 1", "line 2"),
+        ("r.yaml", "", "must be a mapping"),
+        ("r.toml", "", r"\.json, \.yaml or \.yml"),
+    ],
+)
+def test_unreadable_files(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(PipelineError, match=message):
+        load_recipe(tmp_path / name, {})
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("modle", "x", ["modle", "unknown field", "'model'"]),
+        ("data.calibration.sise", 3, ["data.calibration.sise", "'size'"]),
+        ("max_drop", 1, ["'goals.max_drop'"]),
+        ("data.evaluation.size", 0, ["data.evaluation.size", "greater than or equal to 1"]),
+        ("data.evaluation.size", True, ["data.evaluation.size", "integer"]),
+        ("providers", ["cdua"], ["providers[0]", "'cuda'"]),
+        ("providers", "cpu", ["providers", "a list"]),
+        ("passes.quantize.mode", "statik", ["quantize.mode", "'static'"]),
+        ("passes.quantize.mod", "static", ["quantize.mod", "'mode'"]),
+        ("passes.quantise.mode", "static", ["'quantize'"]),
+        ("passes", ["export", "quantise"], ["passes", "'quantize'"]),
+        ("passes", ["optimize", "export"], ["'export' must come first"]),
+        ("data.source", None, ["data.source is required"]),
+        ("data.pre_process", "nothing", ["data.pre_process", "'nothing'"]),
+        ("user_script", "missing.py", ["user_script", "missing.py"]),
+    ],
+)
+def test_a_mistake_gives_one_line_with_field_cause_and_nearest_name(key, value, words):
+    with pytest.raises(PipelineError) as raised:
+        pipeline.run(MINIMAL, overrides={key: value})
+    assert "\n" not in str(raised.value)
+    assert [word for word in words if word not in str(raised.value)] == []
+
+
+def test_a_mistake_is_reported_before_any_heavy_library_loads():
+    code = """
+import sys, pipeline
+try:
+    pipeline.run("recipes/vit-base.json", overrides={"data.post_process": "imagenet_post_proces"})
+except pipeline.PipelineError as error:
+    print(error, {"torch", "transformers", "datasets", "onnx"} & set(sys.modules))"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout.endswith("Did you mean 'imagenet_post_process'? set()\n")
+
+
+def test_settings_reach_passes_and_hooks():
+    source = {**MINIMAL, "data": {"source": "a/b", "pre_process": "hook"}}
+    recipe = load_recipe(source, {"passes.2.quantize.mode": "static", "data.pre_process.seed": 7})
+    assert recipe.passes[2].options.mode == "static"
+    assert (recipe.data.pre_process.name, recipe.data.pre_process.arguments) == (
+        "hook",
+        {"seed": 7},
+    )
+    assert source["data"]["pre_process"] == "hook"
+
+
+def test_paths_in_a_file_follow_the_file_and_flags_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = load_recipe(ROOT / "recipes/vit-base.json", {"cache": "c"}, data="./images")
+    assert recipe.user_script == str(ROOT / "user_scripts/imagenet.py")
+    assert (recipe.data.source, recipe.cache) == (str(tmp_path / "images"), str(tmp_path / "c"))
+    assert recipe.data.fallback is None
+
+
+def test_the_shipped_schema_is_current_and_agrees_with_the_loader(cli):
+    schema = json.loads(cli("schema")[1])
+    assert schema == json.loads((ROOT / "recipes/recipe.schema.json").read_text())
+    for path in set((ROOT / "recipes").glob("*.json")) - {ROOT / "recipes/recipe.schema.json"}:
+        jsonschema.validate(json.loads(path.read_text()), schema)
+    jsonschema.validate({**MINIMAL, "passes": ["export", {"quantize": {"mode": "static"}}]}, schema)
+    for wrong in ({"modle": 1}, {"passes": [{"quantize": {"mode": "statik"}}]}):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate({**MINIMAL, **wrong}, schema)

@@ -1,0 +1,217 @@
+"""Each rewrite keeps the outputs at shapes it was not probed with, and declines where it must."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from pipeline.graph.edit import Builder, replace
+from pipeline.passes.optimize import REWRITES, Rewriter
+from pipeline.passes.optimize.rewrite import Outcome, Rewrite
+from tests.graphs import as_proto, graph, ints, normal, operators, outputs
+
+
+def rewritten(model, *names, **inputs):
+    """Applies the rewrites, checks the numbers, and returns the model and the last record."""
+    shapes = {name: array.shape[1:] for name, array in inputs.items()}
+    rewriter = Rewriter(ir.from_proto(model), shapes)
+    records = [rewriter.attempt(rewrite) for rewrite in REWRITES if rewrite.name in names]
+    assert not [why for record in records for why in record["declined"] if "undone" in why]
+    onnx.checker.check_model(as_proto(rewriter.model), full_check=True)
+    for before, after in zip(
+        outputs(model, **inputs), outputs(rewriter.model, **inputs), strict=True
+    ):
+        np.testing.assert_allclose(after, before, rtol=1e-5, atol=1e-5)
+    return rewriter.model, records[-1]
+
+
+def assert_declined(record, reason):
+    assert record["applied"] == 0
+    assert [why for why in record["declined"] if reason in why]
+
+
+def attention(mask="masked = Identity(scaled)", end="y = Identity(block)", extra="", **weights):
+    """A pre-norm block with two heads."""
+    text = f"""
+    g (float[batch, tokens, 8] x {extra}) => (float[?, ?, 8] y) {{
+        n = LayerNormalization(x, gain, offset)
+        q0 = MatMul(n, wq)  q = Add(q0, bq)  q1 = Reshape(q, heads)
+        k0 = MatMul(n, wk)  k = Add(k0, bk)  k1 = Reshape(k, heads)
+        v0 = MatMul(n, wv)  v = Add(v0, bv)  v1 = Reshape(v, heads)
+        qh = Transpose<perm=[0, 2, 1, 3]>(q1)
+        kh = Transpose<perm=[0, 2, 3, 1]>(k1)
+        vh = Transpose<perm=[0, 2, 1, 3]>(v1)
+        scores = MatMul(qh, kh)
+        scaled = Mul(scores, half)
+        {mask}
+        p = Softmax<axis=-1>(masked)
+        bad = IsNaN(p)
+        guarded = Where(bad, zero, p)
+        mixed = MatMul(guarded, vh)
+        rows = Transpose<perm=[0, 2, 1, 3]>(mixed)
+        joined = Reshape(rows, width)
+        out = MatMul(joined, wo)
+        sum = Add(out, x)
+        block = Gelu(sum)
+        {end}
+    }}"""
+    defaults = {
+        **dict.fromkeys(["wq", "wk", "wv", "wo"], (8, 8)),
+        **dict.fromkeys(["bq", "bk", "bv", "gain", "offset"], (8,)),
+        "heads": ints(0, 0, 2, 4),
+        "width": ints(0, 0, 8),
+        "half": np.float32(0.5),
+        "zero": np.float32(0),
+    }
+    return graph(text, **{**defaults, **weights})
+
+
+def padded(lowest, **options):
+    mask = "m = Unsqueeze(keep, axes)  bias = Where(m, zero, lowest)  masked = Add(scaled, bias)"
+    extra = ", bool[batch, tokens] keep"
+    return attention(mask, extra=extra, axes=ints(1, 2), lowest=np.float32(lowest), **options)
+
+
+X = normal(5, 12, 8)
+KEEP = np.arange(12) < np.array([[12], [3], [0], [7], [1]])
+PREPARE = ("fold", "clean_attention", "fuse_attention")
+FIRST_TOKEN = {"end": "y = Gather<axis=1>(block, first)", "first": ints(0)}
+
+
+def test_fold_removes_constant_work_and_identities():
+    text = """g (float[n, 200] x) => (float[n, 100] y) {
+        t = Transpose(w)  same = Identity(x)  p = MatMul(same, t)  c = Add(b, b)  y = Add(p, c) }"""
+    model, _ = rewritten(graph(text, w=(100, 200), b=(100,)), "fold", x=normal(4, 200))
+    assert operators(model) in ({"MatMul": 1, "Add": 1}, {"Gemm": 1})
+
+
+def test_fold_keeps_what_depends_on_a_dynamic_axis():
+    text = """g (float[n, m] x) => (float[n, m] y) {
+        s = Shape<start=1>(x)  c = Cast<to=1>(s)  y = Div(x, c) }"""
+    model, record = rewritten(graph(text), "fold", x=normal(4, 6))
+    assert record["applied"] == 0
+    np.testing.assert_allclose(outputs(model, x=np.ones((1, 10), "f"))[0], 0.1)
+
+
+def test_a_mask_that_hides_nothing_and_its_guard_are_removed():
+    mask = """shape = Shape(scaled)  m = Expand(yes, shape)
+        bias = Where(m, zero, lowest)  masked = Add(scaled, bias)"""
+    source = attention(mask, yes=np.array(True), lowest=np.float32(-np.inf))
+    model, _ = rewritten(source, "clean_attention", x=X)
+    assert not {"Where", "IsNaN", "Expand"} & set(operators(model))
+
+
+def test_a_real_mask_stays_and_so_does_a_guard_that_it_needs():
+    model, record = rewritten(padded(-np.inf), "clean_attention", x=X, keep=KEEP)
+    assert_declined(record, "whole row")
+    assert operators(model)["Where"] == 2
+
+
+def test_attention_is_fused_without_its_transposes():
+    model, record = rewritten(attention(), *PREPARE, x=X)
+    assert record["applied"] == 1
+    assert not {"Softmax", "Transpose", "Reshape"} & set(operators(model))
+
+
+def test_fused_attention_keeps_masked_tokens_masked():
+    model, _ = rewritten(padded(-1e30), *PREPARE, x=X, keep=KEEP)
+    assert operators(model)["Attention"] == 1
+
+
+def test_attention_is_not_fused_when_its_weights_are_an_output():
+    source = attention()
+    source.graph.output.append(onnx.helper.make_tensor_value_info("p", 1, [None] * 4))
+    assert_declined(rewritten(source, *PREPARE, x=X)[1], "attention weights")
+
+
+def test_attention_is_not_fused_when_heads_are_interleaved():
+    source = attention(heads=ints(0, 0, 4, 2))
+    for node in source.graph.node:
+        if node.op_type == "Transpose" and node.output[0] != "rows":
+            node.attribute[0].ints[:] = [0, 3, 2, 1] if node.output[0] == "kh" else [0, 3, 1, 2]
+    assert_declined(rewritten(source, *PREPARE, x=X)[1], "plain split")
+
+
+def patches(attributes="strides=[4, 2]", size="8, 6", end="y = Transpose<perm=[0, 2, 1]>(flat)"):
+    text = f"""g (float[n, 3, {size}] x) => (float[n, ?, ?] y) {{
+        c = Conv<{attributes}>(x, w, b)  flat = Reshape(c, shape)  {end} }}"""
+    return graph(text, w=(5, 3, 4, 2), b=(5,), shape=ints(0, 5, -1))
+
+
+def test_a_patch_convolution_becomes_a_product():
+    model, _ = rewritten(patches(), "patch_product", x=normal(4, 3, 8, 6))
+    assert operators(model) == {"Reshape": 2, "Transpose": 1, "MatMul": 1, "Add": 1}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"attributes": "strides=[4, 2], pads=[2, 1, 2, 1]"}, "padded"),
+        ({"size": "height, width"}, "not fixed"),
+        ({"end": "y = Relu(flat)"}, "as an image"),
+    ],
+)
+def test_other_convolutions_stay(change, reason):
+    assert_declined(rewritten(patches(**change), "patch_product", x=normal(4, 3, 8, 6))[1], reason)
+
+
+@pytest.mark.parametrize("rows", [[0], [-1], [1, 0]])
+def test_only_the_rows_that_are_read_are_computed(rows):
+    source = attention(end=FIRST_TOKEN["end"], first=ints(*rows))
+    model, _ = rewritten(source, *PREPARE, "read_rows", x=X)
+    proto = as_proto(model)
+    inner = next(node.output[0] for node in proto.graph.node if node.op_type == "Attention")
+    proto.graph.output.append(onnx.ValueInfoProto(name=inner))
+    assert outputs(proto, x=X)[1].shape == (5, len(rows), 8)
+
+
+def test_narrowed_rows_take_their_part_of_the_mask():
+    _, record = rewritten(padded(-1e30, **FIRST_TOKEN), *PREPARE, "read_rows", x=X, keep=KEEP)
+    assert record["applied"] == 1
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "s = Softmax<axis=1>(block)  y = Gather<axis=1>(s, first)",
+        "a = Gather<axis=1>(block, first)  y = Add(a, block)",
+    ],
+)
+def test_rows_that_matter_elsewhere_are_all_computed(end):
+    _, record = rewritten(attention(end=end, first=ints(0)), "read_rows", x=X)
+    assert_declined(record, "other rows")
+
+
+def test_a_single_query_needs_no_keys_or_values():
+    model, record = rewritten(attention(**FIRST_TOKEN), *PREPARE, "read_rows", "single_query", x=X)
+    assert record["applied"] == 1
+    assert "Attention" not in operators(model)
+
+
+def test_a_single_query_over_few_or_masked_tokens_stays():
+    steps = (*PREPARE, "read_rows", "single_query")
+    assert_declined(rewritten(attention(**FIRST_TOKEN), *steps, x=X[:, :4])[1], "too few")
+    assert_declined(rewritten(padded(-1e30, **FIRST_TOKEN), *steps, x=X, keep=KEEP)[1], "mask")
+
+
+def test_projections_of_one_input_merge():
+    model, _ = rewritten(attention(), "merge_projections", x=X)
+    assert operators(model)["MatMul"] == operators(attention())["MatMul"] - 2
+
+
+def test_a_shared_weight_is_not_copied_into_a_merge():
+    text = """g (float[n, 4] x) => (float[n, 4] y) {
+        a = MatMul(x, u)  b = MatMul(x, w)  c = Mul(a, b)  y = MatMul(c, w) }"""
+    _, record = rewritten(graph(text, u=(4, 4), w=(4, 4)), "merge_projections", x=normal(2, 4))
+    assert_declined(record, "shared")
+
+
+def test_a_rewrite_that_changes_the_numbers_is_undone():
+    def wrong(model, probes):
+        last = model.graph.outputs[0].producer()
+        replace(last.outputs[0], Builder(last).op("Mul", last.inputs[0], np.float32(1.001)))
+        return Outcome(applied=1)
+
+    rewriter = Rewriter(ir.from_proto(attention()), {"x": (12, 8)})
+    assert_declined(rewriter.attempt(Rewrite("wrong", wrong)), "changed the outputs")
+    np.testing.assert_array_equal(outputs(rewriter.model, x=X), outputs(attention(), x=X))

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from pipeline.data.store import Batch, Store, write_batches
+from pipeline.evaluate.intervals import paired_drop, rate
+from pipeline.evaluate.metrics import Comparison, compare
+from pipeline.report.verdict import judge
+from tests.graphs import normal
+
+
+def outcomes(n, lost, gained):
+    before, after = np.ones(n, bool), np.ones(n, bool)
+    after[:lost], before[n - gained :] = False, False
+    return before, after
+
+
+@pytest.mark.parametrize(("hits", "n"), [(0, 10), (10, 10), (86, 100), (1, 1)])
+def test_rates_have_wilson_intervals(hits, n):
+    expected = stats.binomtest(hits, n).proportion_ci(method="wilson")
+    estimate = rate(np.arange(n) < hits)
+    assert (estimate.low, estimate.high) == pytest.approx(tuple(expected), abs=1e-9)
+
+
+def test_no_difference_still_leaves_doubt():
+    estimate = paired_drop(*outcomes(100, 0, 0))
+    assert (estimate.low, estimate.value, estimate.high) == pytest.approx(
+        (-0.037, 0, 0.037), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("n", "lose", "gain"), [(200, 0.01, 0), (1000, 0.02, 0.01), (300, 0.2, 0.1)]
+)
+def test_the_paired_interval_covers_the_true_drop(n, lose, gain):
+    counts = np.random.default_rng(0).multinomial(n, [lose, gain, 1 - lose - gain], size=600)
+    estimates = [paired_drop(*outcomes(n, lost, gained)) for lost, gained, _ in counts]
+    assert 0.93 <= np.mean([e.low <= lose - gain <= e.high for e in estimates]) <= 0.99
+
+
+@pytest.mark.parametrize(
+    ("n", "lost", "verdict", "words"),
+    [
+        (2000, 4, "pass", "within"),
+        (100, 0, "inconclusive", "more samples are needed"),
+        (100, 2, "inconclusive", "Do not ship"),
+        (100, 10, "fail", "beyond"),
+    ],
+)
+def test_verdicts_follow_the_interval(n, lost, verdict, words):
+    before, after = outcomes(n, lost, 0)
+    comparison = Comparison({"top1": rate(before)}, {}, paired_drop(before, after), 0)
+    goal, sentence = judge(comparison, 1.0, "", class_count=10)
+    assert goal.verdict == verdict
+    assert words in sentence
+
+
+def test_two_equally_useless_models_do_not_pass():
+    wrong = np.zeros(5000, bool)
+    comparison = Comparison({"top1": rate(wrong)}, {}, paired_drop(wrong, wrong), 0)
+    assert judge(comparison, 1.0, "", class_count=10)[0].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("as_probabilities", [False, True])
+def test_metrics_match_their_definitions(tmp_path, as_probabilities):
+    logits = [normal(40, 9), normal(40, 9) + normal(40, 9, seed=2)]
+    p, q = (special.softmax(scores, axis=1) for scores in logits)
+    labels = np.random.default_rng(0).integers(0, 9, 40)
+    stores = []
+    for name, scores in zip("ab", (p, q) if as_probabilities else logits, strict=True):
+        (tmp_path / name).mkdir()
+        write_batches(tmp_path / name, (Batch({"y": part}, []) for part in np.split(scores, 4)))
+        stores.append(Store(tmp_path / name))
+    final = compare(*stores, labels.tolist(), None, []).final
+    rank = (q > q[np.arange(40), labels, None]).sum(axis=1)
+    assert (final["top1"].value, final["top5"].value) == (np.mean(rank < 1), np.mean(rank < 5))
+    assert final["agreement"].value == np.mean(p.argmax(1) == q.argmax(1))
+    assert final["kl"].value == pytest.approx(stats.entropy(p, q, axis=1).mean(), rel=1e-4)
