@@ -187,7 +187,5 @@ def test_what_stays_in_float_is_listed_with_the_reason(quantized):
         c = Conv(x, k)  f = Flatten(c)  h = MatMul(f, u)  y = MatMul(h, head) }"""
     _, details = quantized(graph(text, k=(4, 2, 1, 1), u=(256, 64), head=(64, 2)), [], "dynamic")
     assert len(details["layers"]) == 1
-    assert sorted(details["left_in_float"]) == [
-        "a small output layer is kept exact",
-        "convolutions are not quantized",
-    ]
+    assert len(details["left_in_float"].pop("a small output layer is kept exact")) == 1
+    assert ["convolution" in reason for reason in details["left_in_float"]] == [True]

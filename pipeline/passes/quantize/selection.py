@@ -26,9 +26,7 @@ def select_layers(model: ir.Model) -> tuple[list[Linear], dict[str, list[str]]]:
             chosen.append(linear)
     matched = {linear.node for linear in linears}
     for node in model.graph:
-        if is_op(node, "Conv", "ConvTranspose"):
-            left["convolutions are not quantized"].append(str(node.name))
-        elif is_op(node, "MatMul", "Gemm") and node not in matched and with_constant(node):
+        if is_op(node, "MatMul", "Gemm") and node not in matched and with_constant(node):
             left["it is not a float32 input times a weight matrix"].append(str(node.name))
     return chosen, dict(left)
 
