@@ -1,0 +1,42 @@
+"""A checkpoint at a URL, kept in the cache under its checksum."""
+
+import shutil
+from http.client import HTTPException
+from pathlib import Path
+from urllib.request import urlopen
+
+from pipeline.cache import Cache
+from pipeline.checkpoints.files import checksum, verify
+from pipeline.errors import PipelineError, summary
+from pipeline.progress import step
+
+_FILE = "checkpoint"
+_TIMEOUT_SECONDS = 60
+
+
+def download(url: str, sha256: str, cache: Cache) -> Path:
+    def cached() -> Path:
+        return cache.entry("weights", sha256, lambda draft: _fetch(url, sha256, draft)) / _FILE
+
+    path = cached()
+    # The cache itself notices only a change of size.
+    if checksum(path) != sha256:
+        path.unlink(missing_ok=True)
+        path = cached()
+    return path
+
+
+def _fetch(url: str, sha256: str, folder: Path) -> None:
+    name = url.partition("?")[0]  # a signed URL keeps its secret in the query
+    try:
+        with (
+            step(f"Downloading {name}"),
+            urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
+            (folder / _FILE).open("wb") as file,
+        ):
+            shutil.copyfileobj(response, file)
+            if response.length:
+                raise ConnectionError(f"the server stopped {response.length} bytes early")
+    except (OSError, HTTPException, ValueError) as error:
+        raise PipelineError(f"weights: cannot download {name}: {summary(error)}") from error
+    verify(name, checksum(folder / _FILE), sha256)
