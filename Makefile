@@ -9,6 +9,11 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	# torchrec's own requirements would pull the GPU build of fbgemm over the CPU one.
+	$(BIN)/pip install --quiet --constraint constraints.txt \
+		fbgemm-gpu-cpu tensordict torchmetrics pyre-extensions \
+		&& $(BIN)/pip install --quiet --constraint constraints.txt --no-deps torchrec \
+		|| echo 'torchrec has no build for this platform; its zoo entries will be skipped.'
 	touch $@
 
 run: setup

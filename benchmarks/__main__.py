@@ -29,6 +29,7 @@ def main(
             "data.calibration.size": case.calibration,
             "data.evaluation.size": samples or case.evaluation,
             "threads": 2,
+            "latency.batch_sizes": [case.batch_sizes[0]],
             "cache": str(work / "cache"),
             "output": str(work / "ours"),
         }

@@ -13,9 +13,17 @@ class Case:
     batch_sizes: tuple[int, ...] = (1,)
 
 
+_TEXT_PEERS = ("ort-dynamic-per-channel", "ort-dynamic")
+
 CASES = {
     "vit-base": Case(
         "recipes/vit-base.json",
         ("ort-dynamic-tuned", "ort-dynamic", "ort-static-products", "nncf-transformer", "olive"),
     ),
+    "resnet-50": Case("recipes/resnet-50.json", ("ort-static-tuned", "nncf"), evaluation=1000),
+    "sst2": Case("recipes/distilbert-sst2.json", _TEXT_PEERS, 128, 872, (1, 32)),
+    "ner": Case("recipes/bert-ner.json", _TEXT_PEERS, 128, 500, (1, 32)),
+    "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 400, (1, 32)),
+    "minilm": Case("recipes/minilm-stsb.json", _TEXT_PEERS, 128, 1372, (1, 32)),
+    "dlrm": Case("recipes/dlrm.json", (), 1024, 1000, (512,)),
 }

@@ -1,6 +1,7 @@
 """Every model on the same samples, and timed in turn in one process."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -8,27 +9,23 @@ from typing import Any
 import numpy as np
 
 from pipeline.cache import Cache
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.latency import median_ratio, time_in_turn
-from pipeline.evaluate.metrics import compare
+from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
+from pipeline.evaluate.outputs import run_over_data
 from pipeline.passes.chain import apply_passes
-from pipeline.progress import track
 from pipeline.recipe.hooks import find_hooks
 from pipeline.recipe.load import load_recipe
 from pipeline.registry import user_script
-from pipeline.report.tables import Table
+from pipeline.report.tables import METRICS, Table, metric_title
 from pipeline.runner.inputs import gather_inputs
 from pipeline.runner.quiet import quiet_libraries
 from pipeline.runtime import Session
-from pipeline.signature import repeat_to
+from pipeline.tasks.task import first
 
-_RUNS = 60
-_SHOWN = (
-    ("top1", "Top-1, %", 100, ".1f"),
-    ("agreement", "Agreement, %", 100, ".1f"),
-    ("kl", "KL", 1, ".2g"),
-)
+_SECONDS, _RUNS = 40, (4, 200)
+_NOT_SHOWN = {"top5", "cosine"}
 
 
 class Bench:
@@ -59,30 +56,57 @@ class Bench:
         sizes = [reference.size_bytes, ours.size_bytes, *(p.stat().st_size for p in peers.values())]
         sessions = [Session(path, threads=self._threads) for path in paths.values()]
         columns = {"Model": list(paths), "Size, MB": [f"{size / 1e6:.1f}" for size in sizes]}
-        example = next(iter(self._inputs.evaluation.data)).arrays
         for size in batch_sizes:
-            times = time_in_turn(
-                sessions, repeat_to(example, size), LatencyOptions(runs=_RUNS), "cpu"
-            )
-            columns[f"ms, batch {size}"] = [f"{np.median(row) * 1000:.1f}" for row in times]
-            for title, base in (("fp32", times[0]), ("best peer", times[2])):
-                ratios = [median_ratio(base, row).value for row in times]
-                columns[f"× {title}, batch {size}"] = [f"{ratio:.2f}" for ratio in ratios]
-        outputs = [
-            self._outputs(session, name) for name, session in zip(paths, sessions, strict=True)
-        ]
-        results = [
-            compare(outputs[0], store, self._inputs.labels, self._hooks.post_process, []).final
-            for store in outputs
-        ]
-        for name, title, factor, style in _SHOWN:
-            if name in results[1]:
-                columns[title] = [format(result[name].value * factor, style) for result in results]
-        return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+            columns |= self._speed(sessions, size)
+        return Table(
+            *_transposed(columns | self._accuracy(dict(zip(paths, sessions, strict=True))))
+        )
 
-    def _outputs(self, session: Session, name: str) -> Store:
-        data = self._inputs.evaluation.data
+    def _speed(self, sessions: list[Session], size: int) -> dict[str, list[str]]:
+        batches = self._inputs.evaluation.samples.batches_to_time(size)
+        one_round = time_in_turn(sessions, batches, LatencyOptions(runs=1, warmup=0), "cpu").sum()
+        runs = int(np.clip(_SECONDS / one_round, *_RUNS))
+        times = time_in_turn(sessions, batches, LatencyOptions(runs=runs, warmup=0), "cpu")
+        columns = {f"ms, batch {size}": [f"{np.median(row) * 1000:.1f}" for row in times]}
+        for title, base in zip(
+            ("fp32", "best peer"), times[[0, 2][: len(times) - 1]], strict=False
+        ):
+            columns[f"× {title}, batch {size}"] = [
+                f"{median_ratio(base, row).value:.2f}" for row in times
+            ]
+        return columns
+
+    def _accuracy(self, sessions: dict[str, Session]) -> dict[str, list[str]]:
+        scorer = self._inputs.scorer(self._hooks)
+        outputs = [self._outputs(session, scorer, name) for name, session in sessions.items()]
+        results = [scorer.compare(outputs[0], store).final for store in outputs]
+        columns = {
+            metric_title(name, with_unit=True): [
+                format(r[name].value * factor, style) for r in results
+            ]
+            for name, (_, factor, style) in METRICS.items()
+            if name in results[1] and name not in _NOT_SHOWN
+        }
+        for name in columns.keys() & {metric_title("snr_db")}:
+            columns[name][0] = ""
+        if scorer.model.task == "text-classification":
+            batched = replace(scorer, data=replace(scorer.data, group=32))
+            together = [self._outputs(s, batched, f"{n} in batches") for n, s in sessions.items()]
+            columns["Changed by batching"] = [
+                str(np.sum(_classes(a) != _classes(b)))
+                for a, b in zip(outputs, together, strict=True)
+            ]
+        return columns
+
+    def _outputs(self, session: Session, scorer: Scorer, name: str) -> Store:
         folder = Path(mkdtemp(dir=self._work))
-        batches = track(data, f"Evaluating {name}", data.batch_count)
-        write_batches(folder, (Batch(session.run(batch.arrays), []) for batch in batches))
+        write_batches(folder, run_over_data(session, scorer, name))
         return Store(folder)
+
+
+def _classes(outputs: Store) -> np.ndarray:
+    return np.concatenate([first(batch.arrays).argmax(axis=1) for batch in outputs])
+
+
+def _transposed(columns: dict[str, list[str]]) -> tuple[list[str], list[list[str]]]:
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]

@@ -73,6 +73,15 @@ PEERS: dict[str, tuple[str, Callable[[Path, Path], None]]] = {
         partial(_ort_dynamic, **_PRODUCTS),
     ),
     "ort-dynamic": ("ORT dynamic, defaults", _ort_dynamic),
+    "ort-dynamic-per-channel": (
+        "ORT dynamic, per channel, reduced range",
+        partial(_ort_dynamic, **_TUNED),
+    ),
+    "ort-static-tuned": (
+        "ORT static, uint8 activations, per channel, reduced range",
+        partial(_ort_static, **_TUNED),
+    ),
+    "nncf": ("NNCF, defaults", partial(_nncf, transformer=False)),
     "ort-static-products": (
         "ORT static, MatMul only, per channel, reduced range",
         partial(_ort_static, **_PRODUCTS),

@@ -75,15 +75,44 @@ def schema() -> None:
     print(json.dumps(Recipe.model_json_schema(), indent=2))
 
 
-@zoo.command("list")
-def list_zoo() -> None:
-    """List the built-in models."""
-    from pipeline.zoo.registry import Pretrained, model_zoo
+Script = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A user script that registers more models.")
+]
 
-    width = max(map(len, model_zoo))
-    for name, (factory, *_) in model_zoo.items():
-        weights = factory.hub_id if isinstance(factory, Pretrained) else "random weights"
-        print(f"{name:{width}}  {weights}")
+
+@zoo.command("list")
+def list_zoo(script: Script = None) -> None:
+    """List the models, with the install line for any whose package is missing."""
+    from pipeline.registry import user_script
+    from pipeline.zoo.registry import Untrained, model_zoo
+
+    with user_script(script and script.absolute()):
+        for name, (factory, *_) in model_zoo.items():
+            about = getattr(factory, "hub_id", "from the script")
+            if isinstance(factory, Untrained):
+                about = factory.missing or "random weights"
+            print(f"{name:{max(map(len, model_zoo))}}  {about}")
+
+
+@zoo.command("check")
+def check_zoo(
+    pattern: Annotated[
+        str | None,
+        typer.Argument(help="Part of a name, or a glob. Default: all that need no download."),
+    ] = None,
+    script: Script = None,
+) -> None:
+    """Take models through export, optimization and int8, and compare each with PyTorch."""
+    from pipeline.registry import user_script
+    from pipeline.runner.zoo_check import check_rows
+
+    with user_script(script and script.absolute()):
+        failures = 0
+        for row, is_right in check_rows(pattern):
+            print(row, flush=True)
+            failures += not is_right
+    if failures:
+        raise typer.Exit(GOAL_FAILED)
 
 
 def main() -> None:

@@ -24,6 +24,15 @@ def say(message: str, style: str | None = None) -> None:
 
 
 @contextmanager
+def silenced() -> Iterator[None]:
+    _console.quiet = True
+    try:
+        yield
+    finally:
+        _console.quiet = False
+
+
+@contextmanager
 def _bar(description: str, total: int | None) -> Iterator[Progress]:
     started = time.perf_counter()
     count = [MofNCompleteColumn()] if total else []

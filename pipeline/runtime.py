@@ -8,8 +8,8 @@ from pathlib import Path
 import onnxruntime as ort
 import psutil
 
+from pipeline.batching import Arrays
 from pipeline.errors import PipelineError, summary
-from pipeline.signature import Arrays
 
 _PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -67,6 +67,7 @@ class Session:
                 f"and that the CUDA and cuDNN libraries for ONNX Runtime {VERSION} can be found."
             )
         self.output_names: list[str] = [output.name for output in self._session.get_outputs()]
+        self.input_shapes = {value.name: tuple(value.shape) for value in self._session.get_inputs()}
 
     def run(self, inputs: Arrays, outputs: Sequence[str] | None = None) -> Arrays:
         names = list(outputs or self.output_names)

@@ -1,14 +1,26 @@
-"""What a model takes and what its classes are called."""
+"""What a model takes, what it is for, and what its classes are called."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
 
+from pipeline.batching import Arrays, batch_size, jagged_pairs, repeat_to
 from pipeline.errors import PipelineError, listing
 
-Arrays = dict[str, np.ndarray]
+__all__ = ["Arrays", "batch_size", "repeat_to"]
+
+TaskName = Literal[
+    "image-classification",
+    "text-classification",
+    "token-classification",
+    "question-answering",
+    "embeddings",
+    "fill-mask",
+    "click-prediction",
+    "tensors",
+]
 
 
 class InputSpec(BaseModel, frozen=True):
@@ -16,29 +28,54 @@ class InputSpec(BaseModel, frozen=True):
     dtype: str
     shape: tuple[int | str, ...]
     """A string names a dynamic axis."""
+    padding: int = 0
+    id_limits: tuple[int, ...] = ()
+    """Where known, the rows of the table that its ids index; one for each jagged feature."""
 
 
 class Signature(BaseModel, frozen=True):
     inputs: tuple[InputSpec, ...]
+    task: TaskName = "tensors"
     class_count: int | None = None
     class_names: tuple[str, ...] | None = None
 
     @property
+    def names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    @property
+    def dense_inputs(self) -> list[InputSpec]:
+        jagged = {name for pair in jagged_pairs(self.names).items() for name in pair}
+        return [spec for spec in self.inputs if spec.name not in jagged]
+
+    @property
     def fixed_batch(self) -> int | None:
-        return next((s.shape[0] for s in self.inputs if s.shape and type(s.shape[0]) is int), None)
+        return next((s.shape[0] for s in self.dense_inputs if type(s.shape[0]) is int), None)
 
     def conform(self, inputs: Mapping[str, Any], batched: bool) -> Arrays:
         """Keep the model's inputs, in its types. A single sample gains a batch axis."""
-        return {spec.name: _conform(spec, inputs, batched) for spec in self.inputs}
+        arrays = {spec.name: _typed(spec, inputs) for spec in self.inputs}
+        for spec in self.dense_inputs:
+            arrays[spec.name] = _shaped(spec, arrays[spec.name], batched)
+        for values, lengths in jagged_pairs(arrays).items():
+            features = int(self.inputs[self.names.index(lengths)].shape[0])
+            arrays[lengths] = arrays[lengths].reshape(features, -1 if batched else 1)
+            if arrays[values].shape != (arrays[lengths].sum(),):
+                raise PipelineError(f"input {lengths!r} must add up to the length of {values!r}")
+        return arrays
 
 
-def _conform(spec: InputSpec, inputs: Mapping[str, Any], batched: bool) -> np.ndarray:
+def _typed(spec: InputSpec, inputs: Mapping[str, Any]) -> np.ndarray:
     if spec.name not in inputs:
         raise PipelineError(f"the model needs the input {spec.name!r}, but got {listing(inputs)}")
     array = np.asarray(inputs[spec.name])
     kind = np.dtype(spec.dtype).kind
     if array.dtype.kind not in "biuf" or (kind != "f" and (array % 1 != 0).any()):
         raise PipelineError(f"input {spec.name!r} is {array.dtype}; the model takes {spec.dtype}")
+    return np.array(array, dtype=spec.dtype, order="C", copy=None)
+
+
+def _shaped(spec: InputSpec, array: np.ndarray, batched: bool) -> np.ndarray:
     given = array.shape
     # Processors return one sample as a batch of one.
     if not batched and not (array.ndim == len(spec.shape) and given[:1] == (1,)):
@@ -48,19 +85,10 @@ def _conform(spec: InputSpec, inputs: Mapping[str, Any], batched: bool) -> np.nd
         raise PipelineError(
             f"input {spec.name!r} has shape {list(given)}; the model takes {list(wanted)}"
         )
-    return np.ascontiguousarray(array, dtype=spec.dtype)
+    return array
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int | str]) -> bool:
     return len(shape) == len(wanted) and all(
         isinstance(axis, str) or axis == size for size, axis in zip(shape, wanted, strict=True)
     )
-
-
-def batch_size(batch: Arrays) -> int:
-    return len(next(iter(batch.values())))
-
-
-def repeat_to(batch: Arrays, size: int) -> Arrays:
-    """The batch, cut or repeated to ``size`` samples."""
-    return {name: array[np.arange(size) % len(array)] for name, array in batch.items()}

@@ -8,6 +8,7 @@ import pytest
 
 from pipeline import ModelAttribute, PipelineError, model_zoo
 from pipeline.zoo.registry import ModelZooRegistry
+from tests.conftest import NAMES
 from tests.graphs import graph, normal, operators, outputs
 
 
@@ -36,8 +37,48 @@ def test_zoo_entries_work_as_the_seeds_use_them(name):
     assert loss_fn(transform(model_fn()(**data_gen_fn()))).isfinite()
 
 
-def test_zoo_list(cli):
-    assert "google/vit-base-patch16-224" in cli("zoo", "list")[1]
+def test_a_checkpoint_of_another_implementation_keeps_its_accuracy(run, tiny_vit):
+    script = """
+    import timm, torch
+    from functools import partial
+
+    def build():
+        norm = partial(torch.nn.LayerNorm, eps=1e-12)
+        model = timm.models.VisionTransformer(
+            16, 4, num_classes=10, embed_dim=64, depth=2, num_heads=2, mlp_ratio=2, norm_layer=norm
+        )
+        model.pretrained_cfg = dict(
+            input_size=(3, 16, 16), crop_pct=1, mean=[0.3] * 3, std=[0.9] * 3, interpolation="bilinear"
+        )
+        return model
+
+    model_zoo.register("fused", build, lambda: {"x": torch.randn(1, 3, 16, 16)}, lambda y: y)
+    """
+    try:
+        data = {"label_map": {name: index for index, name in enumerate(NAMES)}}
+        report = run(data, script, model="fused", weights=str(tiny_vit / "model.safetensors"))
+    finally:
+        del model_zoo["fused"]
+    assert report.stages[-1].metrics["top1"].value > 0.85
+
+
+def test_a_folder_takes_its_weights_from_the_recipe(run, tmp_path, tiny_vit):
+    bare = shutil.copytree(tiny_vit, tmp_path / "bare")
+    weights = (bare / "model.safetensors").rename(tmp_path / "weights.safetensors")
+    report = run(model=str(bare), weights={"source": str(weights)}, passes=["export"])
+    assert report.stages[0].metrics == run(passes=["export"]).stages[0].metrics
+
+
+def test_torchvision_models_by_name(run, tmp_path):
+    import torch
+    import torchvision
+
+    torch.save(torchvision.models.squeezenet1_1().state_dict(), tmp_path / "weights.pt")
+    data = {"evaluation": {"size": 2}, "labels": "none"}
+    model = {"model": "torchvision/squeezenet1_1", "weights": str(tmp_path / "weights.pt")}
+    assert run(data, passes=["export"], **model).task == "image-classification"
+    with pytest.raises(PipelineError, match="Did you mean 'resnet50'"):
+        run(model="torchvision/resnet-50")
 
 
 def test_random_weights_never_report_accuracy(run):

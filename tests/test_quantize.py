@@ -189,3 +189,41 @@ def test_what_stays_in_float_is_listed_with_the_reason(quantized):
     assert len(details["layers"]) == 1
     assert len(details["left_in_float"].pop("a small output layer is kept exact")) == 1
     assert ["convolution" in reason for reason in details["left_in_float"]] == [True]
+
+
+def table_bytes(model):
+    return sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+
+
+def test_tables_get_a_scale_for_each_row(quantized):
+    table = normal(500, 64) * np.logspace(-3, 3, 500, dtype="f")[:, None]
+    source = graph("g (int64[n, t] x) => (float[n, t, 64] y) { y = Gather(w, x) }", w=table)
+    model, _ = quantized(source, [], "dynamic")
+    assert table_bytes(model) < table.nbytes / 3.7
+    assert min(closeness(source, model, ints(row)[None]) for row in (0, 250, 499)) > 40
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("head", ["t = Transpose(w)  y = MatMul(h, t)", "y = MatMul(h, copy)"])
+def test_a_tied_weight_is_stored_once(quantized, mode, head):
+    text = f"""g (int64[n, t] x) => (float[n, t, 500] y) {{
+        e = Gather(w, x)  h = LayerNormalization(e, gain)  {head} }}"""
+    table, ids = normal(500, 64), np.arange(1000).reshape(10, 100) % 500
+    source = graph(text, w=table, copy=table.T, gain=(64,))
+    model, _ = quantized(source, [ids], mode)
+    assert table_bytes(model) < table.nbytes / 3
+    assert closeness(source, model, ids) > 30
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "masking", ["b = Where(m, zero, low)  z = Add(s, b)", "z = Where(m, s, low)"]
+)
+def test_the_lowest_float_as_a_mask_spoils_no_scale(quantized, mode, masking):
+    text = f"""g (float[n, 16, 16] x) => (float[n, 16, 16] y) {{
+        s = MatMul(x, u)  {masking}  p = Softmax(z)  y = MatMul(p, w) }}"""
+    mask, low = np.arange(16) < 9, np.finfo("f").min
+    source = graph(text, u=(16, 16), w=np.eye(16, dtype="f"), m=mask, zero=np.float32(0), low=low)
+    model, _ = quantized(source, [normal(64, 16, 16)], mode)
+    assert closeness(source, model, normal(3, 16, 16)) > 25
+    assert np.abs(outputs(model, x=normal(3, 16, 16))[0][..., 9:]).max() < 1e-6

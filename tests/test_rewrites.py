@@ -79,9 +79,9 @@ FIRST_TOKEN = {"end": "y = Gather<axis=1>(block, first)", "first": ints(0)}
 
 
 def test_fold_removes_constant_work_and_identities():
-    text = """g (float[n, 200] x) => (float[n, 100] y) {
+    text = """g (float[n, 20] x) => (float[n, 10] y) {
         t = Transpose(w)  same = Identity(x)  p = MatMul(same, t)  c = Add(b, b)  y = Add(p, c) }"""
-    model, _ = rewritten(graph(text, w=(100, 200), b=(100,)), "fold", x=normal(4, 200))
+    model, _ = rewritten(graph(text, w=(10, 20), b=(10,)), "fold", x=normal(4, 20))
     assert operators(model) in ({"MatMul": 1, "Add": 1}, {"Gemm": 1})
 
 
@@ -215,3 +215,86 @@ def test_a_rewrite_that_changes_the_numbers_is_undone():
     rewriter = Rewriter(ir.from_proto(attention()), {"x": (12, 8)})
     assert_declined(rewriter.attempt(Rewrite("wrong", wrong)), "changed the outputs")
     np.testing.assert_array_equal(outputs(rewriter.model, x=X), outputs(attention(), x=X))
+
+
+# Left padding, holes, a fully masked sample, and right padding.
+RAGGED = np.array(
+    [
+        [*map(int, row)]
+        for row in ("000111111111", "110101101000", "0" * 12, "1" * 12, "100000000000")
+    ],
+    bool,
+)
+
+
+@pytest.mark.parametrize("steps", [(), PREPARE], ids=["plain", "fused"])
+@pytest.mark.parametrize("lowest", [-1e4, np.finfo(np.float32).min])
+def test_removing_padding_keeps_the_first_token_exact(steps, lowest):
+    source = padded(lowest, **FIRST_TOKEN)
+    model, record = rewritten(source, *steps, "remove_padding", x=X, keep=RAGGED)
+    assert record["applied"] == 1
+    proto = as_proto(model)
+    packed = next(node.output[0] for node in proto.graph.node if node.op_type == "Gelu")
+    proto.graph.output.append(onnx.ValueInfoProto(name=packed))
+    # The real tokens, one masked first token, and the fully masked sample.
+    assert outputs(proto, x=X, keep=RAGGED)[1].shape == (RAGGED.sum() + 1 + 12, 8)
+
+
+def test_without_padding_a_padded_position_repeats_the_token_before_it():
+    source = padded(-1e30)
+    rewriter = Rewriter(ir.from_proto(source), {"x": (12, 8), "keep": (12,)})
+    assert rewriter.attempt(REWRITES[-1])["applied"] == 1
+    before, after = (outputs(model, x=X, keep=RAGGED)[0] for model in (source, rewriter.model))
+    np.testing.assert_allclose(after[RAGGED], before[RAGGED], atol=1e-5)
+    np.testing.assert_array_equal(after[1, 9:], after[1, [8, 8, 8]])
+
+
+def test_masked_pooling_still_skips_the_padding():
+    end = """real = Cast<to=1>(keep)  column = Unsqueeze(real, last)
+        kept = Mul(block, column)  y = ReduceSum(kept, first)"""
+    source = padded(-1e30, end=end, last=ints(2), first=ints(1))
+    assert rewritten(source, "remove_padding", x=X, keep=RAGGED)[1]["applied"] == 1
+
+
+def test_padding_stays_when_an_output_depends_on_it():
+    source = padded(-1e30, end="y = ReduceMean(block, first)", first=ints(1))
+    rewriter = Rewriter(ir.from_proto(source), {"x": (12, 8), "keep": (12,)})
+    assert_declined(rewriter.attempt(REWRITES[-1]), "changed the outputs")
+
+
+def exported_bags(**options):
+    import torch
+
+    class Bags(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.EmbeddingBag(20, 8, include_last_offset=True, **options)
+
+        def forward(self, ids_values, ids_lengths):
+            offsets = torch.nn.functional.pad(ids_lengths[0].cumsum(0), (1, 0))
+            return self.table(ids_values, offsets)
+
+    free = torch.export.Dim.DYNAMIC
+    example = (torch.arange(5), torch.tensor([[2, 3]]))
+    program = torch.onnx.export(Bags().eval(), example, dynamic_shapes=({0: free}, {1: free}))
+    return program.model_proto
+
+
+BAGS = {"ids_values": ints(19, 0, 3, 3, 7, 1), "ids_lengths": ints(0, 4, 0, 0, 1, 1, 0)[None]}
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_bags_are_pooled_without_a_loop_and_reject_foreign_ids(mode):
+    model, _ = rewritten(exported_bags(mode=mode), "embedding_bags", **BAGS)
+    assert "Loop" not in operators(model)
+    nothing = outputs(model, ids_values=ints(), ids_lengths=ints(0, 0)[None])[0]
+    np.testing.assert_array_equal(nothing, np.zeros((2, 8)))
+    for foreign in (-1, 20):
+        with pytest.raises(Exception, match="out of"):
+            outputs(model, ids_values=ints(foreign), ids_lengths=ints(1)[None])
+
+
+def test_bags_pooled_by_maximum_keep_their_loop():
+    assert_declined(
+        rewritten(exported_bags(mode="max"), "embedding_bags", **BAGS)[1], "sum or mean"
+    )

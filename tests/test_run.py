@@ -35,7 +35,8 @@ def test_the_default_run(run, tmp_path, pixels, digits):
     assert final.metrics["agreement"].value > 0.98
     assert final.metrics["kl"].value < 0.003
     assert all(m.low <= m.value <= m.high and m.n == 597 for m in final.metrics.values())
-    assert all(r["applied"] for r in optimized.details["rewrites"] if r["name"] != "fold")
+    idle = {r["name"] for r in optimized.details["rewrites"] if not r["applied"]}
+    assert idle <= {"fold", "embedding_bags", "remove_padding"}
     assert [(t.batch_size, t.runs) for t in final.latency] == [(1, 5), (4, 5)]
     assert all(t.p50_ms <= t.p90_ms <= t.p99_ms and t.speedup for t in final.latency)
 

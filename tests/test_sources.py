@@ -132,10 +132,13 @@ def test_a_corrupt_image_is_named(run, tmp_path):
         run({"source": str(tmp_path / "data")})
 
 
-def test_unlabelled_images_give_agreement_and_no_pass(run, image_folder):
+def test_unlabelled_images_are_judged_on_agreement(run, image_folder):
     report = run({"source": str(image_folder / "train/one")})
-    assert set(report.stages[-1].metrics) == {"agreement", "kl", "snr_db"}
-    assert report.verdict == "inconclusive"
+    assert set(report.stages[-1].metrics) == {"agreement", "kl", "cosine", "snr_db"}
+    assert [(goal.name, goal.limit) for goal in report.goals] == [("min_agreement", 0.95)]
+    assert report.summary.startswith("Top-1 was not measured")
+    strict = run({"source": str(image_folder / "train/one")}, goals={"min_agreement": 99.9})
+    assert strict.verdict == "inconclusive"
 
 
 def test_the_declared_fallback_is_stated_in_every_report(cli, tmp_path, tiny_vit, shared_cache):

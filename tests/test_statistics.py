@@ -2,11 +2,16 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.evaluate.intervals import paired_drop, rate
-from pipeline.evaluate.metrics import Comparison, compare
-from pipeline.report.verdict import judge
+from pipeline.evaluate.metrics import Comparison, Scorer
+from pipeline.recipe.schema import Goals
+from pipeline.report.verdict import judge_drop
+from pipeline.signature import Signature
 from tests.graphs import normal
+
+MODEL = Signature(inputs=(), class_count=10)
 
 
 def outcomes(n, lost, gained):
@@ -50,7 +55,7 @@ def test_the_paired_interval_covers_the_true_drop(n, lose, gain):
 def test_verdicts_follow_the_interval(n, lost, verdict, words):
     before, after = outcomes(n, lost, 0)
     comparison = Comparison({"top1": rate(before)}, {}, paired_drop(before, after), 0)
-    goal, sentence = judge(comparison, 1.0, "", class_count=10)
+    goal, sentence = judge_drop(comparison, Goals(), MODEL)
     assert goal.verdict == verdict
     assert words in sentence
 
@@ -58,7 +63,7 @@ def test_verdicts_follow_the_interval(n, lost, verdict, words):
 def test_two_equally_useless_models_do_not_pass():
     wrong = np.zeros(5000, bool)
     comparison = Comparison({"top1": rate(wrong)}, {}, paired_drop(wrong, wrong), 0)
-    assert judge(comparison, 1.0, "", class_count=10)[0].verdict == "inconclusive"
+    assert judge_drop(comparison, Goals(), MODEL)[0].verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("as_probabilities", [False, True])
@@ -71,7 +76,8 @@ def test_metrics_match_their_definitions(tmp_path, as_probabilities):
         (tmp_path / name).mkdir()
         write_batches(tmp_path / name, (Batch({"y": part}, []) for part in np.split(scores, 4)))
         stores.append(Store(tmp_path / name))
-    final = compare(*stores, labels.tolist(), None, []).final
+    write_batches(tmp_path, (Batch({"x": part}, part.tolist()) for part in np.split(labels, 4)))
+    final = Scorer(MODEL, Data(Store(tmp_path))).compare(*stores).final
     rank = (q > q[np.arange(40), labels, None]).sum(axis=1)
     assert (final["top1"].value, final["top5"].value) == (np.mean(rank < 1), np.mean(rank < 5))
     assert final["agreement"].value == np.mean(p.argmax(1) == q.argmax(1))

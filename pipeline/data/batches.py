@@ -1,15 +1,20 @@
 """Checking what hooks produce, and grouping samples into batches."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from pipeline.batching import Arrays, batch_size, can_join, jagged_pairs, join, repeat_to
 from pipeline.data.store import Batch, Store
 from pipeline.errors import PipelineError
 from pipeline.fingerprint import digest
-from pipeline.signature import Signature, batch_size
+from pipeline.signature import Signature
+
+_BATCHES_TO_TIME = 32
 
 
 @dataclass(frozen=True)
@@ -18,11 +23,12 @@ class Data:
 
     store: Store
     group: int = 1
-    """How many stored batches of equal shape are joined into one."""
+    """How many stored batches are joined into one, where their shapes allow it."""
+    padding: Mapping[str, int] | None = None
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.store.fingerprint, self.group])
+        return digest([self.store.fingerprint, self.group, self.padding])
 
     @property
     def sample_count(self) -> int:
@@ -35,21 +41,25 @@ class Data:
     def __iter__(self) -> Iterator[Batch]:
         pending: list[Batch] = []
         for batch in self.store:
-            if pending and (len(pending) == self.group or _shapes(batch) != _shapes(pending[0])):
-                yield _join(pending)
+            full = len(pending) == self.group
+            if pending and (full or not can_join(pending[0].arrays, batch.arrays)):
+                yield self._joined(pending)
                 pending = []
             pending.append(batch)
         if pending:
-            yield _join(pending)
+            yield self._joined(pending)
 
+    def _joined(self, batches: list[Batch]) -> Batch:
+        arrays = join([batch.arrays for batch in batches], self.padding)
+        return Batch(arrays, [label for batch in batches for label in batch.labels])
 
-def _shapes(batch: Batch) -> list[tuple[int, ...]]:
-    return [array.shape[1:] for array in batch.arrays.values()]
-
-
-def _join(batches: list[Batch]) -> Batch:
-    arrays = {name: np.concatenate([b.arrays[name] for b in batches]) for name in batches[0].arrays}
-    return Batch(arrays, [label for batch in batches for label in batch.labels])
+    def batches_to_time(self, size: int) -> list[Arrays]:
+        """Real batches of exactly this size: several, if their cost can depend on their content."""
+        batches = (batch.arrays for batch in replace(self, group=size))
+        first = next(batches)
+        varies = any(array.dtype.kind == "i" for array in first.values())
+        chosen = [first, *islice(batches, _BATCHES_TO_TIME - 1 if varies else 0)]
+        return [b for b in chosen if batch_size(b) == size] or [repeat_to(first, size)]
 
 
 class Samples(Sequence[Any]):
@@ -67,22 +77,28 @@ class Samples(Sequence[Any]):
         sample = self._store[index]
         # torch's DataLoader cannot collate None.
         label = -1 if sample.labels[0] is None else sample.labels[0]
-        return {name: array[0] for name, array in sample.arrays.items()}, label
+        jagged = jagged_pairs(sample.arrays)
+        inputs = {
+            name: array if name in jagged else array[0] for name, array in sample.arrays.items()
+        }
+        return inputs | {name: sample.arrays[name][:, 0] for name in jagged.values()}, label
 
 
-def checked(items: Iterable[Any], model: Signature, hook: str, batched: bool) -> Iterator[Batch]:
+def checked(
+    items: Iterable[Any], model: Signature, hook: str, batched: bool, class_labels: bool
+) -> Iterator[Batch]:
     """Turn a hook's ``(inputs, label)`` items into batches, or say what is wrong with one."""
     unit, number = "batch" if batched else "sample", -1
     for number, item in enumerate(items):
         try:
-            yield _batch(item, model, batched)
+            yield _batch(item, model, batched, class_labels)
         except (PipelineError, ValueError, TypeError) as error:
             raise PipelineError(f"{hook}, {unit} {number}: {error}") from error
     if number < 0:
         raise PipelineError(f"{hook} produced no samples")
 
 
-def _batch(item: Any, model: Signature, batched: bool) -> Batch:
+def _batch(item: Any, model: Signature, batched: bool, class_labels: bool) -> Batch:
     if isinstance(item, Mapping):
         item = (item, item.get("label"))
     if not isinstance(item, tuple | list) or len(item) != 2:
@@ -92,10 +108,16 @@ def _batch(item: Any, model: Signature, batched: bool) -> Batch:
         inputs = {model.inputs[0].name: inputs}
     arrays = model.conform(inputs, batched)
     size = batch_size(arrays)
-    labels = [None] * size if label is None else np.asarray(label).reshape(-1).tolist()
+    if label is None:
+        return Batch(arrays, [None] * size)
+    if class_labels:
+        labels = [_class_index(value) for value in np.asarray(label).reshape(-1).tolist()]
+    else:
+        plain = json.loads(json.dumps(label, default=lambda array: np.asarray(array).tolist()))
+        labels = [None if value == -1 else value for value in (plain if batched else [plain])]
     if len(labels) != size:
         raise PipelineError(f"got {len(labels)} labels for {size} samples")
-    return Batch(arrays, [_class_index(label) for label in labels])
+    return Batch(arrays, labels)
 
 
 def _class_index(label: Any) -> int | None:

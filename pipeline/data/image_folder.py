@@ -7,19 +7,16 @@ import datasets
 from PIL import Image
 
 from pipeline.data.labels import natural_order
-from pipeline.data.sampling import PREFERRED_SPLITS
+from pipeline.data.sampling import SPLIT_NAMES
 from pipeline.data.splits import DatasetSplit, Split
 from pipeline.errors import PipelineError
 
-_SPLIT_NAMES = {name for names in PREFERRED_SPLITS.values() for name in names}
+_PHOTO_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
 
 
 def images_among(files: Sequence[Path]) -> list[Path]:
     suffixes = {s for s, kind in Image.registered_extensions().items() if kind in _PHOTO_FORMATS}
     return [file for file in files if file.suffix.lower() in suffixes]
-
-
-_PHOTO_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
 
 
 def image_splits(root: Path, images: Sequence[Path], named: set[str]) -> dict[str, Split]:
@@ -30,7 +27,7 @@ def image_splits(root: Path, images: Sequence[Path], named: set[str]) -> dict[st
     """
     folders = {image: image.relative_to(root).parts[:-1] for image in images}
     tops = {parts[0] for parts in folders.values() if parts}
-    known = _SPLIT_NAMES | {name.lower() for name in named}
+    known = SPLIT_NAMES | {name.lower() for name in named}
     split_like = {top for top in tops if top.lower() in known}
     # One folder called "train" among class folders is the vehicle.
     nested = any(len(parts) > 1 and parts[0] in split_like for parts in folders.values())

@@ -23,7 +23,7 @@ class Evaluation(Selection):
 
 class DataOptions(Options):
     source: Text | None = None
-    """A hub id, a folder, or a parquet or npz file. Required unless a dataset hook is named."""
+    """A hub id, a folder, or a table or npz file. Required unless a dataset hook is named."""
     subset: Text | None = None
     """The configuration name of a hub dataset."""
     revision: Text | None = None
@@ -39,6 +39,10 @@ class DataOptions(Options):
     batch_size: Count = 1
     """Samples per model call in calibration and evaluation."""
     image_column: Text | None = None
+    text_columns: Annotated[tuple[Text, ...], Field(min_length=1, max_length=2)] | None = None
+    """The column that holds the text, or the two that hold a pair."""
+    max_length: Count | None = None
+    """The most tokens in a sample. By default the model's own limit, up to 512."""
     label_column: Text | None = None
     labels: Literal["auto", "index", "none"] = "auto"
     """Match labels by synset, name or number; trust their positions; or ignore them."""
@@ -59,7 +63,5 @@ class DataOptions(Options):
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
         if self.source is None and self.dataset is None:
-            raise ValueError(
-                "data.source is required: a hub id, a folder, or a parquet or npz file"
-            )
+            raise ValueError("data.source is required: a hub id, a folder, or a table or npz file")
         return self

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pipeline.batching import MASK
 from pipeline.cache import Cache, read_json, write_json
 from pipeline.data.batches import Data, Samples, checked
 from pipeline.data.labels import Labels, match_labels
@@ -20,12 +21,23 @@ from pipeline.registry import Hook
 from pipeline.signature import Signature
 
 _LIBRARIES = ("datasets", "pillow", "numpy", "transformers", "timm", "torchvision")
-_SELECTION_OPTIONS = {"seed", "image_column", "label_column", "labels", "label_map", "label_offset"}
+_SELECTION_OPTIONS = {
+    "seed",
+    "image_column",
+    "text_columns",
+    "max_length",
+    "label_column",
+    "labels",
+    "label_map",
+    "label_offset",
+}
 
 
 @dataclass(frozen=True)
 class Prepared:
     data: Data
+    samples: Data
+    """The same, before any dataloader hook."""
     split: str
     label_match: str
     """How labels were matched to classes: synset, name, index, label_map or none."""
@@ -40,7 +52,10 @@ class DataPlan:
     replaces_recipe_source: bool
     model: Signature
     pre_process: Hook
-    processor: Callable[[Any], Any]
+    class_labels: bool
+    """Whether each row's label is one class, to be matched to the model's."""
+    processor: Callable[[], Any]
+    """Loads the model's image processor or tokenizer, which is slow."""
     processor_fingerprint: str
     dataloader: Hook | None
     cache: Cache
@@ -49,9 +64,11 @@ class DataPlan:
         """The calibration data, if it is needed, and evaluation data that shares none of it."""
         evaluation = self._samples("evaluation")
         if not calibrate:
-            return None, self._batches(evaluation, None)
+            return None, self._batches("evaluation", evaluation, None)
         calibration = self._samples("calibration")
-        return self._batches(calibration, None), self._batches(evaluation, calibration)
+        return self._batches("calibration", calibration, None), self._batches(
+            "evaluation", evaluation, calibration
+        )
 
     def _samples(self, role: Role) -> Path:
         options = self.options
@@ -76,8 +93,8 @@ class DataPlan:
             except Exception as error:
                 cause = summary(error.__cause__ or error)
                 raise PipelineError(f"data: cannot read {self.source.name}: {cause}") from error
-            items = self.pre_process.items(rows, size=len(rows), processor=self.processor)
-            samples = checked(items, self.model, self.pre_process.name, batched=False)
+            items = self.pre_process.items(rows, size=len(rows), processor=self.processor())
+            samples = checked(items, self.model, self.pre_process.name, False, self.class_labels)
             write_batches(folder, track(samples, f"Preprocessing {role} data", len(rows)))
         write_json(folder / "facts.json", facts)
 
@@ -85,33 +102,43 @@ class DataPlan:
         splits = self.source.open(scratch)
         chosen = choose_splits(list(splits), self.options, self.replaces_recipe_source)
         split = splits[chosen[role]]
-        column = split.label_column(self.options.label_column)
+        column = split.label_column(self.options.label_column) if self.class_labels else None
         labels = split.labels(column)
         if not labels.values:
             raise PipelineError(f"data: split {chosen[role]!r} of {self.source.name} is empty")
         shared = chosen["calibration"] == chosen["evaluation"]
         rows = select_rows([*map(str, labels.values)], role, self.options, shared)
+        if not self.class_labels:
+            return split.take(rows, None, None, scratch), {
+                "split": chosen[role],
+                "label_match": "none",
+            }
         if self.options.labels == "none":
             labels = Labels([None] * len(labels.values))
         labels, method = match_labels(labels, self.model, self.options)
         facts = {"split": chosen[role], "label_match": method}
         return split.take(rows, labels, column, scratch), facts
 
-    def _batches(self, samples: Path, excluded: Path | None) -> Prepared:
+    def _batches(self, role: Role, samples: Path, excluded: Path | None) -> Prepared:
         everything = Store(samples)
         store = everything.without(Store(excluded)) if excluded else everything
         if not len(store):
             raise PipelineError(
                 "data: every evaluation sample is also a calibration sample. Use different splits."
             )
-        data = Data(store, self.model.fixed_batch or self.options.batch_size)
+        # Padding would end up in the calibration statistics.
+        group = 1 if role == "calibration" and MASK in self.model.names else self.options.batch_size
+        padding = {spec.name: spec.padding for spec in self.model.inputs if spec.padding}
+        data = unbatched = Data(store, self.model.fixed_batch or group, padding)
         if hook := self.dataloader:
 
             def build(folder: Path) -> None:
                 items = hook.items(Samples(store), batch_size=self.options.batch_size)
-                write_batches(folder, checked(items, self.model, hook.name, batched=True))
+                write_batches(
+                    folder, checked(items, self.model, hook.name, True, self.class_labels)
+                )
 
             key = [samples.name, data.fingerprint, hook.fingerprint]
             data = Data(Store(self.cache.entry("batches", key, build)))
         facts = read_json(samples / "facts.json")
-        return Prepared(data, duplicates=len(everything) - len(store), **facts)
+        return Prepared(data, unbatched, duplicates=len(everything) - len(store), **facts)

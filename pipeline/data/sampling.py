@@ -15,6 +15,7 @@ PREFERRED_SPLITS: dict[Role, tuple[str, ...]] = {
     "calibration": ("calibration", "train", "training"),
     "evaluation": ("evaluation", "eval", "validation", "val", "valid", "dev", "test", "testing"),
 }
+SPLIT_NAMES = {name for names in PREFERRED_SPLITS.values() for name in names}
 
 
 def covering_order(classes: Sequence[Hashable], seed: Sequence[int]) -> list[int]:

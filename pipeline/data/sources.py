@@ -16,6 +16,7 @@ from pipeline.data.npz import NpzSplit
 from pipeline.data.options import DataOptions
 from pipeline.data.sample import sample_splits
 from pipeline.data.splits import ParquetSplit, Split, as_split
+from pipeline.data.tables import TABLE_SUFFIXES, table_splits
 from pipeline.errors import PipelineError, summary
 from pipeline.fingerprint import listing_digest
 from pipeline.registry import Hook
@@ -72,21 +73,29 @@ def _local_source(path: Path, options: DataOptions) -> Source:
     files = _visible_files(path) if path.is_dir() else [path]
     suffixes = {file.suffix.lower() for file in files}
     images = images_among(files) if path.is_dir() else []
-    if not suffixes & {".npz", ".parquet"} and not images and not _is_saved_dataset(path):
+    tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
+    if (
+        not suffixes & {".npz", ".parquet", *TABLE_SUFFIXES}
+        and not images
+        and not _is_saved_dataset(path)
+    ):
         raise PipelineError(
-            f"data.source: {path} is not a .parquet or .npz file, or a folder of those or of images"
+            f"data.source: {path} is not a csv, tsv, json, jsonl, parquet or npz file, "
+            "or a folder of those or of images"
         )
 
     def open_splits(scratch: Path) -> Splits:
-        if path.is_file():
+        if path.is_file() and not tables:
             is_npz = suffixes == {".npz"}
             return {"all": NpzSplit(path, scratch) if is_npz else ParquetSplit([str(path)], None)}
         if _is_saved_dataset(path):
             return _as_splits(datasets.load_from_disk(str(path)))
-        if ".parquet" in suffixes or any(file.stem == "metadata" for file in files):
+        if ".parquet" in suffixes or (images and any(file.stem == "metadata" for file in tables)):
             return _load(str(path), ".parquet" in suffixes, name=options.subset, cache_dir=scratch)
         if images:
             return image_splits(path, images, _named_splits(options))
+        if ".npz" not in suffixes:
+            return table_splits(tables)
         return {f.stem: NpzSplit(f, scratch) for f in files if f.suffix.lower() == ".npz"}
 
     return Source(str(path), [listing_digest(files), options.subset], open_splits)

@@ -29,8 +29,10 @@ class Split(ABC):
         """A whole column, or ``None`` for each row."""
 
     @abstractmethod
-    def take(self, rows: list[int], labels: Labels, column: str | None, scratch: Path) -> Any:
-        """The rows in the given order, with ``labels`` under ``label`` and under ``column``."""
+    def take(
+        self, rows: list[int], labels: Labels | None, column: str | None, scratch: Path
+    ) -> Any:
+        """The rows in the given order, with any ``labels`` under ``label`` and ``column``."""
 
     def label_column(self, named: str | None) -> str | None:
         if named:
@@ -60,19 +62,21 @@ class _TableSplit(Split):
     def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
         """The rows, which are in ascending order, a few at a time."""
 
-    def take(self, rows: list[int], labels: Labels, column: str | None, scratch: Path) -> Any:
+    def take(
+        self, rows: list[int], labels: Labels | None, column: str | None, scratch: Path
+    ) -> Any:
         ascending = np.sort(rows)
         label_kind = datasets.Value("int64")
-        if labels.names and len(set(labels.names)) == len(labels.names):
+        if labels and labels.names and len(set(labels.names)) == len(labels.names):
             label_kind = datasets.ClassLabel(names=list(labels.names))
-        label_columns = dict.fromkeys([column or "label", "label"], label_kind)
+        label_columns = dict.fromkeys([column or "label", "label"] if labels else [], label_kind)
         features = datasets.Features({**self.columns, **label_columns})
         file, done = scratch / "rows.arrow", 0
         with pa.ipc.new_stream(str(file), features.arrow_schema) as writer:
             for table in self._tables(ascending):
                 numbers = ascending[done : done + len(table)]
                 self._check_images(table, numbers)
-                classes = pa.array([labels.values[row] for row in numbers], pa.int64())
+                classes = labels and pa.array([labels.values[row] for row in numbers], pa.int64())
                 data = {
                     name: classes if name in label_columns else table[name] for name in features
                 }
@@ -213,12 +217,14 @@ class SequenceSplit(Split):
         rows = (self._rows[index] for index in range(len(self._rows)))
         return [np.squeeze(row[1] if _is_pair(row) else row[column]).tolist() for row in rows]
 
-    def take(self, rows: list[int], labels: Labels, column: str | None, scratch: Path) -> Any:
+    def take(
+        self, rows: list[int], labels: Labels | None, column: str | None, scratch: Path
+    ) -> Any:
         return _Chosen(self._rows, rows, labels, column or "label")
 
 
 class _Chosen(Sequence[Any]):
-    def __init__(self, source: Any, rows: list[int], labels: Labels, column: str) -> None:
+    def __init__(self, source: Any, rows: list[int], labels: Labels | None, column: str) -> None:
         self._source, self._rows, self._labels, self._column = source, rows, labels, column
 
     def __len__(self) -> int:
@@ -227,7 +233,10 @@ class _Chosen(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return _Chosen(self._source, self._rows[index], self._labels, self._column)
-        row, label = self._source[self._rows[index]], self._labels.values[self._rows[index]]
+        row = self._source[self._rows[index]]
+        if self._labels is None:
+            return row
+        label = self._labels.values[self._rows[index]]
         if isinstance(row, Mapping):
             return {**row, self._column: label, "label": label}
         return (row[0], label) if _is_pair(row) else row

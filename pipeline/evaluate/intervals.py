@@ -56,8 +56,10 @@ def bootstrap(statistic: Callable[[np.ndarray], float], n: int) -> Estimate:
     """A seeded percentile bootstrap. ``statistic`` takes the indices of the samples to use."""
     random = np.random.default_rng(0)
     value = float(statistic(np.arange(n)))
+    if np.isnan(value):
+        value = 0.0  # a correlation of constant outputs
     resampled = [statistic(random.integers(0, n, n)) for _ in range(_RESAMPLES)]
-    low, high = np.nanpercentile(resampled, [2.5, 97.5])
+    low, high = np.nanpercentile([value, *resampled], [2.5, 97.5])
     return Estimate(value=value, low=min(low, value), high=max(high, value), n=n)
 
 

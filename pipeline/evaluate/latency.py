@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
+from pipeline.batching import Arrays, batch_size
 from pipeline.evaluate.intervals import Estimate, bootstrap
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.progress import track
 from pipeline.runtime import Session
-from pipeline.signature import Arrays, batch_size
 
 _BUDGET_SECONDS = 5
 _FEWEST_RUNS, _MOST_RUNS = 15, 200
@@ -30,29 +30,29 @@ class Latency(BaseModel, frozen=True):
 
 
 def time_in_turn(
-    sessions: Sequence[Session], batch: Arrays, options: LatencyOptions, provider: str
+    sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions, provider: str
 ) -> np.ndarray:
     """Seconds, as ``[sessions, runs]``."""
 
-    def one_round() -> list[float]:
-        seconds = []
+    def one_round(number: int) -> list[float]:
+        batch, seconds = batches[number % len(batches)], []
         for session in sessions:
             started = time.perf_counter()
             session.run(batch)
             seconds.append(time.perf_counter() - started)
         return seconds
 
-    size = batch_size(batch)
-    quickest = min((sum(one_round()) for _ in range(options.warmup)), default=_BUDGET_SECONDS)
+    size = batch_size(batches[0])
+    quickest = min((sum(one_round(0)) for _ in range(options.warmup)), default=_BUDGET_SECONDS)
     runs = options.runs or int(np.clip(_BUDGET_SECONDS / quickest, _FEWEST_RUNS, _MOST_RUNS))
     rounds = track(range(runs), f"Timing batch {size} on {provider}", runs)
-    return np.array([one_round() for _ in rounds]).T
+    return np.array([one_round(number) for number in rounds]).T
 
 
 def measure_latency(
-    sessions: Sequence[Session], batch: Arrays, options: LatencyOptions, provider: str
+    sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions, provider: str
 ) -> list[Latency]:
-    times, size = time_in_turn(sessions, batch, options, provider), batch_size(batch)
+    times, size = time_in_turn(sessions, batches, options, provider), batch_size(batches[0])
 
     def summarize(index: int) -> Latency:
         p50, p90, p99 = np.percentile(times[index] * 1000, [50, 90, 99])

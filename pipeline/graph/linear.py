@@ -12,6 +12,7 @@ from pipeline.graph.edit import (
     is_op,
     operand,
     optional_operand,
+    produced_by,
     sole_reader,
     with_constant,
 )
@@ -37,7 +38,7 @@ class Linear:
 
 
 def match_linear(node: ir.Node) -> Linear | None:
-    weight = constant(node.inputs[1]) if is_op(node, "MatMul", "Gemm") else None
+    weight = _weight(operand(node, 1)) if is_op(node, "MatMul", "Gemm") else None
     if weight is None or weight.ndim != 2 or weight.dtype != np.float32:
         return None
     if attribute(node, "transA", 0) or constant(node.inputs[0]) is not None:
@@ -58,6 +59,15 @@ def match_linear(node: ir.Node) -> Linear | None:
         if pair and pair[1].shape == (width,):
             bias, output = pair[1], add.outputs[0]
     return Linear(node, weight, bias, output)
+
+
+def _weight(value: ir.Value) -> np.ndarray | None:
+    """Constant folding leaves the Transpose of a large or tied weight in place."""
+    transpose = produced_by(value, "Transpose")
+    array = constant(transpose.inputs[0] if transpose else value)
+    return (
+        array.transpose(attribute(transpose, "perm")) if transpose and array is not None else array
+    )
 
 
 def find_linears(graph: ir.Graph) -> list[Linear]:

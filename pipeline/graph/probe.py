@@ -13,7 +13,7 @@ from pipeline.signature import Arrays
 
 Shape = tuple[int, ...]
 
-_NOT_TENSORS = {"SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert"}
+_NOT_TENSORS = {"Loop", "SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,10 @@ def run_probes(model: ir.Model, inputs: Sequence[Arrays]) -> list[Probe]:
         )
         for results in map(session.run, inputs)
     ]
+
+
+def is_probed(value: ir.Value | None, probe: Probe) -> bool:
+    return value is not None and value.name in probe.shapes
 
 
 def _is_tensor(value: ir.Value) -> bool:

@@ -1,50 +1,53 @@
 """Finding the model that a recipe names."""
 
-import re
 from pathlib import Path
 
+from pipeline.checkpoints import Checkpoint
 from pipeline.errors import PipelineError, nearest, summary
+from pipeline.models import vision
 from pipeline.models.pretrained import PretrainedModel, download
 from pipeline.models.registered import RegisteredModel
 from pipeline.models.spec import ModelSpec
 from pipeline.progress import step
+from pipeline.signature import TaskName
 from pipeline.zoo import model_zoo
 from pipeline.zoo.registry import Pretrained
 
 
-def find_model(name: str) -> ModelSpec:
+def find_model(
+    name: str, task: TaskName | None = None, checkpoint: Checkpoint | None = None
+) -> ModelSpec:
     """``name`` is a zoo name, a hub id, or the absolute path of a folder or an ONNX file."""
-    path = Path(name)
+    path, entry = Path(name), model_zoo.get(name)
     if path.is_absolute():
-        return _local_model(path)
-    if entry := model_zoo.get(name):
-        if isinstance(entry.model_fn, Pretrained):
-            return _hub_model(name, entry.model_fn.hub_id)
-        return RegisteredModel(name, entry)
-    return _hub_model(name, name)
-
-
-def _local_model(path: Path) -> ModelSpec:
-    from pipeline.models.onnx_file import OnnxModel
-
-    if not path.exists():
-        raise PipelineError(f"model: {path} does not exist")
-    if path.is_file():
-        return OnnxModel(path)
-    has_weights = any(re.search(r"\.(safetensors|bin)$", file.name) for file in path.iterdir())
-    if (path / "model.onnx").is_file() and not has_weights:
-        return OnnxModel(path / "model.onnx")
-    return PretrainedModel(str(path), path)
-
-
-def _hub_model(name: str, hub_id: str) -> ModelSpec:
+        return _local_model(path, task, checkpoint)
+    if entry is None and name.startswith(vision.PREFIX):
+        entry = vision.torchvision_entry(name, with_weights=checkpoint is None)
+    if entry and not isinstance(entry.model_fn, Pretrained):
+        return RegisteredModel(name, entry, task, checkpoint)
+    hub_id = getattr(entry and entry.model_fn, "hub_id", name)
     try:
         with step(f"Finding {hub_id}"):
-            folder = download(hub_id)
+            folder = download(hub_id, with_weights=checkpoint is None)
     except (OSError, ValueError) as error:
         match = name == hub_id and nearest(name, model_zoo)
         raise PipelineError(
             f"model: {hub_id!r} is not a zoo name or a local path, and the hub did not serve it "
             f"({summary(error)})." + (f" Did you mean {match!r}?" if match else "")
         ) from error
-    return PretrainedModel(name, folder)
+    return PretrainedModel(name, folder, task, checkpoint)
+
+
+def _local_model(path: Path, task: TaskName | None, checkpoint: Checkpoint | None) -> ModelSpec:
+    from pipeline.models.onnx_file import OnnxModel
+
+    if not path.exists():
+        raise PipelineError(f"model: {path} does not exist")
+    if path.is_dir():
+        has_weights = any(file.suffix in (".safetensors", ".bin") for file in path.iterdir())
+        if checkpoint or has_weights or not (path / "model.onnx").is_file():
+            return PretrainedModel(str(path), path, task, checkpoint)
+        path /= "model.onnx"
+    if checkpoint:
+        raise PipelineError("weights: an ONNX file holds its own weights")
+    return OnnxModel(path, task)

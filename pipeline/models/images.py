@@ -44,6 +44,15 @@ def timm_processor(pretrained_cfg: dict[str, Any]) -> ImageProcessor:
     return lambda image: transform(_with_channels(image, config["input_size"][0])).numpy()
 
 
+def torchvision_processor(preset: Any, side: int) -> ImageProcessor:
+    """Without the preset of its weights, a model gets torchvision's usual one for ImageNet."""
+    from torchvision.models import ResNet18_Weights
+
+    usual = ResNet18_Weights.IMAGENET1K_V1.transforms
+    transform = preset or usual(crop_size=side, resize_size=side * 8 // 7)
+    return lambda image: transform(_with_channels(image, 3)).numpy()
+
+
 def _with_channels(image: Image.Image, channels: int) -> Image.Image:
     if image.mode.startswith("I;16"):
         # Pillow's own conversion clips 16-bit values instead of scaling them.

@@ -1,5 +1,6 @@
 """A Hugging Face or timm model folder, local or downloaded from the hub."""
 
+import inspect
 import io
 from contextlib import redirect_stderr
 from functools import cached_property
@@ -9,55 +10,72 @@ from typing import Any
 from PIL import Image
 
 from pipeline.cache import read_json
+from pipeline.checkpoints import Checkpoint
 from pipeline.errors import PipelineError, listing, summary
-from pipeline.fingerprint import content_digest
-from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_spec
-from pipeline.signature import Signature
+from pipeline.fingerprint import content_digest, digest
+from pipeline.models.architectures import HEADS, task_of_class
+from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
+from pipeline.models.text import sentence_encoder, sentence_pooling
+from pipeline.signature import Signature, TaskName
 
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
+_EXAMPLE_TOKENS = 16
 
 
-def download(hub_id: str) -> Path:
+def download(hub_id: str, with_weights: bool = True) -> Path:
     """Fetch the configs and one copy of the weights; repositories often hold several."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    for weights in _WEIGHT_PATTERNS:
-        with disable_progress_bars():
-            folder = Path(snapshot_download(hub_id, allow_patterns=["*.json", weights]))
-        if any(folder.glob(weights)):
-            break
+    configs = [*COMPANION_FILES, "*.index.json", "modules.json", "*Pooling/config.json"]
+    with disable_progress_bars():
+        for weights in _WEIGHT_PATTERNS:
+            wanted = [*configs, weights] if with_weights else configs
+            folder = Path(snapshot_download(hub_id, allow_patterns=wanted))
+            if not with_weights or any(folder.glob(weights)):
+                break
     return folder
 
 
 class PretrainedModel(ModelSpec):
     folder: Path
+    task: TaskName
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
-        self._weights = sorted(
-            path for pattern in _WEIGHT_PATTERNS for path in folder.glob(pattern)
-        )
+    def __init__(
+        self, name: str, folder: Path, task: TaskName | None, checkpoint: Checkpoint | None
+    ) -> None:
+        self.name, self.folder, self._checkpoint = name, folder, checkpoint
+        self._weights = sorted(p for pattern in _WEIGHT_PATTERNS for p in folder.glob(pattern))
         try:
             config = read_json(folder / "config.json")
         except (OSError, ValueError) as error:
             raise PipelineError(f"model: no readable config.json in {name}: {error}") from error
-        if not self._weights:
+        if not self._weights and not checkpoint:
             raise PipelineError(f"model: {name} holds no weights ({listing(_WEIGHT_PATTERNS)})")
-        architectures = config.get("architectures") or []
-        if architectures and not any("ForImageClassification" in a for a in architectures):
+        self.task = self._choose_task(task, config)
+        self._pooling = sentence_pooling(folder) if self.task == "embeddings" else None
+
+    def _choose_task(self, named: TaskName | None, config: dict[str, Any]) -> TaskName:
+        architecture = next(iter(config.get("architectures") or ()), "model of unknown class")
+        task = named or task_of_class(architecture)
+        if not named and "pretrained_cfg" in config:
+            task = "image-classification"
+        elif not named and (self.folder / "modules.json").is_file():
+            task = "embeddings"
+        if task not in HEADS or (task == "embeddings" and "vocab_size" not in config):
             raise PipelineError(
-                f"model: {name} is a {architectures[0]}. Hub ids and folders must be image "
-                "classifiers; bring other models as an .onnx file or with model_zoo.register."
+                f"task: {self.name} is a {architecture}. Hub ids and folders can be used for "
+                f"{listing(HEADS)} (of text). Name one of those, or bring the model as an .onnx "
+                "file or with model_zoo.register."
             )
+        return task
 
     @cached_property
     def fingerprint(self) -> str:
-        return content_digest([*self.companion_files, *self._weights])
-
-    @property
-    def preprocessing_fingerprint(self) -> str:
-        return content_digest(self.companion_files)
+        weights = (
+            self._checkpoint.fingerprint if self._checkpoint else content_digest(self._weights)
+        )
+        return digest([self.preprocessing_fingerprint, weights, self.task, self._pooling])
 
     @cached_property
     def _config(self) -> Any:
@@ -71,37 +89,72 @@ class PretrainedModel(ModelSpec):
     def _example(self) -> dict[str, Any]:
         import torch
 
+        random = torch.Generator().manual_seed(0)
+        if self.task != "image-classification":
+            return self._text_example(random)
         if self.image_processor:
             shape = self.image_processor(Image.new("RGB", (256, 256))).shape
         else:
             size = getattr(self._config, "image_size", 224)
             sides = (size, size) if isinstance(size, int) else size
             shape = (getattr(self._config, "num_channels", 3), *sides)
-        return {"pixel_values": torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}
+        return {"pixel_values": torch.randn(1, *shape, generator=random)}
+
+    def _text_example(self, random: Any) -> dict[str, Any]:
+        import torch
+        from transformers import MODEL_MAPPING
+
+        ids = torch.randint(self._config.vocab_size, (2, _EXAMPLE_TOKENS), generator=random)
+        lengths = torch.tensor([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS // 2]])
+        mask = (torch.arange(_EXAMPLE_TOKENS) < lengths).long()
+        example = {"input_ids": ids, "attention_mask": mask}
+        takes = inspect.signature(MODEL_MAPPING[type(self._config)].forward).parameters
+        if "token_type_ids" in takes and self.tokenizer and "token_type_ids" in self.tokenizer("a"):
+            example["token_type_ids"] = torch.zeros_like(ids)
+        return example
 
     def _read_signature(self) -> Signature:
+        classifies = self.task.endswith("classification")
         return Signature(
-            inputs=tuple(input_spec(name, tensor) for name, tensor in self._example().items()),
-            class_count=self._config.num_labels,
-            class_names=class_names(self._config.id2label),
+            inputs=input_specs(self._example(), self._config),
+            task=self.task,
+            class_count=self._config.num_labels if classifies else None,
+            class_names=class_names(self._config.id2label) if classifies else None,
         )
 
     def load(self) -> TorchModel:
-        import torch
-        from transformers import AutoModelForImageClassification
-
         try:
             # transformers draws a progress bar of its own.
             with redirect_stderr(io.StringIO()):
-                module, loading = AutoModelForImageClassification.from_pretrained(
-                    self.folder,
-                    dtype=torch.float32,
-                    output_loading_info=True,
-                    trust_remote_code=False,
-                )
+                module = self._module().eval()
+        except PipelineError:
+            raise
         except Exception as error:
             raise PipelineError(f"model: cannot load {self.name}: {summary(error)}") from error
-        if missing := sorted(loading["missing_keys"]):
+        if self._pooling:
+            return TorchModel(sentence_encoder(module, *self._pooling), self._example())
+        return TorchModel(module, self._example(), _logits)
+
+    def _module(self) -> Any:
+        import torch
+        import transformers
+
+        loader = getattr(transformers, f"AutoModel{HEADS[self.task]}")
+        options = {"dtype": torch.float32, "trust_remote_code": False}
+        if self.task != "image-classification":
+            # With SDPA, PyTorch and ONNX Runtime disagree on a fully masked row.
+            options["attn_implementation"] = "eager"
+        if self._checkpoint:
+            module = loader.from_config(self._config, **options)
+            self._checkpoint.load_into(module)
+            return module
+        module, loading = loader.from_pretrained(self.folder, output_loading_info=True, **options)
+        unused = ("pooler.",) if self._pooling else ()
+        if missing := sorted(key for key in loading["missing_keys"] if not key.startswith(unused)):
             # transformers would fill these with random numbers and carry on.
             raise PipelineError(f"model: {self.name} has no weights for {listing(missing)}")
-        return TorchModel(module.eval(), self._example(), lambda output: {"logits": output.logits})
+        return module
+
+
+def _logits(output: Any) -> dict[str, Any]:
+    return {name: value for name, value in output.items() if name.endswith("logits")}

@@ -2,57 +2,54 @@
 
 import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pipeline.checkpoints import Checkpoint
 from pipeline.errors import PipelineError
 from pipeline.fingerprint import digest, source_digest
-from pipeline.models.images import (
-    ImageProcessor,
-    processor_in_folder,
-    timm_processor,
-    transformers_processor,
-)
-from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_spec, named_outputs
+from pipeline.models import images
+from pipeline.models.architectures import infer_task
+from pipeline.models.pretrained import download
+from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_specs
+from pipeline.models.structured import flatten, table_rows
+from pipeline.models.text import tokenizer_in_folder
 from pipeline.registry import user_code
-from pipeline.signature import Signature
+from pipeline.signature import Signature, TaskName
 from pipeline.zoo.registry import Untrained, ZooEntry
 
 
 class RegisteredModel(ModelSpec):
-    def __init__(self, name: str, entry: ZooEntry) -> None:
-        self.name, self._entry = name, entry
-        self.trained = not isinstance(entry.model_fn, Untrained)
-
-    @cached_property
-    def _built(self) -> TorchModel:
+    def __init__(
+        self, name: str, entry: ZooEntry, task: TaskName | None, checkpoint: Checkpoint | None
+    ) -> None:
         import torch
 
+        self.name, self.task, self._entry = name, task, entry
+        self.trained = checkpoint is not None or not isinstance(entry.model_fn, Untrained)
         # A fixed seed gives random weights the same values, and so the same key, on every run.
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            with user_code(f"model_fn of {self.name!r}", self._entry.model_fn):
-                module = self._entry.model_fn().eval()
-            with user_code(f"data_gen_fn of {self.name!r}", self._entry.data_gen_fn):
-                example = self._entry.data_gen_fn()
-        if not isinstance(example, Mapping) or not all(map(torch.is_tensor, example.values())):
-            raise PipelineError(f"data_gen_fn of {self.name!r} must return a dict of tensors")
+            with user_code(f"model_fn of {name!r}", entry.model_fn):
+                module = entry.model_fn().eval()
+            with user_code(f"data_gen_fn of {name!r}", entry.data_gen_fn):
+                example = entry.data_gen_fn()
+        if not isinstance(example, Mapping):
+            raise PipelineError(f"data_gen_fn of {name!r} must return a dict of tensors")
+        if checkpoint:
+            checkpoint.load_into(module)
+        if "attention_mask" in example and hasattr(module, "set_attn_implementation"):
+            # With SDPA, PyTorch and ONNX Runtime disagree on a fully masked row.
+            module.set_attn_implementation("eager")
         # Labels would become a required graph input and put the loss among the outputs.
-        example = {name: tensor for name, tensor in example.items() if name != "labels"}
-        return TorchModel(module, example, self._entry.output_transform_fn)
+        example = {key: value for key, value in example.items() if key != "labels"}
+        tensors, arguments = flatten(example)
+        self._built = TorchModel(module, tensors, entry.output_transform_fn, arguments)
+        self._table_rows = table_rows(module, example)
 
     def load(self) -> TorchModel:
         return self._built
-
-    @cached_property
-    def _example_outputs(self) -> dict[str, Any]:
-        import torch
-
-        model = self._built
-        with user_code(f"model {self.name!r}", type(model.module).forward), torch.no_grad():
-            return named_outputs(model.output_transform(model.module(**model.example)))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -75,27 +72,45 @@ class RegisteredModel(ModelSpec):
         return digest([weights.hexdigest(), repr(module), settings, configs, shapes, sources])
 
     def _read_signature(self) -> Signature:
-        scores = next(iter(self._example_outputs.values()))
-        config = getattr(self._built.module, "config", None)
+        import torch
+
+        model = self._built
+        with user_code(f"model {self.name!r}", type(model.module).forward), torch.no_grad():
+            scores = next(iter(model.call(model.example).values()))
+        config = getattr(model.module, "config", None)
+        inputs = input_specs(model.example, config, self._table_rows)
+        width = scores.shape[1] if scores.ndim == 2 else None
+        task = self.task or infer_task(inputs, width, type(model.module).__name__)
         return Signature(
-            inputs=tuple(input_spec(name, tensor) for name, tensor in self._built.example.items()),
-            class_count=scores.shape[1] if scores.ndim == 2 else None,
+            inputs=inputs,
+            task=task,
+            class_count=scores.shape[-1] if task == "token-classification" else width,
             class_names=class_names(getattr(config, "id2label", None)),
         )
 
     @cached_property
-    def image_processor(self) -> ImageProcessor | None:
+    def _origin(self) -> Path | None:
+        """The folder of the transformers model that this one was loaded from."""
+        module, factory = self._built.module, self._entry.model_fn
+        name = getattr(factory, "tokenizer", None) or getattr(module, "name_or_path", None)
+        if name and not Path(name).is_dir():
+            return download(name, with_weights=False)
+        return Path(name) if name else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return tokenizer_in_folder(self._origin) if self._origin else None
+
+    @cached_property
+    def image_processor(self) -> images.ImageProcessor | None:
         module = self._built.module
         if config := getattr(module, "pretrained_cfg", None):
-            return timm_processor(config)
-        if not self.trained:
+            return images.timm_processor(config)
+        if type(module).__module__.startswith("torchvision."):
+            side = next(iter(self._built.example.values())).shape[-1]
+            return images.torchvision_processor(getattr(module, "image_transform", None), side)
+        if isinstance(self._entry.model_fn, Untrained):
             from transformers import ViTImageProcessor
 
-            return transformers_processor(ViTImageProcessor(), channels=3)
-        if origin := getattr(module, "name_or_path", None):
-            from transformers.utils import cached_file
-
-            with suppress(OSError):
-                config_file = cached_file(origin, "preprocessor_config.json")
-                return processor_in_folder(Path(config_file).parent)
-        return None
+            return images.transformers_processor(ViTImageProcessor(), channels=3)
+        return images.processor_in_folder(self._origin) if self._origin else None

@@ -8,26 +8,52 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pipeline.batching import jagged_pairs
 from pipeline.cache import Cache
 from pipeline.errors import PipelineError
-from pipeline.fingerprint import code_digest
+from pipeline.fingerprint import code_digest, content_digest
 from pipeline.models.images import ImageProcessor, processor_in_folder
-from pipeline.signature import InputSpec, Signature
+from pipeline.models.structured import Tensors, is_keyed
+from pipeline.models.text import TOKENIZER_FILES, tokenizer_in_folder
+from pipeline.signature import InputSpec, Signature, TaskName
 
-COMPANION_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
+COMPANION_FILES = (
+    *("config.json", "preprocessor_config.json", "processor_config.json"),
+    *TOKENIZER_FILES,
+)
 TORCH_LIBRARIES = ("torch", "torchvision", "transformers", "timm")
 
 
 @dataclass(frozen=True)
 class TorchModel:
     module: Any
-    example: dict[str, Any]
-    """Keyword arguments of one call."""
+    example: Tensors
+    """The graph's inputs for one call."""
     output_transform: Callable[[Any], Any] = lambda output: output
+    arguments: Callable[[Tensors], Tensors] = lambda tensors: tensors
+    """Turns the graph's inputs into the module's keyword arguments."""
+
+    def call(self, tensors: Tensors) -> Tensors:
+        """The tensors that the module returns, under the names that the ONNX outputs get."""
+        import torch
+
+        output = self.output_transform(self.module(**self.arguments(tensors)))
+        if torch.is_tensor(output) or is_keyed(output):
+            output = {"output": output}
+        elif not isinstance(output, Mapping):
+            output = {f"output_{index}": item for index, item in enumerate(output)}
+        plain = {name: v.values() if is_keyed(v) else v for name, v in output.items()}
+        # A training loss has no entry for each sample.
+        plain.pop("loss", None)
+        if not (results := {name: v for name, v in plain.items() if torch.is_tensor(v)}):
+            raise PipelineError("the model returned no tensor; check its output_transform_fn")
+        return results
 
 
 class ModelSpec(ABC):
     name: str
+    task: TaskName | None = None
+    """As the recipe names it; the signature has the inferred one."""
     folder: Path | None = None
     """Where the model's Hugging Face config and processor files are, if it has any."""
     trained = True
@@ -48,11 +74,12 @@ class ModelSpec(ABC):
         """Cached, so that a repeated run never imports torch."""
 
         def build(folder: Path) -> None:
-            (folder / "signature.json").write_bytes(
-                self._read_signature().model_dump_json().encode()
-            )
+            signature = self._read_signature()
+            if signature.task == "click-prediction":
+                signature = signature.model_copy(update={"class_count": 2})
+            (folder / "signature.json").write_bytes(signature.model_dump_json().encode())
 
-        key = [self.fingerprint, code_digest("models", libraries=TORCH_LIBRARIES)]
+        key = [self.fingerprint, self.task, code_digest("models", libraries=TORCH_LIBRARIES)]
         entry = cache.entry("signature", key, build)
         return Signature.model_validate_json((entry / "signature.json").read_bytes())
 
@@ -65,35 +92,37 @@ class ModelSpec(ABC):
     def image_processor(self) -> ImageProcessor | None:
         return processor_in_folder(self.folder) if self.folder else None
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        return tokenizer_in_folder(self.folder) if self.folder else None
+
     @property
     def preprocessing_fingerprint(self) -> str:
-        return self.fingerprint
+        return content_digest(self.companion_files) if self.folder else self.fingerprint
 
 
-def input_spec(name: str, example: Any) -> InputSpec:
-    """The batch axis is dynamic, and so is the second axis of token ids and of sequences."""
-    array = example.detach().numpy()
-    shape: list[int | str] = ["batch", *array.shape[1:]]
-    if array.ndim == 3 or (array.ndim == 2 and array.dtype.kind == "i"):
-        shape[1] = "sequence"
-    return InputSpec(name=name, dtype=str(array.dtype), shape=tuple(shape))
+def input_specs(
+    example: Tensors, config: Any, table_rows: Mapping[str, tuple[int, ...]] | None = None
+) -> tuple[InputSpec, ...]:
+    """The batch axis is dynamic, and so is the length of token ids, sequences and id lists."""
+    jagged, specs = jagged_pairs(example), []
+    for name, tensor in example.items():
+        array = tensor.detach().numpy()
+        shape: list[int | str] = ["batch", *array.shape[1:]]
+        facts: dict[str, Any] = {"id_limits": (table_rows or {}).get(name, ())}
+        if name in jagged or name in jagged.values():
+            shape = [f"{name}_count"] if name in jagged else [len(array), "batch"]
+        elif array.dtype.kind == "i" and array.ndim > 1:
+            shape[-1] = "sequence"
+        elif array.ndim == 3:
+            shape[1] = "sequence"
+        if name == "input_ids" and hasattr(config, "vocab_size"):
+            facts = {"padding": config.pad_token_id or 0, "id_limits": (config.vocab_size,)}
+        specs.append(InputSpec(name=name, dtype=str(array.dtype), shape=tuple(shape), **facts))
+    return tuple(specs)
 
 
 def class_names(id2label: dict[Any, str] | None) -> tuple[str, ...] | None:
     """The names in class order, unless they are the placeholders of an unnamed head."""
     names = [str(name) for _, name in sorted((int(k), v) for k, v in (id2label or {}).items())]
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else tuple(names)
-
-
-def named_outputs(output: Any) -> dict[str, Any]:
-    """The tensors that a module returned, under the names that the ONNX outputs get."""
-    import torch
-
-    if torch.is_tensor(output):
-        return {"output": output}
-    if not isinstance(output, Mapping):
-        output = {f"output_{index}": item for index, item in enumerate(output)}
-    tensors = {name: value for name, value in output.items() if torch.is_tensor(value)}
-    if not tensors:
-        raise PipelineError("the model returned no tensor; check its output_transform_fn")
-    return tensors

@@ -7,6 +7,7 @@ from pydantic import Field
 from pipeline.options import Options
 
 RewriteName = Literal[
+    "embedding_bags",
     "fold",
     "clean_attention",
     "fuse_attention",
@@ -14,6 +15,7 @@ RewriteName = Literal[
     "read_rows",
     "single_query",
     "merge_projections",
+    "remove_padding",
 ]
 
 

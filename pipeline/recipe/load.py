@@ -60,6 +60,10 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
 
     for key in ("user_script", "output", "cache"):
         resolve(raw, key, may_be_a_name=False)
+    if "://" not in str(raw.get("weights")):
+        resolve(raw, "weights", may_be_a_name=False)
+    if isinstance(weights := raw.get("weights"), dict) and "://" not in str(weights.get("source")):
+        resolve(weights, "source", may_be_a_name=False)
     resolve(raw, "model", may_be_a_name=True)
     resolve(raw.get("data"), "source", may_be_a_name=True)
 
@@ -113,4 +117,6 @@ def _assign(raw: dict[str, Any], key: str, value: Any) -> None:
         inner = section[place] if isinstance(section, list) else section.get(place)
         if isinstance(inner, str) and (part in _HOOK_FIELDS or parts[0] == "metrics"):
             inner = {"name": inner}
+        elif isinstance(inner, str) and part == "weights":
+            inner = {"source": inner}
         section[place] = section = {} if inner is None else inner

@@ -10,14 +10,17 @@ from pydantic import (
     model_validator,
 )
 
+from pipeline.checkpoints.options import WeightsChoice
 from pipeline.data.options import DataOptions
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.options import Count, HookChoice, Options, Text
 from pipeline.passes.options import BUILT_IN, Export, Optimize, Quantize
+from pipeline.signature import TaskName
 
 Provider = Literal["cpu", "cuda", "tensorrt"]
+Percent = Annotated[float, Field(ge=0, le=100, strict=True)]
 
-_BUILT_IN_METRICS = {"top1", "top5", "agreement", "kl", "snr_db"}
+_BUILT_IN_METRICS = {"cosine", "agreement", "kl", "snr_db"}
 
 
 def _also_by_name(schema: dict[str, Any]) -> None:
@@ -59,8 +62,12 @@ class PassChoice(Options, extra="allow", json_schema_extra=_also_by_name):
 
 
 class Goals(Options):
-    max_drop: Annotated[float, Field(ge=0, le=100, strict=True)] = 1.0
-    """The most top-1 accuracy that may be lost, in points."""
+    max_drop: Percent = 1.0
+    """The most that the task's main metric may lose, in points."""
+    min_agreement: Percent = 95.0
+    """Without labels: the least share of predictions that must equal fp32's, in percent."""
+    min_cosine: Percent = 99.0
+    """Without labels or predictions: the least mean cosine to fp32's output, in percent."""
 
 
 class Recipe(Options, title="pipeline recipe"):
@@ -68,8 +75,10 @@ class Recipe(Options, title="pipeline recipe"):
     """For editors. The pipeline ignores it."""
     model: Text
     """A zoo name, a hub id, a model folder or an .onnx file."""
-    task: Literal["image-classification", "tensors"] | None = None
-    """Inferred from the model's inputs when left out."""
+    task: TaskName | None = None
+    """Inferred from the model when left out."""
+    weights: WeightsChoice | None = None
+    """A checkpoint that replaces the model's own weights."""
     user_script: Text | None = None
     """A Python file that registers hooks and zoo models. It is code, and it runs."""
     data: DataOptions

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
+from pipeline.signature import TaskName
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -54,7 +55,7 @@ class Report(BaseModel, frozen=True):
     """The reason for the verdict, in a sentence."""
     warnings: list[str]
     model: str
-    task: str
+    task: TaskName
     data: DataSummary
     goals: list[Goal]
     stages: list[Stage]

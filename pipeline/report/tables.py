@@ -7,14 +7,28 @@ from dataclasses import dataclass
 from pipeline.errors import listing
 from pipeline.evaluate.intervals import Estimate
 from pipeline.report.model import Report, Stage
+from pipeline.tasks import TASKS
 
-_METRICS = {
-    "top1": ("Top-1, %", 100, ".1f"),
-    "top5": ("Top-5, %", 100, ".1f"),
-    "agreement": ("Agreement with fp32, %", 100, ".1f"),
+# Each metric's title, the factor that it is shown with, and its format.
+METRICS = {
+    "top1": ("Top-1", 100, ".1f"),
+    "top5": ("Top-5", 100, ".1f"),
+    "accuracy": ("Accuracy", 100, ".2f"),
+    "exact_match": ("Exact match", 100, ".2f"),
+    "f1": ("F1", 100, ".2f"),
+    "spearman": ("Spearman", 1, ".4f"),
+    "auc": ("AUC", 1, ".4f"),
+    "log_loss": ("Log loss", 1, ".4f"),
+    "agreement": ("Agreement with fp32", 100, ".1f"),
     "kl": ("KL from fp32", 1, ".2g"),
+    "cosine": ("Cosine to fp32", 1, ".4f"),
     "snr_db": ("Output SNR, dB", 1, ".1f"),
 }
+
+
+def metric_title(name: str, with_unit: bool = False) -> str:
+    title, factor, _ = METRICS.get(name, (name, 1, ""))
+    return f"{title}, %" if with_unit and factor == 100 else title
 
 
 @dataclass(frozen=True)
@@ -28,11 +42,12 @@ def results(report: Report) -> Table:
     stages = [report.stages[0], *report.stages[1:][-1:]]
     reference, final = stages[0], stages[-1]
     rows = []
-    if "top1" not in final.metrics and "agreement" in final.metrics:
-        rows.append([_METRICS["top1"][0], *["not measured"] * len(stages)])
+    if (main := TASKS[report.task].main_metric) not in reference.metrics:
+        rows.append([metric_title(main), *["not measured"] * len(stages)])
     for name in final.metrics:
-        title, factor, style = _METRICS.get(name, (name, 1, ".4g"))
-        rows.append([title, *(interval(s.metrics.get(name), factor, style) for s in stages)])
+        _, factor, style = METRICS.get(name, (name, 1, ".4g"))
+        cells = (interval(stage.metrics.get(name), factor, style) for stage in stages)
+        rows.append([metric_title(name, with_unit=True), *cells])
     rows.append(["Size, MB", *(_size(stage, reference) for stage in stages)])
     for timings in zip(*(stage.latency for stage in stages), strict=True):
         where = f"{timings[0].provider}, batch {timings[0].batch_size}"
@@ -96,6 +111,7 @@ def _pass_rows(stage: Stage) -> Iterator[list[str]]:
             said.insert(0, f"applied {rewrite['applied']}, {error}")
         yield [rewrite["name"], "; ".join(said) or "nothing to do"]
     for scheme, count in Counter(x["activations"] for x in details.get("layers", ())).items():
-        yield [f"int8, {scheme.replace('_', '-')} activations", f"{count} layers"]
+        kind = "tables" if scheme == "table" else f"layers, {scheme.replace('_', '-')} activations"
+        yield ["int8", f"{count} {kind}"]
     for reason, names in details.get("left_in_float", {}).items():
         yield ["left in float", f"{listing(names, limit=3)}: {reason}"]

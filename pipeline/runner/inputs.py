@@ -2,36 +2,45 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
 
+from pipeline.batching import MASK
 from pipeline.cache import Cache
+from pipeline.checkpoints import find_checkpoint
 from pipeline.data.options import DataOptions
 from pipeline.data.prepare import DataPlan, Prepared
 from pipeline.data.sources import Source, UnreachableError, builtin_sample, find_source
 from pipeline.errors import PipelineError
+from pipeline.evaluate.metrics import Scorer
 from pipeline.models import find_model
+from pipeline.models.processors import load_processor
 from pipeline.models.spec import ModelSpec
 from pipeline.passes.chain import Context, needs_calibration
 from pipeline.progress import say
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
-from pipeline.signature import Arrays, Signature
-from pipeline.tasks import default_pre_process, infer_task
+from pipeline.signature import Signature
+from pipeline.tasks import TASKS, default_pre_process
+from pipeline.tasks.task import Setting
+
+_PROBED_TOKENS = 10
 
 
 @dataclass(frozen=True)
 class Inputs:
     model: ModelSpec
     signature: Signature
-    task: str
     options: DataOptions
     source: Source
     unreachable: str | None
     """Why the built-in sample stands in for the recipe's source, if it does."""
     calibration: Prepared | None
     evaluation: Prepared
-    labels: list[int | None]
+
+    @property
+    def uses_labels(self) -> bool:
+        return self.model.trained and not self.unreachable and self.options.labels != "none"
 
     @property
     def why_unmeasured(self) -> str:
@@ -40,19 +49,26 @@ class Inputs:
             return f"the model was {use} on the built-in sample, which has no labels"
         if not self.model.trained:
             return "the model has random weights"
-        if any(label is not None for label in self.labels):
-            return "the first output is not a row of class scores, and no post_process is named"
-        return "the data has no labels"
+        if TASKS[self.signature.task].class_labels and (self.signature.class_count or 0) < 2:
+            return "the first output is not a row of class scores"
+        return "the data has no labels for this task"
+
+    def scorer(self, hooks: Hooks) -> Scorer:
+        data = self.evaluation.data
+        return Scorer(self.signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
 
     def context(self, cache: Cache) -> Context:
-        example = self.evaluation.data.store[0].arrays
-        return Context(
-            model=self.model,
-            signature=self.signature,
-            sample_shapes={name: array.shape[1:] for name, array in example.items()},
-            calibration=self.calibration.data if self.calibration else None,
-            cache=cache,
-        )
+        some = [batch.arrays for batch in islice(self.evaluation.samples.store, 32)]
+        shapes = {}
+        for spec in self.signature.dense_inputs:
+            shape = max(arrays[spec.name].shape[1:] for arrays in some)
+            # A fixed short length keeps the optimizer's key the same when the texts change.
+            is_text = isinstance(spec.shape[-1], str) and MASK in self.signature.names
+            shapes[spec.name] = (
+                (*shape[:-1], min(shape[-1], _PROBED_TOKENS)) if is_text and shape else shape
+            )
+        calibration = self.calibration.data if self.calibration else None
+        return Context(self.model, self.signature, shapes, calibration, cache)
 
     def summary(self) -> DataSummary:
         def selected(part: Prepared) -> Selected:
@@ -80,7 +96,8 @@ class Inputs:
                 yield f"Only {part.data.sample_count} of {asked.size} {role} samples exist."
         if count := self.evaluation.duplicates:
             yield f"{count} evaluation samples were left out because calibration holds them too."
-        if 0 < (count := self.labels.count(None)) < len(self.labels):
+        labels = self.evaluation.data.store.labels
+        if 0 < (count := labels.count(None)) < len(labels):
             yield f"{count} evaluation samples have no label and count towards agreement only."
 
 
@@ -98,41 +115,34 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
         say(f"The dataset cannot be reached: {error}. Using the built-in sample.", "yellow")
         options = options.model_copy(update={"image_column": None, "label_column": None})
 
-    model = find_model(recipe.model)
+    checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
+    model = find_model(recipe.model, recipe.task, checkpoint)
     signature = model.signature(cache)
-    if not model.trained:
+    task = TASKS[signature.task]
+    if unreachable and signature.task != "image-classification":
+        raise PipelineError(f"data.source: {unreachable}, and the fallback sample has only images")
+    has_classes = (signature.class_count or 0) > 1 or hooks.post_process
+    if not model.trained or (task.class_labels and not has_classes):
         options = options.model_copy(update={"labels": "none"})
-    task = recipe.task or infer_task(signature)
-
-    def processor(image: Any) -> Arrays:
-        if model.image_processor is None:
-            raise PipelineError(
-                f"model: {model.name} has no image preprocessing config. Put its "
-                "preprocessor_config.json beside it, or name a hook in data.pre_process."
-            )
-        return {signature.inputs[0].name: model.image_processor(image)}
 
     calibration, evaluation = DataPlan(
         source=source,
         options=options,
         replaces_recipe_source=source_replaced or unreachable is not None,
         model=signature,
-        pre_process=hooks.pre_process or default_pre_process(task, signature, options),
-        processor=processor,
+        pre_process=hooks.pre_process or default_pre_process(Setting(signature, options)),
+        class_labels=task.class_labels,
+        processor=lambda: load_processor(model, signature),
         processor_fingerprint=model.preprocessing_fingerprint,
         dataloader=hooks.dataloader,
         cache=cache,
     ).prepare(calibrate=needs_calibration(hooks.passes))
-
-    labels = evaluation.data.store.labels
-    if unreachable or options.labels == "none":
-        labels = [None] * len(labels)
-    largest = max((label for label in labels if label is not None), default=0)
-    if signature.class_count and largest >= signature.class_count and not hooks.post_process:
-        raise PipelineError(
-            f"data: a sample has the label {largest}, but the model has {signature.class_count} "
-            "classes, counted from 0"
-        )
-    return Inputs(
-        model, signature, task, options, source, unreachable, calibration, evaluation, labels
-    )
+    inputs = Inputs(model, signature, options, source, unreachable, calibration, evaluation)
+    if inputs.uses_labels and task.class_labels and not hooks.post_process:
+        largest = max(filter(None, evaluation.data.store.labels), default=0)
+        if largest >= (signature.class_count or 0):
+            raise PipelineError(
+                f"data: a sample has the label {largest}, but the model has "
+                f"{signature.class_count} classes, counted from 0"
+            )
+    return inputs

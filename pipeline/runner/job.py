@@ -3,50 +3,50 @@
 from pathlib import Path
 
 from pipeline.artifact import Artifact
+from pipeline.batching import Arrays
 from pipeline.cache import Cache
 from pipeline.errors import PipelineError
 from pipeline.evaluate.latency import Latency, measure_latency
 from pipeline.evaluate.machine import environment
-from pipeline.evaluate.metrics import Comparison, compare
+from pipeline.evaluate.metrics import Comparison
 from pipeline.evaluate.outputs import model_outputs
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import REPORT_FILES, write_output_folder
-from pipeline.report.model import Report, Stage
-from pipeline.report.verdict import judge, result_warnings
-from pipeline.runner.inputs import gather_inputs
+from pipeline.report.model import Goal, Report, Stage
+from pipeline.report.tables import metric_title
+from pipeline.report.verdict import judge_closeness, judge_drop, result_warnings
+from pipeline.runner.inputs import Inputs, gather_inputs
 from pipeline.runner.quiet import quiet_libraries
 from pipeline.runtime import Session, default_threads
-from pipeline.signature import Arrays, repeat_to
+from pipeline.tasks import TASKS
 
 
 @quiet_libraries()
 def run_job(recipe: Recipe, hooks: Hooks, source_replaced: bool) -> Report:
     cache, threads = Cache(Path(str(recipe.cache))), recipe.threads or default_threads()
     inputs = gather_inputs(recipe, hooks, source_replaced, cache)
-    data, fixed_batch = inputs.evaluation.data, inputs.signature.fixed_batch
+    fixed_batch = inputs.signature.fixed_batch
     sizes = recipe.latency.batch_sizes or (fixed_batch or 1,)
     if fixed_batch and set(sizes) != {fixed_batch}:
         raise PipelineError(f"latency.batch_sizes: the model takes only batches of {fixed_batch}")
 
-    example = next(iter(data)).arrays
     artifacts = apply_passes(hooks.passes, inputs.context(cache))
-    ends = list(dict.fromkeys([artifacts[0], artifacts[-1]]))
-    outputs = [model_outputs(artifact, data, fixed_batch, threads, cache) for artifact in ends]
-    comparison = compare(outputs[0], outputs[-1], inputs.labels, hooks.post_process, hooks.metrics)
-    latency = _time(ends, [repeat_to(example, size) for size in sizes], recipe, threads)
+    ends, scorer = list(dict.fromkeys([artifacts[0], artifacts[-1]])), inputs.scorer(hooks)
+    outputs = [model_outputs(artifact, scorer, threads, cache) for artifact in ends]
+    comparison = scorer.compare(outputs[0], outputs[-1])
+    batches = [inputs.evaluation.samples.batches_to_time(size) for size in sizes]
+    stages = _stages(artifacts, comparison, _time(ends, batches, recipe, threads))
 
-    stages = _stages(artifacts, comparison, latency)
-    classes = inputs.signature.class_count
-    goal, summary = judge(comparison, recipe.goals.max_drop, inputs.why_unmeasured, classes)
+    goal, summary = _judge(comparison, recipe, inputs)
     files = [*artifacts[-1].model_files, *inputs.model.companion_files]
     report = Report(
         verdict=goal.verdict,
         summary=summary,
         warnings=[*inputs.warnings(), *result_warnings(stages)],
         model=inputs.model.name,
-        task=inputs.task,
+        task=inputs.signature.task,
         data=inputs.summary(),
         goals=[goal],
         stages=stages,
@@ -58,8 +58,24 @@ def run_job(recipe: Recipe, hooks: Hooks, source_replaced: bool) -> Report:
     return report
 
 
+def _judge(comparison: Comparison, recipe: Recipe, inputs: Inputs) -> tuple[Goal, str]:
+    if comparison.drop:
+        goal, summary = judge_drop(comparison, recipe.goals, inputs.signature)
+    else:
+        # Random weights give near ties, whose flips say nothing about the passes.
+        goal, closeness = judge_closeness(
+            comparison, recipe.goals, inputs.model.trained, is_real_data=not inputs.unreachable
+        )
+        metric = metric_title(TASKS[inputs.signature.task].main_metric)
+        summary = f"{metric} was not measured: {inputs.why_unmeasured}. {closeness}"
+    if count := comparison.broken_samples:
+        summary = f"The final model gives NaN or infinity on {count} samples."
+        goal = goal.model_copy(update={"verdict": "fail"})
+    return goal, summary
+
+
 def _time(
-    artifacts: list[Artifact], batches: list[Arrays], recipe: Recipe, threads: int
+    artifacts: list[Artifact], batches: list[list[Arrays]], recipe: Recipe, threads: int
 ) -> dict[Artifact, list[Latency]]:
     timings = []
     for provider in dict.fromkeys(recipe.providers):

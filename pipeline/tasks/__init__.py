@@ -1,18 +1,41 @@
-"""What a model is for. The task supplies the pre-process hook that a recipe leaves out."""
+"""One module a task."""
 
-from pipeline.data.options import DataOptions
+from collections.abc import Iterator, Mapping
+from typing import Any
+
 from pipeline.registry import Hook
-from pipeline.signature import Signature
-from pipeline.tasks import image_classification, tensors
+from pipeline.signature import TaskName
+from pipeline.tasks import (
+    click_prediction,
+    embeddings,
+    fill_mask,
+    image_classification,
+    question_answering,
+    tensors,
+    text_classification,
+    token_classification,
+)
+from pipeline.tasks.task import Setting, Task
+
+TASKS: dict[TaskName, Task] = {
+    "image-classification": image_classification.TASK,
+    "text-classification": text_classification.TASK,
+    "token-classification": token_classification.TASK,
+    "question-answering": question_answering.TASK,
+    "embeddings": embeddings.TASK,
+    "fill-mask": fill_mask.TASK,
+    "click-prediction": click_prediction.TASK,
+    "tensors": tensors.TASK,
+}
 
 
-def infer_task(model: Signature) -> str:
-    takes_an_image = len(model.inputs) == 1 and len(model.inputs[0].shape) == 4
-    return "image-classification" if takes_an_image else "tensors"
+def default_pre_process(setting: Setting) -> Hook:
+    name = setting.model.task
 
+    def pre_process(rows: Any, processor: Any) -> Iterator[Any]:
+        row = rows[0]
+        holds_inputs = isinstance(row, Mapping) and setting.model.names[0] in row
+        task = TASKS["tensors" if holds_inputs and name != "image-classification" else name]
+        return task.pre_process(rows, processor, setting)
 
-def default_pre_process(task: str, model: Signature, options: DataOptions) -> Hook:
-    if task == "image-classification":
-        arguments = {"input_name": model.inputs[0].name, "column": options.image_column}
-        return Hook("data.source", image_classification.pre_process, arguments, task)
-    return Hook("data.source", tensors.pre_process, fingerprint=task)
+    return Hook("data.source", pre_process, fingerprint=name)

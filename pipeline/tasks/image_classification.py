@@ -1,16 +1,18 @@
 """Images, prepared the way the model's own config says."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from PIL import Image
 
-from pipeline.errors import PipelineError, listing, suggestion
+from pipeline.errors import PipelineError, listing
+from pipeline.tasks.classes import score_classes
+from pipeline.tasks.columns import require_column
+from pipeline.tasks.task import Setting, Task
 
 
-def pre_process(
-    rows: Iterable[Any], processor: Callable[[Any], Any], input_name: str, column: str | None
-) -> Iterator[Any]:
+def pre_process(rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
+    input_name, column = setting.model.names[0], setting.options.image_column
     for row in rows:
         content, label = (row, row["label"]) if isinstance(row, Mapping) else row
         image = _image_in(content, input_name, column) if isinstance(content, Mapping) else content
@@ -20,10 +22,7 @@ def pre_process(
 def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> Any:
     """An image, or an array that is already the model's input."""
     if column:
-        if column not in row:
-            advice = suggestion(column, row)
-            raise PipelineError(f"data.image_column: there is no column {column!r}. {advice}")
-        return row[column]
+        return row[require_column(row, column, "image_column")]
     if input_name in row:
         return row[input_name]
     images = [name for name, value in row.items() if isinstance(value, Image.Image)]
@@ -35,3 +34,6 @@ def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> An
             f"{input_name!r}; it holds {listing(name for name in row if name != 'label')}"
         )
     return row[images[0]]
+
+
+TASK = Task("top1", pre_process, score_classes, class_labels=True)

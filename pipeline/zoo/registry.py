@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, NamedTuple
+
+from pipeline.errors import PipelineError
 
 
 @dataclass
@@ -66,13 +69,30 @@ class Pretrained:
         return getattr(transformers, config.architectures[0]).from_pretrained(self.hub_id)
 
 
+class Package(NamedTuple):
+    name: str
+    install: str
+
+
 @dataclass(frozen=True)
 class Untrained:
     """A factory for a model with random weights, whose accuracy would mean nothing."""
 
     build: Callable[[], Any]
+    needs: Package | None = None
+    tokenizer: str | None = None
+    """The hub id of a tokenizer that fits it."""
+
+    @property
+    def missing(self) -> str | None:
+        """What to install first, if anything."""
+        if self.needs is None or find_spec(self.needs.name):
+            return None
+        return f"needs {self.needs.name}: {self.needs.install}"
 
     def __call__(self) -> Any:
+        if self.missing:
+            raise PipelineError(f"model: this zoo entry {self.missing}")
         return self.build()
 
 

@@ -5,15 +5,17 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+from pipeline.batching import Arrays, repeat_to
 from pipeline.errors import PipelineError, summary
 from pipeline.graph.files import save_model
 from pipeline.graph.probe import relative_error
 from pipeline.memory import release_memory
-from pipeline.models.spec import TorchModel, named_outputs
+from pipeline.models.spec import TorchModel
 from pipeline.runtime import Session
 from pipeline.signature import Signature
 
@@ -28,12 +30,10 @@ class _Flat(torch.nn.Module):
 
     def __init__(self, source: TorchModel) -> None:
         super().__init__()
-        self.model, self._names = source.module, list(source.example)
-        self._transform = source.output_transform
+        self.model, self._source = source.module, source
 
     def named(self, *tensors: Any) -> dict[str, Any]:
-        inputs = dict(zip(self._names, tensors, strict=True))
-        return named_outputs(self._transform(self.model(**inputs)))
+        return self._source.call(dict(zip(self._source.example, tensors, strict=True)))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         return tuple(self.named(*tensors).values())
@@ -43,7 +43,8 @@ def export_module(
     source: TorchModel, signature: Signature, opset: int, target: Path
 ) -> dict[str, Any]:
     module = _Flat(source).eval()
-    traced = [_batch_of(tensor, _TRACED_BATCH) for tensor in source.example.values()]
+    example = {name: tensor.detach().numpy() for name, tensor in source.example.items()}
+    traced = _tensors(repeat_to(example, _TRACED_BATCH))
     model = _trace(module, traced, signature, opset)
     dynamic = _name_dynamic_axes(model, signature)
     _name_layers(model)
@@ -52,11 +53,11 @@ def export_module(
     save_model(model, target)
     del model
     release_memory()
-    return _verify(module, source.example, dynamic, Session(target, optimize=False))
+    return _verify(module, example, dynamic, Session(target, optimize=False))
 
 
-def _batch_of(tensor: Any, size: int) -> Any:
-    return tensor[torch.arange(size) % len(tensor)]
+def _tensors(arrays: Arrays) -> list[Any]:
+    return [torch.tensor(array) for array in arrays.values()]
 
 
 def _trace(module: _Flat, inputs: list[Any], signature: Signature, opset: int) -> ir.Model:
@@ -87,23 +88,24 @@ def _trace(module: _Flat, inputs: list[Any], signature: Signature, opset: int) -
 
 
 def _name_dynamic_axes(model: ir.Model, signature: Signature) -> dict[str, list[int]]:
-    """Give the exporter's symbols readable names, and return the axes that stayed dynamic."""
+    """Give the exporter's symbols readable names, and return the lengths that stayed dynamic."""
     graph = model.graph
     names: dict[str, str] = {}
     dynamic: dict[str, list[int]] = {}
     for spec, value in zip(signature.inputs, graph.inputs, strict=True):
         assert value.shape is not None
-        if not value.shape.is_dynamic(0):
+        axes = [axis for axis in range(len(spec.shape)) if value.shape.is_dynamic(axis)]
+        if "batch" in spec.shape and (axis := spec.shape.index("batch")) not in axes:
             raise PipelineError(
-                f"export: the model's code fixes axis 0 (batch) of {spec.name!r} "
-                f"to {value.shape[0]}, so it would not run at other batch sizes"
+                f"export: the model's code fixes axis {axis} (batch) of {spec.name!r} "
+                f"to {value.shape[axis]}, so it would not run at other batch sizes"
             )
-        dynamic[spec.name] = [a for a in range(1, len(spec.shape)) if value.shape.is_dynamic(a)]
-        for axis in (0, *dynamic[spec.name]):
+        dynamic[spec.name] = [axis for axis in axes if spec.shape[axis] == "sequence"]
+        for axis in axes:
             symbol, name = str(value.shape[axis]), str(spec.shape[axis])
             if symbol not in names:
                 # Two lengths that the model does not tie together must not share a name.
-                independent = axis and name in names.values()
+                independent = name == "sequence" and name in names.values()
                 names[symbol] = f"{spec.name}_{name}" if independent else name
     for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
         if value.shape is not None:
@@ -124,25 +126,24 @@ def _name_layers(model: ir.Model) -> None:
 
 
 def _verify(
-    module: _Flat, example: dict[str, Any], dynamic: dict[str, list[int]], session: Session
+    module: _Flat, example: Arrays, dynamic: dict[str, list[int]], session: Session
 ) -> dict[str, Any]:
-    random = torch.Generator().manual_seed(0)
+    random = np.random.default_rng(0)
     worst, checked = 0.0, []
     for batch in _CHECKED_BATCHES:
         inputs = {}
-        for name, tensor in example.items():
-            tensor = _batch_of(tensor, batch)
+        for name, array in repeat_to(example, batch).items():
             for axis in dynamic[name]:
-                tensor = tensor.narrow(axis, 0, max(1, tensor.shape[axis] - batch))
-            if tensor.is_floating_point():
+                array = array.take(range(max(1, array.shape[axis] - batch)), axis)
+            if array.dtype.kind == "f":
                 # Identical samples would hide a graph that mixes them up.
-                tensor = tensor * (0.5 + torch.rand(tensor.shape, generator=random))
-            inputs[name] = tensor.detach().contiguous()
-        shapes = {name: list(tensor.shape) for name, tensor in inputs.items()}
+                array = array * random.uniform(0.5, 1.5, array.shape).astype(array.dtype)
+            inputs[name] = array
+        shapes = {name: list(array.shape) for name, array in inputs.items()}
         try:
             with torch.no_grad():
-                expected = {k: v.numpy() for k, v in module.named(*inputs.values()).items()}
-            error = relative_error(expected, session.run({k: v.numpy() for k, v in inputs.items()}))
+                expected = {k: v.numpy() for k, v in module.named(*_tensors(inputs)).items()}
+            error = relative_error(expected, session.run(inputs))
         except Exception as failure:
             raise PipelineError(
                 f"export: the model does not run with its batch axis or length changed "

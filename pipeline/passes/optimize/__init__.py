@@ -7,26 +7,31 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.batching import Arrays, zero_padding
 from pipeline.errors import PipelineError, summary
-from pipeline.graph.files import load_model, raise_opset, save_model, tidy
+from pipeline.graph.files import input_spec, load_model, raise_opset, save_model, tidy
 from pipeline.graph.probe import Probe, relative_error, run_probes
+from pipeline.made_up import made_up_inputs
 from pipeline.memory import release_memory
 from pipeline.passes.optimize.clean_attention import clean_attention
+from pipeline.passes.optimize.embedding_bags import embedding_bags
 from pipeline.passes.optimize.fold import fold
 from pipeline.passes.optimize.fuse_attention import fuse_attention
 from pipeline.passes.optimize.merge_projections import merge_projections
 from pipeline.passes.optimize.patch_product import patch_product
 from pipeline.passes.optimize.read_rows import read_rows
+from pipeline.passes.optimize.remove_padding import attention_masks, remove_padding
 from pipeline.passes.optimize.rewrite import Outcome, Rewrite
 from pipeline.passes.optimize.single_query import single_query
 from pipeline.passes.options import Optimize
 from pipeline.progress import track
-from pipeline.signature import Arrays
 
 TOLERANCE = 1e-4
 
 # Rows are narrowed before projections merge, so that the last layer's query stays narrow.
+# Padding goes last: the other rewrites look for [batch, tokens, width].
 REWRITES = (
+    Rewrite("embedding_bags", embedding_bags, opset=18),
     Rewrite("fold", fold, opset=1),
     Rewrite("clean_attention", clean_attention),
     Rewrite("fuse_attention", fuse_attention, opset=23),
@@ -34,6 +39,7 @@ REWRITES = (
     Rewrite("read_rows", read_rows),
     Rewrite("single_query", single_query),
     Rewrite("merge_projections", merge_projections),
+    Rewrite("remove_padding", remove_padding, opset=18, changes_padding=True),
 )
 
 
@@ -77,27 +83,37 @@ class Rewriter:
         candidate, probes = self.model.clone(), self._probes
         if not raise_opset(candidate, rewrite.opset):
             raise PipelineError(f"the model cannot be converted to opset {rewrite.opset}")
-        if {str(v.name) for n in candidate.graph for v in n.outputs} - {"", *probes[0].shapes}:
+        if _names(candidate) - _names(self.model):
             probes = run_probes(candidate, self._inputs)
         outcome = rewrite.apply(candidate, probes)
         if not outcome.applied:
             return outcome, None
         tidy(candidate)
         probes = run_probes(candidate, self._inputs)
-        error = max(map(relative_error, self._expected, (probe.outputs for probe in probes)))
+        expected, actual = self._expected, [probe.outputs for probe in probes]
+        if rewrite.changes_padding:
+            name = str(attention_masks(self.model.graph)[0].name)
+            masks = [inputs[name] for inputs in self._inputs]
+            expected, actual = _at_real_tokens(expected, masks), _at_real_tokens(actual, masks)
+        error = max(map(relative_error, expected, actual))
         if error > TOLERANCE:
             raise PipelineError(f"it changed the outputs by {error:.2g} of their largest value")
         self.model, self._probes = candidate, probes
         return outcome, error
 
 
+def _names(model: ir.Model) -> set[str | None]:
+    return {value.name for node in model.graph for value in node.outputs}
+
+
 def _first_probes(
     model: ir.Model, sample_shapes: dict[str, tuple[int, ...]]
 ) -> tuple[list[Arrays], list[Probe]]:
     """Two runs that differ in every dynamic axis, so far as the model really accepts that."""
-    first = _made_up_inputs(model, sample_shapes, batch=1, shorter_by=0)
+    specs = [input_spec(value) for value in model.graph.inputs]
+    first = made_up_inputs(specs, sample_shapes, batch=1)
     for batch, shorter_by in ((3, 1), (3, 0)):
-        inputs = [first, _made_up_inputs(model, sample_shapes, batch, shorter_by)]
+        inputs = [first, made_up_inputs(specs, sample_shapes, batch, shorter_by)]
         try:
             return inputs, run_probes(model, inputs)
         except PipelineError:
@@ -105,22 +121,14 @@ def _first_probes(
     return [first], run_probes(model, [first])
 
 
-def _made_up_inputs(
-    model: ir.Model, sample_shapes: dict[str, tuple[int, ...]], batch: int, shorter_by: int
-) -> Arrays:
-    random = np.random.default_rng(batch)
-    inputs = {}
-    for value in model.graph.inputs:
-        assert value.shape is not None and value.dtype is not None
-        wanted = (batch, *(max(1, size - shorter_by) for size in sample_shapes[str(value.name)]))
-        shape = [
-            d if type(d) is int and d > 0 else w for d, w in zip(value.shape, wanted, strict=True)
-        ]
-        if value.dtype.is_floating_point():
-            array = random.standard_normal(shape)
-        else:
-            # 0 and 1 are valid both as ids and as a mask. The third sample is fully masked.
-            array = random.integers(0, 2, shape).astype(np.float64)
-            array[0], array[2:] = 1, 0
-        inputs[str(value.name)] = array.astype(value.dtype.numpy())
-    return inputs
+def _at_real_tokens(outputs: list[Arrays], masks: list[np.ndarray]) -> list[Arrays]:
+    """The runs' outputs, with zeros at the padded positions of those that have such positions."""
+    runs = list(zip(outputs, masks, strict=True))
+    per_token = {n for n in outputs[0] if all(y[n].shape[:2] == mask.shape for y, mask in runs)}
+    return [
+        {
+            name: zero_padding(array, mask) if name in per_token else array
+            for name, array in y.items()
+        }
+        for y, mask in runs
+    ]

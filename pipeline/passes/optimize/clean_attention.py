@@ -26,7 +26,7 @@ def _drop_zero_mask(softmax: ir.Node, probes: Probes) -> bool:
         for index in (0, 1):
             scores, mask = operand(add, index), operand(add, 1 - index)
             same_shape = all(p.shape(scores) == p.shape(add.outputs[0]) for p in probes)
-            if same_shape and _possible_values(mask) == {0}:
+            if same_shape and possible_values(mask) == {0}:
                 softmax.replace_input_with(0, scores)
                 return True
     return False
@@ -49,18 +49,18 @@ def _is_finite(scores: ir.Value) -> bool:
         return all(_is_finite(operand(node, index)) for index in (0, 1))
     if produced_by(scores, "MatMul"):
         return True
-    values = _possible_values(scores)
+    values = possible_values(scores)
     return values is not None and bool(np.isfinite(list(values)).all())
 
 
-def _possible_values(value: ir.Value) -> set[float] | None:
+def possible_values(value: ir.Value) -> set[float] | None:
     """Every number that the value can hold, where that is known before it runs."""
     if (array := constant(value)) is not None:
         return set(np.unique(array).tolist())
     if node := produced_by(value, *_SAME_ELEMENTS):
-        return _possible_values(operand(node, 0))
+        return possible_values(operand(node, 0))
     if node := produced_by(value, "Where"):
-        condition = _possible_values(operand(node, 0)) or {True, False}
-        branches = [_possible_values(operand(node, 1 if taken else 2)) for taken in condition]
+        condition = possible_values(operand(node, 0)) or {True, False}
+        branches = [possible_values(operand(node, 1 if taken else 2)) for taken in condition]
         return None if None in branches else set().union(*filter(None, branches))
     return None

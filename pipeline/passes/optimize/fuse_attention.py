@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import CommonSubexpressionEliminationPass, DeduplicateInitializersPass
 
 from pipeline.graph.edit import (
     Builder,
@@ -20,12 +21,14 @@ from pipeline.graph.edit import (
     scalar,
     sole_reader,
 )
+from pipeline.graph.files import tidy
 from pipeline.graph.layout import indices, moved, only_moves, paths_from
 from pipeline.graph.probe import Probe
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 
 _HEADS_FIRST = (0, 2, 1, 3)
 _HEADS_FIRST_TRANSPOSED = (0, 2, 3, 1)
+_VERY_LOW = np.float32(-1e30)
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,16 @@ class _Projection:
 
 def fuse_attention(model: ir.Model, probes: Probes) -> Outcome:
     softmaxes = (node for node in model.graph if is_op(node, "Softmax"))
-    return at_each(softmaxes, lambda softmax: _fuse(softmax, probes))
+    outcome = at_each(softmaxes, lambda softmax: _fuse(softmax, probes))
+    # Layers share one mask, so it is prepared once.
+    tidy(model)
+    DeduplicateInitializersPass(size_limit=1)(model)
+    CommonSubexpressionEliminationPass()(model)
+    return outcome
 
 
 def _fuse(softmax: ir.Node, probes: Probes) -> bool:
-    scores, mask = operand(softmax, 0), None
-    if add := produced_by(scores, "Add"):
-        first, second = operand(add, 0), operand(add, 1)
-        scores, mask = (first, second) if _scores_product(first) else (second, first)
+    scores, masks = _without_masks(operand(softmax, 0))
     if not (found := _scores_product(scores)) or len(probes[0].shape(scores)) != 4:
         return False
     product, scale = found
@@ -74,8 +79,8 @@ def _fuse(softmax: ir.Node, probes: Probes) -> bool:
 
     builder = Builder(mix)
     inputs = _columns(builder, [query, key, value], probes[0])
-    if mask is not None:
-        inputs.append(_full_mask(builder, mask, inputs, scores, probes))
+    if masks:
+        inputs.append(_full_mask(builder, masks, inputs, scores, probes))
     heads = probes[0].shape(scores)[1]
     result = builder.op("Attention", *inputs, q_num_heads=heads, kv_num_heads=heads, scale=scale)
     if tokens_first:
@@ -84,6 +89,16 @@ def _fuse(softmax: ir.Node, probes: Probes) -> bool:
         result = builder.op("Reshape", result, ints(-1, value.width))
     replace(joined, result)
     return True
+
+
+def _without_masks(value: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
+    """The scores, and what is added to them: a mask, a position bias, or both."""
+    if add := produced_by(value, "Add"):
+        for index in (0, 1):
+            scores, masks = _without_masks(operand(add, index))
+            if _scores_product(scores):
+                return scores, [*masks, operand(add, 1 - index)]
+    return value, []
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float] | None:
@@ -175,10 +190,17 @@ def _columns(builder: Builder, parts: list[_Projection], probe: Probe) -> list[i
 
 
 def _full_mask(
-    builder: Builder, mask: ir.Value, inputs: list[ir.Value], scores: ir.Value, probes: Probes
+    builder: Builder,
+    masks: list[ir.Value],
+    inputs: list[ir.Value],
+    scores: ir.Value,
+    probes: Probes,
 ) -> ir.Value:
     """The operator broadcasts a mask over batch and heads, but not over queries or keys."""
-    if all(probe.shape(mask)[-2:] == probe.shape(scores)[-2:] for probe in probes):
+    mask = builder.op("Sum", *masks) if len(masks) > 1 else masks[0]
+    # The operator returns zeros for a row masked with the lowest float; softmax gives the mean.
+    mask = builder.op("Max", mask, _VERY_LOW)
+    if all(probe.shape(masks[0])[-2:] == probe.shape(scores)[-2:] for probe in probes):
         return mask
     lengths = [builder.op("Shape", value, start=1, end=2) for value in inputs[:2]]
     return builder.op("Expand", mask, builder.op("Concat", *lengths, axis=0))

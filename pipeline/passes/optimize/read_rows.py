@@ -10,7 +10,7 @@ from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, opera
 from pipeline.graph.layout import only_moves, slices
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Reciprocal", "Cast", "Identity"),
     *("Gelu", "Relu", "Erf", "Tanh", "Sigmoid", "HardSwish", "LeakyRelu"),
 )
@@ -94,7 +94,7 @@ def _row_wise_inputs(node: ir.Node, probes: Probes) -> list[int]:
 
     present = [index for index in range(len(node.inputs)) if has_rows(index)]
     last_axis = (-1, len(probes[0].shape(node.outputs[0])) - 1)
-    if is_op(node, *_ELEMENTWISE):
+    if is_op(node, *ELEMENTWISE):
         return present
     if is_op(node, "LayerNormalization", "RMSNormalization", "Softmax"):
         return present if attribute(node, "axis", -1) in last_axis else []

@@ -29,6 +29,8 @@ class Rewrite:
     apply: Callable[[ir.Model, Probes], Outcome]
     opset: int = 13
     """The opset of the operators that it writes."""
+    changes_padding: bool = False
+    """Whether outputs may change at padded positions."""
 
 
 def at_each(sites: Iterable[Site], rewrite: Callable[[Site], bool | None]) -> Outcome:

@@ -11,6 +11,7 @@ from pipeline.graph.files import load_model, raise_opset, save_model, tidy
 from pipeline.passes.options import Quantize
 from pipeline.passes.quantize.convolutions import quantize_convolutions
 from pipeline.passes.quantize.products import quantize_products
+from pipeline.passes.quantize.tables import quantize_tables
 
 _PER_AXIS_OPSET = 13
 _PER_BLOCK_OPSET = 21
@@ -32,5 +33,7 @@ def quantize(
         layers += done
         left_in_float |= left
         tidy(model)
+    layers += quantize_tables(model.graph)
+    tidy(model)
     save_model(model, target)
     return {"mode": options.mode, "layers": layers, "left_in_float": left_in_float}

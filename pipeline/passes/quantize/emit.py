@@ -6,12 +6,13 @@ import onnx_ir as ir
 from pipeline.graph.edit import Builder, constant, is_op, readers, replace
 from pipeline.graph.linear import Linear
 from pipeline.passes.quantize.activations import Quantized
-from pipeline.passes.quantize.weights import Int8Weight
 
 RUNTIME_DOMAIN = "com.microsoft"
 
 
-def write_fused(linear: Linear, source: Quantized, weight: Int8Weight, bias: np.ndarray) -> None:
+def write_fused(
+    linear: Linear, source: Quantized, weight: ir.Value, scales: np.ndarray, bias: np.ndarray
+) -> None:
     """ONNX Runtime's own integer product, which scales and adds the bias as it writes."""
     builder = Builder(linear.node)
     # The kernel applies per-row scales after the bias, so there the bias needs its own Add.
@@ -19,9 +20,9 @@ def write_fused(linear: Linear, source: Quantized, weight: Int8Weight, bias: np.
 
     inputs = [
         source.values,
-        builder.constant(weight.values, f"{linear.name}.weight"),
+        weight,
         source.scale,
-        weight.scales,
+        scales,
         source.zero_point,
         *([None, bias] if takes_bias else []),
     ]
@@ -32,13 +33,14 @@ def write_fused(linear: Linear, source: Quantized, weight: Int8Weight, bias: np.
     replace(linear.output, result)
 
 
-def write_qdq(linear: Linear, source: Quantized, weight: Int8Weight, bias: np.ndarray) -> None:
+def write_qdq(
+    linear: Linear, source: Quantized, weight: ir.Value, scales: np.ndarray, bias: np.ndarray
+) -> None:
     """Standard operators only, which a runtime fuses into its integer product."""
     builder = Builder(linear.node)
     activation = builder.op("DequantizeLinear", source.values, source.scale, source.zero_point)
-    stored = builder.constant(weight.values, f"{linear.name}.weight")
     zero_points = np.zeros(len(bias), np.int8)
-    restored = builder.op("DequantizeLinear", stored, weight.scales, zero_points, axis=1)
+    restored = builder.op("DequantizeLinear", weight, scales, zero_points, axis=1)
     product = builder.node("MatMul", [activation, restored], 1)
     product.name = linear.name
     replace(linear.output, builder.op("Add", product.outputs[0], bias))

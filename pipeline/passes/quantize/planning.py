@@ -43,7 +43,7 @@ class Planner:
         # A few tokens with huge activations must not speak for all the others.
         self._row_weights = 1 / np.maximum(signal, max(np.median(signal), 1e-30))
 
-    def best(self, fold: Fold | None, static_only: bool) -> Plan:
+    def best(self, fold: Fold | None, static_only: bool, may_smooth: bool) -> Plan:
         """The cheapest plan that no slower one beats by a worthwhile margin."""
         few_rows = self._statistics.row_count < _ROWS_FOR_STATIC
         if few_rows and static_only:
@@ -55,7 +55,7 @@ class Planner:
         best = options[0]
         for option in options[1:]:
             best = option if _is_worthwhile(option, best) else best
-        if fold is None and best.noise > _WORTHWHILE_NOISE:
+        if may_smooth and fold is None and best.noise > _WORTHWHILE_NOISE:
             option = self._search(static_only, None, multiplies=True)
             best = option if _is_worthwhile(option, best) else best
         return best

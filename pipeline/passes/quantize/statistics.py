@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.batching import batch_size, repeat_to
 from pipeline.data.batches import Data
 from pipeline.errors import PipelineError
+from pipeline.graph.files import input_spec
 from pipeline.graph.probe import open_session
 from pipeline.progress import track
-from pipeline.signature import batch_size, repeat_to
+from pipeline.signature import Signature
 
 _KEPT_ROWS = 256
 
@@ -79,10 +81,9 @@ def calibrate(model: ir.Model, widths: dict[ir.Value, int], data: Data, folder: 
     observers = {str(value.name): _Observer(width) for value, width in widths.items()}
     inside = [value for value in widths if not value.is_graph_input()]
     session = open_session(model, inside, optimize=True)
-    fixed = model.graph.inputs[0].shape
+    fixed = Signature(inputs=tuple(map(input_spec, model.graph.inputs))).fixed_batch or 0
     for batch in track(data, "Calibrating", data.batch_count):
-        size = fixed[0] if fixed and type(fixed[0]) is int else 0
-        inputs = repeat_to(batch.arrays, max(size, batch_size(batch.arrays)))
+        inputs = repeat_to(batch.arrays, max(fixed, batch_size(batch.arrays)))
         tensors = inputs | session.run(inputs, [str(value.name) for value in inside])
         for name, observer in observers.items():
             observer.observe(tensors[name])

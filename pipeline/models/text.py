@@ -1,0 +1,72 @@
+"""A text model's own tokenizer and pooling."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache import read_json
+from pipeline.errors import PipelineError, summary
+
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "spm.model"),
+    *("sentencepiece.bpe.model", "sentence_bert_config.json"),
+)
+_LONGEST = 512
+
+
+def tokenizer_in_folder(folder: Path) -> Any:
+    """``None`` if there is none. Its ``model_max_length`` is one that the model can take."""
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise PipelineError(f"cannot read the tokenizer in {folder}: {summary(error)}") from error
+    limits = {
+        "config.json": "max_position_embeddings",
+        "sentence_bert_config.json": "max_seq_length",
+    }
+    lengths = (
+        read_json(folder / f).get(key) for f, key in limits.items() if (folder / f).is_file()
+    )
+    tokenizer.model_max_length = min(_LONGEST, tokenizer.model_max_length, *filter(None, lengths))
+    return tokenizer
+
+
+def sentence_pooling(folder: Path) -> tuple[str, bool]:
+    """The pooling that a sentence-transformers model declares, and whether it normalizes."""
+    if not (folder / "modules.json").is_file():
+        return "mean", False
+    steps = {m["type"].rpartition(".")[2]: m["path"] for m in read_json(folder / "modules.json")}
+    config = read_json(folder / steps["Pooling"] / "config.json") if "Pooling" in steps else {}
+    modes = [k.split("_")[2] for k, on in config.items() if k.startswith("pooling_mode_") and on]
+    mode = config.get("pooling_mode") or "+".join(modes) or "mean"
+    extra = steps.keys() - {"Transformer", "Pooling", "Normalize"}
+    if extra or mode not in ("mean", "cls"):
+        raise PipelineError(
+            f"model: only mean and cls pooling are supported, but {folder} uses {extra or mode}. "
+            "Register the whole module with model_zoo.register."
+        )
+    return mode, "Normalize" in steps
+
+
+def sentence_encoder(encoder: Any, mode: str, normalize: bool) -> Any:
+    import torch
+
+    class SentenceEncoder(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.encoder = encoder
+
+        def forward(self, **inputs: Any) -> dict[str, Any]:
+            tokens = self.encoder(**inputs).last_hidden_state
+            real = inputs["attention_mask"].unsqueeze(-1).to(tokens.dtype)
+            mean = (tokens * real).sum(1) / real.sum(1).clamp(min=1)
+            pooled = tokens[:, 0] if mode == "cls" else mean
+            if normalize:
+                pooled = torch.nn.functional.normalize(pooled, dim=1)
+            return {"last_hidden_state": tokens, "sentence_embedding": pooled}
+
+    return SentenceEncoder()

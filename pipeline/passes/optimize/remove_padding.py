@@ -1,0 +1,117 @@
+"""Skip the padded tokens of a batch.
+
+Operators that treat each token alone run on one ``[tokens, width]`` matrix of the real tokens. The
+others, such as attention, get ``[batch, length, width]`` back, where a padded position repeats the
+kept token before it; the mask hides it there as it hid the padding.
+
+Two kinds of masked token are kept, because outputs depend on them: the first of each sample, which
+classifiers read even under left padding, and all those of a fully masked sample.
+"""
+
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, replace
+from pipeline.graph.probe import is_probed
+from pipeline.passes.optimize.read_rows import ELEMENTWISE
+from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
+
+
+def remove_padding(model: ir.Model, probes: Probes) -> Outcome:
+    masks = attention_masks(model.graph)
+    return at_each(masks[:1], lambda mask: _pack(model.graph, masks, probes))
+
+
+def attention_masks(graph: ir.Graph) -> list[ir.Value]:
+    """The integer inputs whose content, and not only whose shape, is added to attention scores."""
+    pending = [node.inputs[0] for node in graph if is_op(node, "Softmax")]
+    pending += [value for node in graph if is_op(node, "Attention") for value in node.inputs[3:4]]
+    return [v for v in _inputs_behind(pending) if v.dtype and not v.dtype.is_floating_point()]
+
+
+def _inputs_behind(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    """The graph inputs whose content reaches the values without passing a product."""
+    pending = list(values)
+    seen: set[ir.Value] = set()
+    while pending:
+        if (value := pending.pop()) is not None and value not in seen:
+            seen.add(value)
+            node = value.producer()
+            if node is not None and not is_op(node, "Shape", "MatMul", "Gemm", "Conv", "Attention"):
+                pending += node.inputs
+    return sorted((v for v in seen if v.is_graph_input()), key=lambda value: str(value.name))
+
+
+def _pack(graph: ir.Graph, masks: list[ir.Value], probes: Probes) -> None:
+    mask = masks[0]
+    if len(masks) > 1 or len(probes[0].shape(mask)) != 2:
+        raise Decline("attention is not masked by one input of shape [batch, length]")
+
+    def is_tokens(value: ir.Value | None) -> bool:
+        return is_probed(value, probes[0]) and all(
+            len(shape := probe.shape(value)) == 3 and shape[:2] == probe.shape(mask)
+            for probe in probes
+            if value is not None
+        )
+
+    def is_row_wise(node: ir.Node) -> bool:
+        others = [constant(v) for v in node.inputs if v is not None and not is_tokens(v)]
+        if not all(map(is_tokens, node.outputs)) or any(array is None for array in others):
+            return False
+        if is_op(node, "Mul") and mask in _inputs_behind(node.inputs):
+            return False  # it zeroes the padding, which unpacking would fill in again
+        if is_op(node, "MatMul"):
+            return is_tokens(node.inputs[0]) and [np.ndim(array) for array in others] == [2]
+        on_channels = attribute(node, "axis", 0 if is_op(node, "Split") else -1) == -1
+        per_token = is_op(node, *ELEMENTWISE, "LayerNormalization", "RMSNormalization", "Split")
+        return per_token and on_channels and all(np.ndim(array) <= 1 for array in others)
+
+    nodes: list[ir.Node] = []
+    for node in graph:
+        # Packing pays from a product or a normalization on, not for a lone multiplication.
+        follows = any(value is not None and value.producer() in nodes for value in node.inputs)
+        if (follows or is_op(node, "MatMul", "LayerNormalization")) and is_row_wise(node):
+            nodes.append(node)
+    if not any(is_op(node, "MatMul") for node in nodes):
+        raise Decline("no weight product has a row for each token of the mask")
+    kept_rows, positions = _indices(Builder(nodes[0]), mask)
+    packed = {value for node in nodes for value in node.outputs}
+
+    @cache
+    def pack(value: ir.Value) -> ir.Value:
+        builder = Builder(nodes[0])
+        return builder.op("Gather", builder.op("Flatten", value, axis=2), kept_rows)
+
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if value is not None and value not in packed and is_tokens(value):
+                node.replace_input_with(index, pack(value))
+    for node in nodes:
+        for value in node.outputs:
+            _unpack_for_others(value, positions, set(nodes))
+
+
+def _indices(builder: Builder, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Where each kept token is in the flat batch, and each position's row among the kept."""
+    op, one, shape = builder.op, np.int64(1), builder.op("Shape", mask)
+    real = op("Cast", op("Cast", mask, to=ir.DataType.BOOL), to=ir.DataType.INT64)
+    is_empty = op("Sub", one, op("ReduceMax", real, ints(1)))
+    first = op(
+        "Pad", ints(1), op("Concat", ints(0), op("Sub", op("Shape", mask, start=1), one), axis=0)
+    )
+    keep = op("Reshape", op("Max", real, is_empty, first), ints(-1))
+    positions = op("Reshape", op("Sub", op("CumSum", keep, np.int64(0)), one), shape)
+    return op("Reshape", op("NonZero", keep), ints(-1)), positions
+
+
+def _unpack_for_others(value: ir.Value, positions: ir.Value, row_wise: set[ir.Node]) -> None:
+    inside = [use for use in value.uses() if use.node in row_wise]
+    if value.is_graph_output() or len(inside) < len(value.uses()):
+        gather = Builder(value.producer()).node("Gather", [None, positions], 1)
+        replace(value, gather.outputs[0])
+        for node, index in (*inside, (gather, 0)):
+            node.replace_input_with(index, value)
+    value.shape = None

@@ -1,0 +1,45 @@
+"""Scoring for every task that predicts one class for each sample."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from pipeline.data.store import Batch
+from pipeline.signature import Signature
+from pipeline.tasks.task import PREDICTION, Measure, Scores, first
+
+_NO_CLASS = -1
+
+
+def are_scores(output: np.ndarray) -> bool:
+    return output.ndim == 2 and output.shape[1] > 1
+
+
+def score_classes(batches: Iterable[Batch], model: Signature, name: str = "top1") -> Scores:
+    """``name`` is what the share of right answers is called."""
+    predicted, best_five, labels = [], [], []
+    for batch in batches:
+        scores = first(batch.arrays)
+        classes = batch.arrays.get(PREDICTION, scores)
+        if are_scores(classes):
+            scores = classes
+            classes = np.where(np.isnan(scores).any(axis=1), _NO_CLASS, scores.argmax(axis=1))
+        elif PREDICTION not in batch.arrays:
+            return Scores()
+        classes = classes.reshape(-1)
+        predicted.append(classes)
+        labels += [_NO_CLASS if label is None else label for label in batch.labels]
+        # Scores say nothing about the runners-up of a hook that picks classes its own way.
+        ranked = are_scores(scores) and ((classes == scores.argmax(1)) | (classes < 0)).all()
+        if ranked and scores.shape[1] > 5:
+            five = np.argpartition(-scores, 5, axis=1)[:, :5]
+            best_five.append(np.where(classes[:, None] < 0, _NO_CLASS, five))
+    predictions, known = np.concatenate(predicted), np.array(labels) != _NO_CLASS
+    if not known.any():
+        return Scores(predictions)
+    truth = np.array(labels)[known]
+    measures = {name: Measure.rate(predictions[known] == truth)}
+    if len(best_five) == len(predicted):
+        among_five = (np.concatenate(best_five)[known] == truth[:, None]).any(axis=1)
+        measures["top5"] = Measure.rate(among_five)
+    return Scores(predictions, measures, (predictions[known], truth))

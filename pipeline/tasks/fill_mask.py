@@ -1,0 +1,43 @@
+"""Recovering one hidden token in each text. The label is ``{"position": ..., "token": ...}``."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.batching import Arrays
+from pipeline.data.store import Batch
+from pipeline.signature import Signature
+from pipeline.tasks.classes import score_classes
+from pipeline.tasks.columns import as_text, text_columns, tokenize
+from pipeline.tasks.task import Scores, Setting, Task, first
+
+
+def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+    column = text_columns(rows, setting)[0]
+    for row in rows:
+        text = as_text(row[column])
+        encoding = tokenize(tokenizer, setting, text, return_special_tokens_mask=True)
+        words = np.flatnonzero(np.array(encoding["special_tokens_mask"]) == 0)
+        if not len(words):
+            continue
+        # Chosen by the text, so that a text in both splits is still seen to be the same.
+        position = int(words[zlib.crc32(text.encode()) % len(words)])
+        label = {"position": position, "token": encoding["input_ids"][position]}
+        encoding["input_ids"][position] = tokenizer.mask_token_id
+        yield encoding, label
+
+
+def keep(outputs: Arrays, batch: Batch) -> Arrays:
+    """One position's logits. All of them would take gigabytes."""
+    positions = [label["position"] if label else 0 for label in batch.labels]
+    return {"logits": first(outputs)[np.arange(len(positions)), positions]}
+
+
+def score(batches: Iterable[Batch], model: Signature) -> Scores:
+    tokens = (Batch(b.arrays, [label and label["token"] for label in b.labels]) for b in batches)
+    return score_classes(tokens, model, "accuracy")
+
+
+TASK = Task("accuracy", pre_process, score, keep)

@@ -1,0 +1,113 @@
+"""The span of a context that answers a question, scored as SQuAD 1.1 is.
+
+A long context becomes several overlapping samples. Each label holds the question's number, the
+context, each token's character span (``None`` outside the context) and the accepted answers.
+"""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.batching import MASK, Arrays, zero_padding
+from pipeline.data.store import Batch
+from pipeline.signature import Signature
+from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
+from pipeline.tasks.task import Measure, Scores, Setting, Task, objects
+
+_WINDOW = 384
+_LONGEST_ANSWER = 30
+
+
+def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+    columns = text_columns(rows, setting)
+    answers = label_column(rows[0], setting, ("answers", "answer"), lambda value: True)
+    window = setting.options.max_length or min(_WINDOW, tokenizer.model_max_length)
+    for number, row in enumerate(rows):
+        if len(columns) == 1:
+            yield tokenize(tokenizer, setting, as_text(row[columns[0]])), None
+            continue
+        question, context = (as_text(row[name]) for name in columns)
+        windows = tokenize(
+            tokenizer,
+            setting,
+            question.strip(),
+            context,
+            truncation="only_second",
+            max_length=window,
+            stride=window // 3,
+            return_overflowing_tokens=True,
+            return_offsets_mapping=True,
+        )
+        for index, offsets in enumerate(windows["offset_mapping"]):
+            parts = zip(offsets, windows.sequence_ids(index), strict=True)
+            label = {
+                "question": number,
+                "context": context,
+                "spans": [span if part == 1 else None for span, part in parts],
+                "answers": _texts(row[answers]) if answers else [],
+            }
+            yield {name: windows[name][index] for name in setting.model.names}, label
+
+
+def _texts(answers: Any) -> list[str]:
+    if isinstance(answers, Mapping):
+        return _texts(answers["text"])
+    if isinstance(answers, list):
+        return [text for answer in answers for text in _texts(answer)]
+    return [] if answers in (None, "") else [str(answers)]
+
+
+def keep(outputs: Arrays, batch: Batch) -> Arrays:
+    logits = np.stack(list(outputs.values())[:2], axis=-1)
+    return {"logits": zero_padding(logits, batch.arrays[MASK]) if MASK in batch.arrays else logits}
+
+
+def _best_span(logits: np.ndarray, label: dict[str, Any]) -> tuple[float, str]:
+    inside = [index for index, span in enumerate(label["spans"]) if span]
+    if not inside:
+        return -np.inf, ""
+    totals = logits[inside, :1] + logits[inside, 1]
+    lengths = np.arange(len(inside)) - np.arange(len(inside))[:, None]
+    totals = np.where((lengths >= 0) & (lengths < _LONGEST_ANSWER), totals, -np.inf)
+    start, end = (label["spans"][inside[i]] for i in divmod(int(totals.argmax()), len(inside)))
+    return float(totals.max()), label["context"][start[0] : end[1]]
+
+
+def _words(answer: str) -> list[str]:
+    plain = answer.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", plain).split()
+
+
+def word_f1(answer: str, reference: str) -> float:
+    said, meant = Counter(_words(answer)), Counter(_words(reference))
+    return 2 * (said & meant).total() / max(said.total() + meant.total(), 1)
+
+
+def score(batches: Iterable[Batch], model: Signature) -> Scores:
+    best: dict[int, tuple[float, str]] = {}
+    accepted = {}
+    for batch in batches:
+        for logits, label in zip(batch.arrays["logits"], batch.labels, strict=True):
+            if label is not None:
+                found = _best_span(logits, label)
+                best[label["question"]] = max(found, best.get(label["question"], found))
+                accepted[label["question"]] = label["answers"]
+    if not best:
+        return Scores()
+    predictions = objects([answer for _, answer in best.values()])
+    pairs = [(best[number][1], answers) for number, answers in accepted.items() if answers]
+    if not pairs:
+        return Scores(predictions)
+    exact = np.array([_words(said) in map(_words, answers) for said, answers in pairs])
+    overlap = np.array([max(word_f1(said, a) for a in answers) for said, answers in pairs])
+    f1 = Measure(lambda chosen: overlap[chosen].mean(), len(pairs))
+    said, meant = zip(*pairs, strict=True)
+    measures = {"exact_match": Measure.rate(exact), "f1": f1}
+    return Scores(predictions, measures, (objects(said), objects(meant)))
+
+
+TASK = Task("f1", pre_process, score, keep)

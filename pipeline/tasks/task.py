@@ -1,0 +1,70 @@
+"""What a task supplies: the hooks that a recipe leaves out, and its standard metrics."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pipeline.batching import Arrays
+from pipeline.data.options import DataOptions
+from pipeline.data.store import Batch
+from pipeline.signature import Signature
+
+PREDICTION = "post_process/prediction"
+"""Where a classifier's outputs hold what the post-process hook returned."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A metric as a function of which samples are counted, so that it can be resampled."""
+
+    of: Callable[[np.ndarray], float]
+    n: int
+    hits: np.ndarray | None = None
+    """For a plain rate: whether each sample is right."""
+    is_smooth: bool = False
+    """Whether it moves with every score, rather than only when a prediction flips."""
+
+    @classmethod
+    def rate(cls, hits: np.ndarray) -> "Measure":
+        return cls(lambda chosen: float(hits[chosen].mean()), len(hits), hits)
+
+
+@dataclass(frozen=True)
+class Scores:
+    predictions: np.ndarray | None = None
+    """What agreement compares."""
+    measures: dict[str, Measure] = field(default_factory=dict)
+    labelled: tuple[np.ndarray, np.ndarray] | None = None
+    """The predictions and labels that metric hooks get."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a default pre-process may need besides the rows."""
+
+    model: Signature
+    options: DataOptions
+
+
+@dataclass(frozen=True)
+class Task:
+    main_metric: str
+    pre_process: Callable[[Any, Any, Setting], Iterator[Any]]
+    """Takes the rows, the model's processor and the setting."""
+    score: Callable[[Iterable[Batch], Signature], Scores]
+    """Takes batches of kept outputs with their labels."""
+    keep: Callable[[Arrays, Batch], Arrays] = lambda outputs, batch: outputs
+    """The part of the outputs that counts. Closeness to fp32 is measured on its first array."""
+    class_labels: bool = False
+    """Whether each row has one class as its label, to be matched to the model's."""
+
+
+def first(outputs: Arrays) -> np.ndarray:
+    return next(iter(outputs.values()))
+
+
+def objects(items: Sequence[Any]) -> np.ndarray:
+    """An array of lists or texts that NumPy does not try to stack."""
+    return np.fromiter(items, dtype=object, count=len(items))

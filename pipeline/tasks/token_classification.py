@@ -1,0 +1,87 @@
+"""A tag for each word, scored by whole entities.
+
+A sample's label has a class for each token: the word's on its first token, and -100 elsewhere.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.labels import Labels, match_labels
+from pipeline.data.store import Batch
+from pipeline.errors import PipelineError
+from pipeline.signature import Signature
+from pipeline.tasks.columns import as_text, find_column, label_column, text_columns, tokenize
+from pipeline.tasks.task import Measure, Scores, Setting, Task, first, objects
+from pipeline.tasks.tensors import real_tokens
+
+_IGNORED = -100
+_TAG_COLUMNS = ("ner_tags", "tags", "labels", "label", "ner")
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+    listed = not setting.options.text_columns and find_column(
+        rows[0], ("tokens", "words"), _is_list
+    )
+    text = listed or text_columns(rows, setting)[0]
+    tags = label_column(rows[0], setting, _TAG_COLUMNS, _is_list)
+    if tags is None:
+        yield from ((tokenize(tokenizer, setting, as_text(row[text])), None) for row in rows)
+        return
+    feature = getattr(rows, "features", {}).get(tags)
+    names = getattr(getattr(feature, "feature", None), "names", None)
+    every_tag = Labels([tag for row in rows for tag in row[tags]], names)
+    classes = iter(match_labels(every_tag, setting.model, setting.options)[0].values)
+    for row in rows:
+        words = row[text] if _is_list(row[text]) else row[text].split()
+        if len(words) != len(row[tags]):
+            raise PipelineError(f"data: {len(row[tags])} tags for the {len(words)} words {words}")
+        by_word = dict(enumerate(next(classes) for _ in words))
+        encoding = tokenize(tokenizer, setting, words, is_split_into_words=True)
+        popped = (by_word.pop(word, None) for word in encoding.word_ids())
+        yield encoding, [_IGNORED if label is None else label for label in popped]
+
+
+def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
+    """``(type, first, last)`` for each entity. As in CoNLL's scorer, a stray ``I-`` starts one."""
+    found: list[tuple[str, int, int]] = []
+    is_open = False
+    for position, tag in enumerate(tags):
+        prefix, kind = (tag[0], tag[2:]) if tag[1:2] == "-" else ("S", tag)
+        if tag != "O" and is_open and prefix in "IEL" and found[-1][0] == kind:
+            found[-1] = (kind, found[-1][1], position)
+        elif tag != "O":
+            found.append((kind, position, position))
+        is_open = tag != "O" and prefix in "BI"
+    return set(found)
+
+
+def score(batches: Iterable[Batch], model: Signature) -> Scores:
+    every_token, predicted, truth = [], [], []
+    for batch in batches:
+        for logits, label in zip(first(batch.arrays), batch.labels, strict=True):
+            every_token.append(logits.argmax(axis=1) + np.where(logits.any(axis=1), 0, np.nan))
+            if label is not None:
+                positions = [index for index, value in enumerate(label) if value >= 0]
+                predicted.append(logits[positions].argmax(axis=1).tolist())
+                truth.append([label[index] for index in positions])
+    # Padded positions were zeroed, and do not count.
+    tokens = np.concatenate(every_token)
+    if not truth:
+        return Scores(tokens)
+    names = model.class_names or ("O", *map(str, range(1, model.class_count or 0)))
+    counts = []
+    for sentence in zip(predicted, truth, strict=True):
+        said, meant = (entities([names[index] for index in classes]) for classes in sentence)
+        counts.append((2 * len(said & meant), len(said) + len(meant)))
+    table = np.array(counts)
+    f1 = Measure(lambda rows: table[rows, 0].sum() / max(table[rows, 1].sum(), 1), len(table))
+    return Scores(tokens, {"f1": f1}, (objects(predicted), objects(truth)))
+
+
+TASK = Task("f1", pre_process, score, real_tokens)

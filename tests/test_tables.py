@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from pipeline import PipelineError
+from pipeline.data.tables import read_rows, table_splits
+
+ROWS = [{"text": 'a "fine" day, truly', "label": 1}, {"text": "no; not so", "label": 0}]
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_rows(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'text,label\n"a ""fine"" day, truly",1\nno; not so,0\n'),
+        ("a.CSV", '\ufefftext ; label\r\n"a ""fine"" day, truly";1\r\n;\r\n\r\n"no; not so";0'),
+        ("a.csv", 'Reviews of May,\n\ntext,label\n"a ""fine"" day, truly",1\nno; not so,0\n'),
+        ("a.csv", ',text,label\n0,"a ""fine"" day, truly",1\n1,no; not so,0\n'),
+        ("a.tsv", 'text\tlabel\na "fine" day, truly\t1\nno; not so\t0\n'),
+        ("a.tsv", 'text\tlabel\n"a ""fine"" day, truly"\t1\nno; not so\t0\n'),
+        ("a.jsonl", "\n\n".join(map(json.dumps, ROWS))),
+        ("a.json", json.dumps(ROWS)),
+    ],
+)
+def test_every_spelling_gives_the_same_rows(tmp_path, name, content):
+    assert read(tmp_path, name, content) == ROWS
+
+
+def test_a_stray_quote_in_a_tsv_swallows_no_row(tmp_path):
+    rows = read(tmp_path, "a.tsv", 'text\tlabel\n" opens\t1\nplain\t0\ncloses "\t1\n')
+    assert [row["text"] for row in rows] == ['" opens', "plain", 'closes "']
+
+
+def test_columns_without_a_header(tmp_path):
+    assert read(tmp_path, "a.csv", "A b.;C d.;4,5\nE f.;G.;1")[0] == {
+        "column_1": "A b.",
+        "column_2": "C d.",
+        "score": 4.5,
+    }
+    assert read(tmp_path, "a.tsv", "1\t7\t\tab\n0\t\t2\tcd")[1] == {
+        "label": 0,
+        "column_2": None,
+        "column_3": 2,
+        "column_4": "cd",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\na,1\nb, c,0\nd,1", "line 3 has 3 fields"),
+        ("a.csv", "text,text\na,b", "two columns"),
+        ("a.csv", "text\ncafé".encode("cp1252"), "UTF-8"),
+        ("a.jsonl", '{"a": 1}\n{"a":', "line 2"),
+        ("a.json", '{"a": 1}', "an object for each row"),
+    ],
+)
+def test_ambiguous_or_broken_tables_name_the_cause(tmp_path, name, content, message):
+    with pytest.raises(PipelineError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_files_are_named_by_split(tmp_path):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    for name in ("Train.csv", "pairs-en-dev.csv", "other.csv"):
+        (folder / name).write_text("text\na")
+    assert set(table_splits(sorted(folder.iterdir()))) == {"train", "dev", "other"}

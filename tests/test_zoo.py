@@ -1,0 +1,45 @@
+import pytest
+
+from pipeline import model_zoo
+from pipeline.zoo import registry
+
+
+def test_every_entry_is_listed(cli):
+    out = cli("zoo", "list")[1]
+    families = ("transformers_vit", "transformers_bert", "deepfm", "dlrm")
+    assert [sum(line.startswith(f) for line in out.splitlines()) for f in families] == [3, 8, 5, 5]
+    assert "google/vit-base-patch16-224" in out
+
+
+def test_a_missing_package_comes_with_its_install_line(cli, monkeypatch):
+    monkeypatch.setattr(registry, "find_spec", lambda name: None)
+    for command in (("list",), ("check", "dlrm_over")):
+        code, out, _ = cli("zoo", *command)
+        assert code == 0
+        assert "pip install --no-deps torchrec" in out
+
+
+@pytest.mark.parametrize("name", [name for name in model_zoo if name != "vit-base"])
+def test_every_entry_matches_pytorch(cli, name):
+    if missing := model_zoo[name].model_fn.missing:
+        pytest.skip(missing)
+    code, out, _ = cli("zoo", "check", f"[{name[0]}]{name[1:]}")
+    assert (code, out.split()[:2]) == (0, [name, "ok"]), out
+
+
+def test_a_wrong_export_fails_the_check(cli, tmp_path):
+    (tmp_path / "mine.py").write_text("""
+import torch
+from pipeline import model_zoo
+
+class Fickle(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 if torch.compiler.is_exporting() or len(x) < 5 else 2)
+
+model_zoo.register("fickle", lambda: Fickle(8, 8), lambda: {"x": torch.ones(1, 8)}, lambda y: y)
+""")
+    try:
+        code, out, _ = cli("zoo", "check", "fickle", "--script", "mine.py")
+    finally:
+        del model_zoo["fickle"]
+    assert (code, out.split()[:2]) == (1, ["fickle", "FAILED"])
