@@ -48,7 +48,8 @@ def test_a_checkpoint_of_another_implementation_keeps_its_accuracy(run, tiny_vit
             16, 4, num_classes=10, embed_dim=64, depth=2, num_heads=2, mlp_ratio=2, norm_layer=norm
         )
         model.pretrained_cfg = dict(
-            input_size=(3, 16, 16), crop_pct=1, mean=[0.3] * 3, std=[0.9] * 3, interpolation="bilinear"
+            input_size=(3, 16, 16), crop_pct=1, mean=[0.3] * 3, std=[0.9] * 3,
+            interpolation="bilinear"
         )
         return model
 

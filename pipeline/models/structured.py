@@ -9,7 +9,7 @@ Tensors = dict[str, Any]
 
 
 def flatten(example: Mapping[str, Any]) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
-    """The example as tensors, and a function that turns such tensors into the module's arguments."""
+    """The example as tensors, and a function that turns those into the module's arguments."""
     import torch
 
     flat = {}

@@ -58,12 +58,13 @@ def area_under_curve(scores: np.ndarray, clicked: np.ndarray) -> float:
 
 
 def score(batches: Iterable[Batch], model: Signature) -> Scores:
-    outputs, labels = [], []
+    outputs = []
+    labels: list[Any] = []
     for batch in batches:
         output = batch.arrays.get(PREDICTION, first(batch.arrays)).astype(np.float64)
         columns = output.reshape(len(output), -1)
         outputs.append(columns[:, 1] - columns[:, 0] if columns.shape[1] == 2 else columns[:, 0])
-        labels += batch.labels
+        labels.extend(batch.labels)
     known = np.array([label is not None for label in labels])
     clicked = np.array([label == 1 for label in labels])[known]
     if len(set(clicked)) < 2:

@@ -81,7 +81,7 @@ def as_text(value: Any) -> str:
 
 
 def tokenize(tokenizer: Any, setting: Setting, *texts: Any, **options: Any) -> Any:
-    defaults = {
+    defaults: dict[str, Any] = {
         "truncation": True,
         "max_length": setting.options.max_length,
         "return_attention_mask": True,

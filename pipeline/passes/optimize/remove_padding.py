@@ -59,15 +59,16 @@ def _pack(graph: ir.Graph, masks: list[ir.Value], probes: Probes) -> None:
 
     def is_row_wise(node: ir.Node) -> bool:
         others = [constant(v) for v in node.inputs if v is not None and not is_tokens(v)]
-        if not all(map(is_tokens, node.outputs)) or any(array is None for array in others):
+        ranks = [array.ndim for array in others if array is not None]
+        if not all(map(is_tokens, node.outputs)) or len(ranks) < len(others):
             return False
         if is_op(node, "Mul") and mask in _inputs_behind(node.inputs):
             return False  # it zeroes the padding, which unpacking would fill in again
         if is_op(node, "MatMul"):
-            return is_tokens(node.inputs[0]) and [np.ndim(array) for array in others] == [2]
+            return is_tokens(node.inputs[0]) and ranks == [2]
         on_channels = attribute(node, "axis", 0 if is_op(node, "Split") else -1) == -1
         per_token = is_op(node, *ELEMENTWISE, "LayerNormalization", "RMSNormalization", "Split")
-        return per_token and on_channels and all(np.ndim(array) <= 1 for array in others)
+        return per_token and on_channels and max(ranks, default=0) <= 1
 
     nodes: list[ir.Node] = []
     for node in graph:

@@ -27,7 +27,8 @@ def quantize(
         raise PipelineError(f"quantize: the model cannot be converted to opset {opset}")
     tidy(model)
     key = [parent.key, data.fingerprint if data else ""]
-    layers, left_in_float = [], {}
+    layers = []
+    left_in_float: dict[str, list[str]] = {}
     for quantize_kind in (quantize_convolutions, quantize_products):
         done, left = quantize_kind(model, data, qdq, cache, key)
         layers += done

@@ -28,7 +28,7 @@ def find_tables(graph: ir.Graph) -> dict[ir.Value, list[ir.Node]]:
 
 
 def tied_lookups(linear: Linear, tables: dict[ir.Value, list[ir.Node]]) -> list[ir.Node]:
-    """The lookups in the table that is this layer's weight. Exporters copy it, so compare values."""
+    """The lookups in the table that equals this layer's weight; exporters copy tied weights."""
     for table, lookups in tables.items():
         rows = np.asarray(constant(table))
         if rows.shape == linear.weight.T.shape and np.array_equal(rows, linear.weight.T):
