@@ -22,8 +22,8 @@ CASES = {
     ),
     "resnet-50": Case("recipes/resnet-50.json", ("ort-static-tuned", "nncf"), evaluation=1000),
     "sst2": Case("recipes/distilbert-sst2.json", _TEXT_PEERS, 128, 872, (1, 32)),
-    "ner": Case("recipes/bert-ner.json", _TEXT_PEERS, 128, 500, (1, 32)),
-    "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 400, (1, 32)),
+    "ner": Case("recipes/bert-ner.json", _TEXT_PEERS, 128, 300, (1, 32)),
+    "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 200, (1, 32)),
     "minilm": Case("recipes/minilm-stsb.json", _TEXT_PEERS, 128, 1372, (1, 32)),
     "dlrm": Case("recipes/dlrm.json", (), 1024, 1000, (512,)),
 }

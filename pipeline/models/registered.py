@@ -16,7 +16,7 @@ from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.structured import flatten, table_rows
 from pipeline.models.text import tokenizer_in_folder
 from pipeline.registry import user_code
-from pipeline.signature import Signature, TaskName
+from pipeline.signature import InputSpec, Signature, TaskName
 from pipeline.zoo.registry import Untrained, ZooEntry
 
 
@@ -78,7 +78,7 @@ class RegisteredModel(ModelSpec):
         with user_code(f"model {self.name!r}", type(model.module).forward), torch.no_grad():
             scores = next(iter(model.call(model.example).values()))
         config = getattr(model.module, "config", None)
-        inputs = input_specs(model.example, config, self._table_rows)
+        inputs = self._with_real_lengths(input_specs(model.example, config, self._table_rows))
         width = scores.shape[1] if scores.ndim == 2 else None
         task = self.task or infer_task(inputs, width, type(model.module).__name__)
         return Signature(
@@ -87,6 +87,24 @@ class RegisteredModel(ModelSpec):
             class_count=scores.shape[-1] if task == "token-classification" else width,
             class_names=class_names(getattr(config, "id2label", None)),
         )
+
+    def _with_real_lengths(self, inputs: tuple[InputSpec, ...]) -> tuple[InputSpec, ...]:
+        """An axis only looks like a length unless the module also runs with it shortened."""
+        import torch
+
+        shorter, fixed = dict(self._built.example), []
+        for spec in inputs:
+            if "sequence" in spec.shape:
+                axis, tensor = spec.shape.index("sequence"), shorter[spec.name]
+                shorter[spec.name] = tensor.narrow(axis, 0, tensor.shape[axis] - 1)
+                spec = spec.model_copy(update={"shape": ("batch", *tensor.shape[1:])})
+            fixed.append(spec)
+        try:
+            with torch.no_grad():
+                self._built.call(shorter)
+        except Exception:
+            return tuple(fixed)
+        return inputs
 
     @cached_property
     def _origin(self) -> Path | None:
