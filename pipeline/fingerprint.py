@@ -2,15 +2,19 @@
 
 import hashlib
 import inspect
+import io
 import json
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 _PACKAGE = Path(__file__).parent
-_PLAIN_VALUES = (bool, int, float, str, bytes, tuple, Path)
+_DEEPEST = 6
 
 
 def digest(ingredients: Any) -> str:
@@ -44,19 +48,37 @@ def code_digest(*parts: str, libraries: tuple[str, ...] = ()) -> str:
 def source_digest(function: Callable[..., Any]) -> str:
     """Covers a user's function: its file, and the values it takes from outside its body."""
     if isinstance(function, partial):
-        return digest([source_digest(function.func), repr(function.args), repr(function.keywords)])
+        return digest([source_digest(function.func), described([function.args, function.keywords])])
     function = inspect.unwrap(function)
     if not inspect.isfunction(function):
         kind = function if inspect.isclass(function) else type(function)
         module_file = getattr(inspect.getmodule(kind), "__file__", "")
-        return digest([_text_digest(module_file), repr(function)])
+        return digest([_text_digest(module_file), described(function)])
     code = function.__code__
     outside = inspect.getclosurevars(function)
-    plain = {k: v for k, v in outside.globals.items() if isinstance(v, _PLAIN_VALUES)}
-    values = [outside.nonlocals, plain, function.__defaults__, function.__kwdefaults__]
+    values = [outside.nonlocals, outside.globals, function.__defaults__, function.__kwdefaults__]
     # The byte code stands in for the file of a function typed at a prompt.
     body = [code.co_code.hex(), code.co_names, [c for c in code.co_consts if not inspect.iscode(c)]]
-    return digest([_text_digest(code.co_filename), code.co_qualname, body, repr(values)])
+    return digest([_text_digest(code.co_filename), code.co_qualname, body, described(values)])
+
+
+def described(value: Any, depth: int = 0) -> Any:
+    """A value's content in a form that ``digest`` takes, with no memory address in it."""
+    if value is None or isinstance(value, int | float | str | bytes | Path):
+        return value
+    if inspect.ismodule(value) or inspect.isroutine(value) or inspect.isclass(value):
+        return getattr(value, "__qualname__", None) or getattr(value, "__name__", "")
+    if depth > _DEEPEST or isinstance(value, io.IOBase | logging.Logger):
+        return type(value).__name__
+    if hasattr(value, "__array__") and hasattr(value, "dtype"):
+        array = np.asarray(value.detach().double() if hasattr(value, "detach") else value)
+        return [array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
+    if isinstance(value, Mapping):
+        return {str(key): described(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [described(item, depth + 1) for item in value]
+        return items if isinstance(value, list | tuple) else sorted(items, key=str)
+    return [type(value).__name__, described(getattr(value, "__dict__", None), depth + 1)]
 
 
 def _text_digest(filename: str) -> str | None:

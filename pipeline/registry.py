@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from pipeline.errors import PipelineError, suggestion, summary
-from pipeline.fingerprint import content_digest, digest, source_digest
+from pipeline.fingerprint import content_digest, described, digest, source_digest
 
 Function = Callable[..., Any]
 
@@ -112,7 +112,9 @@ def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> H
         signature.bind(*range(positional), **dict.fromkeys({*options, *(offered & {*keywords})}))
     except TypeError as error:
         raise PipelineError(f"{where}: cannot call hook {name!r}: {error}") from error
-    fingerprint = digest([source_digest(function), content_digest(_script_helpers), repr(options)])
+    fingerprint = digest(
+        [source_digest(function), content_digest(_script_helpers), described(options)]
+    )
     return Hook(name, function, options, fingerprint)
 
 

@@ -4,9 +4,13 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+from pipeline import model_zoo
 from pipeline.cache import Cache
+from pipeline.fingerprint import source_digest
+from pipeline.models import find_model
 
 SCRIPT = """
 import helper
@@ -93,3 +97,33 @@ def test_a_failed_or_damaged_entry_is_built_again(tmp_path):
     assert cache.entry("stage", "key", fail) == file.parent
     file.write_text("cut")
     assert (cache.entry("stage", "key", build) / "file").read_text() == "whole"
+
+
+SETTINGS = {"scale": np.ones(3)}
+
+
+class Transform:
+    pass
+
+
+def test_a_hook_is_keyed_by_the_values_it_reads_and_not_by_their_addresses(monkeypatch):
+    def make():
+        transform = Transform()
+        return lambda rows: (transform, SETTINGS)
+
+    hooks = [make(), make()]
+    before = source_digest(hooks[0])
+    assert source_digest(hooks[1]) == before
+    monkeypatch.setitem(SETTINGS, "scale", -np.ones(3))
+    assert source_digest(hooks[0]) != before
+
+
+@pytest.mark.parametrize("name", ["transformers_bert", "dlrm"])
+def test_a_zoo_model_is_keyed_by_its_plain_attributes_too(name):
+    import torch
+
+    if missing := model_zoo[name].model_fn.missing:
+        pytest.skip(missing)
+    same, again, changed = (find_model(name) for _ in range(3))
+    changed.load().module.offset = torch.ones(2)
+    assert same.fingerprint == again.fingerprint != changed.fingerprint

@@ -78,3 +78,9 @@ def test_the_recipe_can_say_how_labels_match():
     assert matched([0, 1], ["cat", "dog"], 2, labels="index")[0] == [0, 1]
     mapping = {"lynx": "cat", "wolf": 1}
     assert matched(["wolf", "lynx", "dog"], None, ["cat", "dog"], label_map=mapping)[0] == [1, 0, 1]
+
+
+def test_minus_one_as_a_class_must_be_declared():
+    with pytest.raises(PipelineError, match="label_map"):
+        matched([-1, 1], None, 2)
+    assert matched([-1, 1], None, 2, label_map={-1: 0})[0] == [0, 1]

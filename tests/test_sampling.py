@@ -56,3 +56,8 @@ def test_a_missing_split_is_an_error_unless_the_source_was_replaced():
     with pytest.raises(PipelineError, match=r"data\.evaluation\.split.*'test'"):
         choose_splits(["train", "test"], named, lenient=False)
     assert choose_splits(["train", "val"], named, lenient=True)["evaluation"] == "val"
+
+
+def test_training_data_is_not_evaluated_on_while_another_split_exists():
+    with pytest.raises(PipelineError, match="cannot tell"):
+        choose_splits(["train", "holdout"], options(), lenient=False)

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from pipeline import PipelineError
-from pipeline.data.tables import read_rows, table_splits
+from pipeline.data.options import DataOptions
+from pipeline.data.sources import find_source
+from pipeline.data.tables import read_rows
 
 ROWS = [{"text": 'a "fine" day, truly', "label": 1}, {"text": "no; not so", "label": 0}]
 
@@ -64,9 +66,23 @@ def test_ambiguous_or_broken_tables_name_the_cause(tmp_path, name, content, mess
         read(tmp_path, name, content)
 
 
-def test_files_are_named_by_split(tmp_path):
+def test_unusual_headers_and_numbers_are_not_misread(tmp_path):
+    rows = read(tmp_path, "a.csv", 'text,Time taken in seconds\nhi,"1,234"')
+    assert rows == [{"text": "hi", "Time taken in seconds": "1,234"}]
+    assert read(tmp_path, "a.csv", 'text\nwell, yes\n"no, not"\nah, so')[1] == {"text": "no, not"}
+
+
+def test_files_are_named_by_split_and_strays_are_ignored(tmp_path):
     folder = tmp_path / "data"
-    folder.mkdir()
-    for name in ("Train.csv", "pairs-en-dev.csv", "other.csv"):
+    (folder / "cache").mkdir(parents=True)
+    for name in (
+        "Train.csv",
+        "pairs-en-dev.csv",
+        "other.csv",
+        "info.json",
+        "plot.png",
+        "cache/0.npz",
+    ):
         (folder / name).write_text("text\na")
-    assert set(table_splits(sorted(folder.iterdir()))) == {"train", "dev", "other"}
+    source = find_source(DataOptions(source=str(folder)), None, ignored={folder / "cache"})
+    assert set(source.open(tmp_path)) == {"train", "dev", "other"}

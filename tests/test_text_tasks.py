@@ -123,6 +123,9 @@ def test_token_classification(run, tmp_path):
     assert "remove_padding" in applied(report)
     assert report.stages[-1].metrics["f1"].value > 0.6
     assert report.stages[-1].metrics["agreement"].value > 0.98
+    script = "Registry.register_post_process('best')(lambda output: output.argmax(-1))"
+    hooked = run({"source": jsonl(tmp_path, tagged), "post_process": "best"}, script, model=model)
+    assert hooked.stages[0].metrics["f1"] == report.stages[0].metrics["f1"]
     other_task = [{"sentence": " ".join(words), "label": 1} for words in rows]
     assert (
         "no labels for this task"

@@ -85,20 +85,20 @@ class Samples(Sequence[Any]):
 
 
 def checked(
-    items: Iterable[Any], model: Signature, hook: str, batched: bool, class_labels: bool
+    items: Iterable[Any], model: Signature, hook: str, batched: bool, label_type: type
 ) -> Iterator[Batch]:
     """Turn a hook's ``(inputs, label)`` items into batches, or say what is wrong with one."""
     unit, number = "batch" if batched else "sample", -1
     for number, item in enumerate(items):
         try:
-            yield _batch(item, model, batched, class_labels)
+            yield _batch(item, model, batched, label_type)
         except (PipelineError, ValueError, TypeError) as error:
             raise PipelineError(f"{hook}, {unit} {number}: {error}") from error
     if number < 0:
         raise PipelineError(f"{hook} produced no samples")
 
 
-def _batch(item: Any, model: Signature, batched: bool, class_labels: bool) -> Batch:
+def _batch(item: Any, model: Signature, batched: bool, label_type: type) -> Batch:
     if isinstance(item, Mapping):
         item = (item, item.get("label"))
     if not isinstance(item, tuple | list) or len(item) != 2:
@@ -110,11 +110,15 @@ def _batch(item: Any, model: Signature, batched: bool, class_labels: bool) -> Ba
     size = batch_size(arrays)
     if label is None:
         return Batch(arrays, [None] * size)
-    if class_labels:
+    if label_type is int:
         labels = [_class_index(value) for value in np.asarray(label).reshape(-1).tolist()]
     else:
         plain = json.loads(json.dumps(label, default=lambda array: np.asarray(array).tolist()))
         labels = [None if value == -1 else value for value in (plain if batched else [plain])]
+        if wrong := [value for value in labels if not isinstance(value, label_type | None)]:
+            raise PipelineError(
+                f"this task's label is a {label_type.__name__} or None, not {wrong[0]!r:.40}"
+            )
     if len(labels) != size:
         raise PipelineError(f"got {len(labels)} labels for {size} samples")
     return Batch(arrays, labels)

@@ -33,6 +33,16 @@ def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tupl
     if any(isinstance(value, list | dict) for value in labels.values):
         raise PipelineError("data: each label must be one class, but the source holds lists")
     keys = [_key(value, labels.names) for value in labels.values]
+    if not labels.names and {str(value).removesuffix(".0") for value in labels.values} == {
+        "-1",
+        "1",
+    }:
+        if "-1" not in options.label_map:
+            raise PipelineError(
+                "data: the labels are -1 and 1, and -1 usually marks a missing label. "
+                "If it is a class, set data.label_map to {-1: 0}."
+            )
+        keys = [key or "-1" for key in keys]
     present = natural_order({key for key in keys if key is not None})
     if not present:
         return Labels([None] * len(keys)), "none"

@@ -52,8 +52,8 @@ class DataPlan:
     replaces_recipe_source: bool
     model: Signature
     pre_process: Hook
-    class_labels: bool
-    """Whether each row's label is one class, to be matched to the model's."""
+    label_type: type
+    """``int`` where each row's label is one class, to be matched to the model's."""
     processor: Callable[[], Any]
     """Loads the model's image processor or tokenizer, which is slow."""
     processor_fingerprint: str
@@ -94,7 +94,7 @@ class DataPlan:
                 cause = summary(error.__cause__ or error)
                 raise PipelineError(f"data: cannot read {self.source.name}: {cause}") from error
             items = self.pre_process.items(rows, size=len(rows), processor=self.processor())
-            samples = checked(items, self.model, self.pre_process.name, False, self.class_labels)
+            samples = checked(items, self.model, self.pre_process.name, False, self.label_type)
             write_batches(folder, track(samples, f"Preprocessing {role} data", len(rows)))
         write_json(folder / "facts.json", facts)
 
@@ -102,13 +102,13 @@ class DataPlan:
         splits = self.source.open(scratch)
         chosen = choose_splits(list(splits), self.options, self.replaces_recipe_source)
         split = splits[chosen[role]]
-        column = split.label_column(self.options.label_column) if self.class_labels else None
+        column = split.label_column(self.options.label_column) if self.label_type is int else None
         labels = split.labels(column)
         if not labels.values:
             raise PipelineError(f"data: split {chosen[role]!r} of {self.source.name} is empty")
         shared = chosen["calibration"] == chosen["evaluation"]
         rows = select_rows([*map(str, labels.values)], role, self.options, shared)
-        if not self.class_labels:
+        if self.label_type is not int:
             return split.take(rows, None, None, scratch), {
                 "split": chosen[role],
                 "label_match": "none",
@@ -134,9 +134,7 @@ class DataPlan:
 
             def build(folder: Path) -> None:
                 items = hook.items(Samples(store), batch_size=self.options.batch_size)
-                write_batches(
-                    folder, checked(items, self.model, hook.name, True, self.class_labels)
-                )
+                write_batches(folder, checked(items, self.model, hook.name, True, self.label_type))
 
             key = [samples.name, data.fingerprint, hook.fingerprint]
             data = Data(Store(self.cache.entry("batches", key, build)))

@@ -1,7 +1,9 @@
 """Seeded selection of rows, and of the splits that they come from."""
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -16,6 +18,12 @@ PREFERRED_SPLITS: dict[Role, tuple[str, ...]] = {
     "evaluation": ("evaluation", "eval", "validation", "val", "valid", "dev", "test", "testing"),
 }
 SPLIT_NAMES = {name for names in PREFERRED_SPLITS.values() for name in names}
+
+
+def split_in_name(file: Path) -> str | None:
+    """The split word in a file's name or its folder's, such as ``dev`` in ``stsb-en-dev.csv``."""
+    words = re.split(r"[^a-z]+", f"{file.parent.name} {file.stem}".lower())
+    return next((word for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def covering_order(classes: Sequence[Hashable], seed: Sequence[int]) -> list[int]:
@@ -65,7 +73,7 @@ def choose_splits(names: Sequence[str], options: DataOptions, lenient: bool) -> 
             if name in by_lower_case:
                 chosen[role] = by_lower_case[name]
                 break
-    if not chosen and len(names) > 1:
+    if "evaluation" not in chosen and len(names) > 1:
         raise PipelineError(
             f"data.evaluation.split: cannot tell which of {listing(names)} to evaluate on"
         )

@@ -15,9 +15,10 @@ from pipeline.data.image_folder import image_splits, images_among
 from pipeline.data.npz import NpzSplit
 from pipeline.data.options import DataOptions
 from pipeline.data.sample import sample_splits
+from pipeline.data.sampling import split_in_name
 from pipeline.data.splits import ParquetSplit, Split, as_split
 from pipeline.data.tables import TABLE_SUFFIXES, table_splits
-from pipeline.errors import PipelineError, summary
+from pipeline.errors import PipelineError, listing, summary
 from pipeline.fingerprint import listing_digest
 from pipeline.registry import Hook
 
@@ -42,11 +43,12 @@ def builtin_sample() -> Source:
     return Source("the built-in sample", version("scikit-image"), sample_splits)
 
 
-def find_source(options: DataOptions, hook: Hook | None) -> Source:
+def find_source(options: DataOptions, hook: Hook | None, ignored: set[Path]) -> Source:
+    """``ignored`` holds folders that the run itself writes in."""
     if hook:
-        return _hook_source(options, hook)
+        return _hook_source(options, hook, ignored)
     path = Path(options.source or "")
-    return _local_source(path, options) if path.is_absolute() else _hub_source(options)
+    return _local_source(path, options, ignored) if path.is_absolute() else _hub_source(options)
 
 
 def _named_splits(options: DataOptions) -> set[str]:
@@ -67,48 +69,68 @@ def _hub_source(options: DataOptions) -> Source:
     return Source(name, [name, info.sha, options.subset], lambda scratch: opener())
 
 
-def _local_source(path: Path, options: DataOptions) -> Source:
+def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Source:
     if not path.exists():
         raise UnreachableError(f"{path} does not exist")
-    files = _visible_files(path) if path.is_dir() else [path]
-    suffixes = {file.suffix.lower() for file in files}
-    images = images_among(files) if path.is_dir() else []
+    files = _visible_files(path, ignored) if path.is_dir() else [path]
+    kinds = {
+        suffix: [f for f in files if f.suffix.lower() == suffix] for suffix in (".npz", ".parquet")
+    }
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
-    if (
-        not suffixes & {".npz", ".parquet", *TABLE_SUFFIXES}
-        and not images
-        and not _is_saved_dataset(path)
-    ):
+    images = images_among(files) if path.is_dir() else []
+    if len(images) <= len(tables) + len(kinds[".npz"]) and (tables or kinds[".npz"]):
+        images = []  # a plot beside the data
+    if not (tables or images or any(kinds.values()) or _is_saved_dataset(path)):
         raise PipelineError(
             f"data.source: {path} is not a csv, tsv, json, jsonl, parquet or npz file, "
             "or a folder of those or of images"
         )
 
     def open_splits(scratch: Path) -> Splits:
-        if path.is_file() and not tables:
-            is_npz = suffixes == {".npz"}
-            return {"all": NpzSplit(path, scratch) if is_npz else ParquetSplit([str(path)], None)}
         if _is_saved_dataset(path):
             return _as_splits(datasets.load_from_disk(str(path)))
-        if ".parquet" in suffixes or (images and any(file.stem == "metadata" for file in tables)):
-            return _load(str(path), ".parquet" in suffixes, name=options.subset, cache_dir=scratch)
+        if kinds[".parquet"] == [path]:
+            return {"all": ParquetSplit([str(path)], None)}
+        if kinds[".parquet"] or (images and any(file.stem == "metadata" for file in tables)):
+            return _load(str(path), bool(kinds[".parquet"]), name=options.subset, cache_dir=scratch)
         if images:
             return image_splits(path, images, _named_splits(options))
-        if ".npz" not in suffixes:
-            return table_splits(tables)
-        return {f.stem: NpzSplit(f, scratch) for f in files if f.suffix.lower() == ".npz"}
+        by_split = _by_split(kinds[".npz"] or tables, _named_splits(options))
+        if not kinds[".npz"]:
+            return table_splits(by_split)
+        for split, members in by_split.items():
+            if len(members) > 1:
+                raise PipelineError(
+                    f"data: {listing(map(str, members))} are all named as {split!r}"
+                )
+        return {split: NpzSplit(file, scratch / split) for split, (file,) in by_split.items()}
 
     return Source(str(path), [listing_digest(files), options.subset], open_splits)
+
+
+def _by_split(files: list[Path], named: set[str]) -> dict[str, list[Path]]:
+    """A JSON file that no split is named after is taken for notes, if other files are."""
+    found: dict[str, list[Path]] = {}
+    has_names = any(map(split_in_name, files))
+    for file in files:
+        split = file.stem if file.stem in named else split_in_name(file)
+        if split or not has_names or file.suffix.lower() != ".json":
+            found.setdefault(split or file.stem, []).append(file)
+    return found
 
 
 def _is_saved_dataset(path: Path) -> bool:
     return any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
 
 
-def _visible_files(root: Path) -> list[Path]:
+def _visible_files(root: Path, ignored: set[Path]) -> list[Path]:
     files = []
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__"))]
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith((".", "__")) and Path(folder, name) not in ignored
+        ]
         files += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted(files)
 
@@ -129,7 +151,7 @@ def _as_splits(loaded: Any) -> Splits:
     return {str(name): as_split(rows) for name, rows in parts.items()}
 
 
-def _hook_source(options: DataOptions, hook: Hook) -> Source:
+def _hook_source(options: DataOptions, hook: Hook, ignored: set[Path]) -> Source:
     """The hook runs every time, because only its result shows whether the data changed."""
 
     def call(split: str | None) -> Any:
@@ -152,6 +174,8 @@ def _hook_source(options: DataOptions, hook: Hook) -> Source:
     with hook.blamed():
         content = datasets.fingerprint.Hasher.hash(parts)
     path = Path(options.source or "")
-    files = (_visible_files(path) or [path]) if path.is_absolute() and path.exists() else []
+    files = (
+        (_visible_files(path, ignored) or [path]) if path.is_absolute() and path.exists() else []
+    )
     fingerprint = [hook.fingerprint, content, listing_digest(files)]
     return Source(f"hook {hook.name!r}", fingerprint, lambda scratch: _as_splits(parts))

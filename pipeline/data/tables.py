@@ -5,14 +5,13 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
 
-from pipeline.data.sampling import SPLIT_NAMES
 from pipeline.data.splits import DatasetSplit, Split
 from pipeline.errors import PipelineError
 
@@ -22,18 +21,16 @@ _SEPARATORS = ("\t", ";", ",")
 _INTEGER = re.compile(r"[-+]?\d{1,18}")
 _DECIMAL = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 _MOST_WORDS_IN_A_NAME = 3
+_USUAL_NAMES = {"text", "sentence", "label", "score", "question", "review"}
 
 Lines = list[tuple[int, list[str]]]
 
 
-def table_splits(files: Sequence[Path]) -> dict[str, Split]:
-    """A file's split is the split word in its name, such as ``dev`` in ``stsb-en-dev.csv``."""
-    rows: dict[str, list[dict[str, Any]]] = {}
-    for file in files:
-        words = re.split(r"[^a-z]+", f"{file.parent.name} {file.stem}".lower())
-        split = next((word for word in reversed(words) if word in SPLIT_NAMES), file.stem)
-        rows.setdefault(split, []).extend(read_rows(file))
-    return {split: _split(split, members) for split, members in rows.items()}
+def table_splits(files: Mapping[str, Sequence[Path]]) -> dict[str, Split]:
+    return {
+        split: _split(split, [row for file in members for row in read_rows(file)])
+        for split, members in files.items()
+    }
 
 
 def _split(name: str, rows: list[dict[str, Any]]) -> Split:
@@ -93,7 +90,10 @@ def _delimited(text: str, usual: str) -> list[dict[str, Any]]:
         width, count = widths.most_common(1)[0] if widths else (1, 0)
         return (round(count / widths.total(), 1) if width > 1 else 0.55), separator == usual
 
-    lines = _lines(text, max(_SEPARATORS, key=fit))
+    # A single column of sentences has commas in most rows too.
+    is_one_column = _has_usual_name(text.lstrip().splitlines()[:1])
+    separator = "\t" if is_one_column and usual == "," else max(_SEPARATORS, key=fit)
+    lines = _lines(text, separator)
     if not lines:
         return []
     width = Counter(len(cells) for _, cells in lines).most_common(1)[0][0]
@@ -103,10 +103,12 @@ def _delimited(text: str, usual: str) -> list[dict[str, Any]]:
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise ValueError(f"line {number} has {len(cells)} fields where the others have {width}")
     first = [cell.strip() for cell in lines[0][1][:width]]
-    has_header = not any(
+    has_header = _has_usual_name(first) or not any(
         _DECIMAL.fullmatch(cell) or len(cell.split()) > _MOST_WORDS_IN_A_NAME for cell in first
     )
-    columns = [_typed([cells[i] for _, cells in lines[has_header:]]) for i in range(width)]
+    columns = [
+        _typed([cells[i] for _, cells in lines[has_header:]], separator) for i in range(width)
+    ]
     names = first if has_header else _invented_names(columns)
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"two columns are named {repeated[0]!r}")
@@ -135,8 +137,14 @@ def _lines(text: str, separator: str) -> Lines:
     return plain if is_regular and len(quoted) != len(plain) else quoted
 
 
-def _typed(cells: list[str]) -> list[Any]:
+def _has_usual_name(cells: list[str]) -> bool:
+    return any(cell.strip().lower() in _USUAL_NAMES for cell in cells)
+
+
+def _typed(cells: list[str], separator: str) -> list[Any]:
     cells = [cell.strip() for cell in cells]
+    if separator != ";" and any("," in cell for cell in cells):
+        return cells  # "1,234" may be a thousand or a decimal
     for pattern, kind in ((_INTEGER, int), (_DECIMAL, float)):
         if all(pattern.fullmatch(cell) for cell in cells if cell):
             return [kind(cell.replace(",", ".")) if cell else None for cell in cells]

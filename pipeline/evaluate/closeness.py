@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy.special import log_softmax
 
+from pipeline.errors import PipelineError
 from pipeline.evaluate.intervals import Estimate, bootstrap, mean
 from pipeline.tasks.classes import are_scores
 
@@ -20,6 +21,11 @@ def closeness(
     sums, divergences = [], []
     for expected, actual in pairs:
         usable = np.isfinite(expected)
+        if not usable.reshape(len(expected), -1).any(axis=1).all():
+            raise PipelineError(
+                "the fp32 model's output is all NaN or infinite on an evaluation sample. "
+                "Check the data and its preprocessing."
+            )
         lost = (usable & ~np.isfinite(actual)).reshape(len(expected), -1).any(axis=1)
         before, after = (
             np.where(usable & np.isfinite(x), x, 0).astype(np.float64) for x in (expected, actual)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.checkpoints import Checkpoint
 from pipeline.errors import PipelineError
-from pipeline.fingerprint import digest, source_digest
+from pipeline.fingerprint import described, digest, source_digest
 from pipeline.models import images
 from pipeline.models.architectures import infer_task
 from pipeline.models.pretrained import download
@@ -18,6 +18,8 @@ from pipeline.models.text import tokenizer_in_folder
 from pipeline.registry import user_code
 from pipeline.signature import InputSpec, Signature, TaskName
 from pipeline.zoo.registry import Untrained, ZooEntry
+
+_TORCH_STATE = {"_modules", "_parameters", "_buffers"}
 
 
 class RegisteredModel(ModelSpec):
@@ -63,13 +65,12 @@ class RegisteredModel(ModelSpec):
         code: set[Any] = {*self._entry[:3], *(type(part).forward for part in module.modules())}
         # Plain attributes, such as a temperature or a config, change the graph as weights do.
         settings = [
-            {k: v for k, v in vars(part).items() if isinstance(v, int | float | str | tuple)}
+            described({k: v for k, v in vars(part).items() if k not in _TORCH_STATE})
             for part in module.modules()
         ]
-        configs = [getattr(module, name, None) for name in ("config", "pretrained_cfg")]
         shapes = {name: (t.dtype, t.shape) for name, t in self._built.example.items()}
         sources = sorted(map(source_digest, code))
-        return digest([weights.hexdigest(), repr(module), settings, configs, shapes, sources])
+        return digest([weights.hexdigest(), repr(module), settings, shapes, sources])
 
     def _read_signature(self) -> Signature:
         import torch

@@ -45,10 +45,9 @@ def _chance(model: Signature, fp32: Estimate) -> float:
 
 
 def judge_closeness(
-    comparison: Comparison, goals: Goals, by_agreement: bool, is_real_data: bool
+    comparison: Comparison, goals: Goals, name: str, is_real_data: bool
 ) -> tuple[Goal, str]:
-    """For a run without a measured drop. Stand-in data can neither pass nor fail a model."""
-    name = "agreement" if by_agreement and "agreement" in comparison.final else "cosine"
+    """By ``agreement`` or ``cosine``. Stand-in data can neither pass nor fail a model."""
     measured, wanted = comparison.final[name], getattr(goals, f"min_{name}")
     limit, sentence = wanted / 100, f"{metric_title(name)}: {_points(measured, '%')}"
     verdict: Verdict = "inconclusive"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 from pipeline.batching import MASK
 from pipeline.cache import Cache
@@ -104,10 +105,9 @@ class Inputs:
 def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache) -> Inputs:
     options, unreachable = recipe.data, None
     reads_source = hooks.dataset and hooks.dataset.asks_for("source")
+    hook = hooks.dataset if reads_source or not source_replaced else None
     try:
-        source = find_source(
-            options, hooks.dataset if reads_source or not source_replaced else None
-        )
+        source = find_source(options, hook, ignored={cache.root, Path(str(recipe.output))})
     except UnreachableError as error:
         if not options.fallback:
             raise PipelineError(f"data.source: {error}") from error
@@ -121,6 +121,9 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
     task = TASKS[signature.task]
     if unreachable and signature.task != "image-classification":
         raise PipelineError(f"data.source: {unreachable}, and the fallback sample has only images")
+    if signature.class_count == 1 and hooks.post_process:
+        # One logit, which the hook turns into one of two classes.
+        signature = signature.model_copy(update={"class_count": 2, "class_names": None})
     has_classes = (signature.class_count or 0) > 1 or hooks.post_process
     if not model.trained or (task.class_labels and not has_classes):
         options = options.model_copy(update={"labels": "none"})
@@ -131,7 +134,7 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
         replaces_recipe_source=source_replaced or unreachable is not None,
         model=signature,
         pre_process=hooks.pre_process or default_pre_process(Setting(signature, options)),
-        class_labels=task.class_labels,
+        label_type=task.label_type,
         processor=lambda: load_processor(model, signature),
         processor_fingerprint=model.preprocessing_fingerprint,
         dataloader=hooks.dataloader,

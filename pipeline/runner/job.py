@@ -39,16 +39,16 @@ def run_job(recipe: Recipe, hooks: Hooks, source_replaced: bool) -> Report:
     batches = [inputs.evaluation.samples.batches_to_time(size) for size in sizes]
     stages = _stages(artifacts, comparison, _time(ends, batches, recipe, threads))
 
-    goal, summary = _judge(comparison, recipe, inputs)
+    goals, summary = _judge(comparison, recipe, inputs)
     files = [*artifacts[-1].model_files, *inputs.model.companion_files]
     report = Report(
-        verdict=goal.verdict,
+        verdict=min((goal.verdict for goal in goals), key=("fail", "inconclusive", "pass").index),
         summary=summary,
         warnings=[*inputs.warnings(), *result_warnings(stages)],
         model=inputs.model.name,
         task=inputs.signature.task,
         data=inputs.summary(),
-        goals=[goal],
+        goals=goals,
         stages=stages,
         environment=environment(threads),
         recipe=recipe.model_dump(mode="json", fallback=repr),
@@ -58,20 +58,24 @@ def run_job(recipe: Recipe, hooks: Hooks, source_replaced: bool) -> Report:
     return report
 
 
-def _judge(comparison: Comparison, recipe: Recipe, inputs: Inputs) -> tuple[Goal, str]:
+def _judge(comparison: Comparison, recipe: Recipe, inputs: Inputs) -> tuple[list[Goal], str]:
     if comparison.drop:
-        goal, summary = judge_drop(comparison, recipe.goals, inputs.signature)
+        judged, opening = [judge_drop(comparison, recipe.goals, inputs.signature)], []
     else:
         # Random weights give near ties, whose flips say nothing about the passes.
-        goal, closeness = judge_closeness(
-            comparison, recipe.goals, inputs.model.trained, is_real_data=not inputs.unreachable
-        )
+        names = ["agreement"] if inputs.model.trained and "agreement" in comparison.final else []
+        # Plain tensors may be quantities rather than class scores.
+        names += ["cosine"] if not names or inputs.signature.task == "tensors" else []
+        judged = [
+            judge_closeness(comparison, recipe.goals, n, not inputs.unreachable) for n in names
+        ]
         metric = metric_title(TASKS[inputs.signature.task].main_metric)
-        summary = f"{metric} was not measured: {inputs.why_unmeasured}. {closeness}"
+        opening = [f"{metric} was not measured: {inputs.why_unmeasured}."]
+        opening += ["Metric hooks need labels too."] if recipe.metrics else []
     if count := comparison.broken_samples:
-        summary = f"The final model gives NaN or infinity on {count} samples."
-        goal = goal.model_copy(update={"verdict": "fail"})
-    return goal, summary
+        failed = [goal.model_copy(update={"verdict": "fail"}) for goal, _ in judged]
+        return failed, f"The final model gives NaN or infinity on {count} samples."
+    return [goal for goal, _ in judged], " ".join([*opening, *(said for _, said in judged)])
 
 
 def _time(

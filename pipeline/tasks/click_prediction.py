@@ -80,4 +80,4 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return Scores(None, measures, (chances, clicked.astype(int)))
 
 
-TASK = Task("auc", pre_process, score, class_labels=True)
+TASK = Task("auc", pre_process, score)

@@ -55,4 +55,4 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return Scores(None, {"spearman": spearman}, (cosines, truth))
 
 
-TASK = Task("spearman", pre_process, score, keep)
+TASK = Task("spearman", pre_process, score, keep, label_type=dict)

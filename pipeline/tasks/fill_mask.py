@@ -40,4 +40,4 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return score_classes(tokens, model, "accuracy")
 
 
-TASK = Task("accuracy", pre_process, score, keep)
+TASK = Task("accuracy", pre_process, score, keep, label_type=dict)

@@ -36,4 +36,4 @@ def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> An
     return row[images[0]]
 
 
-TASK = Task("top1", pre_process, score_classes, class_labels=True)
+TASK = Task("top1", pre_process, score_classes)

@@ -110,4 +110,4 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return Scores(predictions, measures, (objects(said), objects(meant)))
 
 
-TASK = Task("f1", pre_process, score, keep)
+TASK = Task("f1", pre_process, score, keep, label_type=dict)

@@ -57,8 +57,12 @@ class Task:
     """Takes batches of kept outputs with their labels."""
     keep: Callable[[Arrays, Batch], Arrays] = lambda outputs, batch: outputs
     """The part of the outputs that counts. Closeness to fp32 is measured on its first array."""
-    class_labels: bool = False
-    """Whether each row has one class as its label, to be matched to the model's."""
+    label_type: type = int
+
+    @property
+    def class_labels(self) -> bool:
+        """Whether each row has one class as its label, to be matched to the model's."""
+        return self.label_type is int
 
 
 def first(outputs: Arrays) -> np.ndarray:

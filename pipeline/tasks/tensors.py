@@ -31,4 +31,4 @@ def real_tokens(outputs: Arrays, batch: Batch) -> Arrays:
     }
 
 
-TASK = Task("top1", pre_process, score_classes, real_tokens, class_labels=True)
+TASK = Task("top1", pre_process, score_classes, real_tokens)

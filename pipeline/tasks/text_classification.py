@@ -36,4 +36,4 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return replace(scores, measures={**scores.measures, "f1": Measure(f1, len(truth))})
 
 
-TASK = Task("accuracy", pre_process, score, class_labels=True)
+TASK = Task("accuracy", pre_process, score)

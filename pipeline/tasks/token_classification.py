@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.batching import Arrays
 from pipeline.data.labels import Labels, match_labels
 from pipeline.data.store import Batch
 from pipeline.errors import PipelineError
@@ -17,6 +18,7 @@ from pipeline.tasks.task import Measure, Scores, Setting, Task, first, objects
 from pipeline.tasks.tensors import real_tokens
 
 _IGNORED = -100
+_MOST_TAGS = 256
 _TAG_COLUMNS = ("ner_tags", "tags", "labels", "label", "ner")
 
 
@@ -61,6 +63,14 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     return set(found)
 
 
+def keep(outputs: Arrays, batch: Batch) -> Arrays:
+    logits = first(outputs)
+    if logits.ndim == 2:
+        # A post-process hook has picked each token's class already.
+        logits = np.eye(_MOST_TAGS, dtype=np.float32)[logits.astype(int)]
+    return real_tokens({"logits": logits}, batch)
+
+
 def score(batches: Iterable[Batch], model: Signature) -> Scores:
     every_token, predicted, truth = [], [], []
     for batch in batches:
@@ -84,4 +94,4 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return Scores(tokens, {"f1": f1}, (objects(predicted), objects(truth)))
 
 
-TASK = Task("f1", pre_process, score, real_tokens)
+TASK = Task("f1", pre_process, score, keep, label_type=list)

@@ -56,7 +56,7 @@ def _statistics(
     widths = {linear.input: len(linear.weight) for linear in linears}
     folder = cache.entry(
         "calibration",
-        [key, [linear.name for linear in linears], code_digest("graph")],
+        [key, [linear.name for linear in linears], code_digest("graph", "passes/quantize")],
         lambda folder: calibrate(model, widths, data, folder),
     )
     by_input = {value: load_statistics(folder, index) for index, value in enumerate(widths)}
