@@ -1,0 +1,92 @@
+"""The two passes over the calibration data: before equalization, and after it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.data.batches import Data
+from pipeline.graph.edit import is_op, operand, readers, sole_reader, with_constant
+from pipeline.graph.files import tidy
+from pipeline.graph.probe import open_session
+from pipeline.passes.quantize.convolutions.layer import Convolution
+from pipeline.passes.quantize.convolutions.observers import Histogram, Moments, Reach
+from pipeline.passes.quantize.convolutions.region import Kernel, tensors_of
+from pipeline.progress import track
+from pipeline.signature import batch_size, repeat_to
+
+Tensors = dict[ir.Value, np.ndarray]
+
+# More patches than this for a layer cost time and do not improve its rounding.
+_PATCHES = 8192
+_LEAST_PATCHES_PER_RUN = 32
+# Below these inputs, each activation is within 0.003 of zero.
+_FLAT_BELOW = {("HardSwish",): -3.0, ("Gelu",): -3.2, ("Mul", "Sigmoid"): -8.0}
+
+
+def observe_reach(model: ir.Model, kernels: list[Kernel], data: Data) -> Tensors:
+    observers = {value: Reach() for value in tensors_of(kernels)}
+    for tensors in _runs(model, kernels, data, "Measuring channels"):
+        for value, observer in observers.items():
+            observer.observe(tensors[value])
+    return {value: observer.channels for value, observer in observers.items()}
+
+
+def observe_distributions(
+    model: ir.Model, kernels: list[Kernel], data: Data
+) -> tuple[dict[ir.Value, Histogram], dict[ir.Node, Moments]]:
+    histograms = {value: Histogram() for value in tensors_of(kernels)}
+    runs = sum(-(-batch_size(batch.arrays) // _run_size(model)) for batch in data)
+    rows = max(_PATCHES // runs, _LEAST_PATCHES_PER_RUN)
+    moments = {k.node: Moments(Convolution(k.node), rows) for k in kernels if is_op(k.node, "Conv")}
+    for tensors in _runs(model, kernels, data, "Calibrating convolutions"):
+        for value, histogram in histograms.items():
+            histogram.observe(tensors[value])
+        for node, observer in moments.items():
+            observer.observe(tensors[operand(node, 0)])
+    return histograms, moments
+
+
+def _run_size(model: ir.Model) -> int:
+    """One sample at a time where the model allows it, because a run returns every tensor."""
+    shape = model.graph.inputs[0].shape
+    return shape[0] if shape and type(shape[0]) is int else 1
+
+
+def _runs(model: ir.Model, kernels: list[Kernel], data: Data, title: str) -> Iterator[Tensors]:
+    tidy(model)
+    values = tensors_of(kernels)
+    inside = [value for value in values if not value.is_graph_input()]
+    session, size = open_session(model, inside, optimize=True), _run_size(model)
+    for batch in track(data, title, data.batch_count):
+        for start in range(0, batch_size(batch.arrays), size):
+            inputs = repeat_to({name: a[start:] for name, a in batch.arrays.items()}, size)
+            named = inputs | session.run(inputs, [str(value.name) for value in inside])
+            yield _visible({value: named[str(value.name)] for value in values}, kernels)
+
+
+def _visible(tensors: Tensors, kernels: list[Kernel]) -> Tensors:
+    """Raise the negative values that a later activation flattens: they need no range."""
+    raised = {}
+    for kernel in kernels:
+        if is_op(kernel.node, "Add") and kernel.rectifier:
+            for value, other in (kernel.inputs, kernel.inputs[::-1]):
+                if sole_reader(value) and tensors[value].shape == tensors[other].shape:
+                    raised[value] = np.maximum(tensors[value], np.minimum(-tensors[other], 0))
+        if (floor := _activation_floor(kernel.output)) is not None:
+            raised[kernel.output] = np.maximum(tensors[kernel.output], floor)
+    return tensors | raised
+
+
+def _activation_floor(value: ir.Value) -> np.ndarray | None:
+    scale = np.ones(1, np.float32)
+    # Equalization may have put a Mul before the activation.
+    if (mul := sole_reader(value, "Mul")) and (pair := with_constant(mul)):
+        value, scale = mul.outputs[0], pair[1]
+    nodes = sorted(readers(value), key=lambda node: node.op_type)
+    floor = _FLAT_BELOW.get(tuple(node.op_type for node in nodes))
+    if floor is None or value.is_graph_output() or (scale <= 0).any():
+        return None
+    if len(nodes) == 2 and sole_reader(nodes[1].outputs[0]) is not nodes[0]:
+        return None
+    return floor / scale

@@ -1,0 +1,87 @@
+"""Summaries of a stream of tensors, each in fixed memory. NaN and infinity are ignored."""
+
+import numpy as np
+
+from pipeline.passes.quantize.convolutions.layer import Convolution
+
+# A float32 without its last 18 bits names a bin at most 3% wide, whatever the tensor's range.
+_DROPPED_BITS = 18
+_BINS = 1 << (32 - _DROPPED_BITS)
+# Rows are multiplied in blocks, because each product rewrites the whole matrix.
+_BLOCK_ROWS = 768
+
+
+class Reach:
+    """The largest magnitude in each channel."""
+
+    def __init__(self) -> None:
+        self.channels = np.zeros(1, np.float32)
+
+    def observe(self, tensor: np.ndarray) -> None:
+        axes = (0, *range(2, tensor.ndim))
+        largest = np.maximum(tensor.max(axes), -tensor.min(axes))
+        if not np.isfinite(largest).all():
+            largest = np.abs(np.nan_to_num(tensor, posinf=0, neginf=0)).max(axes)
+        self.channels = np.maximum(self.channels, largest)
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self._counts = np.zeros(_BINS, np.int64)
+        self.rows = 0
+        """How many values each channel has shown."""
+
+    def observe(self, tensor: np.ndarray) -> None:
+        bins = tensor.reshape(-1).view(np.uint32) >> _DROPPED_BITS
+        self._counts += np.bincount(bins, minlength=_BINS)
+        self.rows += tensor.size // tensor.shape[1]
+
+    def filled(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each filled bin's edge farthest from zero, and its count. Zero's own bin gives zero."""
+        bins = np.flatnonzero(self._counts).astype(np.uint32)
+        edges = ((bins << _DROPPED_BITS) | ((1 << _DROPPED_BITS) - 1)).view(np.float32)
+        edges[bins % (_BINS // 2) == 0] = 0
+        finite = np.isfinite(edges)
+        return edges[finite].astype(np.float64), self._counts[bins[finite]]
+
+
+class Moments:
+    """The mean and covariance of the patches that a convolution multiplies by its weights."""
+
+    def __init__(self, layer: Convolution, rows_per_run: int) -> None:
+        groups, depth, _ = layer.matrices().shape
+        self._layer, self._rows_per_run = layer, rows_per_run
+        self._random = np.random.default_rng(0)
+        self._pending: list[np.ndarray] = []
+        self._pivot = np.zeros((groups, 1, depth), np.float32)
+        self._sums = np.zeros((groups, 1, depth))
+        self._products = np.zeros((groups, depth, depth), np.float32)
+        self.rows = 0
+
+    def observe(self, tensor: np.ndarray) -> None:
+        patches = self._layer.patches(tensor, self._rows_per_run, self._random)
+        finite = np.isfinite(patches).all(axis=(0, 2))
+        self._pending.append(patches if finite.all() else patches[:, finite])
+        if sum(part.shape[1] for part in self._pending) >= _BLOCK_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        parts, self._pending = self._pending, []
+        if not any(part.size for part in parts):
+            return
+        block = np.concatenate(parts, axis=1)
+        if not self.rows:
+            # Measured from zero, a large mean would drown the variance in float32.
+            self._pivot = block.mean(axis=1, keepdims=True)
+        block -= self._pivot
+        self._sums += block.sum(axis=1, keepdims=True, dtype=np.float64)
+        self._products += block.swapaxes(1, 2) @ block
+        self.rows += block.shape[1]
+
+    def result(self) -> tuple[np.ndarray, np.ndarray]:
+        """``[groups, 1, depth]`` and ``[groups, depth, depth]``"""
+        self._flush()
+        offset = (self._sums / max(self.rows, 1)).astype(np.float32)
+        covariance = self._products / max(self.rows, 1)
+        covariance -= offset.swapaxes(1, 2) * offset
+        return self._pivot + offset, covariance

@@ -1,0 +1,116 @@
+"""The operators that run in integers: the convolutions, and what lies between them."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from pipeline.graph.edit import (
+    Builder,
+    attribute,
+    constant,
+    is_op,
+    operand,
+    optional_operand,
+    produced_by,
+    replace,
+    scalar,
+    sole_reader,
+)
+from pipeline.passes.quantize.convolutions.layer import Convolution
+
+_UNARY = ("MaxPool", "AveragePool", "GlobalAveragePool", "LeakyRelu")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One integer operator: it reads uint8 tensors and writes one."""
+
+    node: ir.Node
+    inputs: tuple[ir.Value, ...]
+    rank: int
+    rectifier: ir.Node | None
+    """A ReLU or ReLU6 after the node. Saturation to uint8 does its work."""
+
+    @property
+    def output(self) -> ir.Value:
+        return (self.rectifier or self.node).outputs[0]
+
+    @property
+    def ceiling(self) -> float | None:
+        """The 6 of ReLU6."""
+        return scalar(optional_operand(self.rectifier, 2)) if self.rectifier else None
+
+
+def find_kernels(graph: ir.Graph, layers: list[Convolution]) -> list[Kernel]:
+    """In the graph's order. A spatial mean on the way is respelled as pooling."""
+    convolutions = {layer.node: layer.weight.ndim for layer in layers}
+    ranks: dict[ir.Value, int] = {}
+    kernels = []
+    for node in list(graph):
+        if is_op(node, "ReduceMean") and node.inputs[0] in ranks:
+            node = _as_pooling(node, ranks[operand(node, 0)])
+        inputs = tuple(value for value in node.inputs if value is not None)
+        if node in convolutions:
+            inputs, rank = inputs[:1], convolutions[node]
+        elif _has_integer_form(node, inputs, ranks):
+            rank = max(ranks.get(value, 0) for value in inputs)
+        else:
+            continue
+        # MaxPool keeps its input's range, so it cannot saturate at zero.
+        rectifier = None if is_op(node, "MaxPool") else _rectifier(node.outputs[0])
+        kernels.append(Kernel(node, inputs, rank, rectifier))
+        ranks[kernels[-1].output] = rank
+    return kernels
+
+
+def tensors_of(kernels: list[Kernel]) -> list[ir.Value]:
+    return list(dict.fromkeys(v for kernel in kernels for v in (*kernel.inputs, kernel.output)))
+
+
+def is_gate(value: ir.Value) -> bool:
+    """Whether it is a squeeze-and-excite factor: a convolution squashed into 0 to 1."""
+    squash = produced_by(value, "Sigmoid", "HardSigmoid")
+    source = operand(squash, 0) if squash else None
+    # SiLU has the same operators, but reads the convolution twice.
+    return source is not None and bool(produced_by(source, "Conv") and sole_reader(source))
+
+
+def _has_integer_form(
+    node: ir.Node, inputs: tuple[ir.Value, ...], ranks: dict[ir.Value, int]
+) -> bool:
+    outside = [value for value in inputs if value not in ranks]
+    if len(outside) == len(inputs) or len(node.outputs) != 1:
+        return False
+    if is_op(node, "Mul"):
+        return len(outside) == 1 and is_gate(outside[0])
+    if is_op(node, "AveragePool") and "dilations" in node.attributes:
+        return False
+    if is_op(node, "Add"):
+        # A shortcut may come from a float operator, if a convolution rounds it anyway.
+        return all(any(is_op(n, "Conv") for n in value.consumers()) for value in outside) and all(
+            constant(value) is None for value in outside
+        )
+    return not outside and is_op(node, "Concat", *_UNARY)
+
+
+def _rectifier(value: ir.Value) -> ir.Node | None:
+    node = sole_reader(value, "Relu", "Clip")
+    if node is None or node.op_type == "Relu":
+        return node
+    low, high = (scalar(optional_operand(node, index)) for index in (1, 2))
+    return node if low == 0 and high is not None and high > 0 else None
+
+
+def _as_pooling(mean: ir.Node, rank: int) -> ir.Node:
+    axes = attribute(mean, "axes", constant(optional_operand(mean, 1)))
+    if axes is None or sorted(axis % rank for axis in axes) != list(range(2, rank)):
+        return mean
+    builder = Builder(mean)
+    pooling = builder.node("GlobalAveragePool", mean.inputs[:1], 1)
+    result = pooling.outputs[0]
+    replace(
+        mean.outputs[0], result if attribute(mean, "keepdims", 1) else builder.op("Flatten", result)
+    )
+    assert mean.graph is not None
+    mean.graph.remove(mean, safe=True)
+    return pooling
