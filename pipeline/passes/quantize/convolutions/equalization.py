@@ -41,8 +41,10 @@ def _streams(kernels: list[Kernel]) -> list[list[ir.Value]]:
     for kernel in kernels:
         if not is_op(kernel.node, "Conv"):
             joined = [value for value in kernel.inputs if not is_gate(value)]
-            merged = [member for value in (*joined, kernel.output) for member in streams[value]]
-            streams |= dict.fromkeys(merged, list(dict.fromkeys(merged)))
+            members = (member for value in (*joined, kernel.output) for member in streams[value])
+            merged = list(dict.fromkeys(members))
+            for member in merged:
+                streams[member] = merged
     return [stream for value, stream in streams.items() if value is stream[0]]
 
 
