@@ -319,6 +319,20 @@ def test_whatever_lies_between_convolutions_is_kept(quantized, tmp_path, middle)
     assert closeness(source, model) > 28
 
 
+@pytest.mark.parametrize(("mode", "domains"), [("static", {""}), ("auto", {"", "com.microsoft"})])
+def test_silu_then_squeeze_excite(quantized, tmp_path, mode, domains):
+    source = network(
+        """c = Conv(x, u, b)  s = Sigmoid(c)  a = Mul(c, s)  p = GlobalAveragePool(a)
+        e = Conv(p, v)  g = Sigmoid(e)  f = Mul(g, a)  y = Conv(f, d2)""",
+        d2=kernel(4, 8, 1, 1),
+    )
+    model, _ = quantized(source, mode=mode)
+    assert {node.domain for node in model.graph.node} == domains
+    fused = executed(model, tmp_path)
+    assert (fused["QLinearGlobalAveragePool"], fused["QLinearMul"]) == (1, 1)
+    assert closeness(source, model) > 28
+
+
 def test_one_dimension_with_batches_of_different_lengths(quantized):
     text = """g (float[n, 8, t] x) => (float[n, 8, s] y) {
         c = Conv<strides=[2]>(x, u)  r = Relu(c)  y = Conv(r, v) }"""

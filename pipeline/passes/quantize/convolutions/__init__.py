@@ -9,7 +9,11 @@ from pipeline.data.batches import Data
 from pipeline.graph.edit import operand
 from pipeline.graph.files import tidy
 from pipeline.passes.quantize.convolutions.calibration import observe_distributions, observe_reach
-from pipeline.passes.quantize.convolutions.emit import write_activations, write_parameters
+from pipeline.passes.quantize.convolutions.emit import (
+    fuse_silu,
+    write_activations,
+    write_parameters,
+)
 from pipeline.passes.quantize.convolutions.equalization import equalize
 from pipeline.passes.quantize.convolutions.ranges import choose_ranges
 from pipeline.passes.quantize.convolutions.region import find_kernels
@@ -23,7 +27,7 @@ def quantize_convolutions(
 ) -> tuple[list[dict[str, Any]], dict[str, list[str]]]:
     """The quantized layers, and the names of the others under the reason for each.
 
-    Every mode gets standard operators. The statistics outweigh the model, so they are not cached.
+    The statistics are several times the model's size, so they are not cached.
     """
     layers, left_in_float = select_convolutions(model.graph, calibrated=data is not None)
     if data is None or not layers:
@@ -38,6 +42,8 @@ def quantize_convolutions(
         step = ranges[operand(layer.node, 0)].step
         write_parameters(layer, round_layer(layer, moments.pop(layer.node), step), step)
     write_activations(kernels, ranges)
+    if not qdq_only:
+        fuse_silu(model)
     tidy(model)
     return [
         {"name": layer.name, "activations": "static", "equalized": layer.node in equalized}

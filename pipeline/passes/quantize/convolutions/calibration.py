@@ -24,12 +24,12 @@ _LEAST_PATCHES_PER_RUN = 32
 _FLAT_BELOW = {("HardSwish",): -3.0, ("Gelu",): -3.2, ("Mul", "Sigmoid"): -8.0}
 
 
-def observe_reach(model: ir.Model, kernels: list[Kernel], data: Data) -> Tensors:
+def observe_reach(model: ir.Model, kernels: list[Kernel], data: Data) -> dict[ir.Value, Reach]:
     observers = {value: Reach() for value in tensors_of(kernels)}
     for tensors in _runs(model, kernels, data, "Measuring channels"):
         for value, observer in observers.items():
             observer.observe(tensors[value])
-    return {value: observer.channels for value, observer in observers.items()}
+    return observers
 
 
 def observe_distributions(

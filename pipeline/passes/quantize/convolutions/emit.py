@@ -3,11 +3,12 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, replace
+from pipeline.graph.edit import Builder, is_op, operand, produced_by, replace, sole_reader
 from pipeline.passes.quantize.activations import Static
 from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.region import Kernel
 from pipeline.passes.quantize.convolutions.rounding import Int8Convolution
+from pipeline.passes.quantize.emit import RUNTIME_DOMAIN
 
 
 def write_parameters(layer: Convolution, rounded: Int8Convolution, input_step: float) -> None:
@@ -35,6 +36,17 @@ def write_activations(kernels: list[Kernel], ranges: dict[ir.Value, Static]) -> 
         quantize, restored[kernel.output] = _pair(builder, ranges[kernel.output])
         replace(kernel.output, restored[kernel.output])
         quantize.replace_input_with(0, kernel.node.outputs[0])
+
+
+def fuse_silu(model: ir.Model) -> None:
+    """ONNX Runtime does this itself, but misses a SiLU that follows a DequantizeLinear."""
+    for node in list(model.graph):
+        mul = sole_reader(node.outputs[0], "Mul") if is_op(node, "Sigmoid") else None
+        source = operand(node, 0) if mul else None
+        if mul and source in mul.inputs and produced_by(source, "DequantizeLinear"):
+            fused = Builder(mul).op("QuickGelu", source, domain=RUNTIME_DOMAIN, alpha=1.0)
+            replace(mul.outputs[0], fused)
+            model.opset_imports[RUNTIME_DOMAIN] = 1
 
 
 def _pair(builder: Builder, scheme: Static) -> tuple[ir.Node, ir.Value]:

@@ -10,18 +10,20 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import Builder, is_op, produced_by, readers, replace
 from pipeline.passes.quantize.convolutions.layer import Convolution
+from pipeline.passes.quantize.convolutions.observers import Reach
 from pipeline.passes.quantize.convolutions.region import Kernel, is_gate, tensors_of
 
-# A channel that calibration found quiet may wake up on other data, so each is given this share of
+# A channel that calibration found quiet may wake up on other data, so each is given this many times
 # the median channel's reach on top of its own.
-_RESERVE = 1.0
+_RESERVE = 3.0
+_LEAST_RESERVE = 0.01
 # A Mul over a whole image is worth its time when the median channel would lose three bits.
 _SPREAD_WORTH_A_MUL = 8
 
 
-def equalize(kernels: list[Kernel], reach: dict[ir.Value, np.ndarray]) -> set[ir.Node]:
+def equalize(kernels: list[Kernel], reach: dict[ir.Value, Reach]) -> set[ir.Node]:
     """Rescale the streams in place. Returns the convolutions that changed."""
-    scales = {}
+    scales: dict[ir.Value, np.ndarray] = {}
     for stream in _streams(kernels):
         if (scale := _scale(stream, kernels, reach)) is not None:
             scales |= dict.fromkeys(stream, scale)
@@ -49,14 +51,14 @@ def _streams(kernels: list[Kernel]) -> list[list[ir.Value]]:
 
 
 def _scale(
-    stream: list[ir.Value], kernels: list[Kernel], reach: dict[ir.Value, np.ndarray]
+    stream: list[ir.Value], kernels: list[Kernel], reach: dict[ir.Value, Reach]
 ) -> np.ndarray | None:
     # Concat moves channels, and broadcasting shares one among many.
     if any(produced_by(value, "Concat") or is_gate(value) for value in stream):
         return None
-    if len({len(reach[value]) for value in stream}) > 1:
+    if len({len(reach[value].largest) for value in stream}) > 1:
         return None
-    largest = np.max([reach[value] for value in stream], axis=0)
+    largest = np.max([reach[value].largest for value in stream], axis=0)
     if not largest.any():
         return None
     typical = np.median(largest[largest > 0])
@@ -66,11 +68,14 @@ def _scale(
     )
     if costly and largest.max() < _SPREAD_WORTH_A_MUL * typical:
         return None
-    scale = largest + _RESERVE * typical
+    # A small channel that peaks alike in every sample is small for good, and needs less reserve.
+    usual = np.max([reach[value].usual for value in stream], axis=0)
+    surprise = np.where(usual > 0, largest * (largest / np.maximum(usual, 1e-30)) ** 2, typical)
+    scale = largest + _RESERVE * surprise.clip(_LEAST_RESERVE * typical, typical)
     # ReLU6 now cuts a channel at 6 × scale. With scales of at most 1 that are at least in
     # proportion to the reach, a channel that got to 6 is cut there and no other is cut at all.
     capped = [k.output for k in kernels if k.ceiling is not None and k.output in stream]
-    if any((reach[value] < largest).any() for value in capped):
+    if any((reach[value].largest < largest).any() for value in capped):
         return None
     return (scale / scale.max()).astype(np.float32)
 

@@ -15,14 +15,21 @@ class Reach:
     """The largest magnitude in each channel."""
 
     def __init__(self) -> None:
-        self.channels = np.zeros(1, np.float32)
+        self.largest = np.zeros(1, np.float32)
+        self._total, self._runs = np.zeros(1), 0
 
     def observe(self, tensor: np.ndarray) -> None:
         axes = (0, *range(2, tensor.ndim))
         largest = np.maximum(tensor.max(axes), -tensor.min(axes))
         if not np.isfinite(largest).all():
             largest = np.abs(np.nan_to_num(tensor, posinf=0, neginf=0)).max(axes)
-        self.channels = np.maximum(self.channels, largest)
+        self.largest = np.maximum(self.largest, largest)
+        self._total, self._runs = self._total + largest, self._runs + 1
+
+    @property
+    def usual(self) -> np.ndarray:
+        """The mean over the samples of that magnitude."""
+        return self._total / self._runs
 
 
 class Histogram:
@@ -79,9 +86,10 @@ class Moments:
         self.rows += block.shape[1]
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
-        """``[groups, 1, depth]`` and ``[groups, depth, depth]``"""
+        """``[groups, 1, depth]`` and ``[groups, depth, depth]``. This uses up the observer."""
         self._flush()
         offset = (self._sums / max(self.rows, 1)).astype(np.float32)
-        covariance = self._products / max(self.rows, 1)
+        covariance = self._products
+        covariance /= max(self.rows, 1)
         covariance -= offset.swapaxes(1, 2) * offset
         return self._pivot + offset, covariance

@@ -13,7 +13,7 @@ _TOP = 255
 _TINY = 1e-20
 _SHARES = np.geomspace(1, 1 / 16, 49)
 # Large activations carry more than their share of the result, and unseen data has more of them.
-_CLIPPING_COST = 4.0
+_CLIPPING_COST = 8.0
 # Fewer values for a channel than this say too little about the range of unseen ones.
 _ENOUGH_ROWS = 512
 _HEADROOM = 1.25

@@ -44,7 +44,8 @@ class Kernel:
 def find_kernels(graph: ir.Graph, layers: list[Convolution]) -> list[Kernel]:
     """In the graph's order. A spatial mean on the way is respelled as pooling."""
     convolutions = {layer.node: layer.weight.ndim for layer in layers}
-    ranks: dict[ir.Value, int] = {}
+    # A squeeze-and-excite block is faster in integers even after a float activation.
+    ranks = {x: rank for node, rank in convolutions.items() if (x := _excited_by(node))}
     kernels = []
     for node in list(graph):
         if is_op(node, "ReduceMean") and node.inputs[0] in ranks:
@@ -73,6 +74,16 @@ def is_gate(value: ir.Value) -> bool:
     source = operand(squash, 0) if squash else None
     # SiLU has the same operators, but reads the convolution twice.
     return source is not None and bool(produced_by(source, "Conv") and sole_reader(source))
+
+
+def _excited_by(convolution: ir.Node) -> ir.Value | None:
+    """The tensor that is both pooled and multiplied by this convolution's gate."""
+    squash = sole_reader(convolution.outputs[0], "Sigmoid", "HardSigmoid")
+    mul = sole_reader(squash.outputs[0], "Mul") if squash else None
+    for value in mul.inputs if mul else ():
+        if value and any(is_op(n, "ReduceMean", "GlobalAveragePool") for n in value.consumers()):
+            return value
+    return None
 
 
 def _has_integer_form(
