@@ -20,7 +20,7 @@ CASES = {
         "recipes/vit-base.json",
         ("ort-dynamic-tuned", "ort-dynamic", "ort-static-products", "nncf-transformer", "olive"),
     ),
-    "resnet-50": Case("recipes/resnet-50.json", ("ort-static-tuned", "nncf"), evaluation=1000),
+    "resnet-50": Case("recipes/resnet-50.json", ("ort-static-tuned", "nncf"), evaluation=500),
     "sst2": Case("recipes/distilbert-sst2.json", _TEXT_PEERS, 128, 872, (1, 32)),
     "ner": Case("recipes/bert-ner.json", _TEXT_PEERS, 128, 300, (1, 32)),
     "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 200, (1, 32)),

@@ -24,7 +24,7 @@ from pipeline.runner.quiet import quiet_libraries
 from pipeline.runtime import Session
 from pipeline.tasks.task import first
 
-_SECONDS, _RUNS = 20, (4, 200)
+_SECONDS, _RUNS = 20, (3, 200)
 _NOT_SHOWN = {"top5", "cosine"}
 
 

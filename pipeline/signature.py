@@ -6,10 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.batching import Arrays, batch_size, jagged_pairs, repeat_to
+from pipeline.batching import Arrays, jagged_pairs
 from pipeline.errors import PipelineError, listing
-
-__all__ = ["Arrays", "batch_size", "repeat_to"]
 
 TaskName = Literal[
     "image-classification",

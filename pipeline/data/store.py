@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.batching import Arrays
 from pipeline.cache import read_json, write_json
 from pipeline.fingerprint import digest
-from pipeline.signature import Arrays
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.batching import Arrays
 from pipeline.runtime import Session
-from pipeline.signature import Arrays
 
 Shape = tuple[int, ...]
 

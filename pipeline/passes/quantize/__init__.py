@@ -26,15 +26,11 @@ def quantize(
     if not raise_opset(model, opset):
         raise PipelineError(f"quantize: the model cannot be converted to opset {opset}")
     tidy(model)
+    convolutions, float_convolutions = quantize_convolutions(model, data, qdq)
     key = [parent.key, data.fingerprint if data else ""]
-    layers = []
-    left_in_float: dict[str, list[str]] = {}
-    for quantize_kind in (quantize_convolutions, quantize_products):
-        done, left = quantize_kind(model, data, qdq, cache, key)
-        layers += done
-        left_in_float |= left
-        tidy(model)
-    layers += quantize_tables(model.graph)
+    products, float_products = quantize_products(model, data, qdq, cache, key)
+    layers = convolutions + products + quantize_tables(model.graph)
+    left_in_float = float_convolutions | float_products
     tidy(model)
     save_model(model, target)
     return {"mode": options.mode, "layers": layers, "left_in_float": left_in_float}

@@ -4,7 +4,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from pipeline.cache import Cache
 from pipeline.data.batches import Data
 from pipeline.graph.edit import operand
 from pipeline.graph.files import tidy
@@ -23,7 +22,7 @@ from pipeline.progress import track
 
 
 def quantize_convolutions(
-    model: ir.Model, data: Data | None, qdq_only: bool, cache: Cache, key: list[str]
+    model: ir.Model, data: Data | None, qdq_only: bool
 ) -> tuple[list[dict[str, Any]], dict[str, list[str]]]:
     """The quantized layers, and the names of the others under the reason for each.
 

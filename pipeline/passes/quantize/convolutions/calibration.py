@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.batching import batch_size, repeat_to
 from pipeline.data.batches import Data
 from pipeline.graph.edit import is_op, operand, readers, sole_reader, with_constant
 from pipeline.graph.files import tidy
@@ -13,7 +14,6 @@ from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.observers import Histogram, Moments, Reach
 from pipeline.passes.quantize.convolutions.region import Kernel, tensors_of
 from pipeline.progress import track
-from pipeline.signature import batch_size, repeat_to
 
 Tensors = dict[ir.Value, np.ndarray]
 
