@@ -54,7 +54,7 @@ def _tied(tensors: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
     aliases = defaultdict(list)
     for key, item in state.items():
         aliases[id(item)].append(key)
-    result = {}
+    result: dict[str, Any] = {}
     for keys in aliases.values():
         if stored := [key for key in keys if key in tensors]:
             first = tensors[stored[0]]
