@@ -1,4 +1,4 @@
-"""One of four gloo processes. Usage: parallel_worker.py RANK FOLDER."""
+"""Runs both layouts in four gloo processes. Usage: parallel_worker.py FOLDER."""
 
 import sys
 from datetime import timedelta
@@ -111,4 +111,7 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    # Forking shares the imports, which take longer than the work. One failure stops all four.
+    torch.multiprocessing.start_processes(
+        main, (Path(sys.argv[1]),), PROCESSES, start_method="fork"
+    )

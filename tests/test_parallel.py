@@ -1,9 +1,9 @@
 """A Hugging Face ViT, loaded into timm's and split over four processes, is the same model."""
 
 import os
+import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
 import pytest
@@ -59,21 +59,16 @@ def single_process(folder):
 def saved(folder, single_process):
     """The folder, after the four processes have run both layouts."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    workers = [
-        subprocess.Popen(
-            [sys.executable, parallel_worker.__file__, str(rank), str(folder)],
-            env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in range(parallel_worker.PROCESSES)
-    ]
-    with ThreadPoolExecutor(len(workers)) as pool:
+    with subprocess.Popen(
+        [sys.executable, parallel_worker.__file__, folder],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        start_new_session=True,
+    ) as launcher:
         try:
-            for exit_code in as_completed([pool.submit(w.wait) for w in workers], timeout=300):
-                assert exit_code.result() == 0
+            assert launcher.wait(timeout=300) == 0
         finally:
-            # The others would wait for a process that has failed.
-            for worker in workers:
-                worker.kill()
+            if launcher.returncode is None:
+                os.killpg(launcher.pid, signal.SIGKILL)
     return folder
 
 
