@@ -11,7 +11,6 @@ from pipeline.batching import jagged_pairs
 from pipeline.data.store import Batch
 from pipeline.errors import PipelineError
 from pipeline.signature import Signature
-from pipeline.tasks.columns import find_column
 from pipeline.tasks.task import PREDICTION, Measure, Scores, Setting, Task, first
 
 _SUREST = 1e-7
@@ -26,8 +25,8 @@ def pre_process(rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
             "and one jagged input."
         )
     dense, ids = model.dense_inputs[0], tables[0]
-    not_features = {"label", setting.options.label_column, find_column(rows[0], ["label"])}
-    columns = [name for name in rows[0] if name not in not_features and name.lower() != "label"]
+    named_label = setting.options.label_column
+    columns = [name for name in rows[0] if name != named_label and name.strip().lower() != "label"]
     count = int(dense.shape[1])
     if len(columns) != count + len(ids.id_limits):
         raise PipelineError(
