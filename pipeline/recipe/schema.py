@@ -101,6 +101,8 @@ class Recipe(Options, title="pipeline recipe"):
     """Inferred from the model when left out."""
     weights: WeightsChoice | None = None
     """A checkpoint that replaces the model's own weights."""
+    trust_remote_code: StrictBool = False
+    """Run the Python files that come with a hub model or a model folder."""
     user_script: Text | None = None
     """A Python file that registers hooks and zoo models. It is code, and it runs."""
     data: DataOptions
