@@ -263,3 +263,20 @@ def test_equal_nodes_are_merged_and_others_are_not():
     changed = surgeries.deduplicate_nodes(graph(text))
     assert operators(changed)["Sin"] == 2
     np.testing.assert_allclose(outputs(changed, x=normal(2)), outputs(graph(text), x=normal(2)))
+
+
+def test_passes_that_become_one_keep_the_options_of_both():
+    def fix(name, size):
+        return {"type": "DynamicToFixedShape", "dim_param": [name], "dim_value": [size]}
+
+    def half(operator):
+        return {"type": "OnnxFloatToFloat16", "op_block_list": (operator,)}
+
+    recipe, _ = translated(
+        fix("batch_size", 1), fix("sequence_length", 9), half("Add"), half("Div")
+    )
+    assert recipe["passes"][1:] == [
+        {"fix_shapes": {"axes": {"batch": 1, "sequence": 9}}},
+        {"float16": {"keep_float": ["Add", "Div"]}},
+    ]
+    assert translated(fix("height", 224))[0]["passes"] == ["export"]

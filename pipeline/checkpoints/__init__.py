@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.cache import Cache
 from pipeline.checkpoints.download import download
-from pipeline.checkpoints.files import checksum, files_in_folder, reading, verify
+from pipeline.checkpoints.files import DISTRIBUTED_INDEX, checksum, files_in_folder, reading, verify
 from pipeline.checkpoints.options import WeightsOptions
 from pipeline.errors import PipelineError
 from pipeline.fingerprint import code_digest, content_digest, digest
@@ -40,6 +40,8 @@ def find_checkpoint(options: WeightsOptions, cache: Cache) -> Checkpoint:
 
 
 def _local_files(path: Path, sha256: str | None) -> tuple[list[Path], str]:
+    if path.is_file() and (path.name == DISTRIBUTED_INDEX or path.name.endswith(".index.json")):
+        raise PipelineError(f"weights: {path} only lists the shards. Name its folder instead.")
     if path.is_file():
         content = checksum(path)
         verify(path, content, sha256)

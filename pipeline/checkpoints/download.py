@@ -1,6 +1,6 @@
 """A checkpoint at a URL, kept in the cache under its checksum."""
 
-import shutil
+from collections.abc import Iterator
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
@@ -12,6 +12,7 @@ from pipeline.progress import step
 
 _FILE = "checkpoint"
 _TIMEOUT_SECONDS = 60
+_CHUNK_BYTES = 2**20
 
 
 def download(url: str, sha256: str, cache: Cache) -> Path:
@@ -28,15 +29,18 @@ def download(url: str, sha256: str, cache: Cache) -> Path:
 
 def _fetch(url: str, sha256: str, folder: Path) -> None:
     name = url.partition("?")[0]  # a signed URL keeps its secret in the query
+    with step(f"Downloading {name}"), (folder / _FILE).open("wb") as file:
+        file.writelines(_chunks(url, name))
+    verify(name, checksum(folder / _FILE), sha256)
+
+
+def _chunks(url: str, name: str) -> Iterator[bytes]:
+    """Apart from the writing, so that a full disk is not blamed on the server."""
     try:
-        with (
-            step(f"Downloading {name}"),
-            urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
-            (folder / _FILE).open("wb") as file,
-        ):
-            shutil.copyfileobj(response, file)
+        with urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+            while chunk := response.read(_CHUNK_BYTES):
+                yield chunk
             if response.length:
                 raise ConnectionError(f"the server stopped {response.length} bytes early")
     except (OSError, HTTPException, ValueError) as error:
         raise PipelineError(f"weights: cannot download {name}: {summary(error)}") from error
-    verify(name, checksum(folder / _FILE), sha256)

@@ -41,7 +41,7 @@ def files_in_folder(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             with reading(index):
-                shards = sorted(set(read_json(index)["weight_map"].values()))
+                shards = sorted(set(map(str, read_json(index)["weight_map"].values())))
             require_shards(index, shards, list(folder.iterdir()))
             return [folder / shard for shard in shards]
     expected = listing([*_PRETRAINED_NAMES, DISTRIBUTED_INDEX])

@@ -38,7 +38,9 @@ class WeightsOptions(Options):
         return rules
 
     @model_validator(mode="after")
-    def _url_has_a_checksum(self) -> Self:
+    def _url_can_be_fetched_and_checked(self) -> Self:
+        if "://" in self.source and not self.is_url:
+            raise ValueError("a URL must start with http:// or https://")
         if self.is_url and not self.sha256:
             raise ValueError("a URL needs the file's sha256")
         return self

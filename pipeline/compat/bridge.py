@@ -10,9 +10,9 @@ from typing import Any
 from pipeline.compat.conventions import as_tensors
 from pipeline.compat.handlers import OnnxHandler, TorchHandler
 from pipeline.compat.shim import lend_model
-from pipeline.compat.translate.target import PROVIDERS
 from pipeline.errors import PipelineError, suggestion
 from pipeline.registry import Foreign, Function, register, run_script, user_code
+from pipeline.runtime import PROVIDERS
 from pipeline.zoo.registry import Pretrained, ZooEntry
 
 __all__ = ["built_in_hooks", "custom_metric", "hf_model", "pytorch_model", "script"]
@@ -85,8 +85,7 @@ def custom_metric(
     @cache
     def evaluate(model_path: Path, provider: str) -> Any:
         device = "cpu" if provider == "cpu" else "gpu"
-        full_name = next(full for full, short in PROVIDERS.items() if short == provider)
-        return function(OnnxHandler(str(model_path)), device, [full_name], **options)
+        return function(OnnxHandler(str(model_path)), device, [PROVIDERS[provider]], **options)
 
     def pick(result: Any, sub_type: str) -> float:
         if isinstance(result, Mapping) and sub_type in result:

@@ -9,7 +9,7 @@ from typing import Any
 from pipeline.registry import Foreign, Function
 
 # Olive hands these to every pre-process hook of a Hugging Face model.
-_ABOUT_THE_MODEL = ("model_name", "task")
+_ABOUT_THE_MODEL = ("model_name", "task", "trust_remote_code")
 
 
 def adapted(kind: str, function: Function) -> Function:

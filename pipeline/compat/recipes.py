@@ -1,6 +1,7 @@
 """Running an Olive recipe as a native one, and writing that one down."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +17,24 @@ from pipeline.recipe.load import Document, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
 
 _SCRIPT = "olive_bridge.py"
+_ONLY_IN_OLIVE = {"data_configs", "evaluators", "evaluator", "systems", "engine", "output_dir"}
+
+
+class _Dumper(yaml.SafeDumper):
+    """PyYAML would leave the text ``1e3`` bare, which a recipe reads as a number."""
+
+    def represent_text(self, text: str) -> yaml.Node:
+        is_plain = re.fullmatch(r"(?!(?i:true|false)$)(\.*/|[^\W\d])[\w./:-]*", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def is_olive(document: Document) -> bool:
-    return "input_model" in document.content
+    """Also where ``input_model`` is missing or misspelt, so that the error can say so."""
+    keys = document.content.keys()
+    return "input_model" in keys or ("model" not in keys and not keys.isdisjoint(_ONLY_IN_OLIVE))
 
 
 def load_olive(
@@ -47,7 +62,7 @@ def convert_file(
     document = read_document(source)
     if not is_olive(document):
         raise PipelineError(f"{source} is not an Olive recipe: it has no input_model")
-    target = target or source.with_suffix(".pipeline.yaml")
+    target = (target or source.with_suffix(".pipeline.yaml")).expanduser()
     if target.suffix.lower() not in (".yaml", ".yml"):
         raise PipelineError(f"--output {target}: the name must end in .yaml or .yml")
     draft, folder = translate(document, provider), target.resolve().parent
@@ -57,8 +72,9 @@ def convert_file(
         script = target.with_suffix(".py")
         files[script], recipe["user_script"] = text, script.name
     remarks = [f"Converted from {source.name}.", *draft.all_notes()]
-    heading = "".join(f"# {' '.join(remark.split())}\n" for remark in remarks)
-    files = {target: heading + yaml.safe_dump(recipe, sort_keys=False), **files}
+    heading = "".join(f"# {_on_one_line(remark)}\n" for remark in remarks)
+    body = yaml.dump(recipe, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    files = {target: heading + body, **files}
     for file in files:
         if os.path.lexists(file):
             raise PipelineError(f"{file} exists already. Remove it, or name another with --output.")
@@ -67,6 +83,10 @@ def convert_file(
         with file.open("x", encoding="utf-8") as opened:
             opened.write(content)
     return list(files), draft.all_notes()
+
+
+def _on_one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _native(document: Document, draft: Draft) -> Document:

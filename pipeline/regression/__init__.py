@@ -5,16 +5,17 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, listing
 from pipeline.recipe.load import load_recipe
 from pipeline.regression.cause import find_cause
 from pipeline.regression.changes import list_changes
 from pipeline.regression.judging import cost_warnings, judge_accuracy, judge_cost
 from pipeline.regression.pairing import pair_runs
 from pipeline.report.differences import find_differences
-from pipeline.report.folder import read_previews, read_report, write_comparison_folder
+from pipeline.report.folder import read_previews, write_comparison_folder
 from pipeline.report.goals import is_missed, summarize
 from pipeline.report.model import Comparison, Report, Side, worst
+from pipeline.report.reading import read_report
 
 Run = Report | str | os.PathLike[str]
 
@@ -40,6 +41,9 @@ def compare(
     )
     previews = {key: item for path in paths for key, item in read_previews(path).items()}
     comparison = compare_reports(before, after, overrides or {}, previews)
+    if others := [name for name in after.other_providers if name in before.other_providers]:
+        warning = f"Only the main models were compared. For {listing(others)}, name the subfolders."
+        comparison = comparison.model_copy(update={"warnings": [*comparison.warnings, warning]})
     if output is not None:
         write_comparison_folder(Path(output).expanduser(), comparison, previews)
     return comparison

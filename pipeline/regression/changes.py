@@ -59,7 +59,8 @@ def _flatten(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
             yield from _flatten(value, f"{key}.")
         elif key in _PATHS and value:
             # Checkouts live in different folders; the digests say whether the content changed.
-            yield key, PureWindowsPath(value).name
+            # A signed URL keeps its secret in the query.
+            yield key, PureWindowsPath(value.partition("?")[0] if "://" in value else value).name
         elif value not in (None, [], {}):
             yield key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

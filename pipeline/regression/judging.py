@@ -10,9 +10,9 @@ from pipeline.evaluate.latency import Latency
 from pipeline.recipe.goals import Goals
 from pipeline.regression.pairing import Pairing
 from pipeline.report import goals as judging
+from pipeline.report.figures import metric_title
 from pipeline.report.goals import judge
 from pipeline.report.model import Goal
-from pipeline.report.tables import metric_title
 from pipeline.report.verdict import PROVES_NOTHING, judge_disagreement
 from pipeline.tasks import TASKS
 
@@ -120,7 +120,7 @@ def _growth(pairing: Pairing) -> Estimate:
 def _slowdowns(pairing: Pairing) -> Iterator[tuple[str, Estimate]]:
     old, new = pairing.old, pairing.new
     earlier = {(t.provider, t.batch_size): t for t in old.stages[-1].latency}
-    is_alike = old.environment.versions["onnxruntime"] == new.environment.versions["onnxruntime"]
+    is_alike = len({report.environment.versions.get("onnxruntime") for report in (old, new)}) == 1
     # Other inputs would slow fp32 down as well.
     is_alike &= not pairing.preprocessed_differently
     # A machine's speed drifts between runs. Each run also timed fp32, which cancels that.

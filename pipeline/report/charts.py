@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.report import tables
+from pipeline.report.figures import METRICS, figure, interval, metric_title
 from pipeline.report.model import Report, Search, Stage
 
 _BINS = 48
@@ -35,14 +36,12 @@ class Chart:
 
 def bars(title: str, values: Mapping[str, float], unit: str, top: float | None = None) -> Chart:
     top = top or max(values.values(), default=0) or 1
-    marks = [
-        Mark(k, f"{tables.figure(v)}{unit}", min(100 * v / top, 100)) for k, v in values.items()
-    ]
+    marks = [Mark(k, f"{figure(v)}{unit}", min(100 * v / top, 100)) for k, v in values.items()]
     return Chart(title, marks)
 
 
 def intervals(metric: str, stages: Mapping[str, Stage]) -> Chart:
-    _, factor, style = tables.METRICS.get(metric, (metric, 1, ".4g"))
+    _, factor, style = METRICS[metric]
     found: dict[str, Estimate] = {
         k: s.metrics[metric] for k, s in stages.items() if metric in s.metrics
     }
@@ -52,11 +51,11 @@ def intervals(metric: str, stages: Mapping[str, Stage]) -> Chart:
         return 100 * (value - low) / (high - low) if high > low else 50
 
     marks = [
-        Mark(name, tables.interval(e, factor, style), place(e.high), place(e.low), place(e.value))
+        Mark(name, interval(e, factor, style), place(e.high), place(e.low), place(e.value))
         for name, e in found.items()
     ]
     axis = format(low * factor, style), format(high * factor, style)
-    return Chart(tables.metric_title(metric, with_unit=True), marks, axis)
+    return Chart(metric_title(metric, with_unit=True), marks, axis)
 
 
 def latencies(stages: Mapping[str, Stage]) -> list[Chart]:
@@ -69,12 +68,10 @@ def latencies(stages: Mapping[str, Stage]) -> list[Chart]:
         for name, timing in timed.items():
             times = np.minimum(timing.times_ms or [timing.p50_ms], top)
             counts = np.histogram(times, _BINS, (0, top))[0]
-            text = f"{tables.figure(timing.p50_ms)} ms"
+            text = f"{figure(timing.p50_ms)} ms"
             text += f", {timing.speedup.value:.2f}× fp32" if timing.speedup else ""
             marks.append(Mark(name, text, heights=tuple(100 * counts / counts.max())))
-        charts.append(
-            Chart(f"Time of each run ({where})", marks, ("0", f"≥ {tables.figure(top)} ms"))
-        )
+        charts.append(Chart(f"Time of each run ({where})", marks, ("0", f"≥ {figure(top)} ms")))
     return charts
 
 

@@ -1,6 +1,6 @@
 """``report.html``: one file with no scripts and nothing to fetch."""
 
-from pipeline.report import charts, tables
+from pipeline.report import charts, method, tables
 from pipeline.report.model import Comparison, Report
 from pipeline.report.previews import Previews
 from pipeline.tasks import TASKS
@@ -27,7 +27,12 @@ def render(result: Report | Comparison, previews: Previews) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"tables": tables, "charts": charts, "previews": previews}
+    environment.globals |= {
+        "tables": tables,
+        "charts": charts,
+        "method": method,
+        "previews": previews,
+    }
     stages = tables.columns(result, every_stage=True)
     measured = {name for stage in stages.values() for name in stage.metrics}
     charted = (TASKS[result.task].main_metric, "agreement", "cosine")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from pipeline.report import tables
+from pipeline.report import method, tables
 from pipeline.report.model import Comparison, Differences, Report
 
 # GitHub refuses a comment of more than 65,536 characters.
@@ -65,12 +65,12 @@ def _blocks(result: Report | Comparison) -> Iterator[str]:
         yield from (escape(text) for text in (baseline.summary, *baseline.warnings))
         yield from _comparison(baseline)
     versions = ", ".join(f"{name} {number}" for name, number in result.environment.versions.items())
-    setting = [*tables.setting(result), f"Versions: {versions}."]
+    setting = [*method.setting(result), f"Versions: {versions}."]
     yield "\n".join(f"- {escape(line)}" for line in setting)
     yield from _usage(result)
     yield _differences("Predictions against fp32", result.differences)
     yield _folded("Diagnosis", tables.steps(result), tables.layers(result, _LAYERS))
-    yield _folded("Passes", tables.passes(result))
+    yield _folded("Passes", method.passes(result))
 
 
 def _usage(report: Report) -> Iterator[str]:

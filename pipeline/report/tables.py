@@ -1,16 +1,12 @@
 """The report as plain-text tables, which the terminal, Markdown and HTML all show."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.artifact import MODEL_FILE
-from pipeline.errors import listing
-from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
+from pipeline.report.figures import METRICS, figure, interval, metric_title
 from pipeline.report.model import Comparison, Differences, Report, Search, Stage
-from pipeline.runtime import Settings
 from pipeline.signature import TaskName
 from pipeline.tasks import TASKS
 
@@ -19,27 +15,6 @@ Result = Report | Comparison | str
 
 LIBRARIES = {"onnxruntime": "With ONNX Runtime", "optimum": "With Optimum"}
 _UNMEASURED = "not measured"
-
-# Each metric's title, the factor that it is shown with, and its format.
-METRICS = {
-    "top1": ("Top-1", 100, ".1f"),
-    "top5": ("Top-5", 100, ".1f"),
-    "accuracy": ("Accuracy", 100, ".2f"),
-    "exact_match": ("Exact match", 100, ".2f"),
-    "f1": ("F1", 100, ".2f"),
-    "spearman": ("Spearman", 1, ".4f"),
-    "auc": ("AUC", 1, ".4f"),
-    "log_loss": ("Log loss", 1, ".4f"),
-    "agreement": ("Agreement with fp32", 100, ".1f"),
-    "kl": ("KL from fp32", 1, ".2g"),
-    "cosine": ("Cosine to fp32", 1, ".4f"),
-    "snr_db": ("Output SNR, dB", 1, ".1f"),
-}
-
-
-def metric_title(name: str, with_unit: bool = False) -> str:
-    title, factor, _ = METRICS.get(name, (name, 1, ""))
-    return f"{title}, %" if with_unit and factor == 100 else title
 
 
 @dataclass(frozen=True)
@@ -219,7 +194,7 @@ def overview(results: Mapping[str, Result]) -> Table:
         if isinstance(result, Report):
             final, drops = result.stages[-1], (g for g in result.goals if g.name == "max_drop")
             cells = [
-                next((interval(goal.measured, 100, "z.2f") for goal in drops), "not measured"),
+                next((interval(goal.measured, 100, "z.2f") for goal in drops), _UNMEASURED),
                 next((f"{t.speedup.value:.2f}×" for t in final.latency if t.speedup), ""),
                 figure(final.size_bytes / 1e6),
             ]
@@ -227,88 +202,6 @@ def overview(results: Mapping[str, Result]) -> Table:
     return Table(["Recipe", "Verdict", "Drop, points", "Speed-up", "Size, MB"], rows)
 
 
-def interval(estimate: Estimate | None, factor: float, style: str) -> str:
-    if estimate is None:
-        return ""
-    value, low, high = (
-        format(x * factor, style) for x in (estimate.value, estimate.low, estimate.high)
-    )
-    return f"{value} [{low}, {high}]"
-
-
-def figure(number: float) -> str:
-    return f"{number:.0f}" if number >= 100 else f"{number:.3g}"
-
-
 def _size(stage: Stage, reference: Stage) -> str:
     size, ratio = figure(stage.size_bytes / 1e6), reference.size_bytes / stage.size_bytes
     return f"{size} ({ratio:.2f}× smaller)" if ratio > 1.005 else size
-
-
-def setting(report: Report) -> list[str]:
-    """What the figures were measured on."""
-    data, machine, run = report.data, report.environment, report.execution
-    parts = [f"evaluated on {data.evaluation.n} samples of {data.evaluation.split!r}"]
-    if data.calibration:
-        parts.insert(0, f"calibrated on {data.calibration.n} samples of {data.calibration.split!r}")
-    if data.label_match != "none":
-        parts.append(f"labels matched by {data.label_match}")
-    runs = min((timing.runs for timing in report.stages[0].latency), default="no")
-    gpus = {r.environment.gpu: None for r in report.by_provider.values() if r.environment.gpu}
-    return [
-        f"Data: {data.source}; {', '.join(parts)}.",
-        f"Machine: {machine.cpu}, {machine.threads} threads, "
-        f"ONNX Runtime {machine.versions['onnxruntime']}; {runs} timed runs.",
-        *(f"GPU: {gpu}. Its fp32 products may use TF32, as they do by default." for gpu in gpus),
-        *(
-            [f"Tuned for the final model only: {_settings(run.settings)}."]
-            if run and run.trials
-            else []
-        ),
-        "Brackets hold 95% confidence intervals.",
-    ]
-
-
-def _settings(settings: Settings) -> str:
-    mode = "parallel" if settings.parallel else "sequential"
-    return f"{settings.threads} threads, optimization {settings.optimization}, {mode}"
-
-
-def passes(report: Report) -> Table:
-    rows = [[stage.name, *row] for stage in report.stages for row in _pass_rows(stage)]
-    for trial in report.execution.trials if report.execution else ():
-        gain = f"{interval(trial.speedup, 1, '.2f')} times as fast as the best before it"
-        rows.append(["tune_runtime", _settings(trial.settings), gain + ": kept" * trial.kept])
-    return Table(["Pass", "Step", "Result"], rows)
-
-
-def _layer_kind(layer: dict[str, Any]) -> str:
-    if (scheme := layer["activations"].replace("_", "-")) == "table":
-        return "tables"
-    computes = layer.get("computes_in", "int8")
-    return f"layers, {scheme} activations" + (f", run in {computes}" if computes != "int8" else "")
-
-
-def _pass_rows(stage: Stage) -> Iterator[list[str]]:
-    details = stage.details
-    yield ["size", f"{figure(stage.size_bytes / 1e6)} MB"]
-    if "checked_shapes" in details:
-        yield ["check against PyTorch", f"largest relative error {details['max_error']:.1e}"]
-    for rewrite in details.get("rewrites", ()):
-        said = [f"left {count} alone: {why}" for why, count in rewrite["declined"].items()]
-        if rewrite["applied"]:
-            error = f"largest relative error {rewrite['max_error']:.1e}"
-            said.insert(0, f"applied {rewrite['applied']}, {error}")
-        yield [rewrite["name"], "; ".join(said) or "nothing to do"]
-    if "declined" in details:
-        yield ["declined", details["declined"]]
-    if "keep" in details:
-        yield [f"of {details['tokens']} tokens", ", ".join(map(str, details["keep"]))]
-    for kind, count in Counter(map(_layer_kind, details.get("layers", ()))).items():
-        yield ["int8", f"{count} {kind}"]
-    if "fp16_nodes" in details:
-        yield ["fp16", f"{details['fp16_nodes']} nodes; {details['masks']} mask constants shrunk"]
-    for name, shape in details.get("shapes", {}).items():
-        yield [name, str(shape)]
-    for reason, names in details.get("left_in_float", {}).items():
-        yield ["left in float", f"{listing(names, limit=3)}: {reason}"]

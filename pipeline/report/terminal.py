@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pipeline.report import tables
+from pipeline.report import method, tables
 from pipeline.report.model import Comparison, Report
 
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red"}
@@ -31,7 +31,7 @@ def _show_run(report: Report) -> None:
     _print(Text(f"\n{report.model}", "bold"), tables.results(report))
     if report.other_providers:
         _print(Text("Providers", "bold"), tables.providers(report))
-    _print(*(Text(line, "dim") for line in tables.setting(report)))
+    _print(*(Text(line, "dim") for line in method.setting(report)))
     _print(Text(f"Model and reports: {report.recipe['output']}\n"))
     if search := report.search:
         _print(Text("Search", "bold"), tables.candidates(search), Text(f"{search.summary}\n"))

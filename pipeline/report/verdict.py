@@ -10,9 +10,9 @@ from pipeline.evaluate.intervals import Estimate, median
 from pipeline.evaluate.metrics import Comparison
 from pipeline.recipe.goals import Goals
 from pipeline.report import goals as judging
+from pipeline.report.figures import metric_title
 from pipeline.report.goals import complement, describe, judge
 from pipeline.report.model import Goal, Stage
-from pipeline.report.tables import metric_title
 from pipeline.signature import Signature
 from pipeline.tasks import TASKS
 from pipeline.tasks.task import Scores

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pipeline.evaluate.metrics import Comparison
 from pipeline.recipe.goals import Goals
 from pipeline.recipe.schema import Recipe
+from pipeline.report.figures import metric_title
 from pipeline.report.model import Goal
-from pipeline.report.tables import metric_title
 from pipeline.report.verdict import closeness_goals, judge_closeness, judge_disagreement, judge_drop
 from pipeline.runner.inputs import Inputs
 from pipeline.tasks import TASKS

@@ -12,9 +12,9 @@ from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import Comparison, estimate, measure_drop
 from pipeline.recipe.goals import COSTS, Limit
 from pipeline.registry import Hook
+from pipeline.report.figures import metric_title
 from pipeline.report.goals import Quantity, judge
 from pipeline.report.model import Goal, Stage
-from pipeline.report.tables import metric_title
 from pipeline.runner.inputs import Inputs
 from pipeline.tasks import TASKS
 from pipeline.tasks.task import Measure

@@ -144,6 +144,8 @@ class Measurement:
         }
         try:
             layers = rank_layers(artifacts, self._tuned.passes, context, self._scorer)
+        except OSError:
+            raise  # a full disk is the whole run's trouble
         except Exception as error:
             # The model and its verdict do not depend on the ranking.
             layers = []

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterator
 
+import onnx
+
 from pipeline.artifact import MODEL_FILE, Artifact
 from pipeline.batching import MASK, jagged_pairs
 from pipeline.cache import read_json
 from pipeline.models.text import TOKENIZER_FILES
 from pipeline.report.model import Execution
 from pipeline.runner.inputs import Inputs
-from pipeline.runtime import LEVELS, PROVIDERS, Session, Settings
+from pipeline.runtime import LEVELS, PROVIDERS, Settings
 
 # Each task's class in Optimum, and the output that the class reads.
 _OPTIMUM = {
@@ -27,13 +29,24 @@ def usage(
     final: Artifact, execution: Execution, inputs: Inputs, sets_threads: bool
 ) -> dict[str, str]:
     """Under the name of each library that can run it."""
-    session, settings = Session(final.model_path, optimize=False), execution.settings
+    graph, settings = (
+        onnx.load(final.model_path, load_external_data=False).graph,
+        execution.settings,
+    )
     setup = list(_setup(settings, sets_threads or bool(execution.trials)))
     snippets = {
-        "onnxruntime": _plain(session, settings, setup, inputs),
-        "optimum": _optimum(session, settings, setup, inputs),
+        "onnxruntime": _plain(graph, settings, setup, inputs),
+        "optimum": _optimum(graph, settings, setup, inputs),
     }
     return {library: text for library, lines in snippets.items() if (text := "\n".join(lines))}
+
+
+def _output_names(graph: onnx.GraphProto) -> list[str]:
+    return [value.name for value in graph.output]
+
+
+def _quoted(names: str | list[str]) -> str:
+    return json.dumps(names, ensure_ascii=False)
 
 
 def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
@@ -49,7 +62,9 @@ def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
         yield "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL"
 
 
-def _plain(session: Session, settings: Settings, setup: list[str], inputs: Inputs) -> Iterator[str]:
+def _plain(
+    graph: onnx.GraphProto, settings: Settings, setup: list[str], inputs: Inputs
+) -> Iterator[str]:
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
     providers = repr(settings.providers).replace("'", '"')
     yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
@@ -59,16 +74,17 @@ def _plain(session: Session, settings: Settings, setup: list[str], inputs: Input
     yield "inputs = {  # stand-ins for your own"
     batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
     jagged = jagged_pairs(batch)
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
     for name, array in batch.items():
         shape = (batch[jagged[name]].size,) if name in jagged else array.shape
         fill = "ones" if name == MASK or name in jagged.values() else "zeros"
-        dtype = "float16" if name in session.half_inputs else array.dtype
-        yield f"    {json.dumps(name)}: np.{fill}({shape}, np.{dtype}),"
-    yield from ("}", f"outputs = session.run({json.dumps(session.output_names)}, inputs)")
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(types[name])
+        yield f"    {_quoted(name)}: np.{fill}({shape}, np.{dtype}),"
+    yield from ("}", f"outputs = session.run({_quoted(_output_names(graph))}, inputs)")
 
 
 def _optimum(
-    session: Session, settings: Settings, setup: list[str], inputs: Inputs
+    graph: onnx.GraphProto, settings: Settings, setup: list[str], inputs: Inputs
 ) -> Iterator[str]:
     """Nothing, unless the folder has the config, processor and names that the class needs."""
     signature, files = inputs.signature, {file.name: file for file in inputs.model.companion_files}
@@ -80,7 +96,7 @@ def _optimum(
     else:
         fits = set(signature.names) <= _TOKENS and not files.keys().isdisjoint(TOKENIZER_FILES)
     is_known = "model_type" in config and "pretrained_cfg" not in config
-    if not (fits and is_known and output in session.output_names):
+    if not (fits and is_known and output in _output_names(graph)):
         return
     processor = "AutoImageProcessor" if is_image else "AutoTokenizer"
     yield from ("import onnxruntime as ort", f"from optimum.onnxruntime import {name}")

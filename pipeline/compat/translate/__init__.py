@@ -1,7 +1,7 @@
 """From an Olive recipe to a native one. Nothing here runs a script or loads a model."""
 
 from pipeline.compat.translate.data import DataConfigs
-from pipeline.compat.translate.draft import Draft, local
+from pipeline.compat.translate.draft import Draft
 from pipeline.compat.translate.metrics import translate_metrics
 from pipeline.compat.translate.model import translate_model
 from pipeline.compat.translate.passes import translate_passes
@@ -29,13 +29,13 @@ def translate(document: Document, provider: str | None, samples: int | None = No
     try:
         top = Section(document.content, "", draft, nested="engine")
         translate_target(top)
-        model = translate_model(top.inner("input_model", nested="config"))
+        model = translate_model(Section(top.require("input_model"), "input_model", draft, "config"))
         configs = DataConfigs(top, model)
         calibration = translate_passes(top, model, configs)
         configs.translate(calibration, translate_metrics(top, configs), samples)
         for olive_key, key in (("output_dir", "output"), ("cache_dir", "cache")):
-            if folder := top.take(olive_key, str):
-                draft.recipe[key] = local(folder)
+            if folder := top.location(olive_key):
+                draft.recipe[key] = folder
         if top.take("search_strategy"):
             draft.notes.append(
                 "search_strategy: no search runs. Options that the recipe leaves out take their "

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.compat.translate.draft import local_or_name
+from pipeline.compat.translate.kinds import Names, Padding, Shapes, Truncation, is_of_kind
 from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.section import Section
 from pipeline.errors import suggestion
+from pipeline.options import Count
 
 # Each container's default dataset and pre-process.
 _CONTAINERS = {
@@ -17,13 +19,15 @@ _CONTAINERS = {
     "DummyDataContainer": ("dummy_dataset", None),
 }
 _TOKENIZERS = ("huggingface_pre_process", "tokenizer_pre_process", "ner_huggingface_preprocess")
-_TOKENIZER_OPTIONS = (
-    "padding",
-    "truncation",
-    "max_length",
-    "add_special_tokens",
-    "is_split_into_words",
-)
+_TOKENIZER_OPTIONS = {
+    "padding": Padding,
+    "truncation": Truncation,
+    "max_length": Count,
+    "add_special_tokens": bool,
+    "is_split_into_words": bool,
+}
+_HUB_OPTIONS = {"subset": str, "revision": str, "streaming": bool}
+_COMPONENTS = ("load_dataset", "pre_process_data", "dataloader", "post_process_data")
 # Classifiers take the highest score by themselves.
 _PLAIN_POST_PROCESS = (
     "post_process",
@@ -59,7 +63,12 @@ class DataConfigs:
 
     def __init__(self, top: Section, model: Model) -> None:
         self._draft, self._model = top.draft, model
-        self._sections = {s.require("name", str): s for s in top.items("data_configs")}
+        self._sections: dict[str, Section] = {}
+        for section in top.items("data_configs"):
+            name = section.require("name", str)
+            if self._sections.setdefault(name, section) is not section:
+                raise section.refusal("name", f"an earlier data config is named {name!r} too")
+        top.refuse_misspelt()
 
     def name_in(self, section: Section) -> str | None:
         """The config that a pass or a metric names, or holds itself."""
@@ -110,16 +119,18 @@ class DataConfigs:
         dataset, pre_process = section.choice("type", _CONTAINERS) or (None, None)
         if script := section.script():
             self._draft.call(script.function, *script.arguments, **script.options)
+        load, pre, loader, post = (section.inner(f"{c}_config", "params") for c in _COMPONENTS)
+        section.finish()
         config = _Config({}, {}, None, None, has_labels=dataset == "huggingface_dataset")
-        self._dataset(section.inner("load_dataset_config", "params"), dataset, config)
-        self._pre_process(section.inner("pre_process_data_config", "params"), pre_process, config)
-        self._dataloader(section.inner("dataloader_config", "params"), config)
-        post = section.inner("post_process_data_config", "params")
-        name = post.take("type", str, _PLAIN_POST_PROCESS[0])
+        self._dataset(load, dataset, config)
+        self._pre_process(pre, pre_process, config)
+        self._dataloader(loader, config)
+        if not (name := post.take("type", str)):
+            post.refuse_misspelt()
+            name = _PLAIN_POST_PROCESS[0]
         config.post_process = None if name.lower() in _PLAIN_POST_PROCESS else name
         # Olive's evaluator does not pass these on either.
         self._draft.idle += [post.path(key) for key in post.rest()]
-        section.finish()
         return config
 
     def _dataset(self, section: Section, default: str | None, config: _Config) -> None:
@@ -127,30 +138,34 @@ class DataConfigs:
         if name.lower() == "huggingface_dataset":
             self._hub_dataset(section, config)
         elif name.lower() == "dummy_dataset":
-            names, shapes = (
-                section.take("input_names", list, []),
-                section.take("input_shapes", list, []),
-            )
-            if not all(isinstance(shape, list) and shape for shape in shapes):
-                raise section.refusal("input_shapes", "expected a list of sizes for each input")
-            config.source["made_up"] = {n: s[1:] for n, s in zip(names, shapes, strict=False)}
-            config.batch_size = shapes[0][0] if shapes else None
-            if size := section.take("max_samples", int):
-                config.selection["size"] = size
-            section.idle("input_types")
-            section.finish()
+            self._dummy_dataset(section, config)
         else:
             config.source["dataset"] = {"name": name, **_hook_options(section)}
 
+    def _dummy_dataset(self, section: Section, config: _Config) -> None:
+        names = section.take("input_names", Names, [])
+        shapes = section.take("input_shapes", Shapes, [])
+        if len(names) < len(shapes):
+            self._draft.notes.append(
+                f"{section.path('input_shapes')}: those without one of input_names are not used."
+            )
+        config.source["made_up"] = {n: s[1:] for n, s in zip(names, shapes, strict=False)}
+        config.batch_size = shapes[0][0] if shapes else None
+        if size := section.take("max_samples", Count):
+            config.selection["size"] = size
+        section.idle("input_types")
+        section.finish()
+
     def _hub_dataset(self, section: Section, config: _Config) -> None:
-        source = local_or_name(section.require("data_name", str))
+        source = section.location("data_name", local_or_name) or section.require("data_name")
         split = section.take("split", str, "validation")
         section.idle("trust_remote_code")
-        options = section.rest()
+        options = {k: v for k, kind in _HUB_OPTIONS.items() if (v := section.take(k, kind))}
+        # The library would report a slip only after its download, if at all.
+        section.refuse_misspelt("data_dir", "data_files", "col_filters")
+        options |= {k: v for k, v in _hook_options(section).items() if v is not None}
         is_ours = isinstance(source, str) or any(Path(source).rglob("*.parquet"))
-        is_plain = options.keys() <= {"subset", "revision", "streaming"} and re.fullmatch(
-            r"[\w.-]+", split
-        )
+        is_plain = options.keys() <= _HUB_OPTIONS.keys() and re.fullmatch(r"[\w.-]+", split)
         if is_ours and is_plain:
             config.source |= {"source": source, **options}
             config.selection["split"] = split
@@ -170,7 +185,7 @@ class DataConfigs:
                     "evaluation samples. The pipeline's own cache holds them."
                 )
             options = _hook_options(section)
-            if size := next((options[k] for k in _SIZES if type(options.get(k)) is int), None):
+            if size := next((options[k] for k in _SIZES if is_of_kind(options.get(k), Count)), 0):
                 config.selection["size"] = size
             about = self._model.about if default else {}
             config.source["pre_process"] = {"name": name, **about, **options}
@@ -180,25 +195,31 @@ class DataConfigs:
         section.finish()
 
     def _tokenize(self, section: Section, name: str, config: _Config) -> None:
-        if size := section.take("max_samples", int):
+        if size := section.take("max_samples", Count):
             config.selection["size"] = size
-        section.only("model_name", self._model.about.get("model_name"))
+        owner = section.location("model_name", local_or_name)
+        if owner and str(owner) != str(self._draft.recipe["model"]):
+            raise section.refusal("model_name", "only the input model's own tokenizer can be used")
         section.idle("task", "align_labels", "trust_remote_code")
-        columns, label = section.take("input_cols", list), section.take("label_col", str)
+        columns, label = section.take("input_cols", Names), section.take("label_col", str)
         if label:
             config.source["label_column"] = label
         if not columns:
+            if any(section.take(key) is not None for key in _TOKENIZER_OPTIONS):
+                section.require("input_cols")
             return
         if self._model.task in _LABELLED_BY_TOKEN:
             # The task's own preparation also lines the labels up with the tokens.
             config.source["text_columns"] = columns
-            if length := section.take("max_length", int):
+            if length := section.take("max_length", Count):
                 config.source["max_length"] = length
             section.idle("padding", "is_split_into_words")
             section.only("truncation", True)
             return
         options = {
-            key: value for key in _TOKENIZER_OPTIONS if (value := section.take(key)) is not None
+            key: value
+            for key, kind in _TOKENIZER_OPTIONS.items()
+            if (value := section.take(key, kind)) is not None
         }
         self._draft.use_built_in_hooks()
         config.has_labels = config.has_labels and name != "tokenizer_pre_process"
@@ -211,7 +232,7 @@ class DataConfigs:
 
     def _dataloader(self, section: Section, config: _Config) -> None:
         name = section.take("type", str, "default_dataloader")
-        size = section.take("batch_size", int)
+        size = section.take("batch_size", Count)
         config.batch_size = size or config.batch_size
         if name.lower() == "default_dataloader" or "made_up" in config.source:
             section.idle("shuffle", "drop_last", "num_workers", "pin_memory")

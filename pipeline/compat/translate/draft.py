@@ -56,7 +56,7 @@ class Draft:
     def plain_recipe(self, folder: Path | None) -> dict[str, Any]:
         """With paths relative to ``folder``, or absolute without one."""
         script = {"user_script": self._only_script} if self._only_script else {}
-        return _plain({**self.recipe, **script}, folder)
+        return plain({**self.recipe, **script}, folder)
 
     def script_text(self, folder: Path | None) -> str | None:
         if not self.calls or self._only_script:
@@ -81,12 +81,12 @@ def local_or_name(text: str) -> Path | str:
     return local(text) if is_path else text
 
 
-def _plain(value: Any, folder: Path | None) -> Any:
+def plain(value: Any, folder: Path | None) -> Any:
     if isinstance(value, Path):
         return os.path.join(".", os.path.relpath(value, folder)) if folder else str(value)  # noqa: PTH118
     if isinstance(value, dict):
-        return {key: _plain(item, folder) for key, item in value.items()}
-    return [_plain(item, folder) for item in value] if isinstance(value, list | tuple) else value
+        return {key: plain(item, folder) for key, item in value.items()}
+    return [plain(item, folder) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _code(value: Any, folder: Path | None) -> str:

@@ -1,12 +1,14 @@
 """``evaluators``: metrics, and their goals."""
 
-from numbers import Real
+from ast import literal_eval
 from typing import Any
 
 from pipeline.compat.translate.data import DataConfigs, Measured
 from pipeline.compat.translate.draft import Draft
+from pipeline.compat.translate.kinds import Number, Whole
 from pipeline.compat.translate.section import Section
 from pipeline.compat.translate.target import named
+from pipeline.options import Count
 from pipeline.recipe.goals import TIME_STATISTICS
 
 _ACCURACY = {
@@ -60,7 +62,7 @@ def _accuracy(metric: Section, sub_types: list[Section]) -> None:
         is_binary = config.choice("task", {"binary": True, "multiclass": False})
         average = config.choice("average", {n: n for n in ("binary", "micro", "macro", "weighted")})
         config.take("num_classes")  # the model's output says so too
-        top_k = config.take("top_k", int, 1)
+        top_k = config.take("top_k", Count, 1)
         if top_k != 1 and (name, top_k) != ("main", 5):
             raise config.refusal("top_k", "only top-1 and top-5 accuracy are measured")
         config.finish()
@@ -72,15 +74,16 @@ def _accuracy(metric: Section, sub_types: list[Section]) -> None:
             )
             metric.draft.use_built_in_hooks()
             _report(metric.draft, {"name": name, "average": average or default})
-        _goal(sub_type, "top5" if top_k == 5 else name, higher_is_better=True)
+        _goal(sub_type, "top5" if top_k == 5 else name, higher_is_better=True, is_share=True)
 
 
 def _latency(metric: Section, sub_types: list[Section], kind: str = "latency") -> None:
     for sub_type in sub_types:
         name = sub_type.choice("name", {n: n for n in TIME_STATISTICS}) or sub_type.require("name")
         config = sub_type.inner("metric_config")
-        for olive_key, key in (("warmup_num", "warmup"), ("repeat_test_num", "runs")):
-            if (count := config.take(olive_key, int)) is not None:
+        warmup, runs = config.take("warmup_num", Whole), config.take("repeat_test_num", Count)
+        for key, count in (("warmup", warmup), ("runs", runs)):
+            if count is not None:
                 latency = metric.draft.section("latency")
                 latency[key] = max(count, latency.get(key, 0))
         config.only("sleep_num", 0)
@@ -103,14 +106,27 @@ def _custom(metric: Section, sub_types: list[Section]) -> None:
     functions = {key: metric.take(key, str) for key in ("evaluate_func", "metric_func")}
     if sum(map(bool, functions.values())) != 1:
         raise metric.refusal("metric_func", "name either a metric_func or an evaluate_func")
-    kwargs = metric.take(
-        "evaluate_func_kwargs" if functions["evaluate_func"] else "metric_func_kwargs", dict
-    )
+    key = "evaluate_func_kwargs" if functions["evaluate_func"] else "metric_func_kwargs"
+    kwargs = metric.inner(key)
+    options = dict.fromkeys(kwargs.nulls) | kwargs.rest()
+    for option, value in options.items():
+        if not _can_be_written(value):
+            raise kwargs.refusal(
+                option, f"expected text, finite numbers or lists, got {value!r:.80}"
+            )
     names = [sub_type.require("name", str) for sub_type in sub_types]
-    metric.draft.call("custom_metric", name, names, script, **functions, kwargs=kwargs)
+    metric.draft.call("custom_metric", name, names, script, **functions, kwargs=options)
     for sub_type, own_name in zip(sub_types, names, strict=True):
         _report(metric.draft, {"name": f"{name}-{own_name}"})
         _goal(sub_type, f"{name}-{own_name}", higher_is_better=False)
+
+
+def _can_be_written(value: Any) -> bool:
+    """Whether its ``repr``, which goes into the script, is that value and no other code."""
+    try:
+        return literal_eval(repr(value)) == value
+    except (ValueError, SyntaxError):
+        return False
 
 
 def _report(draft: Draft, hook: dict[str, Any]) -> None:
@@ -118,7 +134,7 @@ def _report(draft: Draft, hook: dict[str, Any]) -> None:
         hooks.append(hook)
 
 
-def _goal(sub_type: Section, metric: str, higher_is_better: bool) -> None:
+def _goal(sub_type: Section, metric: str, higher_is_better: bool, is_share: bool = False) -> None:
     is_higher = sub_type.take("higher_is_better", bool, higher_is_better)
     sub_type.take("priority")  # ranks a search's candidates; every goal is judged here
     given = sub_type.take("goal")
@@ -127,13 +143,19 @@ def _goal(sub_type: Section, metric: str, higher_is_better: bool) -> None:
         return
     goal = Section(given, sub_type.path("goal"), sub_type.draft)
     of, towards_better = goal.choice("type", _GOALS) or goal.require("type")
-    value = float(goal.require("value", Real))
+    value = float(goal.require("value", Number))
     goal.finish()
+    if value < 0 and towards_better:
+        raise goal.refusal("value", f"it cannot be negative, got {value:g}")
+    if is_share and of != "ratio" and value > 1:
+        goal.draft.notes.append(
+            f"{goal.path('value')}: this metric runs from 0 to 1, so {value:g} means {value:.0%}."
+        )
     step = value * towards_better * (1 if is_higher else -1)
     bound = round({"value": value, "change": step, "ratio": 1 + step / 100}[of], 12)
     goals = sub_type.draft.section("goals")
     if (metric, of, is_higher) == ("main", "change", True) and -1 <= bound <= 0:
-        goals["max_drop"] = round(abs(bound) * 100, 10)
+        goals["max_drop"] = min(round(abs(bound) * 100, 10), goals.get("max_drop", _ANY_DROP))
         return
     if metric == "main":
         goals.setdefault("max_drop", _ANY_DROP)  # the recipe's own goal replaces our default

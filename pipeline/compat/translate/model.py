@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.compat.translate.draft import local, local_or_name
+from pipeline.compat.translate.draft import local_or_name
+from pipeline.compat.translate.kinds import Names, OpenShapes
 from pipeline.compat.translate.section import Section
+from pipeline.errors import suggestion
 
 _TASKS = {
     "image-classification": "image-classification",
@@ -19,7 +21,16 @@ _TASKS = {
     "sentence-similarity": "embeddings",
 }
 _AXES = {"batch_size": "batch", "sequence_length": "sequence", "batch": "batch"}
-_KEPT_IO = ("input_names", "input_shapes", "input_types", "output_names")
+_KEPT_IO = {
+    "input_names": Names,
+    "input_shapes": OpenShapes,
+    "input_types": Names,
+    "output_names": Names,
+}
+_TORCH_TYPES = (
+    *("float16", "float32", "float64", "half", "float", "double"),
+    *("bool", "uint8", "int8", "int16", "int32", "int64", "short", "int", "long"),
+)
 
 
 @dataclass(frozen=True)
@@ -44,45 +55,46 @@ def translate_model(section: Section) -> Model:
 
 
 def _hugging_face(section: Section) -> Model:
-    draft, path = section.draft, local_or_name(section.require("model_path", str))
+    draft = section.draft
+    path = section.location("model_path", local_or_name) or section.require("model_path")
     olive_task = section.choice("task", {name: name for name in _TASKS})
     draft.recipe["model"], task = path, _TASKS.get(olive_task)
     draft.recipe |= {"task": task} if task else {}
     loading = section.inner("load_kwargs", nested="extra_args")
     revision = loading.take("revision", str)
+    trust = {"trust_remote_code": True} if loading.take("trust_remote_code", bool) else {}
+    draft.recipe |= trust
     for key in ("torch_dtype", "dtype"):
         loading.only(key, "float32", "torch.float32", "auto")
-    loading.idle("attn_implementation", "device_map", "trust_remote_code", "use_safetensors")
+    loading.idle("attn_implementation", "device_map", "use_safetensors")
     loading.finish()
-    io, shapes, axes = _io_config(section.inner("io_config"))
-    for kind in io.get("input_types", ()):
-        if kind not in ("int64", "float32"):
-            raise section.refusal("io_config.input_types", f"{kind!r} is not supported")
+    io, shapes, axes = _io_config(section.inner("io_config"), ("int64", "float32"))
     inputs, outputs = io.get("input_names", []), io.get("output_names", [])
     if revision or inputs not in ([], ["pixel_values"]) or outputs not in ([], ["logits"]):
         draft.call("hf_model", path, revision=revision, inputs=inputs, outputs=outputs)
-    about = {"model_name": str(path), **({"task": olive_task} if olive_task else {})}
+    about = {"model_name": str(path), **({"task": olive_task} if olive_task else {}), **trust}
     return Model(False, task, about, shapes, axes)
 
 
 def _pytorch(section: Section) -> Model:
     script, loader = section.script("model_script"), section.take("model_loader", str)
     if not script or not loader:
-        raise section.refusal(
-            "model_loader", "a PyTorchModel needs a model_script and a model_loader"
-        )
-    path = section.take("model_path", str)
+        missing = "model_loader" if script else "model_script"
+        raise section.refusal(missing, "a PyTorchModel needs a model_script and a model_loader")
+    if not loader.isidentifier():
+        raise section.refusal("model_loader", f"expected a function's name, got {loader!r:.80}")
     given = section.take("io_config", str | dict)
     declared = None if isinstance(given, str) else given
-    io, shapes, axes = _io_config(Section(declared, section.path("io_config"), section.draft))
+    io_config = Section(declared, section.path("io_config"), section.draft)
+    io, shapes, axes = _io_config(io_config, _TORCH_TYPES)
     name = section.draft.recipe["model"] = f"{Path(script.arguments[0]).stem}:{loader}"
     section.draft.call(
         "pytorch_model",
         name,
         script,
         loader,
-        model_path=path and local_or_name(path),
-        io_config=io or given,
+        model_path=section.location("model_path", local_or_name),
+        io_config=io if declared else given,
         dummy_inputs_func=section.take("dummy_inputs_func", str),
     )
     section.idle("model_file_format")
@@ -90,32 +102,40 @@ def _pytorch(section: Section) -> Model:
 
 
 def _onnx(section: Section) -> Model:
-    path = local(section.require("model_path", str))
-    if name := section.take("onnx_file_name", str):
-        path /= name
+    path = section.location("model_path") or section.require("model_path")
+    if file := section.location("onnx_file_name", lambda name: (path / name).resolve()):
+        path = file
     elif len(files := list(path.glob("*.onnx"))) == 1:
         path = files[0]
     section.draft.recipe["model"] = path
     return Model(is_onnx=True)
 
 
-def _io_config(section: Section) -> tuple[dict[str, Any], dict[str, list[int]], dict[str, str]]:
-    io = {key: value for key in _KEPT_IO if (value := section.take(key, list))}
+def _io_config(
+    section: Section, types: tuple[str, ...]
+) -> tuple[dict[str, Any], dict[str, list[int]], dict[str, str]]:
+    io = {key: value for key, kind in _KEPT_IO.items() if (value := section.take(key, kind))}
     names, axes = io.get("input_names", []), dict(_AXES)
     for key in ("input_shapes", "input_types"):
         if key in io and len(io[key]) != len(names):
             raise section.refusal(key, "there must be one for each of input_names")
+    for kind in io.get("input_types", ()):
+        if kind not in types:
+            advice = suggestion(kind, types)
+            raise section.refusal("input_types", f"{kind!r} is not supported. {advice}")
     shapes = dict(zip(names, io.get("input_shapes", ()), strict=False))
     for key in ("dynamic_axes", "dynamic_shapes"):
         given = section.take(key, dict | list, {})
         by_input = given if isinstance(given, dict) else dict(zip(names, given, strict=False))
         for name in names:
-            for axis, label in (
-                Section(by_input.get(name), section.path(key), section.draft).rest().items()
-            ):
-                label = str(label[0] if isinstance(label, list) else label)
-                if str(axis) in ("0", "1") and (str(axis) == "0" or len(shapes.get(name, ())) < 4):
-                    axes[label] = "batch" if str(axis) == "0" else "sequence"
+            labels = Section(by_input.get(name), section.path(f"{key}.{name}"), section.draft)
+            for axis, given_label in labels.rest().items():
+                # In dynamic_shapes, the bounds of an axis follow its name.
+                label = (given_label or [None])[0] if isinstance(given_label, list) else given_label
+                if not isinstance(label, str):
+                    raise labels.refusal(axis, f"expected a name, got {given_label!r:.80}")
+                if axis == "0" or (axis == "1" and len(shapes.get(name, ())) < 4):
+                    axes[label] = "batch" if axis == "0" else "sequence"
                 else:
                     section.draft.notes.append(
                         f"{section.path(key)}: axis {axis} of {name!r} stays fixed. Only the batch "

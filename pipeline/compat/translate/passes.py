@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline.compat.translate.data import DataConfigs
+from pipeline.compat.translate.kinds import Names, Number, Shapes, Sizes, Whole
 from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.quantization import layer_names, quantize_options
 from pipeline.compat.translate.section import Section
 from pipeline.errors import suggestion
+from pipeline.options import Count
 
 _VENDORS = (
     "openvino",
@@ -52,7 +54,7 @@ _OLDEST_OPSET, _NEWEST_OPSET = 18, 23
 def translate_passes(top: Section, model: Model, configs: DataConfigs) -> str | None:
     """Returns the data config to calibrate on."""
     passes, listed = _Passes(model, configs), top.inner("passes")
-    for name, value in listed.rest().items():
+    for name, value in (listed.rest() | dict.fromkeys(listed.nulls)).items():
         given = listed.first(name, value) if isinstance(value, list) and value else value
         passes.add(Section(given, listed.path(name), top.draft, nested="config"))
     chosen = ((name, passes.native[name]) for name in _ORDER if name in passes.native)
@@ -93,8 +95,15 @@ class _Passes:
         section.finish()
 
     def _use(self, name: str, **options: Any) -> dict[str, Any]:
+        """Where several of Olive's passes become one of ours, their lists and mappings add up."""
         chosen = self.native.setdefault(name, {})
-        chosen.update({key: value for key, value in options.items() if value not in (None, [], {})})
+        for key, value in options.items():
+            if isinstance(value, dict):
+                value = chosen.get(key, {}) | value
+            elif isinstance(value, list):
+                value = list(dict.fromkeys([*chosen.get(key, []), *value]))
+            if value not in (None, [], {}):
+                chosen[key] = value
         return chosen
 
     def _vendors(self, section: Section, kind: str) -> None:
@@ -111,7 +120,7 @@ class _Passes:
         self._use("quantize", mode=None if self.calibration else "dynamic")
 
     def _conversion(self, section: Section) -> None:
-        if opset := section.take("target_opset", int):
+        if opset := section.take("target_opset", Count):
             possible = min(max(opset, _OLDEST_OPSET), _NEWEST_OPSET)
             self._use("export", opset=possible)
             if possible != opset:
@@ -131,9 +140,8 @@ class _Passes:
     def _transformers(self, section: Section) -> None:
         fusions = section.inner("optimization_options")
         switches = {"enable_attention": "fuse_attention", "enable_packed_qkv": "merge_projections"}
-        self._use(
-            "optimize", skip=[ours for k, ours in switches.items() if fusions.take(k) is False]
-        )
+        skipped = [ours for key, ours in switches.items() if not fusions.take(key, bool, True)]
+        self._use("optimize", skip=skipped)
         fusions.only("enable_gelu_approximation", False)
         # ONNX Runtime makes the other fusions as it loads the model.
         section.draft.idle += fusions.rest()
@@ -154,7 +162,7 @@ class _Passes:
         for surgery in section.items("surgeries"):
             name = surgery.choice("surgeon", _SURGEONS) or surgery.require("surgeon")
             keys = ("threshold", "replacement") if name == "replace_attention_mask_value" else ()
-            self._use(name, **{key: surgery.take(key, int | float) for key in keys})
+            self._use(name, **{key: surgery.take(key, Number) for key in keys})
             surgery.finish()
             section.draft.use_built_in_hooks()
             if name == "matmul_add_to_gemm":
@@ -171,31 +179,27 @@ class _Passes:
         section.idle("add_optimization_info")
 
     def _fixed_shape(self, section: Section) -> None:
-        axes, inputs = (
-            self._pairs(section, *keys)
-            for keys in (("dim_param", "dim_value"), ("input_name", "input_shape"))
-        )
+        axes = _pairs(section, "dim_param", "dim_value", Sizes)
+        inputs = _pairs(section, "input_name", "input_shape", Shapes)
+        if bool(axes) == bool(inputs):
+            raise section.refusal(
+                "dim_param", "give either dim_param and dim_value, or input_name and input_shape"
+            )
         if not self._model.is_onnx:
             for name in [name for name in axes if name in ("num_channels", "height", "width")]:
                 section.draft.notes.append(f"{section.where}: the export fixes {name} by itself.")
                 del axes[name]
             axes = {self._model.axes.get(name, name): size for name, size in axes.items()}
-        self._use("fix_shapes", axes=axes, inputs=inputs)
-
-    def _pairs(self, section: Section, names_key: str, values_key: str) -> dict[str, Any]:
-        names, values = section.take(names_key, list, []), section.take(values_key, list, [])
-        if len(names) != len(values):
-            raise section.refusal(values_key, f"there must be one for each of {names_key}")
-        return dict(zip(map(str, names), values, strict=True))
+        if axes or inputs:
+            self._use("fix_shapes", axes=axes, inputs=inputs)
 
     def _float16(self, section: Section) -> None:
         self._to_float16(section, "op_block_list", "node_block_list")
         section.idle("min_positive_val", "max_finite_val", "use_symbolic_shape_infer")
 
     def _to_float16(self, section: Section, operators: str, nodes: str) -> None:
-        kept = section.take(operators, list, []) + layer_names(
-            section.take(nodes, list, []), self._model
-        )
+        layers = layer_names(section.take(nodes, Names, []), self._model)
+        kept = section.take(operators, Names, []) + layers
         self._use("float16", keep_io_types=section.take("keep_io_types", bool), keep_float=kept)
 
     def _quantization(self, section: Section, mode: str | None = None) -> None:
@@ -212,7 +216,14 @@ class _Passes:
     def _tuning(self, section: Section) -> None:
         self._use("tune_runtime")
         section.idle("data_config", "io_bind", "device", "providers_list", "enable_profiling")
-        if cores := section.take("cpu_cores", int):
+        if cores := section.take("cpu_cores", Whole):
             section.draft.recipe["threads"] = cores
         for key in ("enable_cuda_graph", "trt_fp16_enable", "force_evaluate_other_eps"):
             section.only(key, False)
+
+
+def _pairs(section: Section, names_key: str, values_key: str, kind: Any) -> dict[str, Any]:
+    names, values = section.take(names_key, Names, []), section.take(values_key, kind, [])
+    if len(names) != len(values):
+        raise section.refusal(values_key, f"there must be one for each of {names_key}")
+    return dict(zip(names, values, strict=True))

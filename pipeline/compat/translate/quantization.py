@@ -2,8 +2,9 @@
 
 from typing import Any, get_args
 
+from pipeline.compat.translate.kinds import Names
 from pipeline.compat.translate.model import Model
-from pipeline.compat.translate.section import Section
+from pipeline.compat.translate.section import Section, slip_for
 from pipeline.errors import listing
 from pipeline.passes.quantize_options import Operator
 
@@ -26,7 +27,7 @@ def quantize_options(section: Section, mode: str | None, model: Model) -> dict[s
         "per_channel": section.take("per_channel", bool),
         "reduce_range": section.take("reduce_range", bool),
         "operators": _operators(section),
-        "keep_float": layer_names(section.take("nodes_to_exclude", list, []), model) or None,
+        "keep_float": layer_names(section.take("nodes_to_exclude", Names, []), model) or None,
     }
     section.only("weight_symmetric", True)
     extra.only("WeightSymmetric", True)
@@ -48,7 +49,7 @@ def _static_options(section: Section, extra: Section) -> dict[str, Any]:
     )
     form = section.choice("quant_format", {"QDQ": "QDQ", "QOperator": "QOperator"})
     section.idle("calibration_providers", "prepare_qdq_config")
-    if section.take("prepare_qnn_config"):
+    if section.take("prepare_qnn_config", bool):
         section.leave_out("prepare_qnn_config", "QNN's configuration")
     if form == "QOperator":
         section.draft.notes.append(
@@ -68,26 +69,36 @@ def _static_options(section: Section, extra: Section) -> dict[str, Any]:
 
 
 def _operators(section: Section) -> list[str] | None:
-    wanted, excluded = (
-        section.take(f"op_types_to_{verb}", list) for verb in ("quantize", "exclude")
-    )
-    if others := [name for name in wanted or () if name not in _OPERATORS]:
+    wanted, excluded = (_op_types(section, f"op_types_to_{v}") for v in ("quantize", "exclude"))
+    if others := [name for name in wanted if name not in _OPERATORS]:
         section.draft.notes.append(
             f"{section.path('op_types_to_quantize')}: {listing(others, 20)} stay in float."
         )
     chosen = [
-        name
-        for name in _OPERATORS
-        if name in (wanted or _OPERATORS) and name not in (excluded or ())
+        name for name in _OPERATORS if name in (wanted or _OPERATORS) and name not in excluded
     ]
+    if not chosen:
+        key = "op_types_to_quantize" if wanted else "op_types_to_exclude"
+        raise section.refusal(key, f"it leaves none of {listing(_OPERATORS, 4)} to quantize")
     return None if len(chosen) == len(_OPERATORS) else chosen
 
 
-def layer_names(nodes: list[Any], model: Model) -> list[str]:
+def _op_types(section: Section, key: str) -> list[str]:
+    names = section.take(key, Names, [])
+    for name in (name for name in names if name not in _OPERATORS):
+        from onnx.defs import has
+
+        # Any other name that ONNX lacks may be one of a runtime's own operators.
+        if not has(name) and (meant := slip_for(name, _OPERATORS)):
+            raise section.refusal(key, f"there is no operator {name!r}. Did you mean {meant!r}?")
+    return names
+
+
+def layer_names(nodes: list[str], model: Model) -> list[str]:
     """Olive's export calls a node ``/encoder/dense/MatMul``, and ours ``encoder.dense``."""
     return [
         ".".join(name.split("/")[1:-1]) or name
         if name.startswith("/") and not model.is_onnx
         else name
-        for name in map(str, nodes)
+        for name in nodes
     ]

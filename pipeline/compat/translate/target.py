@@ -2,18 +2,17 @@
 
 from pipeline.compat.translate.section import Section
 from pipeline.errors import suggestion
+from pipeline.runtime import PROVIDERS
 
-PROVIDERS = {
-    "CPUExecutionProvider": "cpu",
-    "CUDAExecutionProvider": "cuda",
-    "TensorrtExecutionProvider": "tensorrt",
-}
-_BY_DEVICE = {"cpu": "CPUExecutionProvider", "gpu": "CUDAExecutionProvider"}
+_BY_NAME = {name.lower(): provider for provider, name in PROVIDERS.items()}
+_BY_DEVICE = {"cpu": PROVIDERS["cpu"], "gpu": PROVIDERS["cuda"]}
 
 
 def named(top: Section, key: str, table: str) -> Section:
     """What ``key`` holds, or the entry of ``table`` that it names."""
-    entries, value = top.take(table, dict, {}), top.take(key)
+    entries, value = top.inner(table).rest(), top.take(key, str | dict)
+    if entries and value is None:
+        top.draft.notes.append(f"{table}: none is used, as the recipe names no {key}.")
     if not isinstance(value, str):
         return Section(value, key, top.draft, nested="config")
     if value not in entries:
@@ -35,15 +34,15 @@ def translate_target(top: Section) -> None:
     providers = []
     for accelerator in accelerators:
         device = accelerator.take("device", str, "cpu").lower()
-        names = accelerator.take("execution_providers", list) or [_BY_DEVICE.get(device, device)]
+        names = accelerator.take("execution_providers", list)
         accelerator.idle("memory")
         accelerator.finish()
-        for name in map(str, names):
-            if name not in PROVIDERS:
-                accelerator.leave_out("execution_providers", name, replaced)
-            elif draft.provider not in (None, PROVIDERS[name]):
+        for name in map(str, names or [_BY_DEVICE.get(device, device)]):
+            if (provider := _BY_NAME.get(name.lower())) is None:
+                accelerator.leave_out("execution_providers" if names else "device", name, replaced)
+            elif draft.provider not in (None, provider):
                 draft.notes.append(f"{replaced}, not for the recipe's {name}.")
-            else:
-                providers.append(PROVIDERS[name])
+            elif provider not in providers:
+                providers.append(provider)
     if chosen := [draft.provider] if draft.provider else providers:
         draft.recipe["providers"] = chosen

@@ -1,0 +1,111 @@
+"""Reading a stored ``report.json``, which may have been edited or mistaken for another file."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+
+from pipeline.cache import read_json
+from pipeline.errors import PipelineError, listing
+from pipeline.evaluate.samples import Samples
+from pipeline.options import Count, Positive
+from pipeline.recipe.load import Document, load_recipe
+from pipeline.report.model import Report, Stage
+from pipeline.signature import TaskName
+
+
+def _row(width: int, item: Any = FiniteFloat) -> Any:
+    return Annotated[list[item], Field(min_length=width, max_length=width)]
+
+
+_SHARE = Annotated[float, Field(ge=0, le=1)]
+# For each task: a prediction, a label, and a row of the main metric's table.
+_CLASS = (int, float, _row(1, Annotated[float, Field(ge=0, le=1, multiple_of=1)]))
+_SCORE = (FiniteFloat, float, _row(2))
+_COLUMNS = {
+    "image-classification": _CLASS,
+    "text-classification": _CLASS,
+    "fill-mask": _CLASS,
+    "tensors": _CLASS,
+    "token-classification": (list[int], list[int], _row(2)),
+    "question-answering": (str, str, _row(1, _SHARE)),
+    "embeddings": _SCORE,
+    "click-prediction": _SCORE,
+}
+_SKETCH = _row(8)
+
+
+def read_report(path: Path) -> Report:
+    """From an output folder, or from its report.json under any name."""
+    file = _find(path.expanduser())
+    try:
+        content = read_json(file)
+    except OSError as error:
+        raise PipelineError(f"cannot read the report {file}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise PipelineError(f"{file} is not a run's report.json: {error}") from None
+    keys = content if isinstance(content, dict) else {}
+    if type(version := keys.get("schema_version")) is int and version > 1:
+        raise PipelineError(f"{file} was written by a newer release. Upgrade to read it.")
+    if "old" in keys and "new" in keys:
+        raise PipelineError(f"{file} is a comparison. Name a run's output folder or report.json.")
+    try:
+        report = _checked(content, Report, strict=False)
+        _check_comparable(report)
+    except PipelineError as error:
+        raise PipelineError(f"{file} is not a run's report: {error}") from None
+    return report
+
+
+def _find(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    for name in ("report.json", "comparison.json"):
+        if (path / name).exists():
+            return path / name
+    if runs := sorted(file.parent.name for file in path.glob("*/report.json")):
+        raise PipelineError(f"{path} holds no report.json. Name a run in it: {listing(runs)}")
+    return path / "report.json"
+
+
+def _check_comparable(report: Report, *path: str) -> None:
+    """What a comparison computes with. The data model leaves it open, as it varies by task."""
+    load_recipe(Document(report.recipe, ".".join([*path, "recipe"])), {})
+    _checked(report.stages, Annotated[list[Any], Field(min_length=1)], *path, "stages")
+    _check_stage(report.stages[-1], *path, "stages", len(report.stages) - 1)
+    if report.samples:
+        _check_samples(report.samples, report.task, *path, "samples")
+    for provider, other in report.other_providers.items():
+        _check_comparable(other, *path, "other_providers", provider)
+
+
+def _check_stage(stage: Stage, *path: object) -> None:
+    _checked(stage.size_bytes, Count, *path, "size_bytes")
+    for name, metric in stage.metrics.items():
+        _checked(vars(metric), dict[str, FiniteFloat], *path, "metrics", name)
+        _checked(metric.n, Count, *path, "metrics", name, "n")
+    for index, timing in enumerate(stage.latency):
+        place = *path, "latency", index
+        _checked(timing.p50_ms, Positive, *place, "p50_ms")
+        _checked(timing.times_ms, list[Positive], *place, "times_ms")
+        if timing.speedup:
+            _checked(vars(timing.speedup), dict[str, Positive], *place, "speedup")
+
+
+def _check_samples(samples: Samples, task: TaskName, *path: object) -> None:
+    prediction, label, evidence = _COLUMNS[task]
+    columns = {"labels": (samples.labels, label), "sketches": (samples.sketches or [], _SKETCH)}
+    for side, results in {"reference": samples.reference, "final": samples.final}.items():
+        columns[f"{side}.predictions"] = results.predictions, prediction
+        columns[f"{side}.evidence"] = results.evidence, evidence
+    for name, (values, kind) in columns.items():
+        _checked(values, list[kind | None], *path, name)  # type: ignore[valid-type]
+
+
+def _checked(value: Any, kind: Any, *path: object, strict: bool = True) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value, strict=strict)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, (*path, *problem["loc"])))
+        raise PipelineError(f"{place}: {problem['msg']}".removeprefix(": ")) from None
