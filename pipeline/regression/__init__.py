@@ -12,10 +12,9 @@ from pipeline.regression.changes import list_changes
 from pipeline.regression.judging import cost_warnings, judge_accuracy, judge_cost
 from pipeline.regression.pairing import pair_runs
 from pipeline.report.differences import find_differences
-from pipeline.report.folder import read_previews, write_comparison_folder
+from pipeline.report.folder import read_previews, read_report, write_comparison_folder
 from pipeline.report.goals import is_missed, summarize
 from pipeline.report.model import Comparison, Report, Side, worst
-from pipeline.report.reading import read_report
 
 Run = Report | str | os.PathLike[str]
 

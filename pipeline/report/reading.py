@@ -35,7 +35,7 @@ _COLUMNS = {
 _SKETCH = _row(8)
 
 
-def read_report(path: Path) -> Report:
+def load_report(path: Path) -> Report:
     """From an output folder, or from its report.json under any name."""
     file = _find(path.expanduser())
     try:
