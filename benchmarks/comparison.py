@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.cache import Cache
+from pipeline.chatter import quiet_datasets, quiet_libraries
 from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.latency import median_ratio, time_in_turn
 from pipeline.evaluate.metrics import Scorer
@@ -21,7 +22,6 @@ from pipeline.recipe.load import load_recipe
 from pipeline.registry import user_script
 from pipeline.report.tables import METRICS, Table, metric_title
 from pipeline.runner.inputs import gather_inputs
-from pipeline.runner.quiet import quiet_libraries
 from pipeline.runtime import Session
 from pipeline.tasks.task import first
 
@@ -36,7 +36,7 @@ class Bench:
         recipe = load_recipe(recipe_path, settings, data)
         self._work, self._threads = work, recipe.threads
         script = Path(recipe.user_script) if recipe.user_script else None
-        with quiet_libraries(), user_script(script):
+        with quiet_libraries(), quiet_datasets(), user_script(script):
             self._hooks, cache = find_hooks(recipe), Cache(Path(str(recipe.cache)))
             self._inputs = gather_inputs(recipe, self._hooks, True, cache)
             self._artifacts = apply_passes(self._hooks.passes, self._inputs.context(cache))

@@ -16,6 +16,7 @@ import psutil
 from pydantic import BaseModel
 
 from pipeline.batching import Arrays
+from pipeline.chatter import is_verbose
 from pipeline.errors import PipelineError, summary
 
 PROVIDERS = {
@@ -34,7 +35,7 @@ VERSION: str = ort.__version__
 _GPU_INSTALL = (
     "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
-_FATAL_ONLY = 4
+_WARNINGS, _FATAL_ONLY = 2, 4
 _ONE_NODE = (
     '<ir_version: 8, opset_import: ["" : 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
 )
@@ -186,13 +187,20 @@ class Session:
 
     def end_profiling(self) -> list[dict[str, Any]]:
         self.is_profiling = False
-        return json.loads(Path(self._session.end_profiling()).read_bytes())
+        file = Path(self._session.end_profiling())
+        try:
+            return json.loads(file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise PipelineError(
+                f"ONNX Runtime could not write its profile in {file.parent.parent}. If that disk "
+                "is full, free some space or set TMPDIR."
+            ) from error
 
 
 def _session_options(settings: Settings, optimize: bool) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings.threads
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = _WARNINGS if is_verbose() else _FATAL_ONLY
     # An idle session's spinning threads would steal the cores from whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     level = LEVELS[settings.optimization if optimize else "off"]

@@ -12,6 +12,12 @@ from pipeline.recipe.load import load_recipe
 
 ROOT = Path(__file__).parents[1]
 MINIMAL = {"model": "vit-base", "data": {"source": "owner/name"}}
+LIMIT = {"metric": "main", "min": 0.5}
+
+
+def aliases(form):
+    lines = (f"a{n}: &a{n} " + form.format(", ".join([f"*a{n - 1}"] * 9)) for n in range(1, 12))
+    return "\n".join(["a0: &a0 {x: 1}", *lines])
 
 
 def test_defaults_fill_a_minimal_recipe():
@@ -52,11 +58,23 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("r.json", '{"model": "a"\n"data": 1}', "line 2"),
         ("r.yaml", "model: a\n\tdata: 1", "line 2"),
         ("r.yaml", "", "must be a mapping"),
+        ("r.yaml", "model: caf\xe9", "not UTF-8"),
+        ("r.json", '{"model": "caf\xe9"}', "not UTF-8"),
+        ("r.yaml", "model: !!python/object/apply:os.getcwd []", "constructor"),
+        ("r.yaml", "model: ~nobody-at-all/m", "model: cannot use the path"),
+        ("r.json", '{"model": "a\\u0000b"}', "model: cannot use the path"),
+        pytest.param("r.json", " " * 2**21 + "{}", "at most 2 MiB", id="large"),
+        pytest.param("r.json", "[" * 66 + "]" * 66, "64 levels", id="deep"),
+        pytest.param("r.json", "[" * 10**5, "64 levels", id="endless JSON"),
+        pytest.param("r.yaml", "- " * 10**5, "64 levels", id="endless YAML"),
+        ("r.yaml", "a: &a [*a]", "64 levels"),
+        pytest.param("r.yaml", aliases("[{}]"), "500,000 values", id="aliases"),
+        pytest.param("r.yaml", aliases("{{<<: [{}]}}"), "500,000 values", id="merges"),
         ("r.toml", "", r"\.json, \.yaml or \.yml"),
     ],
 )
 def test_unreadable_files(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_text(content, "latin-1")
     with pytest.raises(PipelineError, match=message):
         load_recipe(tmp_path / name, {})
 
@@ -97,6 +115,62 @@ except pipeline.PipelineError as error:
     print(error, {"torch", "transformers", "datasets", "onnx"} & set(sys.modules))"""
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert result.stdout.endswith("Did you mean 'imagenet_post_process'? set()\n")
+
+
+def test_yaml_reads_as_it_was_meant(tmp_path):
+    (tmp_path / "r.yaml").write_text("""
+        model: vit-base
+        data:
+          source: a/b
+          calibration: &both {size: 0100, split: train}
+          evaluation: {<<: *both, split: no}
+          pre_process: {name: hook, ratio: 4:3, many: 1_000, nothing: ~}
+    """)
+    data = load_recipe(tmp_path / "r.yaml", {}).data
+    assert (data.evaluation.size, data.evaluation.split) == (100, "no")
+    assert data.pre_process.arguments == {"ratio": "4:3", "many": 1000, "nothing": None}
+
+
+def test_paths_as_people_name_them(tmp_path, monkeypatch):
+    folder = tmp_path / "mes modèles"
+    (folder / "données d'été").mkdir(parents=True)
+    (folder / "r é.yaml").write_text("model: ~/m.onnx\ndata: {source: données d'été}", "utf-8")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(ROOT)
+    recipe = load_recipe("~/mes modèles/r é.yaml", {"cache": "~/c"})
+    assert (recipe.model, recipe.cache) == (str(tmp_path / "m.onnx"), str(tmp_path / "c"))
+    assert recipe.data.source == str(folder / "données d'été")
+    assert recipe.output == str(ROOT / "outputs/r é")
+
+
+def test_a_shipped_recipe_goes_by_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "vit-base").mkdir()
+    (tmp_path / "mine.yaml").touch()
+    assert load_recipe("vit-base", {}) == load_recipe(ROOT / "recipes/vit-base.json", {})
+    for name, advice in (("vit_base", "'vit-base'"), ("mine", "'mine.yaml'"), (".", "init")):
+        with pytest.raises(PipelineError, match=advice):
+            load_recipe(name, {})
+
+
+def test_no_wrong_value_anywhere_gives_a_traceback():
+    def fields(value, path=()):
+        yield path
+        items = enumerate(value) if isinstance(value, list) else ()
+        for key, inner in value.items() if isinstance(value, dict) else items:
+            yield from fields(inner, (*path, str(key)))
+
+    extras = {"tune": {}, "weights": "w.pt", "metrics": ["m"], "goals.limits": [LIMIT]}
+    whole = load_recipe(MINIMAL, extras).model_dump(mode="json")
+    refused = 0
+    for path in filter(None, fields(whole)):
+        for wrong in (None, True, -1, 1e999, "", "no", [], [[]], [None], {1: 2}, {"x": {}}):
+            try:
+                load_recipe(whole, {".".join(path): wrong})
+            except PipelineError as error:
+                refused += 1
+                assert "\n" not in str(error)
+    assert refused > 700
 
 
 def test_settings_reach_passes_and_hooks():

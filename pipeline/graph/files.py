@@ -1,6 +1,8 @@
 """Loading, tidying and saving whole models."""
 
 import mmap
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +18,38 @@ _SINGLE_FILE_BYTES = 256 * 2**20
 
 def load_model(path: Path) -> ir.Model:
     return ir.load(path, format="protobuf")
+
+
+def external_files(model: ir.Model, path: Path) -> list[Path]:
+    """The files that hold the model's weights, which must be whole and lie in its folder."""
+    ends: dict[str, int] = {}
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            location = os.fspath(tensor.location)
+            ends[location] = max(ends.get(location, 0), (tensor.offset or 0) + tensor.nbytes)
+    for location, end in ends.items():
+        file = path.parent / location
+        if not Path(os.path.realpath(file)).is_relative_to(path.parent.resolve()):
+            fault = "lies outside its folder. Copy the file there, and save the model again"
+        elif not file.is_file():
+            fault = "is missing"
+        elif file.stat().st_size < end:
+            fault = f"is cut short: it has {file.stat().st_size:,} of {end:,} bytes"
+        elif file.stat().st_nlink > 1:
+            fault = "is a hard link, and so could be any file on the disk. Use a copy"
+        else:
+            continue
+        raise PipelineError(f"model: {path} keeps weights in {location!r}, which {fault}")
+    return sorted(path.parent / location for location in ends)
+
+
+def _tensors(model: ir.Model) -> Iterator[object]:
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (body, *body.subgraphs()):
+            yield from (value.const_value for value in graph.initializers.values())
+        for attribute in (a for node in body.all_nodes() for a in node.attributes.values()):
+            is_list = attribute.type == ir.AttributeType.TENSORS
+            yield from attribute.value if is_list else [attribute.value]
 
 
 def weight_bytes(model: ir.Model) -> int:

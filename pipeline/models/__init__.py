@@ -15,7 +15,10 @@ from pipeline.zoo.registry import Pretrained
 
 
 def find_model(
-    name: str, task: TaskName | None = None, checkpoint: Checkpoint | None = None
+    name: str,
+    task: TaskName | None = None,
+    checkpoint: Checkpoint | None = None,
+    trusts_code: bool = False,
 ) -> ModelSpec:
     """``name`` is a zoo name, a hub id, or the absolute path of a folder or an ONNX file."""
     path, entry = Path(name), model_zoo.get(name)
@@ -23,7 +26,11 @@ def find_model(
         entry.model_fn if entry and isinstance(entry.model_fn, Pretrained) else Pretrained(name)
     )
     if path.is_absolute():
-        return _local_model(path, task, checkpoint, declared)
+        if file := _onnx_file(path, checkpoint):
+            from pipeline.models.onnx_file import OnnxModel
+
+            return OnnxModel(file, task, trusts_code)
+        return PretrainedModel(name, path, task, checkpoint, declared, trusts_code)
     if entry is None and name.startswith(vision.PREFIX):
         entry = vision.torchvision_entry(name, with_weights=checkpoint is None)
     if entry and not isinstance(entry.model_fn, Pretrained):
@@ -31,30 +38,29 @@ def find_model(
     hub_id = declared.hub_id
     try:
         with step(f"Finding {hub_id}"):
-            folder = download(hub_id, checkpoint is None, declared.revision)
+            folder = download(hub_id, checkpoint is None, declared.revision, trusts_code)
     except (OSError, ValueError) as error:
         match = name == hub_id and nearest(name, model_zoo)
         raise PipelineError(
             f"model: {hub_id!r} is not a zoo name or a local path, and the hub did not serve it "
             f"({summary(error)})." + (f" Did you mean {match!r}?" if match else "")
         ) from error
-    return PretrainedModel(name, folder, task, checkpoint, declared.inputs, declared.outputs)
+    return PretrainedModel(name, folder, task, checkpoint, declared, trusts_code)
 
 
-def _local_model(
-    path: Path, task: TaskName | None, checkpoint: Checkpoint | None, declared: Pretrained
-) -> ModelSpec:
-    from pipeline.models.onnx_file import OnnxModel
-
+def _onnx_file(path: Path, checkpoint: Checkpoint | None) -> Path | None:
+    """``None`` for a folder that holds a PyTorch model."""
     if not path.exists():
         raise PipelineError(f"model: {path} does not exist")
     if path.is_dir():
         has_weights = any(file.suffix in (".safetensors", ".bin") for file in path.iterdir())
-        if checkpoint or has_weights or not (path / "model.onnx").is_file():
-            return PretrainedModel(
-                str(path), path, task, checkpoint, declared.inputs, declared.outputs
-            )
-        path /= "model.onnx"
+        is_exported = (path / "model.onnx").is_file() and not (checkpoint or has_weights)
+        return path / "model.onnx" if is_exported else None
+    if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors"):
+        raise PipelineError(
+            f"model: {path} is a checkpoint, not a model. Name the model's folder, hub id or zoo "
+            "name in model, and this file in weights."
+        )
     if checkpoint:
         raise PipelineError("weights: an ONNX file holds its own weights")
-    return OnnxModel(path, task)
+    return path

@@ -7,25 +7,22 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline.cache import read_json
-from pipeline.errors import PipelineError, summary
+from pipeline.models.configs import loading, read_config
 
 ImageProcessor = Callable[[Image.Image], np.ndarray]
 """Turns one image into one ``[channels, height, width]`` array."""
 
 
-def processor_in_folder(folder: Path) -> ImageProcessor | None:
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+def processor_in_folder(folder: Path, trusts_code: bool = False) -> ImageProcessor | None:
+    config = read_config(folder / "config.json")
     if "pretrained_cfg" in config:
         return timm_processor(config["pretrained_cfg"])
     if not any(folder.glob("*processor_config.json")):
         return None
     from transformers import AutoImageProcessor
 
-    try:
-        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise PipelineError(f"cannot read the processor in {folder}: {summary(error)}") from error
+    with loading(f"the processor in {folder}"):
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
     return transformers_processor(processor, config.get("num_channels", 3))
 
 

@@ -3,13 +3,11 @@
 from functools import cached_property
 from pathlib import Path
 
-import onnx_ir as ir
-
-from pipeline.cache import read_json
 from pipeline.errors import PipelineError, summary
-from pipeline.fingerprint import content_digest
-from pipeline.graph.files import input_spec
+from pipeline.fingerprint import content_digest, digest
+from pipeline.graph.files import external_files, input_spec, load_model
 from pipeline.models.architectures import infer_task
+from pipeline.models.configs import read_config
 from pipeline.models.spec import ModelSpec, class_names
 from pipeline.signature import Signature, TaskName
 
@@ -17,30 +15,29 @@ from pipeline.signature import Signature, TaskName
 class OnnxModel(ModelSpec):
     folder: Path
 
-    def __init__(self, path: Path, task: TaskName | None) -> None:
+    def __init__(self, path: Path, task: TaskName | None, trusts_code: bool) -> None:
         self.name, self.task, self.folder, self._path = str(path), task, path.parent, path
+        self.trusts_code = trusts_code
         try:
-            graph = ir.load(path, format="protobuf").graph
+            model = load_model(path)
         except Exception as error:
             raise PipelineError(f"model: {path} is not an ONNX file: {summary(error)}") from error
+        graph = model.graph
         inputs = [value for value in graph.inputs if not value.is_initializer()]
         if not inputs or not graph.outputs:
             raise PipelineError(f"model: {path} has no inputs or no outputs")
         self._inputs = tuple(map(input_spec, inputs))
         self._output_shape = tuple(graph.outputs[0].shape or [None])
-        tensors = (value.const_value for value in graph.initializers.values())
-        self._weights = sorted({Path(t.path) for t in tensors if isinstance(t, ir.ExternalTensor)})
-        for weights in self._weights:
-            if not weights.is_file():
-                raise PipelineError(f"model: {path} keeps weights in {weights}, which is missing")
+        self._weights = external_files(model, path)
 
     @cached_property
     def fingerprint(self) -> str:
-        return content_digest([self._path, *self._weights, *self.companion_files])
+        return digest(
+            [content_digest([self._path, *self._weights]), self.preprocessing_fingerprint]
+        )
 
     def _read_signature(self) -> Signature:
-        file = self.folder / "config.json"
-        config = read_json(file) if file.is_file() else {}
+        config = read_config(self.folder / "config.json")
         rank, last = len(self._output_shape), self._output_shape[-1]
         architecture = next(iter(config.get("architectures") or ()), "")
         width = last if rank == 2 and isinstance(last, int) else None

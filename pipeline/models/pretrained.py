@@ -1,35 +1,38 @@
 """A Hugging Face or timm model folder, local or downloaded from the hub."""
 
 import inspect
-import io
-from collections.abc import Sequence
-from contextlib import redirect_stderr
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from pipeline.cache import read_json
+from pipeline.chatter import is_verbose, quiet_streams
 from pipeline.checkpoints import Checkpoint
-from pipeline.errors import PipelineError, listing, summary
+from pipeline.errors import PipelineError, listing
 from pipeline.fingerprint import content_digest, digest
 from pipeline.models.architectures import HEADS, task_of_class
+from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.text import sentence_encoder, sentence_pooling
 from pipeline.signature import Signature, TaskName
+from pipeline.zoo.registry import Pretrained
 
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 _EXAMPLE_TOKENS = 16
 
 
-def download(hub_id: str, with_weights: bool = True, revision: str | None = None) -> Path:
+def download(
+    hub_id: str, with_weights: bool = True, revision: str | None = None, with_code: bool = False
+) -> Path:
     """Fetch the configs and one copy of the weights; repositories often hold several."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     configs = [*COMPANION_FILES, "*.index.json", "modules.json", "*Pooling/config.json"]
-    with disable_progress_bars():
+    configs += ["*.py"] if with_code else []
+    with nullcontext() if is_verbose() else disable_progress_bars():
         for weights in _WEIGHT_PATTERNS:
             wanted = [*configs, weights] if with_weights else configs
             folder = Path(snapshot_download(hub_id, revision=revision, allow_patterns=wanted))
@@ -48,16 +51,15 @@ class PretrainedModel(ModelSpec):
         folder: Path,
         task: TaskName | None,
         checkpoint: Checkpoint | None,
-        inputs: Sequence[str] = (),
-        outputs: Sequence[str] = (),
+        declared: Pretrained,
+        trusts_code: bool,
     ) -> None:
-        self._inputs, self._outputs = inputs, outputs
+        self._inputs, self._outputs = declared.inputs, declared.outputs
+        self.trusts_code = trusts_code
         self.name, self.folder, self._checkpoint = name, folder, checkpoint
         self._weights = sorted(p for pattern in _WEIGHT_PATTERNS for p in folder.glob(pattern))
-        try:
-            config = read_json(folder / "config.json")
-        except (OSError, ValueError) as error:
-            raise PipelineError(f"model: no readable config.json in {name}: {error}") from error
+        if not (config := read_config(folder / "config.json")):
+            raise PipelineError(f"model: no readable config.json in {name}")
         if not self._weights and not checkpoint:
             raise PipelineError(f"model: {name} holds no weights ({listing(_WEIGHT_PATTERNS)})")
         self.task = self._choose_task(task, config)
@@ -98,10 +100,8 @@ class PretrainedModel(ModelSpec):
     def _config(self) -> Any:
         from transformers import AutoConfig
 
-        try:
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:
-            raise PipelineError(f"model: cannot read {self.name}: {summary(error)}") from error
+        with loading(self.name):
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
 
     def _example(self) -> dict[str, Any]:
         usual = self._usual_example()
@@ -135,7 +135,8 @@ class PretrainedModel(ModelSpec):
         lengths = torch.tensor([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS // 2]])
         mask = (torch.arange(_EXAMPLE_TOKENS) < lengths).long()
         example = {"input_ids": ids, "attention_mask": mask}
-        takes = inspect.signature(MODEL_MAPPING[type(self._config)].forward).parameters
+        kind = MODEL_MAPPING.get(type(self._config), None) or self._loaded()
+        takes = inspect.signature(kind.forward).parameters
         if "token_type_ids" in takes and self.tokenizer and "token_type_ids" in self.tokenizer("a"):
             example["token_type_ids"] = torch.zeros_like(ids)
         return example
@@ -150,14 +151,7 @@ class PretrainedModel(ModelSpec):
         )
 
     def load(self) -> TorchModel:
-        try:
-            # transformers draws a progress bar of its own.
-            with redirect_stderr(io.StringIO()):
-                module = self._module().eval()
-        except PipelineError:
-            raise
-        except Exception as error:
-            raise PipelineError(f"model: cannot load {self.name}: {summary(error)}") from error
+        module = self._loaded()
         if self._pooling:
             encoder = sentence_encoder(module, *self._pooling)
             return TorchModel(encoder, self._example(), self._renamed)
@@ -171,12 +165,17 @@ class PretrainedModel(ModelSpec):
         names = [*self._outputs, *list(outputs)[len(self._outputs) :]]
         return dict(zip(names, outputs.values(), strict=True))
 
+    def _loaded(self) -> Any:
+        # transformers draws a progress bar of its own.
+        with loading(self.name), quiet_streams():
+            return self._module().eval()
+
     def _module(self) -> Any:
         import torch
         import transformers
 
         loader = getattr(transformers, f"AutoModel{HEADS[self.task]}")
-        options = {"dtype": torch.float32, "trust_remote_code": False}
+        options = {"dtype": torch.float32, "trust_remote_code": self.trusts_code}
         if self.task != "image-classification":
             # With SDPA, PyTorch and ONNX Runtime disagree on a fully masked row.
             options["attn_implementation"] = "eager"
@@ -184,9 +183,9 @@ class PretrainedModel(ModelSpec):
             module = loader.from_config(self._config, **options)
             self._checkpoint.load_into(module)
             return module
-        module, loading = loader.from_pretrained(self.folder, output_loading_info=True, **options)
+        module, outcome = loader.from_pretrained(self.folder, output_loading_info=True, **options)
         unused = ("pooler.",) if self._pooling else ()
-        if missing := sorted(key for key in loading["missing_keys"] if not key.startswith(unused)):
+        if missing := sorted(key for key in outcome["missing_keys"] if not key.startswith(unused)):
             # transformers would fill these with random numbers and carry on.
             raise PipelineError(f"model: {self.name} has no weights for {listing(missing)}")
         return module

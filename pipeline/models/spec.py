@@ -57,6 +57,8 @@ class ModelSpec(ABC):
     folder: Path | None = None
     """Where the model's Hugging Face config and processor files are, if it has any."""
     trained = True
+    trusts_code = False
+    """Whether the Python files in its folder may run."""
 
     @property
     @abstractmethod
@@ -90,15 +92,18 @@ class ModelSpec(ABC):
 
     @cached_property
     def image_processor(self) -> ImageProcessor | None:
-        return processor_in_folder(self.folder) if self.folder else None
+        return processor_in_folder(self.folder, self.trusts_code) if self.folder else None
 
     @cached_property
     def tokenizer(self) -> Any:
-        return tokenizer_in_folder(self.folder) if self.folder else None
+        return tokenizer_in_folder(self.folder, self.trusts_code) if self.folder else None
 
     @property
     def preprocessing_fingerprint(self) -> str:
-        return content_digest(self.companion_files) if self.folder else self.fingerprint
+        if not self.folder:
+            return self.fingerprint
+        code = sorted(self.folder.glob("*.py")) if self.trusts_code else []
+        return content_digest([*self.companion_files, *code])
 
 
 def input_specs(

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.cache import read_json
-from pipeline.errors import PipelineError, summary
+from pipeline.errors import PipelineError
+from pipeline.models.configs import loading, read_config
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -14,23 +15,19 @@ TOKENIZER_FILES = (
 _LONGEST = 512
 
 
-def tokenizer_in_folder(folder: Path) -> Any:
+def tokenizer_in_folder(folder: Path, trusts_code: bool = False) -> Any:
     """``None`` if there is none. Its ``model_max_length`` is one that the model can take."""
     if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         return None
     from transformers import AutoTokenizer
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise PipelineError(f"cannot read the tokenizer in {folder}: {summary(error)}") from error
+    with loading(f"the tokenizer in {folder}"):
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
     limits = {
         "config.json": "max_position_embeddings",
         "sentence_bert_config.json": "max_seq_length",
     }
-    lengths = (
-        read_json(folder / f).get(key) for f, key in limits.items() if (folder / f).is_file()
-    )
+    lengths = (read_config(folder / file).get(key) for file, key in limits.items())
     tokenizer.model_max_length = min(_LONGEST, tokenizer.model_max_length, *filter(None, lengths))
     return tokenizer
 
@@ -39,8 +36,10 @@ def sentence_pooling(folder: Path) -> tuple[str, bool]:
     """The pooling that a sentence-transformers model declares, and whether it normalizes."""
     if not (folder / "modules.json").is_file():
         return "mean", False
-    steps = {m["type"].rpartition(".")[2]: m["path"] for m in read_json(folder / "modules.json")}
-    config = read_json(folder / steps["Pooling"] / "config.json") if "Pooling" in steps else {}
+    with loading(str(folder / "modules.json")):
+        modules = read_json(folder / "modules.json")
+        steps = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    config = read_config(folder / steps["Pooling"] / "config.json") if "Pooling" in steps else {}
     modes = [k.split("_")[2] for k, on in config.items() if k.startswith("pooling_mode_") and on]
     mode = config.get("pooling_mode") or "+".join(modes) or "mean"
     extra = steps.keys() - {"Transformer", "Pooling", "Normalize"}

@@ -9,11 +9,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.errors import PipelineError, suggestion
+from pipeline.errors import PipelineError, listing, nearest, suggestion
 from pipeline.passes.options import DEFAULT_PASSES
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import Recipe
-from pipeline.recipe.text import read_recipe_file
+from pipeline.recipe.shipped import shipped_recipes
+from pipeline.recipe.text import SUFFIXES, read_recipe_file
 from pipeline.zoo import model_zoo
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -36,10 +37,25 @@ class Document:
 def read_document(source: RecipeSource) -> Document:
     if isinstance(source, Mapping):
         return Document(dict(source))
-    path = Path(source).expanduser()
+    path = _recipe_file(os.fspath(source))
     if not isinstance(content := read_recipe_file(path), dict):
         raise PipelineError(f"{source}: a recipe must be a mapping with 'model' and 'data'")
     return Document(content, str(source), path.stem, path.absolute().parent)
+
+
+def _recipe_file(name: str) -> Path:
+    path, shipped = Path(os.path.expanduser(name)), shipped_recipes()  # noqa: PTH111
+    if path.suffix.lower() in SUFFIXES or path.is_file():
+        return path
+    if name in shipped:
+        return shipped[name]
+    beside = (path.with_name(path.name + suffix) for suffix in SUFFIXES if path.name)
+    if match := next((str(file) for file in beside if file.is_file()), nearest(name, shipped)):
+        raise PipelineError(f"{name} is not a recipe file. Did you mean {match!r}?")
+    raise PipelineError(
+        f"{name} is not a recipe file, or one of the shipped {listing(shipped, limit=20)}. "
+        "`pipeline init MODEL` writes a recipe."
+    )
 
 
 def load_recipe(
@@ -70,10 +86,16 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
         value = section.get(key) if isinstance(section, dict) else None
         if not value or not isinstance(value, str | os.PathLike):
             return
-        path = (base / Path(value).expanduser()).resolve()
+        try:
+            path = (base / Path(value).expanduser()).resolve()
+            is_there = path.exists()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise PipelineError(
+                f"{key}: cannot use the path {str(value)!r:.200}: {error}"
+            ) from None
         if isinstance(value, str) and may_be_a_name:
             in_zoo = key == "model" and value in model_zoo
-            if in_zoo or not (path.exists() or _looks_like_a_path(value)):
+            if in_zoo or not (is_there or _looks_like_a_path(value)):
                 return
         section[key] = str(path)
 

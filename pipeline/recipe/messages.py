@@ -11,6 +11,7 @@ from pipeline.recipe.schema import Recipe
 
 _EXPECTED = {
     "model_type": "a mapping of options",
+    "bool_type": "true or false",
     "dict_type": "a mapping",
     "tuple_type": "a list",
     "too_short": "a list with at least one item",

@@ -1,11 +1,10 @@
 """The folders that runs and comparisons write, and reading them back."""
 
 import json
-import shutil
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -17,6 +16,7 @@ from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
 from pipeline.report.model import Comparison, Report
 from pipeline.report.previews import Previews
+from pipeline.report.replacing import finish_replacing, replacing
 from pipeline.runtime import PROVIDERS
 
 PREVIEWS_FILE = "previews.json"
@@ -28,6 +28,11 @@ _EVERY_FILE = (
     *(PREVIEWS_FILE, TUNED_FILE, *REPORT_FILES),
 )
 _COMPARISON_FILE = "comparison.json"
+_EVERY_PATH = {
+    _COMPARISON_FILE,
+    *_EVERY_FILE,
+    *(f"{provider}/{name}" for provider in PROVIDERS for name in _EVERY_FILE),
+}
 _PREVIEWS = TypeAdapter(Previews)
 
 
@@ -35,6 +40,7 @@ def check_output_folder(folder: Path, model: Path, searches: bool = False) -> No
     """Refuse, before any work, a folder where the run would overwrite the user's own files."""
     if model in (folder, folder / MODEL_FILE):
         raise PipelineError(f"output: {folder} holds the source model. Choose another folder.")
+    finish_replacing(folder, _EVERY_PATH)
     written = set(_EVERY_FILE) - (set() if searches else {TUNED_FILE})
     _refuse_to_overwrite(folder, written - _written_earlier(folder), "run")
 
@@ -45,32 +51,54 @@ def _refuse_to_overwrite(folder: Path, names: Collection[str], writer: str) -> N
             f"output: {folder} holds {listing(foreign)}, which no earlier {writer} wrote. "
             "Move them or choose another folder."
         )
-    if not next(path for path in (folder, *folder.parents) if path.exists()).is_dir():
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir():
         raise PipelineError(f"output: {folder} is a file, or is inside one")
+    if not os.access(nearest, os.W_OK):
+        raise PipelineError(f"output: you may not write in {nearest}")
 
 
-def write_output_folder(
-    folder: Path, files: Sequence[Path], report: Report, previews: Previews, tuned: Any
-) -> None:
-    """Writes the files that the report lists. ``tuned`` is the recipe that a search found."""
-    texts = {
-        "report.json": report_json(report),
-        "report.md": markdown.render(report),
-        "report.html": html.render(report, previews),
-        PREVIEWS_FILE: _PREVIEWS.dump_json(previews).decode(),
-        TUNED_FILE: json.dumps(tuned, indent=2, default=repr) + "\n",
+@dataclass(frozen=True)
+class Output:
+    """One provider's model, and what is said about it."""
+
+    folder: Path
+    files: Sequence[Path]
+    report: Report
+    previews: Previews
+    tuned_recipe: Any
+
+    def contents(self) -> dict[str, str | Path]:
+        """The files that the report lists."""
+        texts = {
+            "report.json": report_json(self.report),
+            "report.md": markdown.render(self.report),
+            "report.html": html.render(self.report, self.previews),
+            PREVIEWS_FILE: _PREVIEWS.dump_json(self.previews).decode(),
+            TUNED_FILE: json.dumps(self.tuned_recipe, indent=2, default=repr) + "\n",
+        }
+        # Replacing a large file takes longest, so the model goes last.
+        copies = sorted(self.files, key=lambda file: file.stat().st_size)
+        listed = {name: text for name, text in texts.items() if name in self.report.files}
+        return {**listed, **{file.name: file for file in copies}}
+
+
+def write_output_folder(main: Output, others: Sequence[Output]) -> None:
+    """The other providers' folders lie inside the main one. All change at once."""
+    root = main.folder
+    new = {
+        (output.folder.relative_to(root) / name).as_posix(): content
+        for output in (*others, main)
+        for name, content in output.contents().items()
     }
-    # The recipe that a search found may be the one that is running.
-    stale = _written_earlier(folder) - set(report.files) - {TUNED_FILE}
-    dropped = _listed(folder, "other_providers", PROVIDERS) - report.other_providers.keys()
-    _write(folder, {name: text for name, text in texts.items() if name in report.files}, files)
-    for name in stale:
-        (folder / name).unlink(missing_ok=True)
-    for subfolder in (folder / provider for provider in dropped):
-        for name in _written_earlier(subfolder):
-            (subfolder / name).unlink(missing_ok=True)
-        with suppress(OSError):  # it holds files of the user's
-            subfolder.rmdir()
+    with replacing(root, _EVERY_PATH) as replace:
+        providers = _listed(root, "other_providers", PROVIDERS) | main.report.other_providers.keys()
+        old = _written_earlier(root)
+        old |= {f"{p}/{name}" for p in providers for name in _written_earlier(root / p)}
+        # The user may have put a file here while the run was under way.
+        _refuse_to_overwrite(root, new.keys() - old, "run")
+        # The recipe that a search found may be the one that is running.
+        replace({**dict.fromkeys(old - new.keys() - {TUNED_FILE}), **new})
 
 
 def write_comparison_folder(folder: Path, comparison: Comparison, previews: Previews) -> None:
@@ -79,23 +107,11 @@ def write_comparison_folder(folder: Path, comparison: Comparison, previews: Prev
         "report.md": markdown.render(comparison),
         "report.html": html.render(comparison, previews),
     }
+    finish_replacing(folder, _EVERY_PATH)
     is_ours = (folder / _COMPARISON_FILE).exists() and not (folder / "report.json").exists()
     _refuse_to_overwrite(folder.absolute(), () if is_ours else texts, "comparison")
-    _write(folder, texts, ())
-
-
-def _write(folder: Path, texts: Mapping[str, str], files: Sequence[Path]) -> None:
-    """Everything is staged first, so that a failure leaves the previous result whole."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder, prefix=".staging-") as name:
-        staging = Path(name)
-        for file in files:
-            shutil.copyfile(file, staging / file.name)
-        for name, text in texts.items():
-            (staging / name).write_text(text, encoding="utf-8")
-        # The first text marks the files as ours, so the next run can repair a move cut short.
-        for name in (*texts, *(file.name for file in files)):
-            (staging / name).replace(folder / name)
+    with replacing(folder, _EVERY_PATH) as replace:
+        replace(texts)
 
 
 def report_json(report: Report) -> str:
@@ -130,6 +146,7 @@ def read_report(path: Path) -> Report:
     path = path.expanduser()
     file = path / "report.json" if path.is_dir() else path
     try:
+        finish_replacing(file.parent, _EVERY_PATH)
         content = read_json(file)
         if isinstance(content, dict) and content.get("schema_version", 1) != 1:
             raise PipelineError(f"{file} was written by a newer release. Upgrade to read it.")

@@ -14,9 +14,10 @@ from pipeline.report.tables import Result, verdict_of
 class Publisher:
     def __init__(self, as_json: bool, markdown_file: Path | None, junit_file: Path | None) -> None:
         self._as_json, self._stack = as_json, ExitStack()
-        self._files = {markdown_file: markdown.render_all, junit_file: junit.render}
+        renderers = ((markdown_file, markdown.render_all), (junit_file, junit.render))
+        self._files = {file.expanduser(): render for file, render in renderers if file}
         self._results: dict[str, Result] = {}
-        for file in filter(None, self._files):
+        for file in self._files:
             if file.is_dir():
                 raise PipelineError(f"{file} is a folder; name a file to write")
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -42,8 +43,7 @@ class Publisher:
             if len(self._results) > 1:
                 terminal.show_summary(self._results)
         for file, render in self._files.items():
-            if file:
-                file.write_text(render(self._results), encoding="utf-8")
+            file.write_text(render(self._results), encoding="utf-8")
         if self._as_json:
             content = {
                 name: {"verdict": "error", "summary": result}

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.cache.upkeep import in_use
+from pipeline.chatter import quiet_libraries, verbosity
 from pipeline.cluster import use_cluster
 from pipeline.compat.recipes import is_olive, load_olive
 from pipeline.compat.shim import any_script
@@ -31,15 +33,17 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     baseline: Report | Location | None = None,
     cluster: str | None = None,
+    verbose: bool = False,
 ) -> Report:
     """Run a recipe, ours or Olive's, given as a file or a dict, and write its output folder.
 
     The keywords match the flags of ``pipeline run``; ``overrides`` maps dotted keys to values as
     ``--set`` does. Bad input raises ``PipelineError``. A failed goal is the report's verdict.
     """
-    checked = Request(data, samples, output, cache, provider, overrides, baseline).check(recipe)
-    with use_cluster(cluster):
-        return checked.run()
+    with verbosity(verbose):
+        checked = Request(data, samples, output, cache, provider, overrides, baseline).check(recipe)
+        with use_cluster(cluster):
+            return checked.run()
 
 
 @dataclass(frozen=True)
@@ -86,11 +90,12 @@ class Checked:
 
     @contextmanager
     def hooks(self) -> Iterator[Hooks]:
-        with any_script(Path(self.recipe.user_script) if self.recipe.user_script else None):
+        script = Path(self.recipe.user_script) if self.recipe.user_script else None
+        with quiet_libraries(), any_script(script):
             yield find_hooks(self.recipe, self.notes)
 
     def run(self) -> Report:
-        with self.hooks() as hooks:
+        with self.hooks() as hooks, in_use(Path(str(self.recipe.cache))):
             # Imported late, so that a mistake in the recipe is reported at once.
             from pipeline.runner.job import run_job
 

@@ -147,7 +147,7 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
         options = options.model_copy(update=unset)
 
     checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
-    model = find_model(recipe.model, recipe.task, checkpoint)
+    model = find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
     signature = model.signature(cache)
     task = TASKS[signature.task]
     if unreachable and signature.task != "image-classification":

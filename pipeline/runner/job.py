@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipeline.cache import Cache
+from pipeline.chatter import quiet_datasets
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
@@ -12,35 +13,22 @@ from pipeline.report.folder import (
     PREVIEWS_FILE,
     REPORT_FILES,
     TUNED_FILE,
+    Output,
     check_output_folder,
     write_output_folder,
 )
 from pipeline.report.model import Report
-from pipeline.report.previews import Previews
 from pipeline.runner import records
 from pipeline.runner.inputs import Inputs, gather_inputs
 from pipeline.runner.measuring import Measurement
 from pipeline.runner.overall import against_baseline, side_by_side
-from pipeline.runner.quiet import quiet_libraries
 from pipeline.runner.targets import Target, find_targets
 from pipeline.runner.timing import batch_sizes
 from pipeline.runner.tuning import Tuned, tune
 from pipeline.runtime import default_threads
 
 
-@dataclass(frozen=True)
-class _Output:
-    folder: Path
-    files: Sequence[Path]
-    report: Report
-    previews: Previews
-    tuned: Tuned
-
-    def write(self) -> None:
-        write_output_folder(self.folder, self.files, self.report, self.previews, self.tuned.recipe)
-
-
-@quiet_libraries()
+@quiet_datasets()
 def run_job(recipe: Recipe, hooks: Hooks, source_replaced: bool, baseline: Report | None) -> Report:
     targets, cache = find_targets(recipe, hooks.passes), Cache(Path(str(recipe.cache)))
     for target in targets[1:]:
@@ -52,8 +40,7 @@ def run_job(recipe: Recipe, hooks: Hooks, source_replaced: bool, baseline: Repor
     job = _Job(recipe, hooks, inputs, cache, baseline)
     main, *others = (job.build(target) for target in targets)
     main = replace(main, report=side_by_side(main.report, [other.report for other in others]))
-    for output in (*others, main):
-        output.write()
+    write_output_folder(main, others)
     return main.report
 
 
@@ -75,7 +62,7 @@ class _Job:
     cache: Cache
     baseline: Report | None
 
-    def build(self, target: Target) -> _Output:
+    def build(self, target: Target) -> Output:
         inputs, tuned = self.inputs, self._search(target)
         is_main = target.folder == Path(str(self.recipe.output))
         recipe = self.recipe if is_main else _own_recipe(self.recipe, target)
@@ -93,7 +80,7 @@ class _Job:
         names = [*(file.name for file in files), *REPORT_FILES]
         names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
         report = report.model_copy(update={"files": names})
-        return _Output(target.folder, files, report, previews, tuned)
+        return Output(target.folder, files, report, previews, tuned.recipe)
 
     def _search(self, target: Target) -> Tuned:
         if target.provider != "cpu":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cache import Cache
+from pipeline.chatter import quiet_datasets
 from pipeline.cluster import current_workers
 from pipeline.errors import PipelineError, summary
 from pipeline.progress import track
@@ -36,12 +37,11 @@ def _build_on(workers: "Workers", runs: Iterable[Checked]) -> None:
     """
     from pipeline.passes.remote import start_passes
     from pipeline.runner.job import inputs_for
-    from pipeline.runner.quiet import quiet_libraries
     from pipeline.runner.targets import find_targets
 
     started = []
     for run in runs:
-        with suppress(Exception), quiet_libraries(), run.hooks() as hooks:
+        with suppress(Exception), quiet_datasets(), run.hooks() as hooks:
             cache = Cache(Path(str(run.recipe.cache)))
             targets = find_targets(run.recipe, hooks.passes)
             inputs = inputs_for(targets, run.recipe, hooks, run.source_replaced, cache)

@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.batching import Arrays
 from pipeline.cache import Cache
+from pipeline.chatter import quiet_libraries
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.errors import PipelineError, suggestion
@@ -21,7 +22,6 @@ from pipeline.models.spec import TorchModel
 from pipeline.passes.chain import Context, apply_passes
 from pipeline.passes.options import Export, Optimize, Quantize
 from pipeline.progress import silenced
-from pipeline.runner.quiet import quiet_libraries
 from pipeline.runtime import Session
 from pipeline.tasks.tensors import real_tokens
 from pipeline.zoo import model_zoo

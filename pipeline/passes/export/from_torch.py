@@ -1,8 +1,7 @@
 """Tracing a PyTorch module, and checking the result at shapes that were not traced."""
 
-import io
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from pipeline.batching import Arrays, repeat_to
+from pipeline.chatter import quiet_streams
 from pipeline.errors import PipelineError, summary
 from pipeline.graph.files import save_model
 from pipeline.graph.probe import relative_error
@@ -71,7 +71,7 @@ def _trace(module: _Flat, inputs: list[Any], signature: Signature, opset: int) -
         with torch.no_grad():
             outputs = list(module.named(*inputs))
         # A failed trace prints its partial graph.
-        with redirect_stderr(io.StringIO()):
+        with quiet_streams():
             program = torch.onnx.export(
                 module,
                 tuple(inputs),

@@ -1,0 +1,65 @@
+"""An entry's list of its files and their checksums. Its date is that of the entry's last use."""
+
+import hashlib
+import json
+import os
+import re
+import time
+from pathlib import Path
+
+import xxhash
+from pydantic import TypeAdapter
+
+FILE = "manifest.json"
+KEY = re.compile("[0-9a-f]{32}")
+
+# Earlier releases listed sizes. Their entries are built again, and can still be pruned.
+_CONTENT = TypeAdapter(dict[str, str | int])
+
+
+def write(folder: Path) -> None:
+    files = {file.name: _checksum(file) for file in folder.iterdir() if file.name != FILE}
+    # A checksum of its own, so that a lost line does not hide a damaged file.
+    (folder / FILE).write_text(json.dumps({**files, FILE: _list_checksum(files)}))
+
+
+def listed(folder: Path) -> dict[str, str | int] | None:
+    try:
+        return _CONTENT.validate_json((folder / FILE).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def matches(folder: Path) -> bool:
+    files = listed(folder) or {}
+    try:
+        return files.pop(FILE, None) == _list_checksum(files) and all(
+            _checksum(folder / name) == checksum for name, checksum in files.items()
+        )
+    except OSError:
+        return False
+
+
+def mark_used(folder: Path) -> bool:
+    """Whether the entry is still there."""
+    try:
+        # The file system's own clock is coarser than the one that dates a run's start.
+        os.utime(folder / FILE, ns=(time.time_ns(),) * 2)
+    except PermissionError:
+        pass  # another user's entry
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def last_used_ns(folder: Path) -> int:
+    return (folder / FILE).stat().st_mtime_ns
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def _list_checksum(files: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(files, sort_keys=True).encode())

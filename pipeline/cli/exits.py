@@ -1,0 +1,68 @@
+"""How a command ends: one message, and an exit code."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from pipeline.chatter import verbosity
+from pipeline.errors import PipelineError, summary
+
+# Python's own exit code for a crash is 1, which would read as a failed goal.
+GOAL_FAILED, BAD_INPUT, INCONCLUSIVE = 1, 2, 3
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+_BY_SIGNAL = 128
+
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show libraries' warnings and logs, and tracebacks.")
+]
+
+
+@contextmanager
+def reporting(verbose: bool) -> Iterator[None]:
+    with verbosity(verbose):
+        try:
+            yield
+        except Exception:
+            if verbose:
+                traceback.print_exc()
+            raise
+
+
+@contextmanager
+def exiting() -> Iterator[None]:
+    received: list[int] = []
+
+    def stop(number: int, frame: Any) -> None:
+        received.append(number)
+        # A second one ends the process at once, which the next run recovers from too.
+        signal.signal(number, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    # A shell starts a background job with Ctrl-C ignored.
+    heard = [number for number in _STOPS if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, stop) for number in heard}
+    try:
+        yield
+    except BaseException as error:
+        # A library may have turned the interrupt into an error of its own.
+        if received:
+            print("Stopped. The next run goes on from what is in the cache.", file=sys.stderr)
+            sys.exit(_BY_SIGNAL + received[0])
+        if not isinstance(error, Exception):
+            raise
+        print(f"error: {_message(error)}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, PipelineError | OSError):
+        return str(error)
+    return f"{summary(error)}. This was not expected; --verbose shows where it happened."

@@ -1,0 +1,30 @@
+"""Reading the files in a model's folder, with one message for whatever is wrong with them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache import read_json
+from pipeline.errors import PipelineError, summary
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except PipelineError:
+        raise
+    except Exception as error:
+        if isinstance(error, ValueError) and "trust_remote_code" in str(error):
+            raise PipelineError(
+                f"model: {what} needs Python code of its own, which would run with your rights. "
+                "If you have read it, set trust_remote_code: true."
+            ) from error
+        raise PipelineError(f"model: cannot load {what}: {summary(error)}") from error
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    with loading(str(file)):
+        return {**read_json(file)} if file.is_file() else {}

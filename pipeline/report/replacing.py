@@ -1,0 +1,81 @@
+"""Replacing some of a folder's files, all of them or none.
+
+The new files are staged inside the folder. A plan, written last, commits the change: without it
+the next writer discards what was staged, and with it the next writer finishes the moves.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pipeline.cache import read_json, write_json
+from pipeline.disk import passing_lock, writing_to
+
+_STAGING, _PLAN = ".pipeline-staging", "plan.json"
+
+Contents = Mapping[str, str | Path | None]
+"""Under each file's relative path: its text, the file to copy, or ``None`` to remove it."""
+
+
+@contextmanager
+def replacing(folder: Path, known: Collection[str]) -> Iterator[Callable[[Contents], None]]:
+    """Holds the folder against other runs. Only ``known`` paths are ever written or removed."""
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with passing_lock(folder / f"{_STAGING}.lock"):
+            _settle(folder, known)
+            yield lambda contents: _replace(folder, contents, known)
+
+
+def finish_replacing(folder: Path, known: Collection[str]) -> None:
+    """Completes what a killed run had committed."""
+    if (folder / _STAGING / _PLAN).exists():
+        with replacing(folder, known):
+            pass
+
+
+def _replace(folder: Path, contents: Contents, known: Collection[str]) -> None:
+    staging = folder / _STAGING
+    try:
+        staging.mkdir()
+        for number, (name, content) in enumerate(contents.items()):
+            if content is not None:
+                (folder / name).parent.mkdir(exist_ok=True)
+                _stage(content, staging / str(number))
+        plan = [(name, content is not None) for name, content in contents.items()]
+        write_json(staging / "draft", plan)
+        (staging / "draft").replace(staging / _PLAN)
+        _settle(folder, known)
+    finally:
+        # After Ctrl-C too, the folder is left wholly old or wholly new.
+        _settle(folder, known)
+
+
+def _stage(content: str | Path, target: Path) -> None:
+    if isinstance(content, Path):
+        shutil.copyfile(content, target)
+    else:
+        target.write_text(content, encoding="utf-8")
+    # Some file systems admit only now that they are full.
+    with target.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _settle(folder: Path, known: Collection[str]) -> None:
+    staging = folder / _STAGING
+    plan = staging / _PLAN
+    for number, (name, stays) in enumerate(read_json(plan) if plan.exists() else ()):
+        if name not in known:
+            continue
+        if stays:
+            with suppress(FileNotFoundError):  # moved already
+                (staging / str(number)).replace(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
+            if (subfolder := (folder / name).parent) != folder:
+                with suppress(OSError):  # it still holds files
+                    subfolder.rmdir()
+    plan.unlink(missing_ok=True)
+    shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,90 @@
+"""A first recipe for a model."""
+
+import json
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
+
+from pipeline.cache import Cache
+from pipeline.chatter import quiet_libraries
+from pipeline.errors import PipelineError
+from pipeline.recipe.load import load_recipe
+from pipeline.recipe.schema import Recipe
+from pipeline.recipe.shipped import shipped_recipes
+from pipeline.recipe.text import SUFFIXES, read_recipe_file
+
+_IMAGENET_CLASSES = 1000
+_OTHER_DATA = "an .npz file with an array for each of {inputs}, and optionally labels"
+_TEXT_DATA = "a CSV, TSV, JSON Lines or parquet file, a folder of those, or a hub id"
+
+
+def write_starter(model: str, data: str | None, task: str | None, target: Path | None) -> Path:
+    recipe = load_recipe({"model": model, "task": task, "data": {"made_up": {}}}, {}, data)
+    name = Path(recipe.model).name.removesuffix(".onnx")
+    target = (target or Path(f"{name}.yaml")).expanduser()
+    if target.suffix.lower() not in SUFFIXES:
+        raise PipelineError(f"--output {target}: the name must end in .json, .yaml or .yml")
+    if os.path.lexists(target):
+        raise PipelineError(f"{target} exists already. Remove it, or name another with --output.")
+    source = recipe.data.source
+    if source and Path(source).is_absolute() and not Path(source).exists():
+        raise PipelineError(f"--data: {source} does not exist")
+    content, advice = _content(recipe, target.resolve().parent)
+    if target.suffix.lower() == ".json":
+        text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    else:
+        remarks = [*advice, "`pipeline schema` describes every field."]
+        text = "".join(f"# {' '.join(remark.split())}\n" for remark in remarks)
+        text += yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("x", encoding="utf-8") as file:
+        file.write(text)
+    return target
+
+
+@quiet_libraries()
+def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """The recipe's fields, and what its reader should do next."""
+    from pipeline.models import find_model
+
+    model = find_model(recipe.model, recipe.task)
+    with TemporaryDirectory() as scratch:
+        signature = model.signature(Cache(Path(scratch)))
+    takes_images = signature.task == "image-classification" and model.image_processor is not None
+    data: dict[str, Any]
+    if recipe.data.source:
+        data, advice = {"source": _relative(recipe.data.source, folder)}, []
+    elif takes_images and model.trained and signature.class_count == _IMAGENET_CLASSES:
+        data = read_recipe_file(shipped_recipes()["resnet-50"])["data"]
+        advice = ["The data is a part of ImageNet. For your own images, change data.source."]
+    elif takes_images:
+        data = {"source": "./images", "fallback": "sample"}
+        advice = [
+            "Put your images in images/train/<class> and images/val/<class>, or set data.source.",
+            "Until then the run uses a built-in sample without labels, and measures no accuracy.",
+        ]
+    else:
+        reads_text = "input_ids" in signature.names and model.tokenizer is not None
+        kinds = _TEXT_DATA if reads_text else _OTHER_DATA.format(inputs=", ".join(signature.names))
+        data = {"made_up": {}}
+        advice = [
+            "Made-up inputs show speed and size, but no accuracy. Before you ship the model,",
+            f"replace made_up with source: {kinds}.",
+        ]
+    content = {
+        "model": _relative(recipe.model, folder),
+        "task": signature.task,
+        "data": data,
+        "passes": [item.name for item in recipe.passes],
+        "goals": {"max_drop": recipe.goals.max_drop},
+    }
+    return content, advice
+
+
+def _relative(location: str, folder: Path) -> str:
+    """A name stays as it is. A path starts with a dot, so that it cannot pass for a name."""
+    path = Path(location)
+    return f"./{path.relative_to(folder).as_posix()}" if path.is_relative_to(folder) else location
