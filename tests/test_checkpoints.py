@@ -1,6 +1,8 @@
 """Weights from files, folders and URLs, and every way in which they can fail to fit."""
 
+import errno
 import hashlib
+import json
 import pickle
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from torch import nn
 from pipeline import PipelineError
 from pipeline.cache import Cache
 from pipeline.checkpoints import find_checkpoint
+from pipeline.checkpoints.download import _fetch
 from pipeline.checkpoints.options import WeightsChoice, WeightsOptions
 from tests.parallel_worker import fused_vit
 
@@ -138,7 +141,9 @@ def test_a_string_is_the_source():
     ("options", "cause"),
     [
         ({"source": "http://127.0.0.1/w.pt"}, "needs the file's sha256"),
+        ({"source": "file:///w.pt", "sha256": "0" * 64}, "must start with http"),
         ({"sha256": "abc"}, "64 hexadecimal"),
+        ({"sha256": "../" * 21 + "0"}, "64 hexadecimal"),
         ({"key_map": {"(": ""}}, "bad rule"),
         ({"key_map": {"a": r"\1"}}, "bad rule"),
         ({"key_map": {"a": r"\g<name>"}}, "bad rule"),
@@ -340,6 +345,22 @@ def test_incomplete_folders_are_refused(refused, state, vit, tmp_path):
     refused("not in its folder: '__0_0.distcp'", tmp_path / "w")
 
 
+@pytest.mark.parametrize("name", ["../other/{}", "{root}/other/{}", "inner/../../other/{}"])
+def test_an_index_cannot_name_a_shard_outside_its_folder(refused, state, tmp_path, name):
+    folder = tmp_path / "w"
+    (folder / "inner").mkdir(parents=True)
+    metadata = dcp.save(state, checkpoint_id=tmp_path / "other")
+    save_file(state, tmp_path / "other/model.safetensors")
+    shard, index = name.format("model.safetensors", root=tmp_path), "model.safetensors.index.json"
+    (folder / index).write_text(json.dumps({"weight_map": dict.fromkeys(state, shard)}))
+    refused("not in its folder", folder)
+    refused("Name its folder", folder / index)
+    for part in metadata.storage_data.values():
+        part.relative_path = name.format("__0_0.distcp", root=tmp_path)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    refused("not in its folder", folder)
+
+
 def test_a_local_checksum_is_verified(load, refused, state, tmp_path):
     save_file(state, tmp_path / "w")
     right = sha256((tmp_path / "w").read_bytes())
@@ -356,6 +377,14 @@ def test_a_url_is_fetched_once_and_again_if_the_copy_rots(find, load, server, st
     copy.write_bytes(bytes(len(server.body)))
     assert_holds(load(url, sha256=checksum), state)
     assert server.requests == 2
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_not_blamed_on_the_server(server, tmp_path):
+    server.body *= 100
+    (tmp_path / "checkpoint").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=f"Errno {errno.ENOSPC}"):
+        _fetch(server.url, "0" * 64, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -10,27 +10,26 @@ import pytest
 import yaml
 
 from pipeline import Report
-from pipeline.report import markdown
+from pipeline.report import markdown, terminal
 
 BROKEN = "passes=[{damage: {factor: -1}}]"
 
 
 @pytest.mark.parametrize(
-    ("goal", "verdict"),
+    ("goals", "verdict"),
     [
-        ({"max_size_mb": 1}, "pass"),
-        ({"max_size_mb": 0.01}, "fail"),
-        ({"min_speedup": 1e-6}, "pass"),
-        ({"min_speedup": 1e6}, "fail"),
-        ({"max_latency_ms": 1e9}, "pass"),
-        ({"max_latency_ms": 1e-6}, "fail"),
-        ({"max_disagreement": 20}, "pass"),
+        (
+            {"max_disagreement": 20, "min_speedup": 1e-6, "max_latency_ms": 1e9, "max_size_mb": 1},
+            "pass",
+        ),
+        ({"min_speedup": 1e6, "max_latency_ms": 1e-6, "max_size_mb": 0.01}, "fail"),
         ({"max_disagreement": 1}, "inconclusive"),
     ],
 )
-def test_other_goals(run, goal, verdict):
-    report = run(goals={"max_drop": 20, **goal}, latency={"runs": 6})
-    assert [(g.name, g.verdict) for g in report.goals] == [("max_drop", "pass"), (*goal, verdict)]
+def test_other_goals(run, goals, verdict):
+    report = run(goals={"max_drop": 20, **goals}, latency={"runs": 6})
+    expected = {"max_drop": "pass", **dict.fromkeys(goals, verdict)}
+    assert {goal.name: goal.verdict for goal in report.goals} == expected
     assert report.verdict == verdict
 
 
@@ -73,8 +72,16 @@ def test_several_recipes_end_with_one_summary(cli, recipe_file, tmp_path):
     assert (code, "two recipes" in err) == (2, True)
 
 
-def test_markdown_fits_a_comment(run):
-    report = run()
+def test_the_terminal_says_what_to_do_and_markdown_fits_a_comment(run, capsys):
+    report = run(goals={"max_disagreement": 20})
+    terminal.show("tiny", report)
+    assert capsys.readouterr().out.splitlines()[-3:] == [
+        f"INCONCLUSIVE {report.goals[0].summary}",
+        report.goals[1].summary,
+        f"If the data has that many, run again with --samples {report.goals[0].samples_needed}.",
+    ]
+    assert "the goal of 1 point" in report.summary
+    assert " of 100 results changed" in markdown.render(report)
     long = report.model_copy(update={"warnings": ["very long " * 1000] * 100})
     assert len(markdown.render(report)) < 6000
     assert len(markdown.render(long)) < 65_536
@@ -82,7 +89,7 @@ def test_markdown_fits_a_comment(run):
 
 def test_the_documented_workflow_runs(cli, recipe_file, tmp_path):
     page = (Path(__file__).parents[1] / "docs/ci.md").read_text()
-    workflow = yaml.safe_load(re.search(r"```yaml\n(name:.*?)```", page, re.DOTALL)[1])
+    workflow = yaml.safe_load(re.search(r"```yml\n(name:.*?)```", page, re.DOTALL)[1])
     steps = (step.get("run", "") for step in workflow["jobs"]["gate"]["steps"])
     command = next(step for step in steps if step.startswith("pipeline run"))
     (tmp_path / "model.yaml").write_text(recipe_file.read_text() + "    goals: {max_drop: 20}")

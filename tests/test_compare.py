@@ -29,9 +29,11 @@ Registry.register_pre_process("hidden")(lambda rows: sorted(map(wrong, rows), ke
 
 
 @pytest.fixture
-def old(run, tmp_path):
-    """As a team commits it: the report alone."""
-    run(output=str(tmp_path / "old"))
+def old(run, tmp_path, tmp_path_factory):
+    """As a team commits it: the report alone. One run serves every test."""
+    if not (shared := tmp_path_factory.getbasetemp() / "baseline").exists():
+        run(output=str(shared))
+    shutil.copytree(shared, tmp_path / "old")
     return Path(shutil.copy(tmp_path / "old/report.json", tmp_path / "baseline.json"))
 
 
@@ -50,11 +52,11 @@ def test_a_run_compared_with_itself_passes(cli, run, old, tmp_path):
 
 
 def test_another_model_is_never_passed_on_too_few_samples(run, old):
-    comparison = compare(old, run(passes=["export"]))
+    comparison = compare(old, new := run(passes=["export"]))
     assert comparison.verdict == "inconclusive"
     assert comparison.goals[0].samples_needed > 300
     assert "larger" in comparison.warnings[-1]
-    assert compare(old, run(passes=["export"]), overrides={"goals.max_drop": 9}).verdict == "pass"
+    assert compare(old, new, overrides={"goals.max_drop": 9}).verdict == "pass"
 
 
 def test_a_damaged_head_is_traced_to_its_weights(cli, run, old, tmp_path, tiny_vit):

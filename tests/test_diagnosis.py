@@ -1,5 +1,6 @@
 """Finding the stage and the layer that a loss comes from, and keeping layers in float."""
 
+import errno
 import json
 
 import numpy as np
@@ -15,7 +16,7 @@ from tests.graphs import operators
 @pytest.mark.parametrize("mode", ["auto", "static", "dynamic"])
 def test_the_printed_lines_rescue_a_hostile_layer(run_hostile, tmp_path, mode):
     goals = {"max_drop": 5}
-    report = run_hostile(passes=["optimize", {"quantize": {"mode": mode}}], goals=goals)
+    report = run_hostile(300, passes=["optimize", {"quantize": {"mode": mode}}], goals=goals)
     diagnosis = report.diagnosis
     assert (report.verdict, diagnosis.cause) == ("fail", "quantize")
     assert diagnosis.layers[0].name == "hostile"
@@ -23,9 +24,23 @@ def test_the_printed_lines_rescue_a_hostile_layer(run_hostile, tmp_path, mode):
     assert diagnosis.passes_to_paste in (tmp_path / "out/report.md").read_text()
     pasted = json.loads(f"{{{diagnosis.passes_to_paste}}}")
     assert yaml.safe_load(diagnosis.passes_to_paste) == pasted
-    rescued = run_hostile(**pasted, goals=goals)
+    rescued = run_hostile(300, **pasted, goals=goals)
     assert (rescued.verdict, rescued.diagnosis.cause) == ("pass", None)
     assert len(rescued.stages[-1].details["layers"]) == len(diagnosis.layers) - 1
+
+
+def test_a_failed_ranking_is_a_warning_unless_the_disk_is_full(run_hostile, monkeypatch):
+    errors = [OSError(errno.ENOSPC, "No space left on device"), ValueError("odd graph")]
+
+    def write_json(*_):
+        raise errors.pop()
+
+    monkeypatch.setattr("pipeline.passes.quantize.effects.write_json", write_json)
+    passes = [{"quantize": {"mode": "dynamic", "keep_float": ["first"]}}]
+    warnings = run_hostile(20, passes=passes).warnings
+    assert "The layers could not be ranked: ValueError: odd graph" in warnings
+    with pytest.raises(OSError, match="No space left"):
+        run_hostile(20, passes=passes)
 
 
 @pytest.mark.parametrize("place", [0, 1, 2])

@@ -271,7 +271,7 @@ def test_metrics_and_their_goals(digits):
         "errors-rate": 2 * np.mean(scores.argmax(1) != labels),
         "largest-score": (0.5 * weights.sum(axis=0)).max(),
     }
-    fp32 = report.stages[0].metrics
+    fp32, final = report.stages[0].metrics, report.stages[-1].metrics
     assert {name: fp32[name].value for name in expected} == pytest.approx(expected, abs=1e-4)
     assert {goal.name: goal.verdict for goal in report.goals} == {
         "max_drop": "pass",
@@ -282,6 +282,10 @@ def test_metrics_and_their_goals(digits):
         "max_errors-rate_change": "pass",
         "min_largest-score": "fail",
     }
+    assert (
+        f"largest-score: {final['largest-score'].value:.4g}, below the goal of 50."
+        in report.summary
+    )
     ratio = next(goal.measured.value for goal in report.goals if "size" in goal.name)
     assert ratio == pytest.approx(report.stages[-1].size_bytes / report.stages[0].size_bytes)
 

@@ -99,7 +99,11 @@ def test_choices_ignore_case():
         ("input_model.model_path", "", "model_path: this field is required"),
         ("output_dir", "~no such user/out", "output_dir: .* is no path"),
         ("input_model.config", {"task": "ner"}, "task: it has another value under 'config'"),
-        ("data_configs", [{"name": "a"}, {"name": "a"}], r"\[1\]\.name: an earlier"),
+        (
+            "data_configs",
+            [{"name": "a"}, {"name": "a", "type": "DataContainer"}],
+            r"\[1\]\.name: an earlier",
+        ),
         ("data_configs.0.dataloader_config.batch_size", 0, "batch_size: expected a whole"),
         ("data_configs.0.user_script", "lost.py", "user_script: .* the working directory"),
         ("data_configs.0.load_dataset_config.name", "en", "cannot be called 'name'"),

@@ -37,8 +37,9 @@ def test_quantities_are_not_judged_by_their_largest_alone(run_graph):
         weight = model.graph.initializer[0]
         weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * -3, "w"))
     """
-    assert run_graph("y = Add(p, b)", normal(8, 4)).verdict == "pass"
-    report = run_graph("y = Add(p, b)", normal(8, 4), script=script, passes=["damage"])
+    few = {"evaluation": {"size": 100}}
+    assert run_graph("y = Add(p, b)", normal(8, 4), data=few).verdict == "pass"
+    report = run_graph("y = Add(p, b)", normal(8, 4), data=few, script=script, passes=["damage"])
     assert [goal.verdict for goal in report.goals] == ["pass", "fail"]
     assert report.verdict == "fail"
 

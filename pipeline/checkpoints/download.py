@@ -16,15 +16,7 @@ _CHUNK_BYTES = 2**20
 
 
 def download(url: str, sha256: str, cache: Cache) -> Path:
-    def cached() -> Path:
-        return cache.entry("weights", sha256, lambda draft: _fetch(url, sha256, draft)) / _FILE
-
-    path = cached()
-    # The cache itself notices only a change of size.
-    if checksum(path) != sha256:
-        path.unlink(missing_ok=True)
-        path = cached()
-    return path
+    return cache.entry("weights", sha256, lambda draft: _fetch(url, sha256, draft)) / _FILE
 
 
 def _fetch(url: str, sha256: str, folder: Path) -> None:

@@ -69,7 +69,7 @@ def latencies(stages: Mapping[str, Stage]) -> list[Chart]:
             times = np.minimum(timing.times_ms or [timing.p50_ms], top)
             counts = np.histogram(times, _BINS, (0, top))[0]
             text = f"{figure(timing.p50_ms)} ms"
-            text += f", {timing.speedup.value:.2f}× fp32" if timing.speedup else ""
+            text += f", {timing.speedup.value:.2f}× as fast" if timing.speedup else ""
             marks.append(Mark(name, text, heights=tuple(100 * counts / counts.max())))
         charts.append(Chart(f"Time of each run ({where})", marks, ("0", f"≥ {figure(top)} ms")))
     return charts

@@ -19,9 +19,13 @@ METRICS = {
 }
 
 
+def is_percentage(name: str) -> bool:
+    return name in METRICS and METRICS[name][1] == 100
+
+
 def metric_title(name: str, with_unit: bool = False) -> str:
-    title, factor, _ = METRICS.get(name, (name, 1, ""))
-    return f"{title}, %" if with_unit and factor == 100 else title
+    title = METRICS[name][0] if name in METRICS else name
+    return f"{title}, %" if with_unit and is_percentage(name) else title
 
 
 def interval(estimate: Estimate | None, factor: float, style: str) -> str:
@@ -30,7 +34,8 @@ def interval(estimate: Estimate | None, factor: float, style: str) -> str:
     value, low, high = (
         format(x * factor, style) for x in (estimate.value, estimate.low, estimate.high)
     )
-    return f"{value} [{low}, {high}]"
+    # One value, as an evaluate_func gives, has no interval.
+    return value if estimate.n == 1 and low == high else f"{value} [{low}, {high}]"
 
 
 def figure(number: float) -> str:

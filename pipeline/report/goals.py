@@ -14,6 +14,7 @@ class Quantity:
     """From the measured value to the recipe's unit."""
     counts: Literal["samples", "runs"] | None = "samples"
     has_flips: bool = False
+    style: str = ".2f"
 
 
 POINTS = Quantity(" points", 100, has_flips=True)
@@ -43,7 +44,8 @@ def judge(
     )
     is_too_few = quantity.counts == "runs" and measured.n < FEWEST_FOR_MEDIAN
     opening = f"{title}{f' ({where})' if where else ''}: {describe(measured, quantity)}"
-    goal, needed = f"the goal of {wanted:g}", None
+    unit = quantity.unit.replace("points", "point") if wanted == 1 else quantity.unit
+    goal, needed = f"the goal of {wanted:g}{unit}", None
     verdict: Verdict = "inconclusive"
     if best > 0 and not is_too_few:
         verdict, summary = "fail", f"{opening}, {'beyond' if sign > 0 else 'below'} {goal}."
@@ -84,7 +86,8 @@ def _sign(name: str) -> int:
 
 def describe(estimate: Estimate, quantity: Quantity) -> str:
     value, low, high = (
-        f"{x * quantity.factor:z.2f}" for x in (estimate.value, estimate.low, estimate.high)
+        f"{x * quantity.factor:z{quantity.style}}"
+        for x in (estimate.value, estimate.low, estimate.high)
     )
     if quantity.counts is None:
         return f"{value}{quantity.unit}"

@@ -93,7 +93,8 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
 def _differences(title: str, differences: Differences | None) -> str:
     if differences is None:
         return ""
-    return _folded(f"{title}: {tables.flip_counts(differences)}", tables.classes(differences))
+    counts = f"{title}: {tables.flip_counts(differences)}"
+    return _folded(counts, tables.classes(differences)) or counts
 
 
 def _folded(title: str, *contents: tables.Table) -> str:

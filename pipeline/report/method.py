@@ -14,16 +14,19 @@ from pipeline.runtime import Settings
 def setting(report: Report) -> list[str]:
     """What the figures were measured on."""
     data, machine, run = report.data, report.environment, report.execution
-    parts = [f"evaluated on {data.evaluation.n} samples of {data.evaluation.split!r}"]
-    if data.calibration:
-        parts.insert(0, f"calibrated on {data.calibration.n} samples of {data.calibration.split!r}")
+    used, judged = data.calibration, data.evaluation
+    parts = [f"calibrated on {used.n} samples of {used.split!r}"] if used else []
+    is_divided = used and used.split == judged.split
+    parts.append(
+        f"evaluated on {judged.n} {'other ' if is_divided else ''}samples of {judged.split!r}"
+    )
     if data.label_match != "none":
         parts.append(f"labels matched by {data.label_match}")
     runs = min((timing.runs for timing in report.stages[0].latency), default="no")
     gpus = {r.environment.gpu: None for r in report.by_provider.values() if r.environment.gpu}
     return [
         f"Data: {data.source}; {', '.join(parts)}.",
-        f"Machine: {machine.cpu}, {machine.threads} threads, "
+        f"Machine: {machine.cpu}, {_threads(machine.threads)}, "
         f"ONNX Runtime {machine.versions['onnxruntime']}; {runs} timed runs.",
         *(f"GPU: {gpu}. Its fp32 products may use TF32, as they do by default." for gpu in gpus),
         *(
@@ -31,13 +34,18 @@ def setting(report: Report) -> list[str]:
             if run and run.trials
             else []
         ),
-        "Brackets hold 95% confidence intervals.",
+        "Brackets hold 95% confidence intervals. Lower KL, and higher cosine and SNR, are closer "
+        "to fp32.",
     ]
+
+
+def _threads(count: int) -> str:
+    return f"{count} thread{'s' * (count != 1)}"
 
 
 def _settings(settings: Settings) -> str:
     mode = "parallel" if settings.parallel else "sequential"
-    return f"{settings.threads} threads, optimization {settings.optimization}, {mode}"
+    return f"{_threads(settings.threads)}, optimization {settings.optimization}, {mode}"
 
 
 def passes(report: Report) -> Table:
@@ -59,11 +67,11 @@ def _pass_rows(stage: Stage) -> Iterator[list[str]]:
     details = stage.details
     yield ["size", f"{figure(stage.size_bytes / 1e6)} MB"]
     if "checked_shapes" in details:
-        yield ["check against PyTorch", f"largest relative error {details['max_error']:.1e}"]
+        yield ["check against PyTorch", f"largest relative error {details['max_error']:.2g}"]
     for rewrite in details.get("rewrites", ()):
         said = [f"left {count} alone: {why}" for why, count in rewrite["declined"].items()]
         if rewrite["applied"]:
-            error = f"largest relative error {rewrite['max_error']:.1e}"
+            error = f"largest relative error {rewrite['max_error']:.2g}"
             said.insert(0, f"applied {rewrite['applied']}, {error}")
         yield [rewrite["name"], "; ".join(said) or "nothing to do"]
     if "declined" in details:

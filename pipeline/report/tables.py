@@ -99,29 +99,27 @@ def _timing_rows(
     where: str, timings: list[Latency | None], missing: str = ""
 ) -> Iterator[list[str]]:
     cells_by_title = {
-        "p50 / p90 / p99, ms": [t and _percentiles(t) for t in timings],
+        "Median time, ms": [t and figure(t.p50_ms) for t in timings],
+        "p90 / p99, ms": [t and f"{figure(t.p90_ms)} / {figure(t.p99_ms)}" for t in timings],
         "Samples per second": [t and figure(t.throughput) for t in timings],
-        "Speed-up": [t and interval(t.speedup, 1, ".2f") for t in timings],
-        "Products ran in": [t and _counts(t.products) for t in timings],
-        "Nodes ran on": [t and _counts(t.nodes) for t in timings],
+        "Speed-up over fp32": [t and interval(t.speedup, 1, ".2f") for t in timings],
+        "Matrix products": [t and _counts(t.products, "in") for t in timings],
+        "Nodes": [t and _counts(t.nodes, "on") for t in timings],
     }
+    yield [f"Timed: {where}", *[""] * len(timings)]
     for title, texts in cells_by_title.items():
         if any(texts):
-            yield [f"{title} ({where})", *(missing if x is None else str(x) for x in texts)]
+            yield [f"  {title}", *(missing if x is None else str(x) for x in texts)]
 
 
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}: {count}" for name, count in counts.items())
+def _counts(counts: Mapping[str, int], word: str) -> str:
+    return ", ".join(f"{count} {word} {name}" for name, count in counts.items())
 
 
 def timings_by_place(stages: list[Stage]) -> dict[str, list[Latency | None]]:
     """For each provider and batch size, every stage's timing."""
     found = [{t.where: t for t in stage.latency} for stage in stages]
     return {where: [row.get(where) for row in found] for timed in found for where in timed}
-
-
-def _percentiles(timing: Latency) -> str:
-    return " / ".join(map(figure, (timing.p50_ms, timing.p90_ms, timing.p99_ms)))
 
 
 def goals(result: Report | Comparison) -> Table:

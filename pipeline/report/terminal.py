@@ -37,10 +37,11 @@ def _show_run(report: Report) -> None:
         _print(Text("Search", "bold"), tables.candidates(search), Text(f"{search.summary}\n"))
     if baseline := report.baseline:
         _print(Text("Against the baseline", "bold"), *_context(baseline), *_warnings(baseline))
-        _print(_verdict(baseline.verdict, f"{baseline.summary}\n"))
+        is_said_below = baseline.summary == report.summary
+        _print(Text() if is_said_below else _verdict(baseline.verdict, f"{baseline.summary}\n"))
     if lines := report.diagnosis.passes_to_paste:
         _print(Text(f"To keep the worst layers in float, put this in the recipe:\n\n{lines}\n"))
-    _print(*_conclusion(report))
+    _print(*_conclusion(report), *_how_to_decide(report))
 
 
 def _context(comparison: Comparison) -> list[Text]:
@@ -54,8 +55,18 @@ def _warnings(result: Report | Comparison) -> list[Text]:
 
 
 def _conclusion(result: Report | Comparison) -> list[Text]:
-    said = [_verdict(result.verdict, result.summary), *map(Text, tables.explanations(result))]
+    summary = result.summary
+    for goal in result.goals:
+        summary = summary.replace(f". {goal.summary}", f".\n{goal.summary}")
+    said = [_verdict(result.verdict, summary), *map(Text, tables.explanations(result))]
     return [*_warnings(result), *said]
+
+
+def _how_to_decide(report: Report) -> list[Text]:
+    needed = next((goal.samples_needed for goal in report.goals if goal.name == "max_drop"), None)
+    if report.verdict != "inconclusive" or not needed:
+        return []
+    return [Text(f"If the data has that many, run again with --samples {needed}.")]
 
 
 def _verdict(verdict: str, summary: str) -> Text:

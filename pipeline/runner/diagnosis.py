@@ -3,11 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, pairwise
 
 from pipeline.artifact import Artifact
 from pipeline.data.store import Store
 from pipeline.errors import listing
-from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.metrics import Comparison, Scorer
 from pipeline.passes.chain import Context, Pass
 from pipeline.passes.options import Quantize
 from pipeline.recipe.plain import plain_passes
@@ -16,17 +17,19 @@ from pipeline.report.model import Diagnosis, LayerEffect, Step
 _MOST_SUGGESTED, _SUGGESTED_SHARE = 5, 0.1
 
 
-def compare_steps(reference: Store, outputs: dict[Artifact, Store], scorer: Scorer) -> list[Step]:
-    """Each stage against the one before it, up to the first whose outputs are not finite."""
-    steps, before, scorer = [], reference, replace(scorer, custom=())
-    for artifact, after in outputs.items():
-        result = scorer.compare(before, after)
+def compare_steps(first: Comparison, outputs: dict[Artifact, Store], scorer: Scorer) -> list[Step]:
+    """Each stage against the one before it, up to the first whose outputs are not finite.
+
+    ``first`` is the first stage against the reference, which has been measured already.
+    """
+    steps, scorer = [], replace(scorer, custom=())
+    later = (scorer.compare(*pair) for pair in pairwise(outputs.values()))
+    for artifact, result in zip(outputs, chain([first], later), strict=False):
         snr = 0.0 if result.broken_samples else result.final["snr_db"].value
         agreement = result.final.get("agreement")
         steps.append(Step(stage=artifact.name, drop=result.drop, agreement=agreement, snr_db=snr))
         if result.broken_samples:
             break
-        before = after
     return steps
 
 

@@ -12,7 +12,7 @@ from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import Comparison, estimate, measure_drop
 from pipeline.recipe.goals import COSTS, Limit
 from pipeline.registry import Hook
-from pipeline.report.figures import metric_title
+from pipeline.report.figures import is_percentage, metric_title
 from pipeline.report.goals import Quantity, judge
 from pipeline.report.model import Goal, Stage
 from pipeline.runner.inputs import Inputs
@@ -53,22 +53,26 @@ def judge_limits(
         name = TASKS[inputs.signature.task].main_metric if limit.metric == "main" else limit.metric
         if name == "size_bytes":
             base, final = (Estimate.exact(stage.size_bytes) for stage in (first, last))
-            yield _judge(limit, name, base, final, Quantity(" MB", 1e-6, counts=None))
+            yield _judge(limit, name, base, final, Quantity(" MB", 1e-6, None, style=".4g"))
         elif name in COSTS and last.latency:
             for before, after in zip(first.latency, last.latency, strict=True):
-                unit = Quantity(" ms" if name.startswith("latency") else "/s", counts="runs")
+                is_time = name.startswith("latency")
+                unit = (
+                    Quantity(" ms", 1, "runs", style=".4g")
+                    if is_time
+                    else Quantity("/s", 1, "runs")
+                )
                 times = _time(name, before), _time(name, after)
-                where = after.where
                 base, final = map(estimate, times)
-                yield _judge(limit, name, base, final, unit, measure_drop(*times), where)
+                yield _judge(limit, name, base, final, unit, measure_drop(*times), after.where)
         elif name in last.metrics and (name in first.metrics or limit.of == "value"):
             final = last.metrics[name]
             base, pair = first.metrics.get(name, final), [m.get(name) for m in comparison.measures]
             drop = measure_drop(pair[0], pair[1]) if pair[0] and pair[1] else None
-            is_share = 0 <= base.value <= 1 and name != "kl"
-            sign = " points" if limit.of == "change" else "%"
-            counts = "samples" if final.n > 1 else None
-            unit = Quantity(sign if is_share else "", 100 if is_share else 1, counts)  # type: ignore[arg-type]
+            unit = Quantity("", counts="samples" if final.n > 1 else None, style=".4g")
+            if is_percentage(name):
+                sign = " points" if limit.of == "change" else "%"
+                unit = Quantity(sign, 100, unit.counts)
             yield _judge(limit, name, base, final, unit, drop)
         else:
             yield _unjudged(

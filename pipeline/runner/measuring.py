@@ -69,7 +69,8 @@ class Measurement:
         metrics = {last: comparison.final, export: comparison.reference}
         diagnosis = Diagnosis(export_error=reference.export_error)
         if is_thorough:
-            diagnosis, metrics = self._diagnose(reference, metrics)
+            diagnosis, between = self._diagnose(reference, comparison)
+            metrics |= between
         stages = with_model_metrics(
             self._stages(metrics), self._artifacts, self._hooks.model_metrics, target.runs_on
         )
@@ -132,16 +133,14 @@ class Measurement:
         return model_outputs(artifact, self._scorer, self._settings[artifact], self._cache)
 
     def _diagnose(
-        self, reference: Reference, known: dict[Artifact, Metrics]
+        self, reference: Reference, last: Comparison
     ) -> tuple[Diagnosis, dict[Artifact, Metrics]]:
-        """Also gives the metrics of every stage."""
+        """Also gives the metrics of the stages before the last."""
         artifacts, context = self._artifacts, self._inputs.context(self._cache)
         changed = artifacts if reference.is_pytorch else artifacts[1:]
         outputs = {artifact: self._outputs(artifact) for artifact in changed}
-        metrics = known | {
-            artifact: self._scorer.compare(reference.outputs, outputs[artifact]).final
-            for artifact in changed[:-1]
-        }
+        earlier = {a: self._scorer.compare(reference.outputs, outputs[a]) for a in changed[:-1]}
+        metrics = {artifact: comparison.final for artifact, comparison in earlier.items()}
         try:
             layers = rank_layers(artifacts, self._tuned.passes, context, self._scorer)
         except OSError:
@@ -150,7 +149,7 @@ class Measurement:
             # The model and its verdict do not depend on the ranking.
             layers = []
             self._warnings.append(f"The layers could not be ranked: {summary(error)}")
-        steps = compare_steps(reference.outputs, outputs, self._scorer)
+        steps = compare_steps(next(iter(earlier.values()), last), outputs, self._scorer)
         return Diagnosis(export_error=reference.export_error, steps=steps, layers=layers), metrics
 
     def _stages(self, metrics: dict[Artifact, Metrics]) -> list[Stage]:

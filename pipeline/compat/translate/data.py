@@ -66,7 +66,7 @@ class DataConfigs:
         self._sections: dict[str, Section] = {}
         for section in top.items("data_configs"):
             name = section.require("name", str)
-            if self._sections.setdefault(name, section) is not section:
+            if not self._sections.setdefault(name, section).says_the_same_as(section):
                 raise section.refusal("name", f"an earlier data config is named {name!r} too")
         top.refuse_misspelt()
 

@@ -111,6 +111,9 @@ class Section:
     def idle(self, *keys: str) -> None:
         self.draft.idle += [key for key in keys if self.take(key) is not None]
 
+    def says_the_same_as(self, other: "Section") -> bool:
+        return self._values == other._values
+
     def rest(self) -> dict[str, Any]:
         rest, self._values = self._values, {}
         return rest
