@@ -34,8 +34,8 @@ def setting(report: Report) -> list[str]:
             if run and run.trials
             else []
         ),
-        "Brackets hold 95% confidence intervals. Lower KL, and higher cosine and SNR, are closer "
-        "to fp32.",
+        "Brackets hold 95% confidence intervals. The lower KL is, and the higher cosine and SNR "
+        "are, the closer a model is to fp32.",
     ]
 
 

@@ -106,7 +106,7 @@ class Measurement:
             search=self._tuned.search,
             provenance=records.provenance(self._artifacts, inputs, self._hooks, self._cache),
             execution=execution,
-            usage=usage(last, execution, inputs, recipe.threads is not None),
+            usage=usage(last, execution, inputs, recipe.threads is not None, self._cache),
             samples=samples,
         )
         return report, comparison

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterator
-
-import onnx
+from dataclasses import dataclass
+from pathlib import Path
 
 from pipeline.artifact import MODEL_FILE, Artifact
 from pipeline.batching import MASK, jagged_pairs
-from pipeline.cache import read_json
+from pipeline.cache import Cache, read_json, write_json
 from pipeline.models.text import TOKENIZER_FILES
 from pipeline.report.model import Execution
 from pipeline.runner.inputs import Inputs
@@ -25,24 +25,38 @@ _OPTIMUM = {
 _TOKENS = {"input_ids", MASK, "token_type_ids"}
 
 
+@dataclass(frozen=True)
+class _Interface:
+    input_types: dict[str, str]
+    outputs: list[str]
+
+
 def usage(
-    final: Artifact, execution: Execution, inputs: Inputs, sets_threads: bool
+    final: Artifact, execution: Execution, inputs: Inputs, sets_threads: bool, cache: Cache
 ) -> dict[str, str]:
     """Under the name of each library that can run it."""
-    graph, settings = (
-        onnx.load(final.model_path, load_external_data=False).graph,
-        execution.settings,
-    )
+    model, settings = _interface(final, cache), execution.settings
     setup = list(_setup(settings, sets_threads or bool(execution.trials)))
     snippets = {
-        "onnxruntime": _plain(graph, settings, setup, inputs),
-        "optimum": _optimum(graph, settings, setup, inputs),
+        "onnxruntime": _plain(model, settings, setup, inputs),
+        "optimum": _optimum(model, settings, setup, inputs),
     }
     return {library: text for library, lines in snippets.items() if (text := "\n".join(lines))}
 
 
-def _output_names(graph: onnx.GraphProto) -> list[str]:
-    return [value.name for value in graph.output]
+def _interface(final: Artifact, cache: Cache) -> _Interface:
+    """Cached, so that a repeated run neither imports onnx nor reads the weights for it."""
+
+    def build(folder: Path) -> None:
+        import onnx
+
+        graph = onnx.load(final.model_path, load_external_data=False).graph
+        in_numpy = onnx.helper.tensor_dtype_to_np_dtype
+        types = {x.name: in_numpy(x.type.tensor_type.elem_type).name for x in graph.input}
+        write_json(folder / "interface.json", [types, [value.name for value in graph.output]])
+
+    entry = cache.entry("interface", final.key, build, quiet=True)
+    return _Interface(*read_json(entry / "interface.json"))
 
 
 def _quoted(names: str | list[str]) -> str:
@@ -63,7 +77,7 @@ def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
 
 
 def _plain(
-    graph: onnx.GraphProto, settings: Settings, setup: list[str], inputs: Inputs
+    model: _Interface, settings: Settings, setup: list[str], inputs: Inputs
 ) -> Iterator[str]:
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
     providers = repr(settings.providers).replace("'", '"')
@@ -74,17 +88,15 @@ def _plain(
     yield "inputs = {  # stand-ins for your own"
     batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
     jagged = jagged_pairs(batch)
-    types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
     for name, array in batch.items():
         shape = (batch[jagged[name]].size,) if name in jagged else array.shape
         fill = "ones" if name == MASK or name in jagged.values() else "zeros"
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(types[name])
-        yield f"    {_quoted(name)}: np.{fill}({shape}, np.{dtype}),"
-    yield from ("}", f"outputs = session.run({_quoted(_output_names(graph))}, inputs)")
+        yield f"    {_quoted(name)}: np.{fill}({shape}, np.{model.input_types[name]}),"
+    yield from ("}", f"outputs = session.run({_quoted(model.outputs)}, inputs)")
 
 
 def _optimum(
-    graph: onnx.GraphProto, settings: Settings, setup: list[str], inputs: Inputs
+    model: _Interface, settings: Settings, setup: list[str], inputs: Inputs
 ) -> Iterator[str]:
     """Nothing, unless the folder has the config, processor and names that the class needs."""
     signature, files = inputs.signature, {file.name: file for file in inputs.model.companion_files}
@@ -96,7 +108,7 @@ def _optimum(
     else:
         fits = set(signature.names) <= _TOKENS and not files.keys().isdisjoint(TOKENIZER_FILES)
     is_known = "model_type" in config and "pretrained_cfg" not in config
-    if not (fits and is_known and output in _output_names(graph)):
+    if not (fits and is_known and output in model.outputs):
         return
     processor = "AutoImageProcessor" if is_image else "AutoTokenizer"
     yield from ("import onnxruntime as ort", f"from optimum.onnxruntime import {name}")
