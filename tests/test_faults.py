@@ -125,8 +125,8 @@ def test_an_evaluation_resumes_after_its_last_shard(project):
 
 @pytest.mark.parametrize(("place", "largest"), [("cache", 3000), ("cache", 20_000), ("out", 9000)])
 def test_a_full_disk_is_named_and_costs_nothing(project, place, largest):
-    folder = project.fresh("full")
-    failed = run(folder, largest_file=largest, within=f"{place}/").wait()
+    folder, within = project.fresh("full"), "cache/" if place == "cache" else "out/.pipeline"
+    failed = run(folder, largest_file=largest, within=within).wait()
     assert failed.code == 2
     assert failed.printed.splitlines()[-1].startswith(f"error: cannot write to {folder / place}: ")
     assert files(folder / "out") == project.earlier

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -12,6 +13,7 @@ import onnx
 import pytest
 import yaml
 
+from tests.faulty_process import Command
 from tests.graphs import hostile_network
 
 ROOT = Path(__file__).parents[1]
@@ -70,33 +72,49 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("way", ["git", pytest.param("wheel", marks=pytest.mark.slow)])
-def test_the_installed_command_runs_the_shipped_recipe(
-    repository, way, tmp_path, tiny_vit, shared_cache
-):
+@pytest.fixture(scope="module", params=["git", pytest.param("wheel", marks=pytest.mark.slow)])
+def installed(request, repository, tmp_path_factory, tiny_vit):
+    """The folder in which the installed command ran ``vit-base``, and its standard error."""
+    folder = tmp_path_factory.mktemp("installed")
+
     def pip(*arguments):
         offline = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--quiet"]
         subprocess.run([sys.executable, "-m", "pip", *arguments, *offline], check=True)
 
     package = f"git+{repository.as_uri()}"
-    if way == "wheel":
-        pip("wheel", repository, "--wheel-dir", tmp_path)
-        (package,) = tmp_path.glob("*.whl")
-    pip("install", package, "--no-compile", "--target", tmp_path / "site")
+    if request.param == "wheel":
+        pip("wheel", repository, "--wheel-dir", folder)
+        (package,) = folder.glob("*.whl")
+    pip("install", package, "--no-compile", "--target", folder / "site")
     # Without its .pth files, the environment lends the libraries but not the checkout.
-    paths = os.pathsep.join([str(tmp_path / "site"), *site.getsitepackages()])
-    command = [sys.executable, "-S", tmp_path / "site/bin/pipeline", "run", "vit-base", *SMALL]
+    paths = os.pathsep.join([str(folder / "site"), *site.getsitepackages()])
+    command = [sys.executable, "-S", folder / "site/bin/pipeline", "run", "vit-base", *SMALL]
     result = subprocess.run(
-        [*map(str, command), "--set", f"model={tiny_vit}", "--cache", shared_cache],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": paths},
+        [*map(str, command), "--set", f"model={tiny_vit}"],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": paths, "PYTHONHASHSEED": "7"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    report = json.loads((tmp_path / "outputs/vit-base/report.json").read_text())
-    assert report["recipe"]["user_script"].startswith(str(tmp_path / "site/pipeline"))
-    assert (tmp_path / "outputs/vit-base/report.html").exists()
+    return folder, result.stderr
+
+
+def test_the_installed_command_runs_the_shipped_recipe_quietly(installed):
+    folder, printed = installed
+    report = json.loads((folder / "outputs/vit-base/report.json").read_text())
+    assert report["recipe"]["user_script"].startswith(str(folder / "site/pipeline"))
+    assert (folder / "outputs/vit-base/report.html").exists()
+    ours = re.compile(r".*: (\d+\.\d s|cached)|The dataset cannot be reached: .*")
+    assert [line for line in printed.splitlines() if not ours.fullmatch(line)] == []
+
+
+def test_the_same_recipe_gives_the_same_bytes_elsewhere(
+    installed, cli, tmp_path, tiny_vit, shared_cache
+):
+    cli("run", "vit-base", *SMALL, "--set", f"model={tiny_vit}", "--cache", shared_cache)
+    here, there = (folder / "outputs/vit-base/model.onnx" for folder in (tmp_path, installed[0]))
+    assert here.read_bytes() == there.read_bytes()
 
 
 NOISY = """
@@ -115,8 +133,6 @@ def noisy(model):
 
 @pytest.mark.parametrize("flags", [[], ["--verbose"]])
 def test_libraries_speak_only_when_asked(tmp_path, flags):
-    from tests.faulty_process import Command
-
     (folder := tmp_path / "project").mkdir()
     onnx.save(hostile_network()[0], folder / "m.onnx")
     (folder / "noisy.py").write_text(NOISY)
