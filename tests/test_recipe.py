@@ -201,3 +201,13 @@ def test_the_shipped_schema_is_current_and_agrees_with_the_loader(cli):
     for wrong in ({"modle": 1}, {"passes": [{"quantize": {"mode": "statik"}}]}):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate({**MINIMAL, **wrong}, schema)
+
+
+def test_a_scripts_pass_keeps_its_own_options_under_a_built_in_name(run_hostile):
+    passes = [{"fix_shapes": {"note": "mine"}}]
+    script = "Registry.register_pass('fix_shapes')(lambda model, note: model)"
+    report = run_hostile(8, script=script, passes=passes)
+    assert report.recipe["passes"][1:] == passes
+    assert pipeline.compare(report, report).changes == []
+    with pytest.raises(PipelineError, match=r"passes\[1\]\.fix_shapes\.note: unknown field"):
+        run_hostile(8, script="pass", passes=passes)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ValidationError
+
 from pipeline.errors import PipelineError, suggestion
 from pipeline.options import HookOptions
-from pipeline.passes.options import BUILT_IN, DEFAULT_PASSES
-from pipeline.recipe.schema import PassChoice, Recipe
+from pipeline.passes.options import BUILT_IN
+from pipeline.recipe.messages import describe
+from pipeline.recipe.schema import OVERRIDABLE, PassChoice, Recipe
 from pipeline.registry import Hook, find_hook, hook_names
 
 
@@ -43,7 +46,7 @@ def find_hooks(recipe: Recipe, notes: Sequence[str] = ()) -> Hooks:
         dataloader=data_hook("dataloader"),
         post_process=data_hook("post_process"),
         metrics=[metric for metric in metrics if metric not in runs_model],
-        passes=[_find_pass(choice) for choice in recipe.passes],
+        passes=[_find_pass(choice, index) for index, choice in enumerate(recipe.passes)],
         calibration_dataset=data_hook("dataset", *other),
         calibration_pre_process=data_hook("pre_process", *other),
         calibration_dataloader=data_hook("dataloader", *other),
@@ -52,13 +55,16 @@ def find_hooks(recipe: Recipe, notes: Sequence[str] = ()) -> Hooks:
     )
 
 
-def _find_pass(choice: PassChoice) -> Any:
-    if choice.name in BUILT_IN.keys() - DEFAULT_PASSES and choice.name in hook_names("pass"):
-        # A script's pass keeps its name when a later release adds one of the same.
-        options = choice.options.model_dump(exclude_unset=True)
+def _find_pass(choice: PassChoice, index: int) -> Any:
+    is_plain = isinstance(choice.options, dict)
+    if choice.name in OVERRIDABLE and choice.name in hook_names("pass"):
+        options = choice.options if is_plain else choice.options.model_dump(exclude_unset=True)
         return find_hook("pass", choice.name, options, f"passes.{choice.name}")
     if choice.name in BUILT_IN:
-        return choice.options
+        try:
+            return BUILT_IN[choice.name].model_validate(choice.options)
+        except ValidationError as error:
+            raise PipelineError(describe(error, ("passes", index, choice.name))) from None
     if choice.name not in hook_names("pass"):
         advice = suggestion(choice.name, [*BUILT_IN, *hook_names("pass")])
         raise PipelineError(f"passes: no pass is named {choice.name!r}. {advice}")

@@ -76,7 +76,7 @@ def load_recipe(
     raw["cache"] = raw.get("cache") or "cache"
     _resolve_paths(raw, Path.cwd())
     try:
-        return Recipe.model_validate(raw)
+        return Recipe.model_validate(raw, context={"has_script": bool(raw.get("user_script"))})
     except ValidationError as error:
         raise PipelineError(f"{document.where}: {describe(error)}") from None
 

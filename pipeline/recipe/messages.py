@@ -19,10 +19,10 @@ _EXPECTED = {
 }
 
 
-def describe(error: ValidationError) -> str:
+def describe(error: ValidationError, section: tuple[str | int, ...] = ()) -> str:
     # A misspelt key also shows up as a missing one; the misspelling is the cause.
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-    location, kind, given = problem["loc"], problem["type"], problem["input"]
+    location, kind, given = (*section, *problem["loc"]), problem["type"], problem["input"]
     if kind == "extra_forbidden":
         cause = "unknown field. " + _advice(str(location[-1]), location[:-1])
     elif kind == "missing":

@@ -6,6 +6,8 @@ from pydantic import (
     Field,
     SerializerFunctionWrapHandler,
     StrictBool,
+    ValidationError,
+    ValidationInfo,
     field_validator,
     model_serializer,
     model_validator,
@@ -30,6 +32,9 @@ from pipeline.recipe.goals import Goals
 from pipeline.signature import TaskName
 
 Provider = Literal["cpu", "cuda", "tensorrt"]
+
+OVERRIDABLE = BUILT_IN.keys() - DEFAULT_PASSES
+"""A script's pass keeps its name when a later release adds one of the same."""
 
 _BUILT_IN_METRICS = {"cosine", "agreement", "kl", "snr_db"}
 
@@ -63,6 +68,18 @@ class PassChoice(Options, extra="allow", json_schema_extra=_also_by_name):
             raise ValueError(f"the options of {name!r} must be a mapping")
         return {name: options or {}}
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _may_be_a_scripts(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
+        """Its options stay a plain dict until the script has shown whose they are."""
+        try:
+            return validate(value)
+        except ValidationError:
+            plain: Any = cls._one_name(value) if (info.context or {}).get("has_script") else {}  # type: ignore[operator]
+            if not plain.keys() & OVERRIDABLE:
+                raise
+            return cls.model_construct(**plain)
+
     @property
     def name(self) -> str:
         return next(iter(self.model_extra or self.model_fields_set))
@@ -73,7 +90,8 @@ class PassChoice(Options, extra="allow", json_schema_extra=_also_by_name):
 
     @model_serializer(mode="wrap")
     def _only_its_name(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {self.name: serialize(self)[self.name]}
+        is_plain = self.name in BUILT_IN and isinstance(self.options, dict)
+        return {self.name: self.options if is_plain else serialize(self)[self.name]}
 
 
 class ReportOptions(Options):
