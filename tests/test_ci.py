@@ -89,7 +89,7 @@ def test_the_terminal_says_what_to_do_and_markdown_fits_a_comment(run, capsys):
 
 def test_the_documented_workflow_runs(cli, recipe_file, tmp_path):
     page = (Path(__file__).parents[1] / "docs/ci.md").read_text()
-    workflow = yaml.safe_load(re.search(r"```yml\n(name:.*?)```", page, re.DOTALL)[1])
+    workflow = yaml.safe_load(re.search(r"```yaml\n(name:.*?)```", page, re.DOTALL)[1])
     steps = (step.get("run", "") for step in workflow["jobs"]["gate"]["steps"])
     command = next(step for step in steps if step.startswith("pipeline run"))
     (tmp_path / "model.yaml").write_text(recipe_file.read_text() + "    goals: {max_drop: 20}")
