@@ -47,10 +47,11 @@ def test_each_option_redoes_only_its_dependants(redone):
     redone({"evaluation": {"size": 64}})
     assert redone({"evaluation": {"size": 100}}) == ["outputs", "outputs", "samples"]
     static = ["export", "optimize", {"quantize": {"mode": "static"}}]
-    assert redone(passes=static) == ["digests", "outputs", "plans", "quantize"]
+    assert redone(passes=static) == ["digests", "interface", "outputs", "plans", "quantize"]
     assert set(redone({"calibration": {"size": 20}})) == {
         "calibration",
         "digests",
+        "interface",
         "plans",
         "outputs",
         "quantize",
@@ -80,7 +81,7 @@ def test_new_weights_in_the_same_folder_are_exported_again(redone, tmp_path, tin
     weights[-4] ^= 1
     (copy / "model.safetensors").write_bytes(weights)
     stages = redone(model=str(copy), passes=["export"])
-    assert stages == ["digests", "export", "outputs", "outputs", "signature"]
+    assert stages == ["digests", "export", "interface", "outputs", "outputs", "signature"]
 
 
 def test_a_repeated_run_never_imports_torch(run, tmp_path):

@@ -170,6 +170,7 @@ def test_unlabelled_outputs_are_compared_by_their_direction(run, tmp_path):
         ("", "is not a run's report"),
         ("[1]", "is not a run's report"),
         ('{"schema_version": 2}', "newer release"),
+        ('{"old": {}, "new": {}}', "is a comparison"),
     ],
 )
 def test_a_bad_baseline_is_named(cli, recipe_file, tmp_path, content, words):

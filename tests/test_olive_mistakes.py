@@ -71,7 +71,7 @@ def test_a_missing_field_takes_its_default_or_is_asked_for():
 
 
 def test_a_value_of_another_type_is_named():
-    others = {str: [3, {3: 4}], bool: ["false", 1], int: [True, "3"], float: [True, "3"]}
+    others = {str: [3, {3: 4}], bool: ["maybe", 2], int: [True, "3"], float: [True, "3"]}
     for path, value in places(RECIPE):
         for other in others.get(type(value), [3]):
             assert field(path) in refusal(changed(path, other)), (path, other)
@@ -104,14 +104,13 @@ def test_choices_ignore_case():
             [{"name": "a"}, {"name": "a", "type": "DataContainer"}],
             r"\[1\]\.name: an earlier",
         ),
-        ("data_configs.0.dataloader_config.batch_size", 0, "batch_size: expected a whole"),
+        ("data_configs.0.dataloader_config.batch_size", -1, "batch_size: expected a whole"),
         ("data_configs.0.user_script", "lost.py", "user_script: .* the working directory"),
         ("data_configs.0.load_dataset_config.name", "en", "cannot be called 'name'"),
         ("evaluators.all.metrics.0.sub_types.0.goal.value", -0.01, "value: it cannot be negative"),
         ("evaluators.all.metrics.2.metric_func_kwargs.scale", float("inf"), "scale: expected"),
         ("passes.int8.op_types_to_quantize", ["Softmax"], "op_types_to_quantize: it leaves none"),
         ("passes.int8.op_types_to_exclude", ["matmul"], "Did you mean 'MatMul'"),
-        ("passes.int8", None, "passes.int8.type: this field is required"),
         ("systems.box.accelerators", [{"device": "gpo"}], r"device: gpo is not supported"),
     ],
 )
@@ -121,10 +120,21 @@ def test_a_value_that_would_be_misread_is_refused(path, value, message):
         translate(Document(changed(keys, value)), None)
 
 
+def test_loose_values_mean_what_they_say():
+    def recipe(path, *value):
+        return translate(Document(changed(path, *value)), None).recipe
+
+    trust = ["input_model", "load_kwargs", "trust_remote_code"]
+    assert recipe(trust, "False") == recipe(trust, False) != recipe(trust, 1) == recipe(trust, True)
+    size = ["data_configs", 0, "dataloader_config", "batch_size"]
+    assert recipe(size, 0) == recipe(size)
+
+
 def test_what_is_likely_a_mistake_is_mentioned():
     def notes(*change):
         return " ".join(translate(Document(changed(*change)), None).all_notes())
 
+    assert "passes.int8: it is null" in notes(["passes", "int8"], None)
     assert "evaluators: none is used" in notes(["evaluator"])
     assert "2 means 200%" in notes(
         ["evaluators", "all", "metrics", 0, "sub_types", 0, "goal", "value"], 2

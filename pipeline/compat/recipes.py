@@ -1,13 +1,10 @@
 """Running an Olive recipe as a native one, and writing that one down."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from pipeline.cache import Cache
 from pipeline.compat.translate import translate
@@ -15,20 +12,10 @@ from pipeline.compat.translate.draft import Draft
 from pipeline.errors import PipelineError
 from pipeline.recipe.load import Document, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
+from pipeline.recipe.writing import as_yaml, write_new
 
 _SCRIPT = "olive_bridge.py"
 _ONLY_IN_OLIVE = {"data_configs", "evaluators", "evaluator", "systems", "engine", "output_dir"}
-
-
-class _Dumper(yaml.SafeDumper):
-    """PyYAML would leave the text ``1e3`` bare, which a recipe reads as a number."""
-
-    def represent_text(self, text: str) -> yaml.Node:
-        is_plain = re.fullmatch(r"(?!(?i:true|false)$)(\.*/|[^\W\d])[\w./:-]*", text)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def is_olive(document: Document) -> bool:
@@ -72,21 +59,9 @@ def convert_file(
         script = target.with_suffix(".py")
         files[script], recipe["user_script"] = text, script.name
     remarks = [f"Converted from {source.name}.", *draft.all_notes()]
-    heading = "".join(f"# {_on_one_line(remark)}\n" for remark in remarks)
-    body = yaml.dump(recipe, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-    files = {target: heading + body, **files}
-    for file in files:
-        if os.path.lexists(file):
-            raise PipelineError(f"{file} exists already. Remove it, or name another with --output.")
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, content in files.items():
-        with file.open("x", encoding="utf-8") as opened:
-            opened.write(content)
+    files = {target: as_yaml(recipe, remarks), **files}
+    write_new(files)
     return list(files), draft.all_notes()
-
-
-def _on_one_line(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _native(document: Document, draft: Draft) -> Document:

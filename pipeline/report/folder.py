@@ -16,6 +16,7 @@ from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
 from pipeline.report.model import Comparison, Report
 from pipeline.report.previews import Previews
+from pipeline.report.reading import load_report
 from pipeline.report.replacing import finish_replacing, replacing
 from pipeline.runtime import PROVIDERS
 
@@ -144,21 +145,8 @@ def _listed(folder: Path, key: str, known: Collection[str]) -> set[str]:
 def read_report(path: Path) -> Report:
     """From an output folder, or from its report.json under any name."""
     path = path.expanduser()
-    file = path / "report.json" if path.is_dir() else path
-    try:
-        finish_replacing(file.parent, _EVERY_PATH)
-        content = read_json(file)
-        if isinstance(content, dict) and content.get("schema_version", 1) != 1:
-            raise PipelineError(f"{file} was written by a newer release. Upgrade to read it.")
-        return Report.model_validate(content)
-    except OSError as error:
-        raise PipelineError(f"cannot read the report {file}: {error.strerror}") from error
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise PipelineError(f"{file} is not a run's report: {place}: {problem['msg']}") from None
-    except ValueError as error:
-        raise PipelineError(f"{file} is not a run's report.json: {error}") from None
+    finish_replacing(path if path.is_dir() else path.parent, _EVERY_PATH)
+    return load_report(path)
 
 
 def read_previews(path: Path) -> Previews:

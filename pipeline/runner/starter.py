@@ -1,12 +1,9 @@
 """A first recipe for a model."""
 
 import json
-import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-import yaml
 
 from pipeline.cache import Cache
 from pipeline.chatter import quiet_libraries
@@ -15,6 +12,7 @@ from pipeline.recipe.load import load_recipe
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.shipped import shipped_recipes
 from pipeline.recipe.text import SUFFIXES, read_recipe_file
+from pipeline.recipe.writing import as_yaml, refuse_existing, write_new
 
 _IMAGENET_CLASSES = 1000
 _OTHER_DATA = "an .npz file with an array for each of {inputs}, and optionally labels"
@@ -27,8 +25,7 @@ def write_starter(model: str, data: str | None, task: str | None, target: Path |
     target = (target or Path(f"{name}.yaml")).expanduser()
     if target.suffix.lower() not in SUFFIXES:
         raise PipelineError(f"--output {target}: the name must end in .json, .yaml or .yml")
-    if os.path.lexists(target):
-        raise PipelineError(f"{target} exists already. Remove it, or name another with --output.")
+    refuse_existing([target])
     source = recipe.data.source
     if source and Path(source).is_absolute() and not Path(source).exists():
         raise PipelineError(f"--data: {source} does not exist")
@@ -36,12 +33,8 @@ def write_starter(model: str, data: str | None, task: str | None, target: Path |
     if target.suffix.lower() == ".json":
         text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
     else:
-        remarks = [*advice, "`pipeline schema` describes every field."]
-        text = "".join(f"# {' '.join(remark.split())}\n" for remark in remarks)
-        text += yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with target.open("x", encoding="utf-8") as file:
-        file.write(text)
+        text = as_yaml(content, [*advice, "`pipeline schema` describes every field."])
+    write_new({target: text})
     return target
 
 
@@ -72,7 +65,8 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
         data = {"made_up": {}}
         advice = [
             "Made-up inputs show speed and size, but no accuracy. Before you ship the model,",
-            f"replace made_up with source: {kinds}.",
+            "replace made_up with a source:",
+            f"{kinds}.",
         ]
     content = {
         "model": _relative(recipe.model, folder),

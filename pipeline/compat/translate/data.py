@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.compat.translate.draft import local_or_name
-from pipeline.compat.translate.kinds import Names, Padding, Shapes, Truncation, is_of_kind
+from pipeline.compat.translate.kinds import Names, Padding, Shapes, Truncation, Whole, is_of_kind
 from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.section import Section
 from pipeline.errors import suggestion
@@ -151,7 +151,7 @@ class DataConfigs:
             )
         config.source["made_up"] = {n: s[1:] for n, s in zip(names, shapes, strict=False)}
         config.batch_size = shapes[0][0] if shapes else None
-        if size := section.take("max_samples", Count):
+        if size := section.take("max_samples", Whole):
             config.selection["size"] = size
         section.idle("input_types")
         section.finish()
@@ -195,7 +195,7 @@ class DataConfigs:
         section.finish()
 
     def _tokenize(self, section: Section, name: str, config: _Config) -> None:
-        if size := section.take("max_samples", Count):
+        if size := section.take("max_samples", Whole):
             config.selection["size"] = size
         owner = section.location("model_name", local_or_name)
         if owner and str(owner) != str(self._draft.recipe["model"]):
@@ -232,7 +232,7 @@ class DataConfigs:
 
     def _dataloader(self, section: Section, config: _Config) -> None:
         name = section.take("type", str, "default_dataloader")
-        size = section.take("batch_size", Count)
+        size = section.take("batch_size", Whole)
         config.batch_size = size or config.batch_size
         if name.lower() == "default_dataloader" or "made_up" in config.source:
             section.idle("shuffle", "drop_last", "num_workers", "pin_memory")

@@ -54,7 +54,8 @@ _OLDEST_OPSET, _NEWEST_OPSET = 18, 23
 def translate_passes(top: Section, model: Model, configs: DataConfigs) -> str | None:
     """Returns the data config to calibrate on."""
     passes, listed = _Passes(model, configs), top.inner("passes")
-    for name, value in (listed.rest() | dict.fromkeys(listed.nulls)).items():
+    top.draft.notes += [f"{listed.path(name)}: it is null, and left out." for name in listed.nulls]
+    for name, value in listed.rest().items():
         given = listed.first(name, value) if isinstance(value, list) and value else value
         passes.add(Section(given, listed.path(name), top.draft, nested="config"))
     chosen = ((name, passes.native[name]) for name in _ORDER if name in passes.native)

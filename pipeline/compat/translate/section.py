@@ -10,6 +10,9 @@ from pipeline.compat.translate.kinds import SINGLE, WORDS, is_of_kind
 from pipeline.errors import PipelineError, nearest, suggestion, summary
 
 _LEFT_TO_OLIVE = (None, "DEFAULT_VALUE", "SEARCHABLE_VALUES")
+# As Olive reads them.
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCHES |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def slip_for(given: str, names: Iterable[str]) -> str | None:
@@ -50,6 +53,8 @@ class Section:
             value = plain(value, None)  # a recipe written in Python has tuples and paths too
         if kind in SINGLE and isinstance(value, list) and value:
             value = self.first(key, value)
+        if kind is bool and isinstance(value, int | str):
+            value = _SWITCHES.get(str(value).lower(), value)
         if kind and not is_of_kind(value, kind):
             raise self.refusal(key, f"expected {WORDS[kind]}, got {value!r:.80}")
         return value

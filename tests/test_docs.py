@@ -1,0 +1,146 @@
+"""The examples in the README and the docs, on the tiny ViT. It also stands in for hub models."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import typer
+import yaml
+
+import pipeline
+from pipeline.cli import app
+from pipeline.recipe.load import load_recipe
+from pipeline.recipe.shipped import shipped_recipes
+from tests.graphs import normal
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+SMALL = {
+    "data.calibration.size": 8,
+    "data.evaluation.size": 8,
+    "latency.runs": 1,
+    "report.diagnose": "never",
+}
+# Their commands need a cluster, Olive's recipes, Criteo's data or a full-size model.
+ONLY_PARSED = {"cluster", "olive", "tasks", "benchmarks", "zoo"}
+
+
+class Block(NamedTuple):
+    page: str
+    language: str
+    text: str
+
+
+BLOCKS = [
+    Block(name, *match)
+    for name, page in PAGES.items()
+    for match in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+]
+
+
+def blocks(*languages):
+    found = [block for block in BLOCKS if block.language in languages]
+    return pytest.mark.parametrize("block", found, ids=[block.page for block in found])
+
+
+def commands(page):
+    for block in BLOCKS:
+        for line in block.text.replace("\\\n", "").splitlines() if block.page == page else ():
+            # A synopsis is checked apart.
+            if (match := re.search(r"(^|/|run: )pipeline (.*)", line)) and "[--" not in line:
+                yield shlex.split(match[2].partition("&&")[0], comments=True)
+
+
+def command_named(words):
+    command = typer.main.get_command(app)
+    while hasattr(command, "commands"):
+        command, *words = command.commands[words[0]], *words[1:]
+    return command, words
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, tiny_vit, image_folder, shared_cache):
+    """A folder that holds what the examples name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pipeline.models.download", lambda *arguments: tiny_vit)
+    for name in ("images", "labelled", "production-images"):
+        Path(name).symlink_to(image_folder)
+    Path("my-vit").symlink_to(tiny_vit)
+    Path("model.yaml").write_text("{model: my-vit, data: {source: images}}")
+    np.savez("rows.npz", input=normal(40, 32), labels=np.arange(40) % 4)
+    return {**SMALL, "cache": str(shared_cache)}
+
+
+@blocks("yaml", "json")
+def test_a_recipe_runs(block, project):
+    fields = yaml.safe_load(block.text)
+    if "jobs" in fields:
+        assert any(words[0] == "run" for words in commands(block.page))
+        return
+    data = {"source": "images", **fields.get("data", {})}
+    recipe = {"model": "my-vit", **fields, "data": data}
+    if "user_script" in recipe:
+        scripts = (b.text for b in BLOCKS if (b.page, b.language) == (block.page, "python"))
+        Path(recipe["user_script"]).write_text("\n".join(scripts))
+    if "://" in str(recipe.get("weights")):
+        assert load_recipe(recipe, {}).weights.sha256
+        project |= {"weights.source": "my-vit/model.safetensors", "weights.sha256": None}
+    if recipe.get("tune"):
+        project |= {"tune.minutes": 0.001, "tune.samples": 8}
+    if "cuda" in recipe.get("providers", ()):
+        project |= {"providers": ["cpu"], "build_for": ["cuda", *recipe.get("build_for", ())]}
+    report = pipeline.run(recipe, overrides=project)
+    assert report.stages[-1].metrics["cosine"].value > 0.9
+
+
+@blocks("python")
+def test_python_runs(block, project, monkeypatch):
+    run = pipeline.run
+    monkeypatch.setattr(
+        pipeline, "run", lambda *recipe, **flags: run(*recipe, **flags, overrides=project)
+    )
+    if "outputs/vit-base" in block.text:
+        pipeline.run("vit-base", data="images")
+    Path("example.py").write_text(block.text)
+    assert runpy.run_path("example.py").keys() - runpy.run_path("/dev/null").keys()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))])
+def test_commands_run(page, project, cli):
+    for words in commands(page):
+        command, rest = command_named(words)
+        command.make_context("pipeline", list(rest))
+        if page in ONLY_PARSED:
+            continue
+        settings = [f"--set={key}={value}" for key, value in project.items()]
+        code, _, err = cli(*words, *(settings if words[0] == "run" else ()))
+        assert code in (0, 3), (words, err)
+        if words == ["run", "model.yaml"]:
+            Path("baseline.json").write_bytes(Path("outputs/model/report.json").read_bytes())
+
+
+def test_the_synopsis_has_every_option():
+    (synopsis,) = (b.text for b in BLOCKS if b.page == "recipes" and "[--" in b.text)
+    for usage in re.split(r"^pipeline ", synopsis, flags=re.MULTILINE)[1:]:
+        command, _ = command_named(usage.split())
+        options = {name for p in command.params for name in p.opts if name.startswith("--")}
+        assert set(re.findall(r"--[\w-]+", usage)) == options - {"--verbose"}
+
+
+def test_every_shipped_recipe_and_page_is_listed():
+    assert [n for n in shipped_recipes() if f"`{n}`" not in PAGES["recipes"].read_text()] == []
+    assert [n for n in PAGES if f"docs/{n}.md" not in PAGES["README"].read_text()] == ["README"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
