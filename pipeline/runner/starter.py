@@ -21,7 +21,7 @@ _TEXT_DATA = "a CSV, TSV, JSON Lines or parquet file, a folder of those, or a hu
 
 def write_starter(model: str, data: str | None, task: str | None, target: Path | None) -> Path:
     recipe = load_recipe({"model": model, "task": task, "data": {"made_up": {}}}, {}, data)
-    name = Path(recipe.model).name.removesuffix(".onnx")
+    name = Path(model).absolute().name.removesuffix(".onnx")
     target = (target or Path(f"{name}.yaml")).expanduser()
     if target.suffix.lower() not in SUFFIXES:
         raise PipelineError(f"--output {target}: the name must end in .json, .yaml or .yml")
