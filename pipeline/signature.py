@@ -53,8 +53,14 @@ class Signature(BaseModel, frozen=True):
     def conform(self, inputs: Mapping[str, Any], batched: bool) -> Arrays:
         """Keep the model's inputs, in its types. A single sample gains a batch axis."""
         arrays = {spec.name: _typed(spec, inputs) for spec in self.inputs}
-        for spec in self.dense_inputs:
+        dense = self.dense_inputs
+        for spec in dense:
             arrays[spec.name] = _shaped(spec, arrays[spec.name], batched)
+        sizes = {
+            s.name: len(arrays[s.name]) for s in dense if s.shape[0] == dense[0].shape[0] != "any"
+        }
+        if len(set(sizes.values())) > 1 or 0 in sizes.values():
+            raise PipelineError(f"expected one or more samples, as many in each input, not {sizes}")
         for values, lengths in jagged_pairs(arrays).items():
             features = int(self.inputs[self.names.index(lengths)].shape[0])
             arrays[lengths] = arrays[lengths].reshape(features, -1 if batched else 1)
@@ -66,11 +72,20 @@ class Signature(BaseModel, frozen=True):
 def _typed(spec: InputSpec, inputs: Mapping[str, Any]) -> np.ndarray:
     if spec.name not in inputs:
         raise PipelineError(f"the model needs the input {spec.name!r}, but got {listing(inputs)}")
-    array = np.asarray(inputs[spec.name])
-    kind = np.dtype(spec.dtype).kind
-    if array.dtype.kind not in "biuf" or (kind != "f" and (array % 1 != 0).any()):
-        raise PipelineError(f"input {spec.name!r} is {array.dtype}; the model takes {spec.dtype}")
-    return np.array(array, dtype=spec.dtype, order="C", copy=None)
+    array, dtype = np.asarray(inputs[spec.name]), np.dtype(spec.dtype)
+    if array.dtype.kind not in "biuf":
+        given = type(inputs[spec.name]).__name__
+        raise PipelineError(
+            f"input {spec.name!r} is a {given}, not numbers; the model takes {dtype}"
+        )
+    with np.errstate(all="ignore"):
+        typed = np.array(array, dtype=dtype, order="C", copy=None)
+        is_lossy = dtype.kind != "f" and (array % 1 if dtype.kind == "b" else typed != array).any()
+    if is_lossy:
+        raise PipelineError(
+            f"input {spec.name!r} is {array.dtype} and does not fit the model's {dtype}"
+        )
+    return typed
 
 
 def _shaped(spec: InputSpec, array: np.ndarray, batched: bool) -> np.ndarray:

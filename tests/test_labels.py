@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 from timm.data import ImageNetInfo
 
 from pipeline import PipelineError
+from pipeline.data.image_folder import image_splits
 from pipeline.data.labels import Labels, match_labels
 from pipeline.data.options import DataOptions
 from pipeline.signature import Signature
@@ -66,6 +69,7 @@ def test_a_1001_way_head_needs_a_known_offset():
         ([0, 1], ["cat", "lynx"], ["cat", "dog"], "'lynx'"),
         ([0], ["crane"], ["crane", "crane"], "'crane'"),
         ([0], SYNSETS[:1], ["cat", "dog"], SYNSETS[0]),
+        (["0", "1", "#DIV/0!"], None, 2, "the labels '#DIV/0!' to"),
         ([1, 10], None, 10, "from 1 to 10"),
     ],
 )
@@ -84,3 +88,20 @@ def test_minus_one_as_a_class_must_be_declared():
     with pytest.raises(PipelineError, match="label_map"):
         matched([-1, 1], None, 2)
     assert matched([-1, 1], None, 2, label_map={-1: 0})[0] == [0, 1]
+    assert matched([-1, 0, 1], None, 3, label_map={-1: 0, 0: 1, 1: 2})[0] == [0, 1, 2]
+
+
+def test_accents_match_however_they_are_stored():
+    assert matched([0, 1], ["cafe\u0301", "the\u0301"], ["thé", "Café"])[0] == [1, 0]
+    assert matched(["cafe\u0301"], None, 2, label_map={"café": 1})[0] == [1]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [(SYNSETS[::5], range(0, 1000, 5)), ([*map(str, range(1000))], range(1000))],
+)
+def test_class_folders_are_not_numbered_by_their_position(folders, classes):
+    images = [Path("/data", name, "a.jpg") for name in sorted(folders)]
+    labels = image_splits(Path("/data"), images, set())["all"].labels("label")
+    found = dict(zip(sorted(folders), matched(labels.values, labels.names, 1000)[0], strict=True))
+    assert found == dict(zip(folders, classes, strict=True))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,6 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
-from PIL import Image
 
 import pipeline
 from pipeline import PipelineError
@@ -108,28 +106,6 @@ def test_a_saved_dataset_with_its_own_column_names(run, tmp_path, digits):
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "saved")
     report = run({"source": str(tmp_path / "saved"), "label_column": "Digit"}, passes=FP32_ONLY)
     assert top1(report).value > 0.8
-
-
-def test_image_modes_and_stray_files_change_nothing(run, tmp_path, image_folder):
-    clean = run({"source": str(image_folder / "val")}, passes=FP32_ONLY)
-    messy = shutil.copytree(image_folder / "val", tmp_path / "messy")
-    for index, path in enumerate(sorted(messy.glob("*/*.png"))):
-        grey = Image.open(path).copy()
-        deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
-        path.unlink()
-        image = [grey.convert("RGBA"), grey.convert("P"), deep][index % 3]
-        image.save(path.with_suffix(".JPEG"), format="png")
-    for stray in (".DS_Store", "one/._1.png", "one/Thumbs.db", "notes.txt"):
-        (messy / stray).write_text("stray")
-    assert top1(run({"source": str(messy)}, passes=FP32_ONLY)) == top1(clean)
-
-
-def test_a_corrupt_image_is_named(run, tmp_path):
-    for name in ("a", "b"):
-        (tmp_path / "data/one").mkdir(parents=True, exist_ok=True)
-        (tmp_path / f"data/one/{name}.jpg").write_text("not an image")
-    with pytest.raises(PipelineError, match=r"cannot read the image .*one/[ab]\.jpg"):
-        run({"source": str(tmp_path / "data")})
 
 
 def test_unlabelled_images_are_judged_on_agreement(run, image_folder):

@@ -8,6 +8,7 @@ from pipeline.data.sources import find_source
 from pipeline.data.tables import read_rows
 
 ROWS = [{"text": 'a "fine" day, truly', "label": 1}, {"text": "no; not so", "label": 0}]
+BODY = '"a ""fine"" day, truly",1\nno; not so,0'
 
 
 def read(tmp_path, name, content):
@@ -24,6 +25,13 @@ def read(tmp_path, name, content):
         ("a.csv", ',text,label\n0,"a ""fine"" day, truly",1\n1,no; not so,0\n'),
         ("a.tsv", 'text\tlabel\na "fine" day, truly\t1\nno; not so\t0\n'),
         ("a.tsv", 'text\tlabel\n"a ""fine"" day, truly"\t1\nno; not so\t0\n'),
+        ("a.csv", f"Details,Values\ntext,label\n{BODY}"),
+        ("a.csv", f"Reviews, May, 2024\ntext,label\n{BODY}"),
+        ("a.csv", f"text,label\n,-\n{BODY}"),
+        ("a.csv", f"text,label\n(words),class\n{BODY}"),
+        ("a.csv", f"text,label\n{BODY}\nTotal,1"),
+        ("a.csv", f"text,label\n{BODY}\nCount:,2"),
+        ("a.csv", "text,label\n" + BODY.replace("\n", "\ntext,label\n")),
         ("a.jsonl", "\n\n".join(map(json.dumps, ROWS))),
         ("a.json", json.dumps(ROWS)),
     ],
@@ -55,6 +63,8 @@ def test_columns_without_a_header(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "text,label\na,1\nb, c,0\nd,1", "line 3 has 3 fields"),
+        ("a.csv", 'text,label\n"a,1\nb,0\n"c,1\nd,0', "a quote in line 2"),
+        ("a.json", '{"data": [{"paragraphs": [{"qas": [{"question": "?"}]}]}]}', "no 'context'"),
         ("a.csv", "text,text\na,b", "two columns"),
         ("a.csv", "text\ncafé".encode("cp1252"), "UTF-8"),
         ("a.jsonl", '{"a": 1}\n{"a":', "line 2"),
@@ -62,7 +72,7 @@ def test_columns_without_a_header(tmp_path):
     ],
 )
 def test_ambiguous_or_broken_tables_name_the_cause(tmp_path, name, content, message):
-    with pytest.raises(PipelineError, match=message):
+    with pytest.raises(PipelineError, match=f"{name}.*{message}"):
         read(tmp_path, name, content)
 
 
@@ -70,6 +80,22 @@ def test_unusual_headers_and_numbers_are_not_misread(tmp_path):
     rows = read(tmp_path, "a.csv", 'text,Time taken in seconds\nhi,"1,234"')
     assert rows == [{"text": "hi", "Time taken in seconds": "1,234"}]
     assert read(tmp_path, "a.csv", 'text\nwell, yes\n"no, not"\nah, so')[1] == {"text": "no, not"}
+
+
+@pytest.mark.parametrize(
+    ("content", "last", "count"),
+    [
+        ("text,label\ngood,1\nfine,1\nbad,0\ntotal,0", {"text": "total", "label": 0}, 4),
+        ("text,label\ngood,1\nbad,0\nmean,0", {"text": "mean", "label": 0}, 3),
+        ("text,label\nso so,n/a\ngood,1\nodd,NaN", {"text": "odd", "label": None}, 3),
+        ("text,label\n,0\ngood,1\nn/a,1", {"text": "n/a", "label": 1}, 3),
+        ("text,\ngood,\nbad,", {"text": "bad"}, 2),
+        ("said,kind\nwhy,question\nhow,question", {"said": "how", "kind": "question"}, 2),
+    ],
+)
+def test_samples_are_not_taken_for_titles_units_or_totals(tmp_path, content, last, count):
+    rows = read(tmp_path, "a.csv", content)
+    assert (rows[-1], len(rows)) == (last, count)
 
 
 def test_files_are_named_by_split_and_strays_are_ignored(tmp_path):

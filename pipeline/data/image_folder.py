@@ -1,6 +1,7 @@
 """Images in class folders, with or without split folders above them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 
 import datasets
@@ -14,43 +15,44 @@ from pipeline.errors import PipelineError
 _PHOTO_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
 
 
-def images_among(files: Sequence[Path]) -> list[Path]:
-    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in _PHOTO_FORMATS}
-    return [file for file in files if file.suffix.lower() in suffixes]
+def image_suffixes() -> set[str]:
+    return {s for s, kind in Image.registered_extensions().items() if kind in _PHOTO_FORMATS}
 
 
-def image_splits(root: Path, images: Sequence[Path], named: set[str]) -> dict[str, Split]:
+def image_splits(root: Path, images: Iterable[Path], named: set[str]) -> dict[str, Split]:
     """``named`` holds the split names that the recipe uses.
 
     The ``imagefolder`` loader is not used because it guesses splits from any part of a path, and
     so takes the class ``bullet_train`` for training data.
     """
-    folders = {image: image.relative_to(root).parts[:-1] for image in images}
-    tops = {parts[0] for parts in folders.values() if parts}
+    # Runs of images in one folder. As text, a path takes a fifth of the memory.
+    runs = groupby(images, lambda image: image.parts[len(root.parts) : -1])
+    folders = [(parts, [*map(str, run)]) for parts, run in runs]
+    tops = {parts[0] for parts, _ in folders if parts}
     known = SPLIT_NAMES | {name.lower() for name in named}
     split_like = {top for top in tops if top.lower() in known}
     # One folder called "train" among class folders is the vehicle.
-    nested = any(len(parts) > 1 and parts[0] in split_like for parts in folders.values())
+    nested = any(len(parts) > 1 and parts[0] in split_like for parts, _ in folders)
     has_splits = nested or len(split_like) > 1 or (bool(tops) and tops == split_like)
-    members: dict[str, list[tuple[Path, str | None]]] = {}
-    for image, parts in folders.items():
+    members: dict[str, list[tuple[str, str | None]]] = {}
+    for parts, run in folders:
         if has_splits and not parts:
             continue
         split, below = (parts[0], parts[1:]) if has_splits else ("all", parts)
-        members.setdefault(split, []).append((image, below[0] if below else None))
+        members.setdefault(split, []).extend((image, below[0] if below else None) for image in run)
     # Splits may hold different classes, so positions come from all of them together.
     names = natural_order({name for rows in members.values() for _, name in rows if name})
     return {split: _split(rows, names) for split, rows in members.items()}
 
 
-def _split(rows: list[tuple[Path, str | None]], names: list[str]) -> Split:
+def _split(rows: list[tuple[str, str | None]], names: list[str]) -> Split:
     labelled = [(image, name) for image, name in rows if name]
     if labelled and len(labelled) < len(rows) / 2:
         raise PipelineError(
-            f"data: {labelled[0][0].parent.parent} mixes loose images with class folders"
+            f"data: {Path(labelled[0][0]).parents[1]} mixes loose images with class folders"
         )
     rows = list(labelled or rows)
-    columns: dict[str, list[object]] = {"image": [str(image) for image, _ in rows]}
+    columns: dict[str, list[object]] = {"image": [image for image, _ in rows]}
     features = {"image": datasets.Image()}
     if labelled:
         positions = {name: index for index, name in enumerate(names)}

@@ -1,6 +1,7 @@
 """Matching a dataset's labels to a model's classes, or refusing to."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,24 +33,23 @@ def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tupl
     """The model's class for each row (``None`` if unlabelled), and how they were matched."""
     if any(isinstance(value, list | dict) for value in labels.values):
         raise PipelineError("data: each label must be one class, but the source holds lists")
+    declared = {_composed(label): target for label, target in options.label_map.items()}
     keys = [_key(value, labels.names) for value in labels.values]
-    if not labels.names and {str(value).removesuffix(".0") for value in labels.values} == {
-        "-1",
-        "1",
-    }:
-        if "-1" not in options.label_map:
+    if not labels.names and "-1" not in declared:
+        if set(keys) == {"-1", "1"}:
             raise PipelineError(
                 "data: the labels are -1 and 1, and -1 usually marks a missing label. "
                 "If it is a class, set data.label_map to {-1: 0}."
             )
-        keys = [key or "-1" for key in keys]
+        keys = [None if key == "-1" else key for key in keys]
     present = natural_order({key for key in keys if key is not None})
     if not present:
         return Labels([None] * len(keys)), "none"
-    classes = {key: _declared(key, model, options) for key in present if key in options.label_map}
+    classes = {key: _declared(key, declared[key], model) for key in present if key in declared}
     method = "label_map"
     if rest := [key for key in present if key not in classes]:
-        method, matched = _match(rest, labels.names, model, options)
+        own_names = labels.names and [*map(_composed, labels.names)]
+        method, matched = _match(rest, own_names, model, options)
         classes |= matched
     names = model.class_names
     if method == "synset" and model.class_count == _IMAGENET_CLASSES:
@@ -68,15 +68,22 @@ def natural_order(names: set[str]) -> list[str]:
 
 
 def _key(value: Any, names: Sequence[str] | None) -> str | None:
-    if value is None or value != value or value in (-1, "", "-1"):
+    if value is None or value != value or (names and value == -1):
         return None
     if names:
-        return names[value]
-    return str(int(value)) if not isinstance(value, str) and value % 1 == 0 else str(value).strip()
+        return _composed(names[value])
+    if not isinstance(value, str) and value % 1 == 0:
+        return str(int(value))
+    return _composed(str(value).strip()) or None
 
 
-def _declared(key: str, model: Signature, options: DataOptions) -> int:
-    target, names = options.label_map[key], model.class_names or ()
+def _composed(name: str) -> str:
+    """macOS stores the accents in a folder's name as characters of their own."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _declared(key: str, target: int | str, model: Signature) -> int:
+    names = model.class_names or ()
     if isinstance(target, int):
         return target
     if target not in names:
@@ -104,7 +111,9 @@ def _match(
         return "name", {key: index for key, index in by_name.items() if index is not None}
     if numbered:
         return "index", _by_number(keys, model, options)
-    raise _unmatched([key for key, index in by_name.items() if index is None], model)
+    unknown = [key for key, index in by_name.items() if index is None]
+    # Among numbers, the few labels that are not are the cause.
+    raise _unmatched([key for key in unknown if not _NUMBER.fullmatch(key)] or unknown, model)
 
 
 def _by_number(keys: list[str], model: Signature, options: DataOptions) -> dict[str, int]:
@@ -203,7 +212,7 @@ class _ClassLookup:
 
 
 def _plain(name: str) -> str:
-    return " ".join(re.sub(r"[_-]", " ", name).casefold().split())
+    return " ".join(re.sub(r"[_-]", " ", _composed(name)).casefold().split())
 
 
 def _synonyms(name: str) -> set[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.splits import SequenceSplit
+from pipeline.data.sequences import SequenceSplit
 from pipeline.errors import PipelineError, summary
 
 

@@ -68,6 +68,8 @@ class DataOptions(SourceOptions):
     """Dataset label to the model's class index or name, for labels that do not match."""
     label_offset: StrictInt | None = None
     """Added to numbered labels, for a head that starts with a background class."""
+    skip_unreadable: StrictBool = False
+    """Leave out images that cannot be read, and count them, instead of stopping at the first."""
     post_process: HookChoice | None = None
 
     @field_validator("label_map", mode="before")

@@ -6,6 +6,8 @@ it reads are logged, and lined up with the samples that it gives.
 """
 
 import hashlib
+import sys
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -15,30 +17,54 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from pipeline.data.store import Batch
+from pipeline.data.column_names import find_column
+from pipeline.data.rows import RowsView, is_pair
+from pipeline.data.store import Batch, Store, read_lines, write_lines
+from pipeline.errors import PipelineError, summary
 from pipeline.fingerprint import described, digest
 
+_FILE = "origins.jsonl"
 _LONGEST_CAPTION = 300
 
 
 class Origin(NamedTuple):
-    key: str
+    sample: str
+    row: str
+    """Like ``sample``, a digest of the content."""
     caption: str
     """The row's file name or text."""
 
 
+def write_origins(folder: Path, rows: Iterable[Sequence[str]]) -> None:
+    """``rows`` has a digest and a caption for each stored sample, or nothing."""
+    pairs = zip(Store(folder).digests, rows, strict=False)
+    write_lines(folder / _FILE, (Origin(sample, *row) for sample, row in pairs))
+
+
+def read_origins(folder: Path) -> Iterator[Origin]:
+    """In the order of the stored samples. None where a hook hides them."""
+    lines = read_lines(folder / _FILE) if (folder / _FILE).exists() else ()
+    return (Origin(*line) for line in lines)
+
+
 class Tracer:
-    def __init__(self, label_column: str | None) -> None:
-        self._label_columns = {"label", "labels", label_column}
-        self._label = label_column or "label"
-        self._read: list[tuple[Origin, Any]] = []
-        self._given: list[tuple[int, Any]] = []
+    def __init__(self, label_column: str | None, row_count: int) -> None:
+        self._label, self._row_count = label_column or "label", row_count
+        # Columns, and not an object for each row, because they grow with the data.
+        self._read: list[str] = []
+        self._labels_read: list[str] = []
+        self._read_before_sample = array("q")
+        self._classes_given: list[int | None] = []
 
     def watched(self, rows: Any) -> Any:
         if not hasattr(rows, "with_transform"):
-            return _Watched(rows, self)
-        content = [name for name in rows.column_names if name not in self._label_columns]
+            return RowsView(rows, lambda number: self._logged(rows[number]))
+        self._label = find_column(rows.column_names, [self._label]) or self._label
+        content = [name for name in rows.column_names if not self._is_label(name)]
         return rows.with_transform(partial(self._log_batch, content))
+
+    def _is_label(self, column: str) -> bool:
+        return column in ("label", "labels", self._label)
 
     def __deepcopy__(self, memo: Any) -> "Tracer":
         """A dataset copies its transform with itself, and every copy must log here."""
@@ -48,75 +74,73 @@ class Tracer:
         if batch.keys() >= set(content):
             names = [name for name in batch if name in (*content, "label", self._label)]
             for cells in zip(*(batch[name] for name in names), strict=True):
-                self.log(dict(zip(names, cells, strict=True)))
+                self._logged(dict(zip(names, cells, strict=True)))
         return batch
 
-    def log(self, row: Any) -> None:
-        content, label = row if isinstance(row, tuple) and len(row) == 2 else (row, None)
+    def _logged(self, row: Any) -> Any:
+        content, label = row if is_pair(row) else (row, None)
         cells = [content]
         if isinstance(content, Mapping):
             label = content.get(self._label, content.get("label", label))
-            cells = [cell for name, cell in content.items() if name not in self._label_columns]
+            cells = [cell for name, cell in content.items() if not self._is_label(name)]
         caption = " · ".join(filter(None, map(_caption, cells)))[:_LONGEST_CAPTION]
-        self._read.append((Origin(digest([*map(_content, cells)]), caption), _text(label)))
+        self._read.append(f"{digest([*map(_content, cells)])} {caption}")
+        self._labels_read.append(sys.intern(_text(label)))
+        return row
 
     def noted(self, samples: Iterable[Batch]) -> Iterator[Batch]:
         for sample in samples:
-            self._given.append((len(self._read), sample.labels[0]))
+            self._read_before_sample.append(len(self._read))
+            (label,) = sample.labels
+            self._classes_given.append(label if isinstance(label, int) else None)
             yield sample
-
-    def origins(self, row_count: int) -> list[Origin] | None:
-        """One for each sample, or ``None`` if the hook's reading leaves them in doubt."""
-        rows = self._lined_up(row_count)
-        return [origin for origin, _ in rows] if rows else None
 
     @property
     def has_read(self) -> bool:
         return bool(self._read)
 
-    def labels_read(self, row_count: int) -> list[str] | None:
-        """The label of each sample's row, as text, where ``origins`` knows the row."""
-        rows = self._lined_up(row_count)
-        return [label for _, label in rows] if rows else None
+    def last_row(self) -> str:
+        """For the message of a hook that raised before it gave anything."""
+        return f", row {len(self._read) - 1}{self._named(-1)}" if self._read else ""
 
-    def _lined_up(self, row_count: int) -> list[tuple[Origin, str]] | None:
-        counts = [count for count, _ in self._given]
+    def next_sample(self) -> str:
+        """For the message of a hook that failed to give it."""
+        counts, read = self._read_before_sample, len(self._read)
+        number = len(counts)
+        if not read >= self._row_count > number or read != (counts or [self._row_count])[0]:
+            return f"sample {number}{self._named(-1) if read else ''}"
+        # The hook collected its samples first.
+        name = self._named(number - self._row_count)
+        return f"sample {number}{name and name + ' if it kept the order of its rows'}"
+
+    def _named(self, index: int) -> str:
+        caption = self._read[index].partition(" ")[2]
+        return f", {caption!r:.80}" if caption else ""
+
+    def origins(self) -> Iterator[Sequence[str]]:
+        """Each sample's row and caption. None if the hook's reading leaves them in doubt."""
+        return (self._read[index].split(" ", 1) for index in self._lined_up())
+
+    def labels_read(self) -> list[str]:
+        """The label of each sample's row, as text, where ``origins`` knows the row."""
+        return [self._labels_read[index] for index in self._lined_up()]
+
+    def _lined_up(self) -> Sequence[int]:
+        counts, read, given = self._read_before_sample, len(self._read), self._classes_given
         gaps = {after - before for before, after in pairwise(counts)}
+        rows: Sequence[int]
         if counts[0] and (0 not in gaps or gaps == {0, 1}):
             # Each sample came straight after its row.
-            rows = [self._read[count - 1] for count in counts]
-        elif len(counts) == row_count <= len(self._read) and self._has_classes():
+            rows = array("q", (count - 1 for count in counts))
+        elif len(counts) == self._row_count <= read and len(set(given) - {None}) > 1:
             # The hook collected its samples first. The classes show whether it kept their order.
-            rows = self._read[-row_count:]
+            rows = range(read - self._row_count, read)
         else:
-            return None
+            return ()
         # A hook may renumber the classes, but rows of one class must stay in one.
-        labels = zip((label for _, label in rows), (label for _, label in self._given), strict=True)
-        renumbered = {(old, new) for old, new in labels if old != "None" and isinstance(new, int)}
-        return rows if len(dict(renumbered)) == len(renumbered) else None
-
-    def _has_classes(self) -> bool:
-        return len({label for _, label in self._given if isinstance(label, int)}) > 1
-
-
-class _Watched(Sequence[Any]):
-    def __init__(self, rows: Any, tracer: Tracer) -> None:
-        self._rows, self._tracer = rows, tracer
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._rows, name)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        row = self._rows[index]
-        if isinstance(index, slice):
-            return _Watched(row, self._tracer)
-        self._tracer.log(row)
-        return row
+        labels = zip((self._labels_read[row] for row in rows), given, strict=True)
+        renumbered = {(old, new) for old, new in labels if old != "None" and new is not None}
+        return rows if len(dict(renumbered)) == len(renumbered) else ()
 
 
 def _text(label: Any) -> str:
@@ -124,9 +148,13 @@ def _text(label: Any) -> str:
 
 
 def _content(cell: Any) -> Any:
-    if isinstance(cell, Image.Image):
+    if not isinstance(cell, Image.Image):
+        return described(cell)
+    try:
         return [cell.size, hashlib.sha256(cell.tobytes()).hexdigest()]
-    return described(cell)
+    except OSError as error:
+        # A dataset hook opened it, and Pillow decodes late.
+        raise PipelineError(f"cannot read the image {_caption(cell)}: {summary(error)}") from error
 
 
 def _caption(cell: Any) -> str:

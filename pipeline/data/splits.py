@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.data.column_names import LABEL_COLUMNS, find_column, require_column
+from pipeline.data.image_columns import ImageColumns
 from pipeline.data.labels import Labels
-from pipeline.errors import PipelineError, listing, suggestion, summary
+from pipeline.errors import PipelineError, listing
 
-_LABEL_COLUMNS = ("label", "labels", "target", "class", "cls")
 _ROWS_AT_ONCE = 64
 
 
@@ -32,20 +33,20 @@ class Split(ABC):
 
     @abstractmethod
     def take(
-        self, rows: list[int], labels: Labels | None, column: str | None, scratch: Path
+        self,
+        rows: list[int],
+        labels: Labels | None,
+        column: str | None,
+        images: ImageColumns,
+        scratch: Path,
     ) -> Any:
         """The rows in the given order, with any ``labels`` under ``label`` and ``column``."""
 
     def label_column(self, named: str | None) -> str | None:
         if named:
-            if named not in self.columns:
-                advice = suggestion(named, self.columns)
-                raise PipelineError(f"data.label_column: there is no column {named!r}. {advice}")
-            return named
-        by_lower_case = {name.strip().lower(): name for name in self.columns}
-        for name in _LABEL_COLUMNS:
-            if name in by_lower_case:
-                return by_lower_case[name]
+            return require_column(self.columns, named, "label_column")
+        if usual := find_column(self.columns, LABEL_COLUMNS):
+            return usual
         typed = [
             name for name, kind in self.columns.items() if isinstance(kind, datasets.ClassLabel)
         ]
@@ -65,42 +66,37 @@ class _TableSplit(Split):
         """The rows, which are in ascending order, a few at a time."""
 
     def take(
-        self, rows: list[int], labels: Labels | None, column: str | None, scratch: Path
+        self,
+        rows: list[int],
+        labels: Labels | None,
+        column: str | None,
+        images: ImageColumns,
+        scratch: Path,
     ) -> Any:
-        ascending = np.sort(rows)
+        ascending, is_kept = np.sort(rows), list[bool]()
         label_kind = datasets.Value("int64")
         if labels and labels.names and len(set(labels.names)) == len(labels.names):
             label_kind = datasets.ClassLabel(names=list(labels.names))
         label_columns = dict.fromkeys([column or "label", "label"] if labels else [], label_kind)
-        features = datasets.Features({**self.columns, **label_columns})
-        file, done = scratch / "rows.arrow", 0
-        with pa.ipc.new_stream(str(file), features.arrow_schema) as writer:
+        own = {name: images.feature(kind) for name, kind in self.columns.items()}
+        features, file = datasets.Features(own | label_columns), scratch / "rows.arrow"
+        schema = features.arrow_schema
+        with pa.ipc.new_stream(str(file), schema) as writer:
             for table in self._tables(ascending):
-                numbers = ascending[done : done + len(table)]
-                self._check_images(table, numbers)
+                numbers = ascending[len(is_kept) :][: len(table)].tolist()
+                readable = images.readable(table, own, numbers)
                 classes = labels and pa.array([labels.values[row] for row in numbers], pa.int64())
                 data = {
                     name: classes if name in label_columns else table[name] for name in features
                 }
-                writer.write_table(pa.table(data).cast(features.arrow_schema))
-                done += len(table)
+                writer.write_table(pa.table(data).cast(schema).filter(readable))
+                is_kept += readable
+        if not any(is_kept):
+            raise PipelineError(f"data: no image can be read: {listing(images.skipped, limit=3)}")
         info = datasets.DatasetInfo(features=features, dataset_name="selection")
-        dataset = datasets.Dataset.from_file(str(file), info=info)
-        return dataset.select(np.searchsorted(ascending, rows), keep_in_memory=True)
-
-    def _check_images(self, table: pa.Table, numbers: np.ndarray) -> None:
-        """Inside a hook, nothing could say which file a decoding error came from."""
-        for name, kind in self.columns.items():
-            if not isinstance(kind, datasets.Image):
-                continue
-            for number, stored in zip(numbers, table[name].to_pylist(), strict=True):
-                try:
-                    datasets.Image().decode_example(stored)
-                except Exception as error:
-                    which = (stored or {}).get("path") or f"in row {number}"
-                    raise PipelineError(
-                        f"data: cannot read the image {which}: {summary(error)}"
-                    ) from error
+        dataset, kept = datasets.Dataset.from_file(str(file), info=info), ascending[is_kept]
+        order = np.searchsorted(kept, np.compress(np.isin(rows, kept), rows))
+        return dataset.select(order, keep_in_memory=True)
 
 
 class DatasetSplit(_TableSplit):
@@ -200,65 +196,3 @@ def _pick(chunks: Iterable[pa.Table], rows: np.ndarray) -> Iterator[pa.Table]:
         start += len(chunk)
         if start > rows[-1]:
             return
-
-
-class SequenceSplit(Split):
-    """Python objects, which hooks get as they are: dict rows or ``(inputs, label)`` pairs."""
-
-    def __init__(self, rows: Any) -> None:
-        self._rows = rows
-
-    @property
-    def columns(self) -> Mapping[str, Any]:
-        first = self._rows[0] if len(self._rows) else None
-        if isinstance(first, Mapping):
-            return dict.fromkeys(first)
-        return {"label": None} if _is_pair(first) else {}
-
-    def _values(self, column: str | None) -> list[Any]:
-        if column is None:
-            return [None] * len(self._rows)
-        rows = (self._rows[index] for index in range(len(self._rows)))
-        return [np.squeeze(row[1] if _is_pair(row) else row[column]).tolist() for row in rows]
-
-    def take(
-        self, rows: list[int], labels: Labels | None, column: str | None, scratch: Path
-    ) -> Any:
-        return _Chosen(self._rows, rows, labels, column or "label")
-
-
-class _Chosen(Sequence[Any]):
-    def __init__(self, source: Any, rows: list[int], labels: Labels | None, column: str) -> None:
-        self._source, self._rows, self._labels, self._column = source, rows, labels, column
-
-    def __getattr__(self, name: str) -> Any:
-        """A dataloader hook may look for a method of the user's class, such as ``collate_fn``."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._source, name)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return _Chosen(self._source, self._rows[index], self._labels, self._column)
-        row = self._source[self._rows[index]]
-        if self._labels is None:
-            return row
-        label = self._labels.values[self._rows[index]]
-        if isinstance(row, Mapping):
-            return {**row, self._column: label, "label": label}
-        return (row[0], label) if _is_pair(row) else row
-
-
-def _is_pair(row: Any) -> bool:
-    return isinstance(row, tuple) and len(row) == 2
-
-
-def as_split(rows: Any) -> Split:
-    if isinstance(rows, datasets.Dataset):
-        return DatasetSplit(rows)
-    if isinstance(rows, datasets.IterableDataset):
-        return StreamSplit(rows)
-    return SequenceSplit(rows)

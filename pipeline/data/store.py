@@ -1,16 +1,24 @@
 """Batches of arrays on disk, read one at a time so that memory stays flat."""
 
 import hashlib
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from pipeline.batching import Arrays
-from pipeline.cache import read_json, write_json
 from pipeline.fingerprint import digest
+
+_ARRAYS, _INDEX = "arrays.bin", "index.jsonl"
+# A dict for each would take ten times the memory.
+_RECORD = np.dtype(
+    [("layout", "O"), ("labels", "O"), ("number", "i4"), ("offset", "i8"), ("digest", "S32")]
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,14 @@ class Batch:
     """One for each sample; ``None`` where a sample has no label."""
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """Shared by the batches of one folder that have the same shapes."""
+
+    folder: Path
+    arrays: list[tuple[str, str, list[int]]]
+
+
 def arrays_digest(arrays: Arrays) -> str:
     content = hashlib.sha256()
     for name, array in arrays.items():
@@ -27,80 +43,107 @@ def arrays_digest(arrays: Arrays) -> str:
     return content.hexdigest()[:32]
 
 
+def write_lines(path: Path, rows: Iterable[Any]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def read_lines(path: Path) -> Iterator[Any]:
+    with path.open(encoding="utf-8") as file:
+        yield from map(json.loads, file)
+
+
 def write_batches(folder: Path, batches: Iterable[Batch]) -> None:
-    records = []
-    with (folder / "arrays.bin").open("wb") as file:
-        for batch in batches:
-            offset = file.tell()
-            for array in batch.arrays.values():
-                np.save(file, array, allow_pickle=False)
-            records.append(
-                {
-                    "offset": offset,
-                    "names": list(batch.arrays),
-                    "labels": list(batch.labels),
-                    "digest": arrays_digest(batch.arrays),
-                }
-            )
-    write_json(folder / "index.json", records)
+    def written(batch: Batch) -> list[Any]:
+        offset = file.tell()
+        file.writelines(array.tobytes() for array in batch.arrays.values())
+        layout = [(name, array.dtype.str, array.shape) for name, array in batch.arrays.items()]
+        return [layout, list(batch.labels), offset, arrays_digest(batch.arrays)]
+
+    with (folder / _ARRAYS).open("wb") as file:
+        write_lines(folder / _INDEX, map(written, batches))
 
 
 def relabel(folder: Path, classes: Mapping[Any, Any]) -> None:
-    records = read_json(folder / "index.json")
-    for record in records:
-        record["labels"] = [classes.get(label) for label in record["labels"]]
-    write_json(folder / "index.json", records)
+    old = (folder / _INDEX).rename(folder / "unmapped.jsonl")
+    rows = ([layout, [*map(classes.get, own)], *rest] for layout, own, *rest in read_lines(old))
+    write_lines(folder / _INDEX, rows)
+    old.unlink()
+
+
+def _records_in(folder: Path) -> Iterator[tuple[Any, ...]]:
+    layouts: dict[str, _Layout] = {}
+    for number, (arrays, labels, offset, content) in enumerate(read_lines(folder / _INDEX)):
+        layout = layouts.setdefault(str(arrays), _Layout(folder, arrays))
+        yield layout, tuple(labels), number, offset, content
+
+
+def _read(file: BinaryIO, record: np.void) -> Batch:
+    file.seek(record["offset"])
+    arrays = {}
+    for name, dtype, shape in record["layout"].arrays:
+        size = np.dtype(dtype).itemsize * prod(shape)
+        arrays[name] = np.frombuffer(bytearray(file.read(size)), dtype).reshape(shape)
+    return Batch(arrays, list(record["labels"]))
 
 
 class Store(Sequence[Batch]):
     def __init__(self, *folders: Path) -> None:
-        self._records = [
-            {**record, "folder": folder}
-            for folder in folders
-            for record in read_json(folder / "index.json")
-        ]
+        records = (record for folder in folders for record in _records_in(folder))
+        self._records: np.ndarray = np.fromiter(records, _RECORD)
 
     def __len__(self) -> int:
         return len(self._records)
 
     def __getitem__(self, index: Any) -> Any:
         record = self._records[index]
-        with (record["folder"] / "arrays.bin").open("rb") as file:
-            file.seek(record["offset"])
-            return Batch({name: np.load(file) for name in record["names"]}, record["labels"])
+        with (record["layout"].folder / _ARRAYS).open("rb") as file:
+            return _read(file, record)
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self[index] for index in range(len(self)))
+        for folder, records in groupby(self._records, lambda record: record["layout"].folder):
+            with (folder / _ARRAYS).open("rb") as file:
+                yield from (_read(file, record) for record in records)
 
     @property
     def labels(self) -> list[Any]:
-        return [label for record in self._records for label in record["labels"]]
+        return [label for labels in self._records["labels"] for label in labels]
 
     @property
     def digests(self) -> list[str]:
-        return [record["digest"] for record in self._records]
+        return [content.decode() for content in self._records["digest"]]
 
     @property
     def fingerprint(self) -> str:
         """Covers the arrays' content and order, however they were made."""
         return digest(self.digests)
 
+    def locate(self, sample: int) -> tuple[Path, int]:
+        """The folder that holds a sample, and the number of its batch there."""
+        ends = np.cumsum([len(labels) for labels in self._records["labels"]])
+        record = self._records[np.searchsorted(ends, sample, side="right")]
+        return record["layout"].folder, int(record["number"])
+
     def without(self, digests: Collection[str]) -> "Store":
-        return self._only([record for record in self._records if record["digest"] not in digests])
+        kept = (content.decode() not in digests for content in self._records["digest"])
+        return self._only(self._records[np.fromiter(kept, bool)])
 
     def part(self, window: slice) -> "Store":
         return self._only(self._records[window])
 
     @property
     def folders(self) -> set[Path]:
-        return {record["folder"] for record in self._records}
+        return {layout.folder for layout in self._records["layout"]}
 
     def moved(self, old_root: Path, new_root: Path) -> "Store":
-        return self._only(
-            [{**r, "folder": new_root / r["folder"].relative_to(old_root)} for r in self._records]
-        )
+        records = self._records.copy()
+        records["layout"] = [
+            replace(layout, folder=new_root / layout.folder.relative_to(old_root))
+            for layout in records["layout"]
+        ]
+        return self._only(records)
 
-    def _only(self, records: list[dict[str, Any]]) -> "Store":
+    def _only(self, records: np.ndarray) -> "Store":
         store = Store()
         store._records = records
         return store

@@ -14,18 +14,29 @@ _NO_NOISE_DB = 150.0
 _LOST_SAMPLE_KL = 100.0
 
 
+class NoReferenceError(PipelineError):
+    def __init__(self, sample: int) -> None:
+        super().__init__(
+            "the fp32 model's output is all NaN or infinite on an evaluation sample. "
+            "Check the data and its preprocessing."
+        )
+        self.sample = sample
+
+
 def closeness(
     pairs: Iterable[tuple[np.ndarray, np.ndarray]], is_distribution: bool
 ) -> tuple[dict[str, Estimate], int]:
     """The metrics, and how many samples are not finite where fp32's are."""
-    sums, divergences = [], []
+    sums, divergences = list[np.ndarray](), []
     for expected, actual in pairs:
-        usable = np.isfinite(expected)
-        if not usable.reshape(len(expected), -1).any(axis=1).all():
+        if expected.shape != actual.shape:
             raise PipelineError(
-                "the fp32 model's output is all NaN or infinite on an evaluation sample. "
-                "Check the data and its preprocessing."
+                f"a pass changed the shape of a sample's output from {list(expected.shape[1:])} "
+                f"to {list(actual.shape[1:])}"
             )
+        usable = np.isfinite(expected)
+        if not (has_any := usable.reshape(len(expected), -1).any(axis=1)).all():
+            raise NoReferenceError(sum(part.shape[1] for part in sums) + int(has_any.argmin()))
         lost = (usable & ~np.isfinite(actual)).reshape(len(expected), -1).any(axis=1)
         before, after = (
             np.where(usable & np.isfinite(x), x, 0).astype(np.float64) for x in (expected, actual)

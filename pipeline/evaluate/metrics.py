@@ -1,15 +1,19 @@
 """A task's metrics for two models on the same samples, and the drop between them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby, islice
 
 import numpy as np
 
-from pipeline.batching import Arrays
+from pipeline.batching import MASK, Arrays
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store
 from pipeline.errors import PipelineError
-from pipeline.evaluate.closeness import closeness
+from pipeline.evaluate.closeness import NoReferenceError, closeness
+from pipeline.evaluate.hooks import custom_measure, post_processed
 from pipeline.evaluate.intervals import (
     Estimate,
     allow_for_unseen_flips,
@@ -18,11 +22,14 @@ from pipeline.evaluate.intervals import (
     rate,
 )
 from pipeline.registry import Hook
+from pipeline.registry.blame import noting
 from pipeline.signature import Signature
 from pipeline.tasks import TASKS
 from pipeline.tasks.task import PREDICTION, Measure, Scores, first
 
 Metrics = dict[str, Estimate]
+
+_VALUES_AT_ONCE, _BATCHES_AT_ONCE = 2**16, 255
 
 
 @dataclass(frozen=True)
@@ -52,78 +59,83 @@ class Scorer:
 
     def compare(self, reference: Store, final: Store) -> Comparison:
         task = TASKS[self.model.task]
-        before, after = (task.score(self.read(store), self.model) for store in (reference, final))
-        is_distribution = task.class_labels or self.model.task == "fill-mask"
-        pairs = zip(self.read(reference), self.read(final), strict=True)
-        near, broken = closeness(
-            ((first(a.arrays), first(b.arrays)) for a, b in pairs), is_distribution
-        )
+        # Outputs that are not classes are scored as the hook leaves them.
+        hook = None if task.class_labels else self.post_process
+        with hook.blamed() if hook else nullcontext():
+            before, after = (task.score(self.read(s), self.model) for s in (reference, final))
+        near, broken = self._closeness(reference, final)
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
             near = {"agreement": rate((before.predictions == after.predictions)[real]), **near}
         if not self.uses_labels or task.main_metric not in before.measures:
             return Comparison({}, near, None, broken, (before, after))
         drop = measure_drop(before.measures[task.main_metric], after.measures[task.main_metric])
-        measures = self._measures(before, reference), self._measures(after, final)
+        measures = self._measures(before, reference, True), self._measures(after, final, False)
         old, new = ({name: estimate(m) for name, m in side.items()} for side in measures)
         return Comparison(old, new | near, drop, broken, (before, after), measures)
 
+    def _closeness(self, reference: Store, final: Store) -> tuple[Metrics, int]:
+        is_distribution = TASKS[self.model.task].class_labels or self.model.task == "fill-mask"
+        pairs = zip(self._counted(reference), self._counted(final), strict=True)
+        both = (Batch({"a": first(a.arrays), "b": first(b.arrays)}, a.labels) for a, b in pairs)
+        try:
+            return closeness(
+                ((x.arrays["a"], x.arrays["b"]) for x in _joined(both)), is_distribution
+            )
+        except NoReferenceError as error:
+            raise PipelineError(f"{error} ({self.data.name_of(error.sample)})") from error
+
     def read(self, store: Store) -> Iterator[Batch]:
         """The outputs that count, after any post-process hook, with their labels."""
-        task, hook = TASKS[self.model.task], self.post_process
-        for stored, batch in zip(store, self.data, strict=True):
-            outputs = stored.arrays
+        return _joined(self._counted(store))
+
+    def _counted(self, store: Store) -> Iterator[Batch]:
+        hook, labels, done = self.post_process, self.data.store.labels, 0
+        # Of the inputs only a mask matters, and images are far larger than their outputs.
+        masked = iter(self.data) if hook and MASK in self.model.names else None
+        for stored in store:
+            size, outputs = len(first(stored.arrays)), stored.arrays
+            batch = next(masked) if masked else Batch({}, labels[done : done + size])
             if hook:
-                result = hook(outputs if len(outputs) > 1 else first(outputs))
-                with hook.blamed():
-                    if task.class_labels:
-                        prediction = self._checked(np.asarray(result), len(batch.labels), hook)
-                        outputs = {**task.keep(outputs, batch), PREDICTION: prediction}
-                    else:
-                        named = result if isinstance(result, Mapping) else {"output": result}
-                        outputs = task.keep({k: np.asarray(v) for k, v in named.items()}, batch)
-            yield Batch(outputs, batch.labels)
+                with noting(partial(self.batch_name, done, size)):
+                    outputs = post_processed(hook, outputs, batch, self.model.task)
+            counted = {next(iter(outputs)), PREDICTION}
+            yield Batch({name: x for name, x in outputs.items() if name in counted}, batch.labels)
+            done += size
 
-    def _checked(self, result: np.ndarray, size: int, hook: Hook) -> np.ndarray:
-        if result.dtype.kind in "biuf" and result.shape[:1] == (size,) and result.ndim <= 2:
-            if result.size > size or self.model.task == "click-prediction":
-                return result
-            if not (result % 1).any():
-                return result.astype(np.int64)
-        raise PipelineError(
-            f"hook {hook.name!r} must return a class index or a row of scores for each of the "
-            f"{size} samples, but returned {result.dtype} of shape {list(result.shape)}"
-        )
+    def batch_name(self, start: int, size: int) -> str:
+        return ("a batch that starts with " if size > 1 else "") + self.data.name_of(start)
 
-    def _measures(self, scores: Scores, store: Store) -> dict[str, Measure]:
+    def _measures(self, scores: Scores, store: Store, is_reference: bool) -> dict[str, Measure]:
         measures = dict(scores.measures)
         for hook in self.custom:
             if hook.name in measures:
                 raise PipelineError(f"metrics: {hook.name!r} is reported already")
             assert scores.labelled is not None
             outputs = self._labelled_outputs(store, hook) if hook.asks_for("scores") else None
-            measures[hook.name] = _custom(hook, *scores.labelled, outputs)
+            measures[hook.name] = custom_measure(hook, *scores.labelled, outputs, is_reference)
         return measures
 
     def _labelled_outputs(self, store: Store, hook: Hook) -> np.ndarray:
         if not TASKS[self.model.task].class_labels:
-            raise PipelineError(f"hook {hook.name!r} needs scores, which only classifiers have")
+            raise hook.fault("it asks for scores, which only classifiers have")
         known = [label is not None for label in self.data.store.labels]
         return np.concatenate([first(batch.arrays) for batch in store])[known]
 
 
-def _custom(
-    hook: Hook, predictions: np.ndarray, labels: np.ndarray, scores: np.ndarray | None
-) -> Measure:
-    def measure(chosen: np.ndarray) -> float:
-        offered = {} if scores is None else {"scores": scores[chosen]}
-        with hook.blamed():
-            value = float(hook(predictions[chosen], labels[chosen], **offered))
-        if np.isinf(value):
-            raise PipelineError(f"hook {hook.name!r} must return a finite number")
-        return value
+def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Into larger ones. One sample at a time costs more in overhead than in arithmetic."""
 
-    return Measure(measure, np.arange(len(labels)), "stepped" if scores is None else "smooth")
+    def layout(batch: Batch) -> list[tuple[int, ...]]:
+        return [array.shape[1:] for array in batch.arrays.values()]
+
+    for _, group in groupby(batches, layout):
+        run = iter(group)
+        for head in run:
+            more = min(_VALUES_AT_ONCE // (first(head.arrays).size or 1), _BATCHES_AT_ONCE)
+            some = [head, *islice(run, more)]
+            arrays = {name: np.concatenate([b.arrays[name] for b in some]) for name in head.arrays}
+            yield Batch(arrays, [label for batch in some for label in batch.labels])
 
 
 def estimate(measure: Measure) -> Estimate:

@@ -18,6 +18,7 @@ from pipeline.evaluate.machine import cpu_name, gpu_name
 from pipeline.evaluate.metrics import Scorer
 from pipeline.fingerprint import code_digest
 from pipeline.progress import say, track
+from pipeline.registry.blame import noting
 from pipeline.runtime import VERSION, Session, Settings
 from pipeline.signature import Signature
 from pipeline.tasks import TASKS
@@ -72,7 +73,7 @@ def _key(model_key: Any, scorer: Scorer) -> dict[str, Any]:
     return {
         "model": model_key,
         "data": scorer.data.fingerprint,
-        "kept": [task, scorer.post_process is None, code_digest("tasks")],
+        "kept": [task, scorer.post_process is None, code_digest("data", "tasks")],
         "positions": TASKS[task].class_labels or scorer.data.store.labels,
         # Kernels differ between CPUs, and so can their results.
         "runtime": [VERSION, cpu_name()],
@@ -80,8 +81,12 @@ def _key(model_key: Any, scorer: Scorer) -> dict[str, Any]:
 
 
 def run_over_data(model: Runnable, scorer: Scorer) -> Iterator[Batch]:
+    done = 0
     for batch in scorer.data:
-        yield Batch(scorer.to_store(run_batch(model, batch, scorer.model), batch), [])
+        with noting(functools.partial(scorer.batch_name, done, len(batch.labels))):
+            outputs = run_batch(model, batch, scorer.model)
+        yield Batch(scorer.to_store(outputs, batch), [])
+        done += len(batch.labels)
 
 
 def counted_outputs(model: Runnable, scorer: Scorer) -> Iterator[np.ndarray]:
@@ -95,6 +100,9 @@ def run_batch(model: Runnable, batch: Batch, signature: Signature) -> Arrays:
     padded = max(size, signature.fixed_batch or 0)
     outputs = model.run(repeat_to(batch.arrays, padded))
     name, main = next(iter(outputs.items()))
+    outputs = {k: v for k, v in outputs.items() if isinstance(v, np.ndarray) and v.dtype != object}
+    if name not in outputs:
+        raise PipelineError(f"the first output, {name!r}, must be a tensor of numbers")
     if main.shape[:1] != (padded,):
         raise PipelineError(
             f"the first output, {name!r}, has shape {list(main.shape)} for {padded} "

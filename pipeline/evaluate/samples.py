@@ -69,7 +69,7 @@ def case_key(digests: Sequence[str]) -> str:
     return digest(digests)[:KEY_LENGTH]
 
 
-def cases_of(scores: Scores, data: Data) -> list[Case]:
+def cases_of(scores: Scores, data: Data) -> Sequence[Case]:
     return scores.cases or [Case((index,)) for index in range(data.sample_count)]
 
 
@@ -79,7 +79,7 @@ def record_samples(
     """``sources`` has the digest of each sample's row under the sample's own."""
     digests, cases = sample_digests(scorer.data), cases_of(comparison.scores[0], scorer.data)
     keys = [case_key([digests[index] for index in case.samples]) for case in cases]
-    rows = [sources.get(digests[case.samples[0]], "")[:KEY_LENGTH] or None for case in cases]
+    rows = [sources.get(digests[case.samples[0]]) for case in cases]
     reference, last = (_results(s, scorer, comparison.drop is not None) for s in comparison.scores)
     sketches = None
     if comparison.drop is None:

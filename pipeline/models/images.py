@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.cache import read_json
+from pipeline.data.pixels import with_channels
 from pipeline.errors import PipelineError, summary
 
 ImageProcessor = Callable[[Image.Image], np.ndarray]
@@ -31,7 +32,7 @@ def processor_in_folder(folder: Path) -> ImageProcessor | None:
 
 def transformers_processor(processor: Any, channels: int) -> ImageProcessor:
     def process(image: Image.Image) -> np.ndarray:
-        return np.asarray(processor(_with_channels(image, channels))["pixel_values"][0])
+        return np.asarray(processor(with_channels(image, channels))["pixel_values"][0])
 
     return process
 
@@ -41,7 +42,7 @@ def timm_processor(pretrained_cfg: dict[str, Any]) -> ImageProcessor:
 
     config = resolve_data_config(pretrained_cfg=pretrained_cfg)
     transform = create_transform(**config)
-    return lambda image: transform(_with_channels(image, config["input_size"][0])).numpy()
+    return lambda image: transform(with_channels(image, config["input_size"][0])).numpy()
 
 
 def torchvision_processor(preset: Any, side: int) -> ImageProcessor:
@@ -50,11 +51,4 @@ def torchvision_processor(preset: Any, side: int) -> ImageProcessor:
 
     usual = ResNet18_Weights.IMAGENET1K_V1.transforms
     transform = preset or usual(crop_size=side, resize_size=side * 8 // 7)
-    return lambda image: transform(_with_channels(image, 3)).numpy()
-
-
-def _with_channels(image: Image.Image, channels: int) -> Image.Image:
-    if image.mode.startswith("I;16"):
-        # Pillow's own conversion clips 16-bit values instead of scaling them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("L" if channels == 1 else "RGB")
+    return lambda image: transform(with_channels(image, 3)).numpy()

@@ -13,10 +13,15 @@ class _Missing:
     def __init__(self, message: str) -> None:
         self._message = message
 
+    def __bool__(self) -> bool:
+        return False
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         raise PipelineError(self._message)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
         raise PipelineError(self._message)
 
 

@@ -44,6 +44,8 @@ class DataSummary(BaseModel, frozen=True):
     label_match: str
     calibration: Selected | None
     evaluation: Selected
+    skipped_images: int = 0
+    """Drawn for calibration or evaluation, and left out because they cannot be read."""
 
 
 class Goal(BaseModel, frozen=True):

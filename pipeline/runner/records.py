@@ -6,6 +6,8 @@ from pathlib import Path
 
 from pipeline.artifact import Artifact
 from pipeline.cache import Cache, read_json, write_json
+from pipeline.data.batches import Data
+from pipeline.data.origins import read_origins
 from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Comparison, Scorer
 from pipeline.evaluate.samples import (
@@ -37,14 +39,17 @@ def check_baseline(baseline: Report, inputs: Inputs) -> None:
     if not baseline.samples:
         check_selection(baseline, inputs.summary())
     elif baseline.task not in _SEVERAL_SAMPLES_A_CASE:
-        digests, origins = sample_digests(inputs.evaluation.data), inputs.evaluation.origins
-        sources = [origins[d].key[:KEY_LENGTH] if d in origins else None for d in digests]
-        shared_samples(baseline, [case_key([d]) for d in digests], sources)
+        digests, rows = sample_digests(inputs.evaluation.data), _rows(inputs)
+        shared_samples(baseline, [case_key([d]) for d in digests], [*map(rows.get, digests)])
+
+
+def _rows(inputs: Inputs) -> dict[str, str]:
+    """The digest of each sample's row, under the sample's own."""
+    return {o.sample: o.row[:KEY_LENGTH] for o in read_origins(inputs.evaluation.folder)}
 
 
 def named_samples(comparison: Comparison, scorer: Scorer, final: Store, inputs: Inputs) -> Samples:
-    sources = {sample: origin.key for sample, origin in inputs.evaluation.origins.items()}
-    samples = record_samples(comparison, scorer, final, sources)
+    samples = record_samples(comparison, scorer, final, _rows(inputs))
     values = (*samples.labels, *samples.reference.predictions, *samples.final.predictions)
     flat = (item for value in values for item in (value if isinstance(value, list) else [value]))
     used = sorted({item for item in flat if isinstance(item, int) and item >= 0})
@@ -58,25 +63,38 @@ def make_previews(
     comparison: Comparison, samples: Samples, inputs: Inputs, shown: Collection[str]
 ) -> Previews:
     """Of the ``shown`` samples, then of wrong ones: any flip between two runs is wrong in one."""
-    data, origins = inputs.evaluation.data, inputs.evaluation.origins
+    data = inputs.evaluation.data
     cases, evidence = cases_of(comparison.scores[0], data), samples.final.evidence
     order = sorted(
         range(len(cases)),
         key=lambda i: (samples.keys[i] not in shown, merit(evidence[i] or [1]) >= 1),
     )
-    keys = {cases[i].samples[0]: samples.keys[i] for i in order[: max(_PREVIEWS, len(shown))]}
-    digests = sample_digests(data)
-    images = {}
+    chosen = {samples.keys[i]: cases[i].samples for i in order[: max(_PREVIEWS, len(shown))]}
+    captions, images = _captions(chosen.values(), inputs), {}
     if inputs.signature.task == "image-classification":
-        tensors = (sample[inputs.signature.names[0]][0] for sample in single_samples(data))
-        images = {index: thumbnail(x) for index, x in enumerate(tensors) if index in keys}
-    return {
-        key: Preview(
-            caption=getattr(origins.get(digests[index]), "caption", "") or f"Sample {index}",
-            jpeg=images.get(index, ""),
+        images = _thumbnails(
+            {indices[0] for indices in chosen.values()}, data, inputs.signature.names[0]
         )
-        for index, key in keys.items()
+    return {
+        key: Preview(caption=caption or f"Sample {index}", jpeg=images.get(index, ""))
+        for (key, (index, *_)), caption in zip(chosen.items(), captions, strict=True)
     }
+
+
+def _captions(cases: Collection[tuple[int, ...]], inputs: Inputs) -> list[str]:
+    """Each from a row that gave all of the case's samples: one text can be in several pairs."""
+    digests = sample_digests(inputs.evaluation.data)
+    found: dict[str, set[str]] = {digests[index]: set() for case in cases for index in case}
+    for origin in read_origins(inputs.evaluation.folder):
+        found.get(origin.sample, set()).add(origin.caption)
+    return [min(set.intersection(*(found[digests[i]] for i in case)), default="") for case in cases]
+
+
+def _thumbnails(indices: Collection[int], data: Data, name: str) -> dict[int, str]:
+    if len(data.store) == data.sample_count:
+        return {index: thumbnail(data.store[index].arrays[name][0]) for index in indices}
+    samples = enumerate(single_samples(data))
+    return {index: thumbnail(sample[name][0]) for index, sample in samples if index in indices}
 
 
 def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: Cache) -> Provenance:

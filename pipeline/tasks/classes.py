@@ -1,6 +1,7 @@
 """Scoring for every task that predicts one class for each sample."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,20 @@ from pipeline.signature import Signature
 from pipeline.tasks.task import PREDICTION, Case, Measure, Scores, first
 
 _NO_CLASS = -1
+
+
+class _Cases(Sequence[Case]):
+    """Made when they are asked for: an object for each sample would outweigh its two numbers."""
+
+    def __init__(self, predictions: np.ndarray, labels: np.ndarray) -> None:
+        self._predictions, self._labels = predictions, labels
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: Any) -> Any:
+        said, meant = self._predictions.item(index), self._labels.item(index)
+        return Case((index,), said, None if meant == _NO_CLASS else meant)
 
 
 def are_scores(output: np.ndarray) -> bool:
@@ -34,14 +49,11 @@ def score_classes(batches: Iterable[Batch], model: Signature, name: str = "top1"
         if ranked and scores.shape[1] > 5:
             five = np.argpartition(-scores, 5, axis=1)[:, :5]
             best_five.append(np.where(classes[:, None] < 0, _NO_CLASS, five))
-    predictions, known = np.concatenate(predicted), np.array(labels) != _NO_CLASS
-    cases = [
-        Case((index,), said, None if meant == _NO_CLASS else meant)
-        for index, (said, meant) in enumerate(zip(predictions.tolist(), labels, strict=True))
-    ]
+    predictions, every_label = np.concatenate(predicted), np.array(labels)
+    cases, known = _Cases(predictions, every_label), every_label != _NO_CLASS
     if not known.any():
         return Scores(predictions, cases=cases)
-    truth = np.array(labels)[known]
+    truth = every_label[known]
     measures = {name: Measure.rate(predictions[known] == truth)}
     if len(best_five) == len(predicted):
         among_five = (np.concatenate(best_five)[known] == truth[:, None]).any(axis=1)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from pipeline.batching import jagged_pairs
+from pipeline.data.column_names import LABEL_COLUMNS, find_column
 from pipeline.data.store import Batch
 from pipeline.errors import PipelineError
 from pipeline.signature import Signature
@@ -25,9 +26,13 @@ def pre_process(rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
             "and one jagged input."
         )
     dense, ids = model.dense_inputs[0], tables[0]
-    named_label = setting.options.label_column
-    columns = [name for name in rows[0] if name != named_label and name.strip().lower() != "label"]
+    named = setting.options.label_column
+    # ``label`` has been added beside the source's own label column.
+    own = [name for name in rows[0] if name != "label"]
+    label = find_column(own, [named] if named else LABEL_COLUMNS)
     count = int(dense.shape[1])
+    is_a_feature = not named and len(own) == count + len(ids.id_limits)
+    columns = [name for name in own if is_a_feature or name != label]
     if len(columns) != count + len(ids.id_limits):
         raise PipelineError(
             f"data: the model takes {count} counts and {len(ids.id_limits)} categories, but the "

@@ -1,10 +1,11 @@
 """Finding a task's columns among a source's, where that is unambiguous."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pipeline.errors import PipelineError, listing, suggestion
+from pipeline.data.column_names import find_column, plain, require_column
+from pipeline.errors import PipelineError, listing
+from pipeline.registry.blame import kind_of
 from pipeline.tasks.task import Setting
 
 _PAIRS = (
@@ -17,34 +18,31 @@ _PAIRS = (
     ("query", "passage"),
 )
 _SINGLES = ("text", "sentence", "tokens", "words")
-_NEVER_TEXT = {"id", "idx", "index", "guid", "label", "labels", "labeltext", "split", "answers"}
+_NEVER_TEXT = {"id", "idx", "index", "guid", "label", "labels", "labeltext", "score", "split", "answers"}
+_ROWS_TO_JUDGE_BY = 20
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def _some_rows(rows: Any) -> list[Mapping[str, Any]]:
+    """Any one of them may have an empty cell."""
+    some = [rows[index] for index in range(min(len(rows), _ROWS_TO_JUDGE_BY))]
+    if not isinstance(some[0], Mapping):
+        raise PipelineError(f"data: expected a dict for each row, but got {kind_of(some[0])}")
+    return some
 
 
-def find_column(
-    row: Mapping[str, Any], names: Iterable[str], fits: Callable[[Any], bool] = lambda value: True
-) -> str | None:
-    """The first of ``names`` that the row has, whatever its letter case and separators."""
-    columns = {_plain(name): name for name in row if fits(row[name])}
-    return next((columns[_plain(name)] for name in names if _plain(name) in columns), None)
-
-
-def require_column(row: Mapping[str, Any], name: str, field: str) -> str:
-    if name not in row:
-        raise PipelineError(f"data.{field}: there is no column {name!r}. {suggestion(name, row)}")
-    return name
+def columns_with(rows: Any, fits: Callable[[Any], bool]) -> list[str]:
+    some = _some_rows(rows)
+    return [name for name in some[0] if any(fits(row.get(name)) for row in some)]
 
 
 def label_column(
-    row: Mapping[str, Any], setting: Setting, names: Sequence[str], fits: Callable[[Any], bool]
+    rows: Any, setting: Setting, names: Sequence[str], fits: Callable[[Any], bool]
 ) -> str | None:
     if setting.options.labels == "none":
         return None
-    named = setting.options.label_column
-    return require_column(row, named, "label_column") if named else find_column(row, names, fits)
+    if named := setting.options.label_column:
+        return require_column(rows[0], named, "label_column")
+    return find_column(columns_with(rows, fits), names)
 
 
 def _is_text(value: Any) -> bool:
@@ -53,7 +51,7 @@ def _is_text(value: Any) -> bool:
 
 def text_columns(rows: Any, setting: Setting) -> list[str]:
     """One column, or a pair."""
-    row = rows[0]
+    row = _some_rows(rows)[0]
     if named := setting.options.text_columns:
         return [require_column(row, name, "text_columns") for name in named]
     for pair in _PAIRS:
@@ -61,23 +59,20 @@ def text_columns(rows: Any, setting: Setting) -> list[str]:
             return found
     if single := find_column(row, _SINGLES):
         return [single]
-    candidates = [
-        name
-        for name, value in row.items()
-        if _is_text(value)
-        and _plain(name) not in _NEVER_TEXT
-        and name != setting.options.label_column
-    ]
-    some = [rows[index] for index in range(min(len(rows), 20))]
-    prose = [name for name in candidates if any(" " in as_text(row[name]) for row in some)]
+    others = {*_NEVER_TEXT, plain(setting.options.label_column or "label")}
+    candidates = [name for name in columns_with(rows, _is_text) if plain(name) not in others]
+    prose = columns_with(rows, lambda value: _is_text(value) and " " in as_text(value))
     # A column of single words beside one of sentences may be an id or a label in words.
-    if len(candidates) == 1 or (len(candidates) == 2 and prose == candidates):
+    if len(candidates) == 1 or (len(candidates) == 2 and set(candidates) <= set(prose)):
         return candidates
     raise PipelineError(f"data.text_columns: cannot tell which of {listing(row)} hold the text")
 
 
 def as_text(value: Any) -> str:
-    return " ".join(value) if isinstance(value, list) else "" if value is None else str(value)
+    if isinstance(value, list):
+        return " ".join(value)
+    # pandas writes NaN for an empty text.
+    return "" if value is None or value != value else str(value)
 
 
 def tokenize(tokenizer: Any, setting: Setting, *texts: Any, **options: Any) -> Any:

@@ -3,6 +3,8 @@
 Each text is a sample. Both texts of a pair have the label ``{"pair": number, "score": score}``.
 """
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,22 +12,43 @@ from typing import Any
 import numpy as np
 
 from pipeline.batching import MASK, Arrays, zero_padding
+from pipeline.data.hook_results import LabelRule
 from pipeline.data.store import Batch
+from pipeline.errors import PipelineError
 from pipeline.signature import Signature
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
-from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, first
+from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, first, has_fields
 
 _SCORE_COLUMNS = ("score", "similarity", "similarity_score", "label")
 
 
 def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
     columns = text_columns(rows, setting)
-    scores = label_column(rows[0], setting, _SCORE_COLUMNS, lambda v: isinstance(v, int | float))
+    scores = label_column(rows, setting, _SCORE_COLUMNS, _looks_like_a_number)
     for number, row in enumerate(rows):
-        scored = scores and len(columns) == 2 and row[scores] is not None and row[scores] != -1
-        label = {"pair": number, "score": float(row[scores])} if scored else None
+        known = _similarity(row[scores], scores) if scores and len(columns) == 2 else None
+        label = None if known is None else {"pair": number, "score": known}
         for name in columns:
             yield tokenize(tokenizer, setting, as_text(row[name])), label
+
+
+def _looks_like_a_number(cell: Any) -> bool:
+    return isinstance(cell, int | float) or bool(re.fullmatch(r"[-+]?[\d.,]+", str(cell)))
+
+
+def _similarity(cell: Any, column: str) -> float | None:
+    try:
+        value = math.nan if cell in (None, "") else float(cell)
+    except (TypeError, ValueError):
+        value = math.inf
+    if math.isinf(value):
+        raise PipelineError(f"data: column {column!r} holds {cell!r:.40}, which is not a number")
+    return None if math.isnan(value) or value == -1 else value
+
+
+def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
+    is_whole = has_fields(label, pair=int | float | str, score=int | float)
+    return is_whole and math.isfinite(label["score"])
 
 
 def keep(outputs: Arrays, batch: Batch) -> Arrays:
@@ -63,4 +86,12 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return Scores(None, {"spearman": _spearman(table)}, (table[:, 0], table[:, 1]), cases)
 
 
-TASK = Task("spearman", pre_process, score, keep, label_type=dict, main_measure=_spearman)
+TASK = Task(
+    "spearman",
+    pre_process,
+    score,
+    keep,
+    LabelRule('{"pair": number, "score": number}', _is_label),
+    outputs=("a vector for each text or token", 2),
+    main_measure=_spearman,
+)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from pipeline.batching import Arrays
+from pipeline.data.hook_results import LabelRule
 from pipeline.data.store import Batch
 from pipeline.signature import Signature
 from pipeline.tasks.classes import score_classes
 from pipeline.tasks.columns import as_text, text_columns, tokenize
-from pipeline.tasks.task import Scores, Setting, Task, first
+from pipeline.tasks.task import Scores, Setting, Task, first, has_fields
 
 
 def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
@@ -29,6 +30,11 @@ def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
         yield encoding, label
 
 
+def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
+    length = first(sample).shape[-1]
+    return has_fields(label, position=int, token=int) and -length <= label["position"] < length
+
+
 def keep(outputs: Arrays, batch: Batch) -> Arrays:
     """One position's logits. All of them would take gigabytes."""
     positions = [label["position"] if label else 0 for label in batch.labels]
@@ -40,4 +46,11 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return score_classes(tokens, model, "accuracy")
 
 
-TASK = Task("accuracy", pre_process, score, keep, label_type=dict)
+TASK = Task(
+    "accuracy",
+    pre_process,
+    score,
+    keep,
+    LabelRule('{"position": index of a token, "token": id}', _is_label),
+    outputs=("a row of scores for each token", 2),
+)

@@ -3,20 +3,26 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageOps
 
+from pipeline.data.column_names import require_column
 from pipeline.errors import PipelineError, listing
+from pipeline.registry.blame import kind_of
 from pipeline.tasks.classes import score_classes
-from pipeline.tasks.columns import require_column
 from pipeline.tasks.task import Setting, Task
 
 
 def pre_process(rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
     input_name, column = setting.model.names[0], setting.options.image_column
     for row in rows:
-        content, label = (row, row["label"]) if isinstance(row, Mapping) else row
+        if not isinstance(row, Mapping) and not (isinstance(row, tuple | list) and len(row) == 2):
+            raise PipelineError(f"data: expected a dict or (image, label), but got {kind_of(row)}")
+        content, label = (row, row.get("label")) if isinstance(row, Mapping) else row
         image = _image_in(content, input_name, column) if isinstance(content, Mapping) else content
-        yield (processor(image) if isinstance(image, Image.Image) else image), label
+        if isinstance(image, Image.Image):
+            # An image that a dataset hook opened has not been turned upright yet.
+            image = processor(ImageOps.exif_transpose(image))
+        yield image, label
 
 
 def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> Any:

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.batching import MASK, Arrays, zero_padding
+from pipeline.data.hook_results import LabelRule
 from pipeline.data.store import Batch
 from pipeline.signature import Signature
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
-from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, objects
+from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, first, has_fields, objects
 
 _WINDOW = 384
 _LONGEST_ANSWER = 30
@@ -24,7 +25,7 @@ _LONGEST_ANSWER = 30
 
 def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
     columns = text_columns(rows, setting)
-    answers = label_column(rows[0], setting, ("answers", "answer"), lambda value: True)
+    answers = label_column(rows, setting, ("answers", "answer"), lambda value: True)
     window = setting.options.max_length or min(_WINDOW, tokenizer.model_max_length)
     for number, row in enumerate(rows):
         if len(columns) == 1:
@@ -61,8 +62,20 @@ def _texts(answers: Any) -> list[str]:
     return [] if answers in (None, "") else [str(answers)]
 
 
+def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
+    return (
+        has_fields(label, question=int | float | str, context=str, spans=list, answers=list)
+        and all(isinstance(answer, str) for answer in label["answers"])
+        and all(
+            not s or (type(s) is list and [*map(type, s)] == [int, int]) for s in label["spans"]
+        )
+        and not any(label["spans"][first(sample).shape[-1] :])
+    )
+
+
 def keep(outputs: Arrays, batch: Batch) -> Arrays:
-    logits = np.stack(list(outputs.values())[:2], axis=-1)
+    start, end, *_ = outputs.values()
+    logits = np.stack([start, end], axis=-1)
     return {"logits": zero_padding(logits, batch.arrays[MASK]) if MASK in batch.arrays else logits}
 
 
@@ -119,4 +132,16 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return Scores(predictions, measures, (objects(said), objects(meant)), cases)
 
 
-TASK = Task("f1", pre_process, score, keep, label_type=dict, main_measure=_mean_f1)
+TASK = Task(
+    "f1",
+    pre_process,
+    score,
+    keep,
+    LabelRule(
+        '{"question": number, "context": text, "spans": a range or None for each token, '
+        '"answers": texts}',
+        _is_label,
+    ),
+    outputs=("a dict of the start and the end score of each token", 3),
+    main_measure=_mean_f1,
+)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeline.batching import Arrays
+from pipeline.data.hook_results import LabelRule
 from pipeline.data.options import DataOptions
 from pipeline.data.store import Batch
 from pipeline.signature import Signature
@@ -36,7 +37,7 @@ class Measure:
         return float(self.statistic(self.table[chosen]))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Case:
     """What gets one prediction: a sample, a question's windows, or a pair of texts."""
 
@@ -52,7 +53,7 @@ class Scores:
     measures: dict[str, Measure] = field(default_factory=dict)
     labelled: tuple[np.ndarray, np.ndarray] | None = None
     """The predictions and labels that metric hooks get."""
-    cases: list[Case] = field(default_factory=list)
+    cases: Sequence[Case] = ()
     """Those with a label match the rows of the main metric's table, in order."""
 
 
@@ -73,18 +74,24 @@ class Task:
     """Takes batches of kept outputs with their labels."""
     keep: Callable[[Arrays, Batch], Arrays] = lambda outputs, batch: outputs
     """The part of the outputs that counts. Closeness to fp32 is measured on its first array."""
-    label_type: type = int
+    label_rule: LabelRule = field(default_factory=LabelRule)
+    outputs: tuple[str, int] | None = None
+    """Unless labels are classes: what a post-process hook returns, and the axes ``keep`` leaves."""
     main_measure: Callable[[np.ndarray], Measure] = Measure.rate
     """Rebuilds the main metric from its table, which reports store. Its columns cannot change."""
 
     @property
     def class_labels(self) -> bool:
         """Whether each row has one class as its label, to be matched to the model's."""
-        return self.label_type is int
+        return self.label_rule.is_class
 
 
 def first(outputs: Arrays) -> np.ndarray:
     return next(iter(outputs.values()))
+
+
+def has_fields(label: Any, **types: Any) -> bool:
+    return isinstance(label, dict) and all(isinstance(label.get(k), t) for k, t in types.items())
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:

@@ -24,14 +24,16 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     if scores.labelled is None:
         return scores
     predicted, truth = scores.labelled
+    classes, numbered = np.unique([predicted, truth], return_inverse=True)
+    said, meant = numbered.reshape(2, -1)
     # Of class 1 when there are two classes; otherwise the mean over those that occur.
-    classes = np.array([1]) if model.class_count == 2 else np.union1d(predicted, truth)
-    said, meant = predicted[:, None] == classes, truth[:, None] == classes
+    counted = (classes == 1) | (model.class_count != 2)
 
     def f1(chosen: np.ndarray) -> float:
-        totals = said[chosen].sum(axis=0) + meant[chosen].sum(axis=0)
-        right = (said[chosen] & meant[chosen]).sum(axis=0)
-        return float(np.mean(2 * right[totals > 0] / totals[totals > 0])) if totals.any() else 0.0
+        a, b = said[chosen], meant[chosen]
+        totals, right = (np.bincount(x, minlength=len(classes)) for x in (np.r_[a, b], a[a == b]))
+        occur = counted & (totals > 0)
+        return float(np.mean(2 * right[occur] / totals[occur])) if occur.any() else 0.0
 
     return replace(scores, measures={**scores.measures, "f1": Measure(f1, np.arange(len(truth)))})
 

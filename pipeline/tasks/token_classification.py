@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batching import Arrays
+from pipeline.batching import MASK, Arrays
+from pipeline.data.column_names import find_column
+from pipeline.data.hook_results import LabelRule
 from pipeline.data.labels import Labels, match_labels
 from pipeline.data.store import Batch
 from pipeline.errors import PipelineError
 from pipeline.signature import Signature
-from pipeline.tasks.columns import as_text, find_column, label_column, text_columns, tokenize
+from pipeline.tasks.columns import as_text, columns_with, label_column, text_columns, tokenize
 from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, first, objects
 from pipeline.tasks.tensors import real_tokens
 
@@ -28,25 +30,38 @@ def _is_list(value: Any) -> bool:
 
 def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
     listed = not setting.options.text_columns and find_column(
-        rows[0], ("tokens", "words"), _is_list
+        columns_with(rows, _is_list), ("tokens", "words")
     )
     text = listed or text_columns(rows, setting)[0]
-    tags = label_column(rows[0], setting, _TAG_COLUMNS, _is_list)
+    tags = label_column(rows, setting, _TAG_COLUMNS, _is_list)
     if tags is None:
         yield from ((tokenize(tokenizer, setting, as_text(row[text])), None) for row in rows)
         return
     feature = getattr(rows, "features", {}).get(tags)
     names = getattr(getattr(feature, "feature", None), "names", None)
-    every_tag = Labels([tag for row in rows for tag in row[tags]], names)
+    every_tag = Labels([tag for row in rows for tag in row[tags] or ()], names)
     classes = iter(match_labels(every_tag, setting.model, setting.options)[0].values)
     for row in rows:
-        words = row[text] if _is_list(row[text]) else row[text].split()
+        words = row[text] if _is_list(row[text]) else as_text(row[text]).split()
+        if row[tags] is None:
+            yield tokenize(tokenizer, setting, as_text(words)), None
+            continue
         if len(words) != len(row[tags]):
             raise PipelineError(f"data: {len(row[tags])} tags for the {len(words)} words {words}")
         by_word = dict(enumerate(next(classes) for _ in words))
         encoding = tokenize(tokenizer, setting, words, is_split_into_words=True)
         popped = (by_word.pop(word, None) for word in encoding.word_ids())
         yield encoding, [_IGNORED if label is None else label for label in popped]
+
+
+def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
+    if not _is_list(label) or not all(isinstance(tag, int) for tag in label):
+        return False
+    length = first(sample).shape[-1]
+    # The closing token needs no tag. A list that is shorter still has one for each word.
+    is_whole = MASK not in sample or len(label) >= sample[MASK].sum() - 1
+    is_known = max(label, default=0) < (model.class_count or _MOST_TAGS)
+    return is_whole and is_known and max(label[length:], default=_IGNORED) < 0
 
 
 def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
@@ -101,4 +116,12 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     return Scores(tokens, measures, (objects(predicted), objects(truth)), cases)
 
 
-TASK = Task("f1", pre_process, score, keep, label_type=list, main_measure=_entity_f1)
+TASK = Task(
+    "f1",
+    pre_process,
+    score,
+    keep,
+    LabelRule("a list with one of the model's classes, or -100, for each token", _is_label),
+    outputs=("a class or a row of scores for each token", 3),
+    main_measure=_entity_f1,
+)

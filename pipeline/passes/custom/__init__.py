@@ -11,6 +11,8 @@ from pipeline.graph.files import save_model
 from pipeline.registry import Hook
 from pipeline.runtime import Session
 
+Shapes = dict[str, list[int | None]]
+
 
 def apply_hook(hook: Hook, source: Path, target: Path) -> dict[str, Any]:
     model = onnx.load(source)
@@ -18,20 +20,34 @@ def apply_hook(hook: Hook, source: Path, target: Path) -> dict[str, Any]:
     result = hook(model)
     result = model if result is None else result
     if not isinstance(result, onnx.ModelProto):
-        raise PipelineError(
-            f"pass {hook.name!r} must return an onnx.ModelProto, not {type(result).__name__}"
-        )
-    if (after := _interface(result)) != before:
-        raise PipelineError(
-            f"pass {hook.name!r} changed the model's inputs and outputs from {before} to {after}"
-        )
-    save_model(ir.from_proto(result), target)
+        raise hook.returned(result, "an onnx.ModelProto")
+    for kind, old, new in zip(("inputs", "outputs"), before, _interface(result), strict=True):
+        if list(old) != list(new) or not all(map(_agree, old.values(), new.values())):
+            raise hook.fault(f"expected the model to keep its {kind}, {old}, but got {new}")
+    with hook.blamed():
+        edited = ir.from_proto(result)
+    save_model(edited, target)
     try:
         Session(target, optimize=False)
     except PipelineError as error:
-        raise PipelineError(f"after pass {hook.name!r}, {error}") from error
+        raise hook.fault(f"expected a valid model, but {error}") from error
     return {}
 
 
-def _interface(model: onnx.ModelProto) -> list[list[str]]:
-    return [[value.name for value in values] for values in (model.graph.input, model.graph.output)]
+def _interface(model: onnx.ModelProto) -> list[Shapes]:
+    """Only the first output is measured, so only its shape counts."""
+
+    def shape(value: onnx.ValueInfoProto) -> list[int | None]:
+        return [
+            axis.dim_value if axis.dim_value > 0 else None
+            for axis in value.type.tensor_type.shape.dim
+        ]
+
+    inputs = {value.name: shape(value) for value in model.graph.input}
+    return [inputs, {v.name: [] if i else shape(v) for i, v in enumerate(model.graph.output)}]
+
+
+def _agree(old: list[int | None], new: list[int | None]) -> bool:
+    """A pass may fix an open axis, open a fixed one, or leave a shape unsaid."""
+    same = (a == b or None in (a, b) for a, b in zip(old, new, strict=False))
+    return not old or not new or (len(old) == len(new) and all(same))

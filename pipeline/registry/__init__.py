@@ -2,18 +2,17 @@
 
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pipeline.errors import PipelineError, suggestion, summary
+from pipeline.errors import PipelineError, suggestion
 from pipeline.fingerprint import content_digest, described, digest, source_digest
-
-Function = Callable[..., Any]
+from pipeline.registry.blame import user_code
+from pipeline.registry.hook import Foreign as Foreign
+from pipeline.registry.hook import Function, Hook, has_kwargs
 
 # For each kind: how many arguments come by position, and which can be asked for by name.
 _CALLS = {
@@ -24,24 +23,6 @@ _CALLS = {
     "metric": (2, {"scores"}),
     "pass": (1, set()),
 }
-# Hooks written as kwargs.get("size", 256) would otherwise cut the data short.
-_ALSO_GIVEN_TO_KWARGS = {"size", "batch_size"}
-
-
-@dataclass(frozen=True)
-class Foreign:
-    """Marks a function, as its ``foreign`` attribute, that was written for another tool.
-
-    It gets what the hook before it returned, untouched, and so the source's own labels.
-    """
-
-    asks_for: frozenset[str] = frozenset()
-    """Its own parameters' names may mean something else than they do here."""
-
-    def mark(self, function: Function) -> Function:
-        vars(function)["foreign"] = self
-        return function
-
 
 _functions: dict[tuple[str, str], Function] = {}
 _scripts: dict[Path, ModuleType] = {}
@@ -72,46 +53,6 @@ class Registry:
     register_post_process = staticmethod(hook_decorator("post_process"))
     register_metric = staticmethod(hook_decorator("metric"))
     register_pass = staticmethod(hook_decorator("pass"))
-
-
-@dataclass(frozen=True)
-class Hook:
-    """A function bound to the options that the recipe gave it."""
-
-    name: str
-    function: Function
-    options: Mapping[str, Any] = field(default_factory=dict)
-    fingerprint: str = ""
-
-    @property
-    def foreign(self) -> Foreign | None:
-        return getattr(self.function, "foreign", None)
-
-    def asks_for(self, name: str) -> bool:
-        if self.foreign:
-            return name in self.foreign.asks_for
-        parameters = inspect.signature(self.function).parameters
-        if name == "scores":
-            # A metric hook is free to give its predictions that name.
-            return name in list(parameters)[2:]
-        return name in parameters or (name in _ALSO_GIVEN_TO_KWARGS and _has_kwargs(parameters))
-
-    def __call__(self, *arguments: Any, **offered: Any) -> Any:
-        wanted = {name: value for name, value in offered.items() if self.asks_for(name)}
-        with self.blamed():
-            return self.function(*arguments, **{**wanted, **self.options})
-
-    def items(self, *arguments: Any, **offered: Any) -> Iterator[Any]:
-        """What the hook returns or yields, one item at a time."""
-        result = self(*arguments, **offered)
-        with self.blamed():
-            if hasattr(result, "__iter__") or not hasattr(result, "__len__"):
-                yield from result
-            else:
-                yield from (result[index] for index in range(len(result)))
-
-    def blamed(self) -> Any:
-        return user_code(f"hook {self.name!r}", self.function)
 
 
 def register(kind: str, name: str, function: Function) -> None:
@@ -148,38 +89,20 @@ def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> H
     signature = inspect.signature(function)
     keywords = list(signature.parameters)[positional:]
     for option in options:
-        if option not in keywords and not _has_kwargs(signature.parameters):
+        if option not in keywords and not has_kwargs(signature.parameters):
             raise PipelineError(
                 f"{where}.{option}: hook {name!r} has no such option. "
                 + suggestion(option, set(keywords) - offered)
             )
-    try:
-        signature.bind(*range(positional), **dict.fromkeys({*options, *(offered & {*keywords})}))
-    except TypeError as error:
-        raise PipelineError(f"{where}: cannot call hook {name!r}: {error}") from error
     fingerprint = digest(
         [source_digest(function), content_digest(_script_helpers), described(options)]
     )
-    return Hook(name, function, options, fingerprint)
-
-
-def _has_kwargs(parameters: Mapping[str, inspect.Parameter]) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-
-
-@contextmanager
-def user_code(what: str, origin: Function | Path) -> Iterator[None]:
-    """Turn an exception in a user's code into one message with its file and line."""
+    hook = Hook(name, function, options, fingerprint)
     try:
-        yield
-    except PipelineError:
-        raise
-    except Exception as error:
-        code = getattr(getattr(origin, "__wrapped__", origin), "__code__", None)
-        file = code.co_filename if code else str(origin)
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
-        place = f" at {file}:{lines[-1]}" if lines else ""
-        raise PipelineError(f"{what} failed{place}: {summary(error)}") from error
+        signature.bind(*range(positional), **dict.fromkeys({*options, *(offered & {*keywords})}))
+    except TypeError as error:
+        raise PipelineError(f"{where}: cannot call {hook}: {error}") from error
+    return hook
 
 
 @contextmanager

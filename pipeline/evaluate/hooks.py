@@ -1,0 +1,85 @@
+"""Calling post-process and metric hooks, and checking what they return."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.batching import Arrays
+from pipeline.data.store import Batch
+from pipeline.registry import Hook
+from pipeline.registry.blame import noting
+from pipeline.signature import TaskName
+from pipeline.tasks import TASKS
+from pipeline.tasks.task import PREDICTION, Measure, first
+
+
+def post_processed(hook: Hook, outputs: Arrays, batch: Batch, name: TaskName) -> Arrays:
+    """The outputs that count. A classifier's keep their scores beside the hook's prediction."""
+    task, size = TASKS[name], len(batch.labels)
+    # The hook may work in place.
+    copies = {key: array.copy() for key, array in outputs.items()}
+    result = hook(copies if len(copies) > 1 else first(copies))
+    each, rank = task.outputs or ("a class index or a row of scores", None)
+    expected = f"{each}, for each of the {size} samples"
+    named = result if rank and isinstance(result, Mapping) else {PREDICTION: result}
+    with hook.blamed():
+        arrays = {key: np.asarray(value) for key, value in named.items()}
+    main = first(arrays) if arrays else np.empty(0)
+    if main.dtype.kind not in "biuf" or main.shape[:1] != (size,) or not main.size:
+        raise hook.returned(result, expected)
+    if np.isnan(main).all() and np.isfinite(first(outputs)).all():
+        raise hook.fault(f"expected {expected}, but got NaN from finite outputs")
+    if rank is None:
+        if not _is_prediction(main, first(outputs), name):
+            raise hook.returned(main, expected)
+        is_index = main.size == size and name != "click-prediction"
+        return {
+            **task.keep(outputs, batch),
+            PREDICTION: main.astype(np.int64) if is_index else main,
+        }
+    try:
+        kept = task.keep(arrays, batch)
+    except (ValueError, IndexError) as error:
+        raise hook.returned(result, expected) from error
+    if first(kept).ndim != rank:
+        raise hook.returned(result, expected)
+    return kept
+
+
+def _is_prediction(result: np.ndarray, scores: np.ndarray, task: TaskName) -> bool:
+    if result.size == len(result):
+        return result.ndim <= 2 and (task == "click-prediction" or not (result % 1).any())
+    # The best few classes, as topk gives them, would be read as the scores of classes 0, 1, ...
+    is_ranking = result.dtype.kind == "i" and scores.dtype.kind == "f" and result.max() > 1
+    return result.ndim == 2 and not (is_ranking and result.shape[1] < scores.shape[-1])
+
+
+def custom_measure(
+    hook: Hook,
+    predictions: np.ndarray,
+    labels: np.ndarray,
+    scores: np.ndarray | None,
+    is_reference: bool,
+) -> Measure:
+    """NaN passes on a resample, or for a model that has collapsed, as for a correlation."""
+    everything = np.arange(len(labels))
+
+    def measure(chosen: np.ndarray) -> float:
+        is_whole = np.array_equal(chosen, everything)
+        offered = {} if scores is None else {"scores": scores[chosen]}
+        with noting(lambda: f"on {'' if is_whole else 'a resample of '}the {len(labels)} samples"):
+            result = hook(predictions[chosen], labels[chosen], **offered)
+            value = _number(result)
+            if np.isinf(value) or (np.isnan(value) and is_whole and is_reference and hook.place):
+                raise hook.returned(result, "one finite number")
+        return value
+
+    return Measure(measure, everything, "stepped" if scores is None else "smooth")
+
+
+def _number(result: Any) -> float:
+    try:
+        return float(result)
+    except (TypeError, ValueError, RuntimeError):
+        return np.inf
