@@ -1,6 +1,7 @@
 """Peak memory as the evaluation grows: ``python -m benchmarks.many_images FOLDER [COUNT...]``."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -45,6 +46,11 @@ def _make_inputs(folder: Path, count: int) -> None:
     (folder / "model/preprocessor_config.json").write_text(json.dumps(processor))
 
 
+def _cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def _measure(folder: Path, count: int) -> Iterator[list[str]]:
     if not (folder / "model").exists():
         # In a process of its own, whose memory is gone before the runs start.
@@ -58,15 +64,22 @@ def _measure(folder: Path, count: int) -> Iterator[list[str]]:
     # Only a first run imports torch, whose memory could hide a growth that the second shows.
     for name in ("first", "repeated"):
         command = [sys.executable, "-m", "pipeline", "run", folder / "many.json"]
+        before = _cpu_seconds()
         cost = run_command(command, folder / f"{name}.log")
+        times = (cost.seconds, _cpu_seconds() - before)
         cache = sum(file.stat().st_size for file in folder.glob("cache/**/*") if file.is_file())
         sizes = (cost.peak_bytes, cache, (folder / "out/report.json").stat().st_size)
-        yield [f"{count:,}", name, f"{cost.seconds:.0f}", *(f"{size / 1e6:.1f}" for size in sizes)]
+        yield [
+            f"{count:,}",
+            name,
+            *(f"{t:.0f}" for t in times),
+            *(f"{size / 1e6:.1f}" for size in sizes),
+        ]
 
 
 def main() -> None:
-    print("| Images | Run | Seconds | Peak, MB | Cache, MB | report.json, MB |")
-    print("|---|---|---|---|---|---|")
+    print("| Images | Run | Seconds | CPU seconds | Peak, MB | Cache, MB | report.json, MB |")
+    print("|---|---|---|---|---|---|---|")
     for count in [*map(int, sys.argv[2:])] or _COUNTS:
         for cells in _measure(Path(sys.argv[1], str(count)).absolute(), count):
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -183,6 +183,18 @@ def gaps(rows, processor):
         small.run({"pre_process": "gaps"}, script, task="tensors")
 
 
+def test_hooks_that_leave_samples_out_get_a_warning(small):
+    script = """
+    Registry.register_pre_process("few")(lambda x, processor: [processor(x[0]["image"])] * 3)
+    Registry.register_dataloader("one")(lambda x: [(x[0][0]["pixel_values"][None], [0])])
+    """
+    warnings = " ".join(
+        small.inputs({"pre_process": "few", "dataloader": "one"}, script).warnings()
+    )
+    assert "'few' gave only 3 samples for 12 rows" in warnings
+    assert "dataloader gave 1 samples for 3" in warnings
+
+
 def test_a_post_process_hook_may_work_in_place(small):
     script = "Registry.register_post_process('best')(lambda y: (y.argmax(1), y.fill(0))[0])"
     plain, hooked = (

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from pipeline import PipelineError
+from pipeline.data.pixels import eight_bit
 from tests.small import Small, picture
 
 HOOKS = """
@@ -101,6 +102,12 @@ def test_without_a_config_a_hook_gets_deep_images_whole_and_a_warning(small):
     inputs = small.inputs({"pre_process": "deep"}, HOOKS)
     assert inputs.evaluation.data.store[0].arrays["pixel_values"].max() > 255
     assert any("more than 8 bits" in text and ".png" in text for text in inputs.warnings())
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_floats_may_overshoot_black_and_white(white):
+    image = Image.fromarray(np.array([[-0.02, 0.2, 1.02]], "f4") * white)
+    assert np.asarray(eight_bit(image)).tolist() == [[0, 51, 255]]
 
 
 def test_values_of_no_known_range_are_refused(small):

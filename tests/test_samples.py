@@ -7,8 +7,11 @@ import onnx
 import pytest
 
 from pipeline import PipelineError
+from pipeline.data.options import DataOptions
+from pipeline.data.sources import find_source
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.signature import InputSpec, Signature
+from tests import hub
 from tests.graphs import graph, normal
 from tests.small import Small, picture
 
@@ -37,6 +40,16 @@ def test_one_cache_never_serves_another_split_seed_or_processor(small):
     assert first.isdisjoint(samples(small.image_model("other", mean=0.1)))
     small.image_model("model", mean=0.2)
     assert first.isdisjoint(samples())
+
+
+def test_a_hub_dataset_is_known_by_its_commit_and_subset(tmp_path, monkeypatch):
+    def key(commit, **options):
+        monkeypatch.setattr(hub, "COMMIT", commit * 40)
+        return str(find_source(DataOptions(source="some/data", **options), None, set()).fingerprint)
+
+    with hub.serving("some/data", tmp_path) as address:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
+        assert len({key("a"), key("a"), key("b"), key("a", subset="other")}) == 3
 
 
 def test_preprocessing_is_the_models_own(small):

@@ -35,6 +35,8 @@ def criteo(source: str, rows: int = 100_000) -> dict[str, list[Row]]:
         lines = [line.replace("\t", ",") for line in islice(file, rows)]
     table = csv.DictReader(lines, ["label", *COUNTS, *CATEGORIES], restval="")
     data = [row for row in table if row["label"] in ("0", "1")]
+    if not data:
+        raise ValueError(f"no line of {source} starts with 0 or 1 and a comma or a tab")
     training_rows[:] = data[: len(data) * 2 // 3]
     return {"train": training_rows, "test": data[len(training_rows) :]}
 

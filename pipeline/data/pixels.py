@@ -7,6 +7,8 @@ from pipeline.errors import PipelineError
 
 # Pillow does not say what white is in these modes. The least that holds every value is taken.
 _WHITES = {"I": (255, 65535), "F": (1, 255, 65535)}
+_OVERSHOOT = 0.25
+"""Resampling takes floats a little past black and white."""
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -19,14 +21,16 @@ def eight_bit(image: Image.Image) -> Image.Image:
         return image
     values = np.asarray(image)
     low, high = values.min(), values.max()
-    white = next((w for w in _WHITES.get(image.mode, [65535]) if 0 <= low <= high <= w), None)
+    slack = _OVERSHOOT if image.mode == "F" else 0
+    whites = _WHITES.get(image.mode, [65535])
+    white = next((w for w in whites if -slack * w <= low and high <= (1 + slack) * w), None)
     if white is None:
         raise PipelineError(
             f"the image's values run from {low:g} to {high:g}, so its black and white are unknown. "
             "Scale it in a pre-process hook."
         )
     scaled = values // 256 if white == 65535 else np.rint(values * (255 / white))
-    return Image.fromarray(scaled.astype(np.uint8))
+    return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
 
 
 def plain_colours(image: Image.Image) -> Image.Image:

@@ -86,6 +86,8 @@ def _warnings(feed: Feed, drawn: Drawn, tracer: Tracer, folder: Path) -> Iterato
     is_image = feed.model.task == "image-classification" and feed.options.pre_process
     if is_image and (text := range_warning(Store(folder), feed.processor(), feed.model.names[0])):
         yield text
+    if hook.place and not hook.foreign and (count := len(Store(folder))) < len(drawn.rows):
+        yield f"Hook {hook.name!r} gave only {count} samples for {len(drawn.rows)} rows."
     if drawn.images.deep:
         yield (
             f"Hook {hook.name!r} got images with more than 8 bits, such as {drawn.images.deep}. "

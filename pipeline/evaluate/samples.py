@@ -107,7 +107,8 @@ def _results(scores: Scores, scorer: Scorer, is_measured: bool) -> Results:
 
 def _short(number: float) -> int | float:
     """As few digits as float32 has. JSON has no NaN."""
-    number = float(str(np.nan_to_num(np.float32(number))))
+    if number not in (0, 1):
+        number = float(str(np.nan_to_num(np.float32(number))))
     return int(number) if number in (0, 1) else number
 
 

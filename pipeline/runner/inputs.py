@@ -129,9 +129,12 @@ class Inputs:
             names = listing(skipped, limit=20)
             yield f"Images that cannot be read were skipped, {len(skipped)} in all: {names}."
         yield from self.evaluation.warnings
+        data, samples = self.evaluation.data, self.evaluation.samples
+        if data.sample_count != samples.sample_count:
+            yield f"The dataloader gave {data.sample_count} samples for {samples.sample_count}."
         if count := self.evaluation.duplicates:
             yield f"{count} evaluation samples were left out because calibration holds them too."
-        labels = self.evaluation.data.store.labels
+        labels = data.store.labels
         if 0 < (count := labels.count(None)) < len(labels):
             yield f"{count} evaluation samples have no label and count towards agreement only."
         count = self.calibration.data.sample_count if self.calibration else 0

@@ -18,7 +18,18 @@ _PAIRS = (
     ("query", "passage"),
 )
 _SINGLES = ("text", "sentence", "tokens", "words")
-_NEVER_TEXT = {"id", "idx", "index", "guid", "label", "labels", "labeltext", "score", "split", "answers"}
+_NEVER_TEXT = {
+    "id",
+    "idx",
+    "index",
+    "guid",
+    "label",
+    "labels",
+    "labeltext",
+    "score",
+    "split",
+    "answers",
+}
 _ROWS_TO_JUDGE_BY = 20
 
 
