@@ -9,9 +9,9 @@ from PIL import Image
 
 import pipeline
 from pipeline.cache import Cache
+from pipeline.chatter import quiet_libraries
 from pipeline.runner import Request
 from pipeline.runner.inputs import gather_inputs
-from pipeline.runner.quiet import quiet_libraries
 from tests.graphs import graph
 
 CLASSES = 6

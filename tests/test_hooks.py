@@ -223,7 +223,7 @@ def test_a_full_disk_is_not_blamed_on_the_data_or_a_hook(small, monkeypatch, fil
         return scratch
 
     monkeypatch.setattr(preprocess, "TemporaryDirectory", on_a_full_disk)
-    with pytest.raises(OSError, match="No space left"):
+    with pytest.raises(OSError, match=r"^cannot write to .*No space left"):
         small.inputs({"pre_process": {"name": "saving", "file": str(small.folder / "own")}}, script)
 
 

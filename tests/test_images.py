@@ -111,7 +111,8 @@ def test_floats_may_overshoot_black_and_white(white):
 
 
 def test_values_of_no_known_range_are_refused(small):
-    small.path(3).write_bytes(scaled(picture(3).convert("L"), -1, "f4", "tiff"))
+    standardized = Image.fromarray(np.linspace(-2, 2, 16, dtype="f4").reshape(4, 4))
+    small.path(3).write_bytes(saved(standardized, "tiff"))
     with pytest.raises(PipelineError, match=r"black and white are unknown.*'3\.png'"):
         small.inputs()
 

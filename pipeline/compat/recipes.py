@@ -6,20 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from pipeline.cache import Cache
 from pipeline.compat.translate import translate
 from pipeline.compat.translate.draft import Draft
 from pipeline.errors import PipelineError
 from pipeline.recipe.load import Document, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
+from pipeline.recipe.writing import as_yaml, write_new
 
 _SCRIPT = "olive_bridge.py"
+_ONLY_IN_OLIVE = {"data_configs", "evaluators", "evaluator", "systems", "engine", "output_dir"}
 
 
 def is_olive(document: Document) -> bool:
-    return "input_model" in document.content
+    """Also where ``input_model`` is missing or misspelt, so that the error can say so."""
+    keys = document.content.keys()
+    return "input_model" in keys or ("model" not in keys and not keys.isdisjoint(_ONLY_IN_OLIVE))
 
 
 def load_olive(
@@ -47,7 +49,7 @@ def convert_file(
     document = read_document(source)
     if not is_olive(document):
         raise PipelineError(f"{source} is not an Olive recipe: it has no input_model")
-    target = target or source.with_suffix(".pipeline.yaml")
+    target = (target or source.with_suffix(".pipeline.yaml")).expanduser()
     if target.suffix.lower() not in (".yaml", ".yml"):
         raise PipelineError(f"--output {target}: the name must end in .yaml or .yml")
     draft, folder = translate(document, provider), target.resolve().parent
@@ -57,15 +59,8 @@ def convert_file(
         script = target.with_suffix(".py")
         files[script], recipe["user_script"] = text, script.name
     remarks = [f"Converted from {source.name}.", *draft.all_notes()]
-    heading = "".join(f"# {' '.join(remark.split())}\n" for remark in remarks)
-    files = {target: heading + yaml.safe_dump(recipe, sort_keys=False), **files}
-    for file in files:
-        if os.path.lexists(file):
-            raise PipelineError(f"{file} exists already. Remove it, or name another with --output.")
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, content in files.items():
-        with file.open("x", encoding="utf-8") as opened:
-            opened.write(content)
+    files = {target: as_yaml(recipe, remarks), **files}
+    write_new(files)
     return list(files), draft.all_notes()
 
 

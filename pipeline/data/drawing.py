@@ -13,7 +13,6 @@ from pipeline.data.own_labels import matched_classes, named_rows
 from pipeline.data.sampling import Role, choose_splits, select_rows
 from pipeline.data.source import Source
 from pipeline.errors import PipelineError, summary
-from pipeline.registry.blame import raise_if_disk_full
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,5 @@ def _reading(source: Source) -> Iterator[None]:
             raise
         raise PipelineError(f"{error} (reading {source})") from error
     except Exception as error:
-        raise_if_disk_full(error)
         cause = summary(error.__cause__ or error)
         raise PipelineError(f"data: cannot read {source}: {cause}") from error

@@ -23,7 +23,7 @@ def eight_bit(image: Image.Image) -> Image.Image:
     low, high = values.min(), values.max()
     slack = _OVERSHOOT if image.mode == "F" else 0
     whites = _WHITES.get(image.mode, [65535])
-    white = next((w for w in whites if -slack * w <= low and high <= (1 + slack) * w), None)
+    white = next((w for w in whites if -slack * high <= low and high <= (1 + slack) * w), None)
     if white is None:
         raise PipelineError(
             f"the image's values run from {low:g} to {high:g}, so its black and white are unknown. "

@@ -1,6 +1,5 @@
 """Turning a fault in a user's code into one message with its file and line."""
 
-import errno
 import inspect
 import linecache
 import re
@@ -14,7 +13,6 @@ from typing import Any
 from pipeline.errors import PipelineError, summary
 
 _PACKAGE = Path(__file__).parents[1]
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DEF = re.compile(r"\s*(async\s+)?def\s")
 
 Origin = Callable[..., Any] | Path
@@ -32,7 +30,6 @@ def user_code(what: str, origin: Origin) -> Iterator[None]:
     except PipelineError:
         raise
     except (Exception, SystemExit) as error:
-        raise_if_disk_full(error)
         is_exit = isinstance(error, SystemExit)
         cause = f"it called exit({error.args[0] if error.args else ''})" if is_exit else None
         raise fault(what, place(origin, error), cause or summary(error)) from error
@@ -50,14 +47,6 @@ def noting(sample: Callable[[], str]) -> Iterator[None]:
     except PipelineError as error:
         error.args = (f"{error} ({sample()})",)
         raise
-
-
-def raise_if_disk_full(error: BaseException | None) -> None:
-    """That is no fault of the code or the data that was being written. Libraries wrap it."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
-            raise error from None
-        error = error.__cause__
 
 
 def place(origin: Origin, error: BaseException | None = None) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, listing
 from pipeline.recipe.load import load_recipe
 from pipeline.regression.cause import find_cause
 from pipeline.regression.changes import list_changes
@@ -40,6 +40,9 @@ def compare(
     )
     previews = {key: item for path in paths for key, item in read_previews(path).items()}
     comparison = compare_reports(before, after, overrides or {}, previews)
+    if others := [name for name in after.other_providers if name in before.other_providers]:
+        warning = f"Only the main models were compared. For {listing(others)}, name the subfolders."
+        comparison = comparison.model_copy(update={"warnings": [*comparison.warnings, warning]})
     if output is not None:
         write_comparison_folder(Path(output).expanduser(), comparison, previews)
     return comparison

@@ -149,7 +149,7 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
     # A dataset hook runs before the model is built, which may train on its rows.
     rows = find_rows(recipe, hooks, source_replaced, cache)
     checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
-    model = find_model(recipe.model, recipe.task, checkpoint)
+    model = find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
     signature = model.signature(cache)
     if rows.unreachable and signature.task != "image-classification":
         raise PipelineError(

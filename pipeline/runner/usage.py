@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 from pipeline.artifact import MODEL_FILE, Artifact
 from pipeline.batching import MASK, jagged_pairs
-from pipeline.cache import read_json
+from pipeline.cache import Cache, read_json, write_json
 from pipeline.models.text import TOKENIZER_FILES
 from pipeline.report.model import Execution
 from pipeline.runner.inputs import Inputs
-from pipeline.runtime import LEVELS, PROVIDERS, Session, Settings
+from pipeline.runtime import LEVELS, PROVIDERS, Settings
 
 # Each task's class in Optimum, and the output that the class reads.
 _OPTIMUM = {
@@ -23,17 +25,42 @@ _OPTIMUM = {
 _TOKENS = {"input_ids", MASK, "token_type_ids"}
 
 
+@dataclass(frozen=True)
+class _Interface:
+    input_types: dict[str, str]
+    outputs: list[str]
+
+
 def usage(
-    final: Artifact, execution: Execution, inputs: Inputs, sets_threads: bool
+    final: Artifact, execution: Execution, inputs: Inputs, sets_threads: bool, cache: Cache
 ) -> dict[str, str]:
     """Under the name of each library that can run it."""
-    session, settings = Session(final.model_path, optimize=False), execution.settings
+    model, settings = _interface(final, cache), execution.settings
     setup = list(_setup(settings, sets_threads or bool(execution.trials)))
     snippets = {
-        "onnxruntime": _plain(session, settings, setup, inputs),
-        "optimum": _optimum(session, settings, setup, inputs),
+        "onnxruntime": _plain(model, settings, setup, inputs),
+        "optimum": _optimum(model, settings, setup, inputs),
     }
     return {library: text for library, lines in snippets.items() if (text := "\n".join(lines))}
+
+
+def _interface(final: Artifact, cache: Cache) -> _Interface:
+    """Cached, so that a repeated run neither imports onnx nor reads the weights for it."""
+
+    def build(folder: Path) -> None:
+        import onnx
+
+        graph = onnx.load(final.model_path, load_external_data=False).graph
+        in_numpy = onnx.helper.tensor_dtype_to_np_dtype
+        types = {x.name: in_numpy(x.type.tensor_type.elem_type).name for x in graph.input}
+        write_json(folder / "interface.json", [types, [value.name for value in graph.output]])
+
+    entry = cache.entry("interface", final.key, build, quiet=True)
+    return _Interface(*read_json(entry / "interface.json"))
+
+
+def _quoted(names: str | list[str]) -> str:
+    return json.dumps(names, ensure_ascii=False)
 
 
 def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
@@ -49,7 +76,9 @@ def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
         yield "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL"
 
 
-def _plain(session: Session, settings: Settings, setup: list[str], inputs: Inputs) -> Iterator[str]:
+def _plain(
+    model: _Interface, settings: Settings, setup: list[str], inputs: Inputs
+) -> Iterator[str]:
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
     providers = repr(settings.providers).replace("'", '"')
     yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
@@ -62,13 +91,12 @@ def _plain(session: Session, settings: Settings, setup: list[str], inputs: Input
     for name, array in batch.items():
         shape = (batch[jagged[name]].size,) if name in jagged else array.shape
         fill = "ones" if name == MASK or name in jagged.values() else "zeros"
-        dtype = "float16" if name in session.half_inputs else array.dtype
-        yield f"    {json.dumps(name)}: np.{fill}({shape}, np.{dtype}),"
-    yield from ("}", f"outputs = session.run({json.dumps(session.output_names)}, inputs)")
+        yield f"    {_quoted(name)}: np.{fill}({shape}, np.{model.input_types[name]}),"
+    yield from ("}", f"outputs = session.run({_quoted(model.outputs)}, inputs)")
 
 
 def _optimum(
-    session: Session, settings: Settings, setup: list[str], inputs: Inputs
+    model: _Interface, settings: Settings, setup: list[str], inputs: Inputs
 ) -> Iterator[str]:
     """Nothing, unless the folder has the config, processor and names that the class needs."""
     signature, files = inputs.signature, {file.name: file for file in inputs.model.companion_files}
@@ -80,7 +108,7 @@ def _optimum(
     else:
         fits = set(signature.names) <= _TOKENS and not files.keys().isdisjoint(TOKENIZER_FILES)
     is_known = "model_type" in config and "pretrained_cfg" not in config
-    if not (fits and is_known and output in session.output_names):
+    if not (fits and is_known and output in model.outputs):
         return
     processor = "AutoImageProcessor" if is_image else "AutoTokenizer"
     yield from ("import onnxruntime as ort", f"from optimum.onnxruntime import {name}")
