@@ -69,7 +69,7 @@ def case_key(digests: Sequence[str]) -> str:
     return digest(digests)[:KEY_LENGTH]
 
 
-def cases_of(scores: Scores, data: Data) -> list[Case]:
+def cases_of(scores: Scores, data: Data) -> Sequence[Case]:
     return scores.cases or [Case((index,)) for index in range(data.sample_count)]
 
 
@@ -79,7 +79,7 @@ def record_samples(
     """``sources`` has the digest of each sample's row under the sample's own."""
     digests, cases = sample_digests(scorer.data), cases_of(comparison.scores[0], scorer.data)
     keys = [case_key([digests[index] for index in case.samples]) for case in cases]
-    rows = [sources.get(digests[case.samples[0]], "")[:KEY_LENGTH] or None for case in cases]
+    rows = [sources.get(digests[case.samples[0]]) for case in cases]
     reference, last = (_results(s, scorer, comparison.drop is not None) for s in comparison.scores)
     sketches = None
     if comparison.drop is None:
@@ -107,7 +107,8 @@ def _results(scores: Scores, scorer: Scorer, is_measured: bool) -> Results:
 
 def _short(number: float) -> int | float:
     """As few digits as float32 has. JSON has no NaN."""
-    number = float(str(np.nan_to_num(np.float32(number))))
+    if number not in (0, 1):
+        number = float(str(np.nan_to_num(np.float32(number))))
     return int(number) if number in (0, 1) else number
 
 
