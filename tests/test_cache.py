@@ -69,7 +69,8 @@ def test_data_is_keyed_by_content(redone, tmp_path, image_folder):
     copy = shutil.copytree(image_folder, tmp_path / "copy")
     assert redone({"source": str(copy)}) == ["samples", "samples"]
     replacement = next((copy / "val/two").iterdir()).read_bytes()
-    for image in (copy / "val/one").iterdir():
+    # The check against PyTorch sees eight of the ten classes, so one of these three.
+    for image in (x for name in ("one", "six", "nine") for x in (copy / "val" / name).iterdir()):
         image.write_bytes(replacement)
     assert redone({"source": str(copy)}) == [*["outputs"] * 3, "samples", "samples"]
 
@@ -104,8 +105,8 @@ def test_a_failed_or_damaged_entry_is_built_again(tmp_path):
         cache.entry("stage", "key", fail)
     file = cache.entry("stage", "key", build) / "file"
     assert cache.entry("stage", "key", fail) == file.parent
-    file.write_text("cut")
-    assert (cache.entry("stage", "key", build) / "file").read_text() == "whole"
+    file.write_text("wholl")
+    assert (Cache(tmp_path).entry("stage", "key", build) / "file").read_text() == "whole"
 
 
 SETTINGS = {"scale": np.ones(3)}

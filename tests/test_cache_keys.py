@@ -64,6 +64,7 @@ SETTINGS = [
     ("data.image_column", "x", "samples"),
     ("data.text_columns", ["x"], "samples"),
     ("data.max_length", 5, "samples"),
+    ("data.skip_unreadable", True, "samples"),
     ("data.dataset", "arrays", "samples"),
     ("data.pre_process.gain", 2, "quantize"),
     ("data.dataloader", "loader", "batches"),

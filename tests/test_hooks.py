@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import PipelineError, Registry
+from pipeline.compat import bridge
 from pipeline.data import preprocess
 from pipeline.registry import find_hook, hook_names, user_script
 from tests.small import Small
@@ -256,3 +257,20 @@ def test_a_scripts_pass_keeps_a_name_that_is_also_built_in(small):
     script = "Registry.register_pass('float16')(lambda model: model)"
     final = small.run(script=script, passes=["float16"]).stages[-1]
     assert (final.name, final.precision) == ("float16", "fp32")
+
+
+def test_no_switches_a_switch_off_and_stays_text_elsewhere(tmp_path):
+    (tmp_path / "empty.py").touch()
+    with user_script(tmp_path / "empty.py"):
+        Registry.register_post_process("own")(lambda x, flip=True, language="": (flip, language))
+        hook = find_hook("post_process", "own", {"flip": "No", "language": "no"}, "field")
+        assert hook(0) == (False, "no")
+
+
+@pytest.mark.parametrize("result", ["float('nan')", "{'other': 1}", "[1, 2]"])
+def test_an_olive_metric_without_a_value_is_named_with_its_line(tmp_path, result):
+    (tmp_path / "own.py").write_text(f"\ndef score(model, device, providers):\n    return {result}")
+    with user_script(tmp_path / "own.py"):
+        bridge.custom_metric("m", ["a"], bridge.script(tmp_path / "own.py"), evaluate_func="score")
+        with pytest.raises(PipelineError, match=r"'m' failed at .*own\.py:2: expected a finite"):
+            find_hook("metric", "m-a", {}, "metrics")(tmp_path / "m.onnx", "cpu")

@@ -20,7 +20,8 @@ import numpy as np
 from olive.data.registry import Registry as Olive
 
 def sample(row):
-    return np.asarray(row["image"].convert("RGB")).transpose(2, 0, 1), row["label"]
+    image = row["image"].crop((0, 0, 4, 4)).convert("RGB")
+    return np.asarray(image).transpose(2, 0, 1), row["label"]
 
 Registry.register_pre_process("own")(lambda rows: map(sample, rows.shuffle(seed=1)))
 Olive.register_pre_process("olive")(lambda rows: [*map(sample, rows)])
@@ -95,8 +96,7 @@ def test_every_form_gives_the_tensors_of_the_clean_one(small, hook):
     assert sorted(small.samples(data, HOOKS)) == sorted(clean)
 
 
-def test_without_a_config_a_hook_gets_deep_images_whole_and_a_warning(small):
-    (small.model / "preprocessor_config.json").unlink()
+def test_a_hook_gets_deep_images_whole_and_a_warning(small):
     for index in range(12):
         small.path(index).write_bytes(scaled(picture(index).convert("L"), 257, "u2", "png"))
     inputs = small.inputs({"pre_process": "deep"}, HOOKS)

@@ -8,6 +8,7 @@ import pytest
 
 from pipeline import PipelineError
 from pipeline.data.options import DataOptions
+from pipeline.data.random_rows import RandomRows
 from pipeline.data.sources import find_source
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.signature import InputSpec, Signature
@@ -116,3 +117,13 @@ def test_a_cast_never_changes_a_value(values):
     assert model.conform({"x": [255.0]}, batched=False)["x"].tolist() == [[255]]
     with pytest.raises(PipelineError, match="does not fit the model's uint8"):
         model.conform({"x": values}, batched=False)
+
+
+def test_made_up_lists_of_ids_stay_inside_their_tables():
+    values = InputSpec(name="f_values", dtype="int64", shape=("count",), id_limits=(2, 50))
+    lengths = InputSpec(name="f_lengths", dtype="int64", shape=(2, "batch"))
+    model = Signature(inputs=(values, lengths))
+    rows = [model.conform(row, batched=False) for row in RandomRows(model, {}, 0)]
+    bags = [np.split(row["f_values"], row["f_lengths"][:1, 0]) for row in rows]
+    first, second = (np.concatenate(feature) for feature in zip(*bags, strict=True))
+    assert first.max() == 1 < second.max() < 50

@@ -1,8 +1,9 @@
 """What the script of a translated recipe calls. Converted recipes depend on these signatures."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
-from numbers import Number
+from math import isfinite
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ from pipeline.compat.handlers import OnnxHandler, TorchHandler
 from pipeline.compat.shim import lend_model
 from pipeline.errors import PipelineError, suggestion
 from pipeline.registry import Foreign, Function, register, run_script, user_code
+from pipeline.registry.blame import fault, place
 from pipeline.runtime import PROVIDERS
 from pipeline.zoo.registry import Pretrained, ZooEntry
 
@@ -88,11 +90,15 @@ def custom_metric(
         return function(OnnxHandler(str(model_path)), device, [PROVIDERS[provider]], **options)
 
     def pick(result: Any, sub_type: str) -> float:
-        if isinstance(result, Mapping) and sub_type in result:
-            return float(result[sub_type])
-        if len(sub_types) == 1 and (isinstance(result, Number) or hasattr(result, "item")):
-            return float(result)
-        raise PipelineError(f"metric {name!r} returned no value for {sub_type!r}: {result!r:.80}")
+        is_named = isinstance(result, Mapping) and sub_type in result
+        value = result[sub_type] if is_named else result if len(sub_types) == 1 else None
+        with suppress(TypeError, ValueError, RuntimeError):
+            # A resample may leave a metric undefined; a whole evaluation may not.
+            if isfinite(number := float(value)) or not evaluate_func:  # type: ignore[arg-type]
+                return number
+        where = place(getattr(module, str(evaluate_func or metric_func)))
+        problem = f"expected a finite number for {sub_type!r}, but got {result!r:.80}"
+        raise fault(f"metric {name!r}", where, problem)
 
     def hook(sub_type: str) -> Function:
         def of_outputs(predictions: Any, labels: Any, scores: Any) -> float:

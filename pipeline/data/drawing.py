@@ -56,11 +56,11 @@ def draw(feed: Feed, role: Role, scratch: Path) -> Drawn:
 
 
 def _image_columns(feed: Feed) -> ImageColumns:
-    """A model with other channels, or with no config, may need what a conversion would lose."""
+    """A model with other channels may need what a conversion would lose."""
     shape = feed.model.inputs[0].shape
     channels = {axis for axis in (*shape[1:2], shape[-1]) if isinstance(axis, int)}
     is_usual = feed.model.task == "image-classification" and bool(channels & {1, 3} or not channels)
-    return ImageColumns(feed.options.skip_unreadable, is_usual, is_usual and bool(feed.processor()))
+    return ImageColumns(feed.options.skip_unreadable, is_usual)
 
 
 @contextmanager

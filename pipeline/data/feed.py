@@ -38,7 +38,7 @@ class Feed:
     dataloader: Hook | None
     label_rule: LabelRule
     processor: Callable[[], Any]
-    """Loads the model's image processor or tokenizer, which is slow. False if it has none."""
+    """Loads the model's image processor or tokenizer, which is slow."""
     processor_fingerprint: str
     replaces_recipe_source: bool
     shares_source: bool = True

@@ -1,7 +1,6 @@
 """How the images in a table's rows are checked and decoded."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +8,7 @@ import datasets
 import pyarrow as pa
 from PIL import Image
 
-from pipeline.data.pixels import eight_bit, is_deep, plain_colours
+from pipeline.data.pixels import is_deep, plain_colours, scaling
 from pipeline.errors import PipelineError, summary
 
 
@@ -19,7 +18,7 @@ class _Named(datasets.Image):
     def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
         if not isinstance(value, dict):
             return value
-        image: Any = self._converted(super().decode_example(value, token_per_repo_id))
+        image: Any = scaling(self._converted(super().decode_example(value, token_per_repo_id)))
         image.filename = value["path"] or ""
         return image
 
@@ -32,21 +31,11 @@ class _Plain(_Named):
         return plain_colours(image)
 
 
-class _EightBit(_Named):
-    def _converted(self, image: Image.Image) -> Image.Image:
-        # Values of no known range are left for a hook to scale.
-        with suppress(PipelineError):
-            return plain_colours(eight_bit(image))
-        return image
-
-
 @dataclass
 class ImageColumns:
     may_skip: bool = False
     is_grey_or_rgb: bool = False
     """Whether the model takes one or three channels."""
-    is_eight_bit: bool = False
-    """Whether its own preprocessing says that it takes 8-bit images."""
     skipped: list[str] = field(default_factory=list)
     deep: str | None = None
     """The first image that is handed on with more than 8 bits."""
@@ -54,7 +43,7 @@ class ImageColumns:
     def feature(self, stored: Any) -> Any:
         if not isinstance(stored, datasets.Image):
             return stored
-        kind = _Named if not self.is_grey_or_rgb else _EightBit if self.is_eight_bit else _Plain
+        kind = _Plain if self.is_grey_or_rgb else _Named
         return kind(mode=stored.mode, decode=stored.decode)
 
     def readable(

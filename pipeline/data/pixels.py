@@ -1,5 +1,7 @@
 """Images of any mode as the 8-bit grey or RGB that models are trained on."""
 
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
@@ -13,6 +15,24 @@ _OVERSHOOT = 0.25
 
 def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
+
+
+class _Deep(Image.Image):
+    def convert(self, mode: str | None = None, *arguments: Any, **options: Any) -> Image.Image:
+        source = self if (mode or "I").startswith(("I", "F")) else eight_bit(self)
+        return Image.Image.convert(source, mode, *arguments, **options)
+
+    def _new(self, core: Any) -> Image.Image:
+        """Pillow makes every resized, cropped or copied image here."""
+        return scaling(super()._new(core))
+
+
+def scaling(image: Image.Image) -> Image.Image:
+    """A deep image with its own values, whose ``convert`` scales them. Any other as it is."""
+    if is_deep(image):
+        image = image.copy() if type(image) is not Image.Image else image
+        image.__class__ = _Deep
+    return image
 
 
 def eight_bit(image: Image.Image) -> Image.Image:

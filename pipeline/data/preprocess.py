@@ -88,8 +88,8 @@ def _warnings(feed: Feed, drawn: Drawn, tracer: Tracer, folder: Path) -> Iterato
         yield text
     if hook.place and not hook.foreign and (count := len(Store(folder))) < len(drawn.rows):
         yield f"Hook {hook.name!r} gave only {count} samples for {len(drawn.rows)} rows."
-    if drawn.images.deep:
+    if drawn.images.deep and hook.place:
         yield (
             f"Hook {hook.name!r} got images with more than 8 bits, such as {drawn.images.deep}. "
-            "It must scale them itself: Pillow's convert() clips them."
+            "The processor and convert() scale their values, but np.asarray() does not."
         )

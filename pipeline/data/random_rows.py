@@ -11,12 +11,11 @@ from pipeline.signature import InputSpec, Signature
 
 _ROWS = 32
 _OPEN_LENGTH = 64
+_LARGEST_BAG = 3
 
 
 class RandomRows(Sequence[dict[str, np.ndarray]]):
     def __init__(self, model: Signature, shapes: Mapping[str, tuple[int, ...]], seed: int) -> None:
-        if jagged_pairs(model.names):
-            raise PipelineError("data.made_up: lists of ids cannot be made up. Name a source.")
         for name in shapes.keys() - set(model.names):
             advice = suggestion(name, model.names)
             raise PipelineError(f"data.made_up: the model has no input {name!r}. {advice}")
@@ -27,7 +26,13 @@ class RandomRows(Sequence[dict[str, np.ndarray]]):
 
     def __getitem__(self, index: Any) -> Any:
         random = np.random.default_rng([self._seed, range(_ROWS)[index]])
-        return {spec.name: self._array(spec, random) for spec in self._model.inputs}
+        row = {spec.name: self._array(spec, random) for spec in self._model.dense_inputs}
+        specs = {spec.name: spec for spec in self._model.inputs}
+        for values, lengths in jagged_pairs(specs).items():
+            sizes = random.integers(1, _LARGEST_BAG + 1, int(specs[lengths].shape[0]))
+            limits = np.broadcast_to(specs[values].id_limits or 2, len(sizes))
+            row |= {lengths: sizes, values: random.integers(limits.repeat(sizes))}
+        return row
 
     def _array(self, spec: InputSpec, random: np.random.Generator) -> np.ndarray:
         usual = [size if isinstance(size, int) else _OPEN_LENGTH for size in spec.shape[1:]]

@@ -13,9 +13,6 @@ class _Missing:
     def __init__(self, message: str) -> None:
         self._message = message
 
-    def __bool__(self) -> bool:
-        return False
-
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         raise PipelineError(self._message)
 

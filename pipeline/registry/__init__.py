@@ -23,6 +23,7 @@ _CALLS = {
     "metric": (2, {"scores"}),
     "pass": (1, set()),
 }
+_SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 _functions: dict[tuple[str, str], Function] = {}
 _scripts: dict[Path, ModuleType] = {}
@@ -94,6 +95,7 @@ def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> H
                 f"{where}.{option}: hook {name!r} has no such option. "
                 + suggestion(option, set(keywords) - offered)
             )
+    options = {k: _as_meant(v, signature.parameters.get(k)) for k, v in options.items()}
     fingerprint = digest(
         [source_digest(function), content_digest(_script_helpers), described(options)]
     )
@@ -103,6 +105,14 @@ def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> H
     except TypeError as error:
         raise PipelineError(f"{where}: cannot call {hook}: {error}") from error
     return hook
+
+
+def _as_meant(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """The text ``no`` would switch an option on."""
+    is_switch = parameter and (
+        isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
+    )
+    return _SWITCHES.get(value.lower(), value) if is_switch and isinstance(value, str) else value
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """``goals.limits``, and the metrics of hooks that run a model themselves."""
 
 from collections.abc import Iterator, Sequence
-from math import isfinite
 
 import numpy as np
 
 from pipeline.artifact import Artifact
-from pipeline.errors import PipelineError, listing
+from pipeline.errors import listing
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import Comparison, estimate, measure_drop
@@ -38,8 +37,6 @@ def with_model_metrics(
     measured = list(stages)
     for index in {0, len(stages) - 1}:
         values = {hook.name: hook(artifacts[index].model_path, provider) for hook in hooks}
-        if broken := [name for name, value in values.items() if not isfinite(value)]:
-            raise PipelineError(f"hook {broken[0]!r} must return a finite number")
         metrics = stages[index].metrics | {name: Estimate.exact(v) for name, v in values.items()}
         measured[index] = stages[index].model_copy(update={"metrics": metrics})
     return measured
