@@ -42,11 +42,11 @@ class Cache:
 
     def entry_at(self, folder: Path, build: Callable[[Path], object], quiet: bool = True) -> Path:
         with self._locked(folder):
-            self.used.add(folder)
             if not self._is_whole(folder):
                 self._build(folder, build)
-            elif not quiet:
+            elif not quiet and folder not in self.used:
                 say(f"{folder.parent.name}: cached", style="dim")
+        self.used.add(folder)
         return folder
 
     @contextmanager
