@@ -20,7 +20,8 @@ def made_up_inputs(
     """Dynamic axes take their size from ``sample_shapes``, less ``shorter_by``.
 
     Read as masks, the first sample is whole, the second is padded on both sides and has a hole,
-    and the third is fully masked. Some bags are empty.
+    and the third is fully masked. Where the model fixes the batch to one, a larger ``batch`` gives
+    the second. Some bags are empty.
     """
     random = np.random.default_rng([seed, batch])
     by_name, inputs = {spec.name: spec for spec in specs}, {}
@@ -33,11 +34,13 @@ def made_up_inputs(
         if spec.name not in inputs:
             wanted = (batch, *(max(1, size - shorter_by) for size in sample_shapes[spec.name]))
             shape = [d if type(d) is int else w for d, w in zip(spec.shape, wanted, strict=True)]
-            inputs[spec.name] = _dense(spec, shape, random)
+            inputs[spec.name] = _dense(spec, shape, batch, random)
     return {spec.name: inputs[spec.name].astype(spec.dtype) for spec in specs}
 
 
-def _dense(spec: InputSpec, shape: list[int], random: np.random.Generator) -> np.ndarray:
+def _dense(
+    spec: InputSpec, shape: list[int], batch: int, random: np.random.Generator
+) -> np.ndarray:
     if np.dtype(spec.dtype).kind == "f":
         return random.standard_normal(shape)
     if spec.id_limits:
@@ -47,5 +50,6 @@ def _dense(spec: InputSpec, shape: list[int], random: np.random.Generator) -> np
     array[0], array[2:3] = 1, 0
     if len(shape) > 1:
         position = np.arange(shape[-1])
-        array[1:2] = (position % 4 != 0) & (position < shape[-1] - 1)
+        second = slice(1, 2) if len(array) > 1 or batch == 1 else slice(1)
+        array[second] = (position % 4 != 0) & (position < shape[-1] - 1)
     return array

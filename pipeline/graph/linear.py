@@ -13,6 +13,7 @@ from pipeline.graph.edit import (
     operand,
     optional_operand,
     produced_by,
+    replace,
     sole_reader,
     with_constant,
 )
@@ -35,6 +36,17 @@ class Linear:
     @property
     def name(self) -> str:
         return str(self.node.name or self.output.name)
+
+    @property
+    def weight_source(self) -> ir.Value:
+        """The constant that holds the weight, which other nodes may read too."""
+        value = operand(self.node, 1)
+        return operand(transpose, 0) if (transpose := produced_by(value, "Transpose")) else value
+
+    def replace(self, result: ir.Value) -> None:
+        replace(self.output, result)
+        # A Shape that reads the product before its bias would keep the old weight alive.
+        self.node.outputs[0].replace_all_uses_with(result)
 
 
 def match_linear(node: ir.Node) -> Linear | None:

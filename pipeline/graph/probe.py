@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.batching import Arrays
-from pipeline.graph.files import unmap_weights
+from pipeline.graph.files import input_spec, unmap_weights
 from pipeline.runtime import Session
+from pipeline.signature import Signature
 
 Shape = tuple[int, ...]
 
@@ -46,6 +47,10 @@ def open_session(model: ir.Model, extra_outputs: Sequence[ir.Value], optimize: b
             outputs.pop()
 
 
+def fixed_batch(model: ir.Model) -> int | None:
+    return Signature(inputs=tuple(map(input_spec, model.graph.inputs))).fixed_batch
+
+
 def run_probes(model: ir.Model, inputs: Sequence[Arrays]) -> list[Probe]:
     graph = model.graph
     names = [str(output.name) for output in graph.outputs]
@@ -67,10 +72,6 @@ def run_probes(model: ir.Model, inputs: Sequence[Arrays]) -> list[Probe]:
         )
         for results in map(session.run, inputs)
     ]
-
-
-def is_probed(value: ir.Value | None, probe: Probe) -> bool:
-    return value is not None and value.name in probe.shapes
 
 
 def _is_tensor(value: ir.Value) -> bool:

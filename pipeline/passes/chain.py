@@ -1,6 +1,6 @@
 """Applying passes in order, each cached under its parent's key and its own ingredients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from pipeline.memory import release_memory
 from pipeline.models.spec import TORCH_LIBRARIES, ModelSpec
 from pipeline.passes.fixed_signature import fixed_signature
 from pipeline.passes.options import (
+    BUILT_IN,
     Export,
     FixShapes,
     Float16,
@@ -27,8 +28,8 @@ from pipeline.runtime import VERSION
 from pipeline.signature import Signature
 
 Pass = Export | Optimize | ReduceTokens | Quantize | Float16 | FixShapes | TuneRuntime | Hook
-Details = dict[str, Any]
 
+_STAGES: dict[type, str] = {kind: name for name, kind in BUILT_IN.items()}
 _ONNX_LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxscript")
 
 
@@ -51,117 +52,79 @@ def needs_calibration(passes: Sequence[Pass]) -> bool:
 
 def apply_passes(passes: Sequence[Pass], context: Context) -> list[Artifact]:
     """An artifact for each pass but ``tune_runtime``, which comes last and changes no model."""
-    export, *rest = passes
-    assert isinstance(export, Export)
-    artifacts = [_export(export, context)]
-    for item in rest:
-        parent = artifacts[-1]
-        if isinstance(item, Optimize):
-            artifacts.append(_optimize(item, parent, context))
-        elif isinstance(item, ReduceTokens):
-            artifacts.append(_reduce_tokens(item, parent, context))
-        elif isinstance(item, Quantize):
-            artifacts.append(_quantize(item, parent, context))
-        elif isinstance(item, Float16):
-            artifacts.append(_float16(item, parent, context))
-        elif isinstance(item, FixShapes):
-            artifacts.append(_fix_shapes(item, parent, context))
-        elif isinstance(item, Hook):
-            artifacts.append(_custom(item, parent, context))
+    artifacts: list[Artifact] = []
+    for item in passes:
+        if not isinstance(item, TuneRuntime):
+            artifacts.append(_apply(item, artifacts[-1] if artifacts else None, context))
     return artifacts
 
 
-# Each pass imports its implementation only on a cache miss: a repeated run needs none of them.
-
-
-def _export(options: Export, context: Context) -> Artifact:
-    def build(target: Path) -> Details:
-        from pipeline.passes.export import export
-
-        with step(f"Exporting {context.model.name}"):
-            # The model's own signature: the context's may have fixed shapes.
-            return export(context.model, context.model.signature(context.cache), options, target)
-
-    code = code_digest("models", libraries=TORCH_LIBRARIES)
-    key = [context.model.fingerprint, options.model_dump(), code]
-    return _artifact("export", key, build, context)
-
-
-def _optimize(options: Optimize, parent: Artifact, context: Context) -> Artifact:
-    def build(target: Path) -> Details:
-        from pipeline.passes.optimize import optimize
-
-        return optimize(parent.model_path, options, context.sample_shapes, target)
-
-    key = [parent.key, options.model_dump(), context.sample_shapes]
-    return _artifact("optimize", key, build, context)
-
-
-def _reduce_tokens(options: ReduceTokens, parent: Artifact, context: Context) -> Artifact:
-    def build(target: Path) -> Details:
-        from pipeline.passes.reduce_tokens import reduce_tokens
-
-        with step("Reducing tokens"):
-            return reduce_tokens(parent.model_path, options.keep, target)
-
-    return _artifact("reduce_tokens", [parent.key, options.model_dump()], build, context)
-
-
-def _quantize(options: Quantize, parent: Artifact, context: Context) -> Artifact:
-    data = context.calibration if options.mode != "dynamic" else None
-
-    def build(target: Path) -> Details:
-        from pipeline.passes.quantize import quantize
-
-        return quantize(parent, options, data, context.cache, target)
-
-    key = [parent.key, options.model_dump(), data and data.fingerprint]
-    return _artifact("quantize", key, build, context)
-
-
-def _float16(options: Float16, parent: Artifact, context: Context) -> Artifact:
-    data = context.calibration
-    assert data is not None
-
-    def build(target: Path) -> Details:
-        from pipeline.passes.float16 import float16
-
-        return float16(parent.model_path, options, data, target)
-
-    return _artifact(
-        "float16", [parent.key, options.model_dump(), data.fingerprint], build, context
-    )
-
-
-def _fix_shapes(options: FixShapes, parent: Artifact, context: Context) -> Artifact:
-    signature = fixed_signature(context.model.signature(context.cache), options)
-
-    def build(target: Path) -> Details:
-        from pipeline.passes.fix_shapes import fix_shapes
-
-        with step("Fixing shapes"):
-            return fix_shapes(parent.model_path, signature, context.sample_shapes, target)
-
-    key = [parent.key, [spec.shape for spec in signature.inputs]]
-    return _artifact("fix_shapes", key, build, context)
-
-
-def _custom(hook: Hook, parent: Artifact, context: Context) -> Artifact:
-    def build(target: Path) -> Details:
-        from pipeline.passes.custom import apply_hook
-
-        with step(f"Applying {hook.name}"):
-            return apply_hook(hook, parent.model_path, target)
-
-    return Artifact(
-        hook.name, _artifact("custom", [parent.key, hook.fingerprint], build, context).folder
-    )
-
-
-def _artifact(name: str, key: Any, build: Callable[[Path], Details], context: Context) -> Artifact:
+def _apply(item: Pass, parent: Artifact | None, context: Context) -> Artifact:
     def fill(folder: Path) -> None:
-        write_json(folder / DETAILS_FILE, build(folder / MODEL_FILE))
+        write_json(folder / DETAILS_FILE, _build(item, parent, context, folder / MODEL_FILE))
         release_memory()
 
-    code = code_digest("graph", f"passes/{name}", libraries=_ONNX_LIBRARIES)
-    return Artifact(name, context.cache.entry(name, [key, code, VERSION], fill))
+    stage = _STAGES.get(type(item), "custom")
+    folder = context.cache.entry(stage, _key(item, parent, context), fill)
+    return Artifact(item.name if isinstance(item, Hook) else stage, folder)
+
+
+def _key(item: Pass, parent: Artifact | None, context: Context) -> list[Any]:
+    """Passes use each other's code, so every key covers all of it, as do the keys made from it."""
+    data = _calibration(item, context)
+    return [
+        parent.key
+        if parent
+        else [context.model.fingerprint, code_digest("models", libraries=TORCH_LIBRARIES)],
+        item.fingerprint if isinstance(item, Hook) else item.model_dump(),
+        context.sample_shapes if isinstance(item, Optimize | FixShapes) else None,
+        data and data.fingerprint,
+        [code_digest("data", "graph", "passes", libraries=_ONNX_LIBRARIES), VERSION],
+    ]
+
+
+def _calibration(item: Pass, context: Context) -> Data | None:
+    return context.calibration if needs_calibration([item]) else None
+
+
+def _build(item: Pass, parent: Artifact | None, context: Context, target: Path) -> dict[str, Any]:
+    """Each implementation is imported only here: a repeated run needs none of them."""
+    model, data = context.model, _calibration(item, context)
+    if isinstance(item, Export):
+        from pipeline.passes.export import export
+
+        with step(f"Exporting {model.name}"):
+            # The model's own signature: the context's may have fixed shapes.
+            return export(model, model.signature(context.cache), item, target)
+    assert parent is not None
+    match item:
+        case Optimize():
+            from pipeline.passes.optimize import optimize
+
+            return optimize(parent.model_path, item, context.sample_shapes, target)
+        case ReduceTokens():
+            from pipeline.passes.reduce_tokens import reduce_tokens
+
+            with step("Reducing tokens"):
+                return reduce_tokens(parent.model_path, item.keep, target)
+        case Quantize():
+            from pipeline.passes.quantize import quantize
+
+            return quantize(parent, item, data, context.cache, target)
+        case Float16():
+            from pipeline.passes.float16 import float16
+
+            assert data is not None
+            return float16(parent.model_path, item, data, target)
+        case FixShapes():
+            from pipeline.passes.fix_shapes import fix_shapes
+
+            signature = fixed_signature(model.signature(context.cache), item)
+            with step("Fixing shapes"):
+                return fix_shapes(parent.model_path, signature, context.sample_shapes, target)
+        case _:
+            from pipeline.passes.custom import apply_hook
+
+            assert isinstance(item, Hook)
+            with step(f"Applying {item.name}"):
+                return apply_hook(item, parent.model_path, target)

@@ -58,8 +58,8 @@ def search(
     timed = _timed(trials.done, batches, recipe, threads)
     if not any(item.trial.meets and not item.is_slower_than_fp32 for item in timed):
         exact = [item for item in passes if not isinstance(item, Quantize)]
-        trials.attempt("no quantization", exact, is_required=True)
-        timed = _timed(trials.done, batches, recipe, threads)
+        fallback = trials.attempt("no quantization", exact, is_required=True)
+        timed += _timed([fallback], batches, recipe, threads)
 
     if meeting := [item for item in timed if item.trial.meets]:
         fastest = max(item.speedup.value for item in meeting)

@@ -10,7 +10,6 @@ import numpy as np
 
 from pipeline.artifact import Artifact
 from pipeline.cache import read_json, write_json
-from pipeline.fingerprint import code_digest
 from pipeline.passes.chain import Pass
 from pipeline.passes.options import Quantize, ReduceTokens
 from pipeline.passes.reduce_tokens.schedule import propose_schedules
@@ -38,7 +37,7 @@ def token_schedules(trials: Trials, start: Trial) -> dict[float, tuple[int, ...]
             folder / "keep.json", propose_schedules(parent.model_path, data, _SHARES, seconds)
         )
 
-    key = [parent.key, data.fingerprint, _SHARES, code_digest("graph", "passes/reduce_tokens")]
+    key = [parent.key, data.fingerprint, _SHARES]
     schedules = read_json(trials.context.cache.entry("schedules", key, build) / "keep.json")
     return dict(zip(_SHARES, map(tuple, schedules), strict=False))
 

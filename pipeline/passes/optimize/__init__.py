@@ -94,6 +94,8 @@ class Rewriter:
         if rewrite.changes_padding:
             name = str(attention_masks(self.model.graph)[0].name)
             masks = [inputs[name] for inputs in self._inputs]
+            if not any((row[1:] == 0).any() and row.any() for mask in masks for row in mask):
+                raise PipelineError("no made-up input has padding, so nothing can be verified")
             expected, actual = _at_real_tokens(expected, masks), _at_real_tokens(actual, masks)
         error = max(map(relative_error, expected, actual))
         if error > TOLERANCE:
@@ -112,8 +114,12 @@ def _first_probes(
     """Two runs that differ in every dynamic axis, so far as the model really accepts that."""
     specs = [input_spec(value) for value in model.graph.inputs]
     first = made_up_inputs(specs, sample_shapes, batch=1)
-    for batch, shorter_by in ((3, 1), (3, 0)):
-        inputs = [first, made_up_inputs(specs, sample_shapes, batch, shorter_by)]
+    # An axis of one cannot shrink, and rewrites would take it for a constant.
+    roomy = {
+        name: tuple(3 if n == 1 else n for n in sizes) for name, sizes in sample_shapes.items()
+    }
+    for shapes, shorter_by in ((roomy, 1), (sample_shapes, 1), (sample_shapes, 0)):
+        inputs = [first, made_up_inputs(specs, shapes, 3, shorter_by)]
         try:
             return inputs, run_probes(model, inputs)
         except PipelineError:

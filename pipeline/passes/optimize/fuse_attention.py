@@ -22,7 +22,7 @@ from pipeline.graph.edit import (
     sole_reader,
 )
 from pipeline.graph.files import tidy
-from pipeline.graph.layout import indices, moved, only_moves, paths_from
+from pipeline.graph.layout import indices, moved, only_moves, paths_from, slices
 from pipeline.graph.probe import Probe
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 
@@ -127,7 +127,7 @@ def _projection(heads: ir.Value, order: tuple[int, ...], probes: Probes) -> _Pro
         node = value.producer()
         if found := _unscaled(value):
             value, scale = found[0], scale * found[1]
-        elif node is not None and only_moves(node):
+        elif node is not None and only_moves(node) and not _cuts_a_length(node, probes):
             path, value = [value, *path], operand(node, 0)
         else:
             break
@@ -139,6 +139,12 @@ def _projection(heads: ir.Value, order: tuple[int, ...], probes: Probes) -> _Pro
     if best is None:
         raise Decline("the heads are not a plain split of a projection's columns")
     return best
+
+
+def _cuts_a_length(node: ir.Node, probes: Probes) -> bool:
+    """A window on a dynamic axis may hold all of it in the probes, and only a part in other runs."""
+    axes = [axis for axis, _ in slices(node)] if is_op(node, "Slice") else []
+    return any(len({probe.shape(operand(node, 0))[axis] for probe in probes}) > 1 for axis in axes)
 
 
 def _span(
@@ -197,9 +203,10 @@ def _full_mask(
     probes: Probes,
 ) -> ir.Value:
     """The operator broadcasts a mask over batch and heads, but not over queries or keys."""
-    mask = builder.op("Sum", *masks) if len(masks) > 1 else masks[0]
     # The operator returns zeros for a row masked with the lowest float; softmax gives the mean.
-    mask = builder.op("Max", mask, _VERY_LOW)
+    # Each is raised before the sum, so that a key hidden twice stays below one hidden once.
+    raised = [builder.op("Max", mask, _VERY_LOW) for mask in masks]
+    mask = builder.op("Sum", *raised) if len(raised) > 1 else raised[0]
     if all(probe.shape(masks[0])[-2:] == probe.shape(scores)[-2:] for probe in probes):
         return mask
     lengths = [builder.op("Shape", value, start=1, end=2) for value in inputs[:2]]

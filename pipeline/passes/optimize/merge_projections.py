@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, operand, replace
+from pipeline.graph.edit import Builder, operand
 from pipeline.graph.linear import Linear, build_linear, find_linears
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 
@@ -21,7 +21,7 @@ def merge_projections(model: ir.Model, probes: Probes) -> Outcome:
 
 
 def _merge(group: list[Linear]) -> None:
-    if any(len(operand(linear.node, 1).uses()) > 1 for linear in group):
+    if any(len(v.uses()) > 1 for x in group for v in (operand(x.node, 1), x.weight_source)):
         raise Decline("a weight is shared with another layer, and merging would copy it")
     parent = group[0].name.rpartition(".")[0] + "."
     name = "+".join([group[0].name, *(linear.name.removeprefix(parent) for linear in group[1:])])
@@ -31,4 +31,4 @@ def _merge(group: list[Linear]) -> None:
     merged = build_linear(builder, group[0].input, weight, bias, name)
     parts = builder.split(merged, [len(linear.bias) for linear in group])
     for linear, part in zip(group, parts, strict=True):
-        replace(linear.output, part)
+        linear.replace(part)

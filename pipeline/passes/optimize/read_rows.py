@@ -8,12 +8,9 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, operand, replace
 from pipeline.graph.layout import only_moves, slices
+from pipeline.graph.operators import ELEMENTWISE, NORMS
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 
-ELEMENTWISE = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Reciprocal", "Cast", "Identity"),
-    *("Gelu", "Relu", "Erf", "Tanh", "Sigmoid", "HardSwish", "LeakyRelu"),
-)
 _MOST_ROWS = 8
 # Counted from the end, so that it survives broadcasting.
 _TOKEN_AXIS = -2
@@ -96,7 +93,7 @@ def _row_wise_inputs(node: ir.Node, probes: Probes) -> list[int]:
     last_axis = (-1, len(probes[0].shape(node.outputs[0])) - 1)
     if is_op(node, *ELEMENTWISE):
         return present
-    if is_op(node, "LayerNormalization", "RMSNormalization", "Softmax"):
+    if is_op(node, *NORMS, "Softmax"):
         return present if attribute(node, "axis", -1) in last_axis else []
     if is_op(node, "ReduceMean"):
         axes = constant(node.inputs[1]) if len(node.inputs) > 1 else attribute(node, "axes")

@@ -8,16 +8,26 @@ Two kinds of masked token are kept, because outputs depend on them: the first of
 classifiers read even under left padding, and all those of a fully masked sample.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, replace
-from pipeline.graph.probe import is_probed
-from pipeline.passes.optimize.read_rows import ELEMENTWISE
+from pipeline.graph.edit import (
+    Builder,
+    attribute,
+    constant,
+    ints,
+    is_op,
+    operand,
+    optional_operand,
+    replace,
+)
+from pipeline.graph.operators import ELEMENTWISE, NORMS
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
+
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention")
 
 
 def remove_padding(model: ir.Model, probes: Probes) -> Outcome:
@@ -27,22 +37,50 @@ def remove_padding(model: ir.Model, probes: Probes) -> Outcome:
 
 def attention_masks(graph: ir.Graph) -> list[ir.Value]:
     """The integer inputs whose content, and not only whose shape, is added to attention scores."""
-    pending = [node.inputs[0] for node in graph if is_op(node, "Softmax")]
-    pending += [value for node in graph if is_op(node, "Attention") for value in node.inputs[3:4]]
-    return [v for v in _inputs_behind(pending) if v.dtype and not v.dtype.is_floating_point()]
+    inputs = _inputs_behind(_scores(graph).values())
+    return [v for v in inputs if v.dtype and not v.dtype.is_floating_point()]
 
 
-def _inputs_behind(values: Iterable[ir.Value | None]) -> list[ir.Value]:
-    """The graph inputs whose content reaches the values without passing a product."""
+def _scores(graph: ir.Graph) -> dict[ir.Node, ir.Value | None]:
+    """Where a mask would enter each attention."""
+    places = {"Softmax": 0, "Attention": 3}
+    return {n: optional_operand(n, places[n.op_type]) for n in graph if is_op(n, *places)}
+
+
+def _behind(
+    values: Iterable[ir.Value | None], barriers: Sequence[str] = _PRODUCTS
+) -> set[ir.Value]:
+    """The values, and those whose content reaches them without passing a barrier."""
     pending = list(values)
     seen: set[ir.Value] = set()
     while pending:
         if (value := pending.pop()) is not None and value not in seen:
             seen.add(value)
             node = value.producer()
-            if node is not None and not is_op(node, "Shape", "MatMul", "Gemm", "Conv", "Attention"):
+            if node is not None and not is_op(node, "Shape", *barriers):
                 pending += node.inputs
-    return sorted((v for v in seen if v.is_graph_input()), key=lambda value: str(value.name))
+    return seen
+
+
+def _inputs_behind(values: Iterable[ir.Value | None]) -> list[ir.Value]:
+    return sorted((v for v in _behind(values) if v.is_graph_input()), key=lambda v: str(v.name))
+
+
+def _other_sequences(graph: ir.Graph, mask: ir.Value) -> set[ir.Value]:
+    """What depends on an input that no masked key does, such as a decoder's tokens.
+
+    These have padding of their own, even where they are as long as the mask.
+    """
+    keys = [mask]
+    for node, scores in _scores(graph).items():
+        if mask in (terms := _behind([scores])):
+            products = (node, *(term.producer() for term in terms))
+            keys += [operand(n, 1) for n in products if n and is_op(n, "MatMul", "Attention")]
+    others = set(graph.inputs) - _behind(keys, barriers=())
+    for node in graph:
+        if not is_op(node, "Shape") and others.intersection(node.inputs):
+            others.update(node.outputs)
+    return others
 
 
 def _pack(graph: ir.Graph, masks: list[ir.Value], probes: Probes) -> None:
@@ -50,24 +88,24 @@ def _pack(graph: ir.Graph, masks: list[ir.Value], probes: Probes) -> None:
     if len(masks) > 1 or len(probes[0].shape(mask)) != 2:
         raise Decline("attention is not masked by one input of shape [batch, length]")
 
+    other_sequences = _other_sequences(graph, mask)
+
     def is_tokens(value: ir.Value | None) -> bool:
-        return is_probed(value, probes[0]) and all(
-            len(shape := probe.shape(value)) == 3 and shape[:2] == probe.shape(mask)
-            for probe in probes
-            if value is not None
-        )
+        if value is None or value.name not in probes[0].shapes or value in other_sequences:
+            return False
+        return all(len(p.shape(value)) == 3 and p.shape(value)[:2] == p.shape(mask) for p in probes)
 
     def is_row_wise(node: ir.Node) -> bool:
         others = [constant(v) for v in node.inputs if v is not None and not is_tokens(v)]
         ranks = [array.ndim for array in others if array is not None]
         if not all(map(is_tokens, node.outputs)) or len(ranks) < len(others):
             return False
-        if is_op(node, "Mul") and mask in _inputs_behind(node.inputs):
+        if is_op(node, "Mul") and mask in _behind(node.inputs):
             return False  # it zeroes the padding, which unpacking would fill in again
         if is_op(node, "MatMul"):
             return is_tokens(node.inputs[0]) and ranks == [2]
         on_channels = attribute(node, "axis", 0 if is_op(node, "Split") else -1) == -1
-        per_token = is_op(node, *ELEMENTWISE, "LayerNormalization", "RMSNormalization", "Split")
+        per_token = is_op(node, *ELEMENTWISE, *NORMS, "Split")
         return per_token and on_channels and max(ranks, default=0) <= 1
 
     nodes: list[ir.Node] = []

@@ -16,7 +16,7 @@ from pipeline.passes.quantize.formats import Format
 from pipeline.passes.quantize.groups import Calibration
 from pipeline.passes.quantize.naming import KEPT, resolve_names
 from pipeline.passes.quantize.products import quantize_products
-from pipeline.passes.quantize.tables import quantize_tables, select_tables
+from pipeline.passes.quantize.tables import quantize_tables
 
 _PER_AXIS_OPSET = 13
 _PER_BLOCK_AND_16_BIT_OPSET = 21
@@ -33,8 +33,8 @@ def quantize(
     key += [repr(form)] if convolutions else []
     calibration = Calibration(data, cache, key) if data else None
     products, float_products = quantize_products(model, calibration, form, choices)
-    tables, float_tables = select_tables(model.graph, form)
-    layers = convolutions + products + quantize_tables(tables, form, choices.kept)
+    tables, float_tables = quantize_tables(model.graph, form, choices.kept)
+    layers = convolutions + products + tables
     left_in_float: dict[str, list[str]] = {}
     for part in (float_convolutions, float_products, float_tables):
         for reason, names in part.items():

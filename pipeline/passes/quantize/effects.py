@@ -17,7 +17,6 @@ from pipeline.passes.options import Quantize
 from pipeline.passes.quantize.formats import Format
 from pipeline.passes.quantize.switchboard import Switch, Switchboard
 from pipeline.progress import track
-from pipeline.runtime import VERSION
 
 # Stands in for the error of an output that is no longer finite.
 _RUINED = 1e6
@@ -54,7 +53,7 @@ def layer_effects(
     key = [
         [parent.key, repr(Format.of(options)), sorted(only or ())],
         [calibration and calibration.fingerprint, scorer.data.fingerprint, scorer.model.task],
-        [code_digest("graph", "passes/quantize", "tasks"), VERSION],
+        code_digest("evaluate", "tasks"),
     ]
     rows = read_json(cache.entry("effects", key, build) / "effects.json")
     release_memory()

@@ -19,13 +19,16 @@ from pipeline.graph.edit import (
     with_constant,
 )
 from pipeline.graph.linear import Linear
+from pipeline.graph.operators import NORMS
 
 
 @dataclass(frozen=True)
 class Fold:
     apply: Callable[[np.ndarray, np.ndarray], None]
     """Takes the shift and the scale."""
-    can_shift: bool = True
+    can_shift: bool
+    producer: Linear | None = None
+    """The earlier layer whose columns it changes, if it is not into a normalization."""
 
 
 def origin(value: ir.Value) -> ir.Value:
@@ -62,7 +65,7 @@ def _feeds_only(value: ir.Value, layers: set[ir.Node]) -> bool:
 def _into_norm(value: ir.Value, width: int) -> Fold | None:
     """A normalization's gain and offset, or the Mul and Add that older exporters write."""
     places: list[tuple[ir.Node, int]]
-    if norm := produced_by(value, "LayerNormalization", "RMSNormalization"):
+    if norm := produced_by(value, *NORMS):
         places = [(norm, index) for index in (1, 2) if optional_operand(norm, index) is not None]
     else:
         add = produced_by(value, "Add")
@@ -111,7 +114,7 @@ def _into_product(value: ir.Value, width: int, by_output: dict[ir.Value, Linear]
         producer.weight[:, columns] /= scale
         producer.bias[columns] = (producer.bias[columns] - shift) / scale
 
-    return Fold(apply, can_shift)
+    return Fold(apply, can_shift, producer)
 
 
 def _mixes_values_only(attention: ir.Node) -> bool:

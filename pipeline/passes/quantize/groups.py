@@ -15,7 +15,6 @@ import onnx_ir as ir
 
 from pipeline.cache import Cache, read_json, write_json
 from pipeline.data.batches import Data
-from pipeline.fingerprint import code_digest
 from pipeline.graph.linear import Linear
 from pipeline.passes.quantize.activations import SCHEMES, Static
 from pipeline.passes.quantize.folding import Fold, find_fold, origin
@@ -44,8 +43,6 @@ class Group:
     linears: list[Linear]
     statistics: list[Statistics]
     fold: Fold | None
-    folds_into: Linear | None
-    """The earlier layer whose columns the fold changes, if it is not into a normalization."""
     plans: dict[str, Plan]
 
 
@@ -56,11 +53,10 @@ def plan_groups(
     calibration: Calibration,
     form: Format,
 ) -> list[Group]:
-    """``tied`` holds the layers whose weights an embedding table shares, which cannot be scaled."""
+    """``tied`` holds the layers whose weight is stored once for several uses, and is not scaled."""
     cache, data = calibration.cache, calibration.data
     widths = {linear.input: len(linear.weight) for linear in linears}
-    key = [calibration.model_key, data.fingerprint, code_digest("graph", "passes/quantize")]
-    key.append([str(value.name) for value in widths])
+    key = [calibration.model_key, data.fingerprint, [str(value.name) for value in widths]]
     observed = cache.entry("calibration", key, lambda to: calibrate(model, widths, data, to))
     statistics = {value: load_statistics(observed, index) for index, value in enumerate(widths)}
 
@@ -90,16 +86,7 @@ def plan_groups(
             _save(found, folder, index)
 
     folder = cache.entry("plans", [key, repr(form)], build)
-    return [
-        Group(g, seen[i], folds[i], _folds_into(g, by_output), _load(folder, i))
-        for i, g in enumerate(groups)
-    ]
-
-
-def _folds_into(group: list[Linear], by_output: dict[ir.Value, Linear]) -> Linear | None:
-    if find_fold(group, {}) or not find_fold(group, by_output):
-        return None
-    return next(layer for layer in by_output.values() if find_fold(group, {layer.output: layer}))
+    return [Group(g, seen[i], folds[i], _load(folder, i)) for i, g in enumerate(groups)]
 
 
 def _recalibrated(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, operand, replace
+from pipeline.graph.edit import Builder, operand
 from pipeline.graph.files import tidy, unmap_weights
 from pipeline.graph.linear import Linear, build_linear
 from pipeline.passes.quantize.activations import Scheme, uncalibrated_scheme
@@ -18,17 +18,12 @@ from pipeline.passes.quantize.naming import Choices
 from pipeline.passes.quantize.planning import Plan
 from pipeline.passes.quantize.selection import select_layers
 from pipeline.passes.quantize.statistics import Statistics
-from pipeline.passes.quantize.tables import select_tables, tied_lookups, write_lookups
+from pipeline.passes.quantize.tables import write_lookups
+from pipeline.passes.quantize.ties import Tie, find_ties
 from pipeline.passes.quantize.weights import Int8Weight, quantize_weight
 from pipeline.progress import track
 
-Tied = dict[ir.Node, list[ir.Node]]
-"""The table lookups that share each layer's weight."""
-
-
-def find_tied(graph: ir.Graph, linears: list[Linear], form: Format) -> Tied:
-    tables, _ = select_tables(graph, form)
-    return {linear.node: found for linear in linears if (found := tied_lookups(linear, tables))}
+Tied = dict[ir.Node, Tie]
 
 
 def quantize_products(
@@ -36,10 +31,11 @@ def quantize_products(
 ) -> tuple[list[dict[str, Any]], dict[str, list[str]]]:
     """The quantized layers, and the names of the others under the reason for each."""
     linears, left_in_float = select_layers(model, form)
-    tied = find_tied(model.graph, linears, form)
+    tied = find_ties(model.graph, linears, form)
     for linear in linears:
         # A tied weight is stored once, so its two uses stay in float together.
-        names = {linear.name, *(str(operand(node, 0).name) for node in tied.get(linear.node, ()))}
+        lookups = tied[linear.node].lookups if linear.node in tied else []
+        names = {linear.name, *(str(operand(node, 0).name) for node in lookups)}
         if names & choices.kept:
             choices.kept.update(names)
     if calibration is None or not linears:
@@ -70,8 +66,8 @@ def _quantize_groups(
         # The layers share one scheme, and the safer one wins.
         plan = group.plans[next((s for s in ("per_token", "static") if s in asked), "auto")]
         is_smoothed = not choices.kept.issuperset(names)
-        if group.fold and is_smoothed and group.folds_into:
-            folds[group.folds_into.node].append((group.fold, plan))
+        if group.fold and is_smoothed and group.fold.producer:
+            folds[group.fold.producer.node].append((group.fold, plan))
         elif group.fold and is_smoothed:
             group.fold.apply(plan.shift, plan.scale)
         for linear, statistics in zip(group.linears, group.statistics, strict=True):
@@ -95,7 +91,7 @@ def _quantize_groups(
             # Its neighbours' smoothing may have changed its weights.
             name, linear.node.name = linear.name, None
             parts = linear.input, linear.weight, linear.bias, name
-            replace(linear.output, build_linear(Builder(linear.node), *parts))
+            linear.replace(build_linear(Builder(linear.node), *parts))
         linear.weight = original
     return layers
 
@@ -125,15 +121,20 @@ def _write(
     linear: Linear, scheme: Scheme, statistics: Statistics | None, form: Format, tied: Tied
 ) -> dict[str, Any]:
     weight, linear = round_linear(linear, statistics, form.weights, clips=linear.node not in tied)
-    builder, values = Builder(linear.node), stored_values(weight, form.weights)
-    if linear.node not in tied:
-        stored = builder.constant(values, f"{linear.name}.weight")
-    elif form.weights.block:
-        stored = write_lookups(tied[linear.node], values, weight.scales.T, form.weights)
-    else:
-        # Stored once; the runtime transposes it as it loads.
-        table = write_lookups(tied[linear.node], values.T, weight.scales, form.weights)
-        stored = builder.op("Transpose", table)
+    builder, tie = Builder(linear.node), tied.get(linear.node, Tie([]))
+    stored = tie.stored = tie.stored or _store(builder, linear, weight, tie.lookups, form.weights)
     result = build_product(builder, linear, linear.input, scheme, stored, weight.scales, form)
-    replace(linear.output, result)
+    linear.replace(result)
     return form.describe(linear.name, scheme.name)
+
+
+def _store(
+    builder: Builder, linear: Linear, weight: Int8Weight, lookups: list[ir.Node], form: WeightFormat
+) -> ir.Value:
+    values = stored_values(weight, form)
+    if not lookups:
+        return builder.constant(values, f"{linear.name}.weight")
+    if form.block:
+        return write_lookups(lookups, values, weight.scales.T, form)
+    # The runtime transposes the table as it loads.
+    return builder.op("Transpose", write_lookups(lookups, values.T, weight.scales, form))

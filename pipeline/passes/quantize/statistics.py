@@ -10,11 +10,9 @@ import onnx_ir as ir
 from pipeline.batching import batch_size, repeat_to
 from pipeline.data.batches import Data
 from pipeline.errors import PipelineError
-from pipeline.graph.files import input_spec
-from pipeline.graph.probe import open_session
+from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.memory import release_memory
 from pipeline.progress import track
-from pipeline.signature import Signature
 
 _KEPT_ROWS = 256
 
@@ -83,7 +81,7 @@ def observe(
     """Show each value to its observer, a batch at a time."""
     inside = [value for value in observers if not value.is_graph_input()]
     session = open_session(model, inside, optimize=True)
-    fixed = Signature(inputs=tuple(map(input_spec, model.graph.inputs))).fixed_batch or 0
+    fixed = fixed_batch(model) or 0
     for batch in track(data, "Calibrating", data.batch_count):
         inputs = repeat_to(batch.arrays, max(fixed, batch_size(batch.arrays)))
         tensors = inputs | session.run(inputs, [str(value.name) for value in inside])

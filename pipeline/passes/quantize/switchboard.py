@@ -32,10 +32,11 @@ from pipeline.passes.quantize.emit import RUNTIME_DOMAIN, build_product, stored_
 from pipeline.passes.quantize.formats import Format
 from pipeline.passes.quantize.groups import Calibration, plan_groups
 from pipeline.passes.quantize.planning import Plan
-from pipeline.passes.quantize.products import absorb, find_tied, round_linear
+from pipeline.passes.quantize.products import absorb, round_linear
 from pipeline.passes.quantize.selection import select_layers
 from pipeline.passes.quantize.statistics import Statistics
 from pipeline.passes.quantize.tables import build_lookup, round_table, select_tables
+from pipeline.passes.quantize.ties import find_ties
 
 Switch = tuple[str, str]
 """A layer's name and its activation scheme."""
@@ -74,7 +75,7 @@ class Switchboard:
         groups = []
         if data and linears:
             key = [model_key, *(["equalized", repr(form)] if rounding else [])]
-            tied = find_tied(model.graph, linears, form)
+            tied = find_ties(model.graph, linears, form)
             groups = plan_groups(model, linears, tied, Calibration(data, cache, key), form)
 
         model.graph.inputs.append(self._choice)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, operand, replace
-from pipeline.graph.linear import Linear
+from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, operand, readers, replace
 from pipeline.passes.quantize.formats import NOT_LISTED, Format, WeightFormat
 from pipeline.passes.quantize.weights import slabs
 
 # A smaller table, such as BERT's two segment rows, adds noise to every token and saves nothing.
 _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 8
+_READ_IN_FLOAT = "a float operator reads the table too, so int8 would only add a copy"
 
 Tables = dict[ir.Value, list[ir.Node]]
 
@@ -42,15 +42,6 @@ def select_tables(graph: ir.Graph, form: Format) -> tuple[Tables, dict[str, list
     else:
         return tables, {}
     return {}, {reason: [str(table.name) for table in tables]} if tables else {}
-
-
-def tied_lookups(linear: Linear, tables: Tables) -> list[ir.Node]:
-    """The lookups in the table that equals this layer's weight; exporters copy tied weights."""
-    for table, lookups in tables.items():
-        rows = np.asarray(constant(table))
-        if rows.shape == linear.weight.T.shape and np.array_equal(rows, linear.weight.T):
-            return lookups
-    return []
 
 
 def write_lookups(
@@ -91,8 +82,18 @@ def round_table(table: ir.Value, form: WeightFormat) -> tuple[np.ndarray, np.nda
     return form.stored(values), scales
 
 
-def quantize_tables(tables: Tables, form: Format, kept: Collection[str]) -> list[dict[str, Any]]:
-    tables = {table: found for table, found in tables.items() if table.name not in kept}
+def quantize_tables(
+    graph: ir.Graph, form: Format, kept: Collection[str]
+) -> tuple[list[dict[str, Any]], dict[str, list[str]]]:
+    """The quantized tables, and the names of the others under the reason for each."""
+    tables, left_in_float = select_tables(graph, form)
+    layers = []
     for table, lookups in tables.items():
-        write_lookups(lookups, *round_table(table, form.weights), form.weights)
-    return [form.describe(str(table.name), "table") for table in tables]
+        if table.name in kept:
+            continue
+        if set(readers(table)) - set(lookups):
+            left_in_float.setdefault(_READ_IN_FLOAT, []).append(str(table.name))
+        else:
+            write_lookups(lookups, *round_table(table, form.weights), form.weights)
+            layers.append(form.describe(str(table.name), "table"))
+    return layers, left_in_float

@@ -21,12 +21,11 @@ from pipeline.graph.edit import (
 )
 from pipeline.graph.files import input_spec, tidy
 from pipeline.graph.layout import indices, moved, only_moves
+from pipeline.graph.operators import ELEMENTWISE, NORMS, has_options
 from pipeline.graph.probe import Probe, run_probes
 from pipeline.made_up import made_up_inputs
-from pipeline.passes.optimize.read_rows import ELEMENTWISE
 from pipeline.passes.optimize.rewrite import Decline
 
-_NORMS = ("LayerNormalization", "RMSNormalization")
 _NO_BLOCKS = "no blocks of fused attention over all the tokens were found"
 _NEEDS_EVERY_TOKEN = "an output needs every token"
 
@@ -65,7 +64,7 @@ def find_encoder(model: ir.Model) -> Encoder:
         raise Decline(_NO_BLOCKS)
     if any(_is_masked(node) for node in attentions):
         raise Decline("the attention has a mask or a relative position bias")
-    if any(_has_options(node) for node in attentions):
+    if any(has_options(node) for node in attentions):
         raise Decline("the attention has grouped heads, a cache or other options")
     specs = [input_spec(value) for value in graph.inputs]
     if any(type(size) is str for spec in specs for size in spec.shape[1:]):
@@ -88,15 +87,6 @@ def find_encoder(model: ir.Model) -> Encoder:
 
 def _is_masked(attention: ir.Node) -> bool:
     return optional_operand(attention, 3) is not None or bool(attribute(attention, "is_causal"))
-
-
-def _has_options(attention: ir.Node) -> bool:
-    return (
-        set(attention.attributes) != {"q_num_heads", "kv_num_heads", "scale"}
-        or attribute(attention, "q_num_heads") != attribute(attention, "kv_num_heads")
-        or len(attention.inputs) > 4
-        or len(attention.outputs) > 1
-    )
 
 
 def _inputs(node: ir.Node) -> list[ir.Value | None]:
@@ -128,7 +118,7 @@ def _leading_tokens(stream: ir.Value, probe: Probe) -> int:
             *front, patches = (probe.shape(value)[1] for value in node.inputs if value is not None)
             if 0 < sum(front) < patches:
                 return sum(front)
-        elif is_op(node, *ELEMENTWISE, *_NORMS):
+        elif is_op(node, *ELEMENTWISE, *NORMS):
             pending += [v for v in node.inputs if v is not None and probe.shape(v) == shape]
     raise Decline("there is no class token in front of the patches")
 
@@ -205,7 +195,7 @@ def _moved_axis(node: ir.Node, axis: int, encoder: Encoder) -> int | None:
     elif is_op(node, "Split"):
         alone = attribute(node, "axis", 0) in last_axis
     else:
-        alone = is_op(node, *_NORMS) and attribute(node, "axis", -1) in last_axis
+        alone = is_op(node, *NORMS) and attribute(node, "axis", -1) in last_axis
     return axis if alone else None
 
 

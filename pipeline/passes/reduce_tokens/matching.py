@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Builder, attribute, ints, operand
+from pipeline.graph.operators import head_columns
 from pipeline.passes.reduce_tokens.encoder import Block, Encoder
 
 # Similarities need only this many channels of each kind; more cost time and gain nothing.
@@ -29,9 +30,8 @@ def class_attention(
     op, node = builder.op, block.attention
     query, key = operand(node, 0), operand(node, 1)
     heads, width = attribute(node, "q_num_heads"), encoder.probe.shape(query)[2]
-    head_columns = np.eye(heads, dtype=np.float32).repeat(width // heads, axis=1)
     first = op("Gather", query, ints(0), axis=1)
-    queries = op("Mul", first, head_columns * np.float32(attribute(node, "scale")))
+    queries = op("Mul", first, head_columns(heads, width) * np.float32(attribute(node, "scale")))
     scores = op("MatMul", queries, op("Transpose", key, perm=[0, 2, 1]))
     if log_sizes is not None:
         scores = op("Add", scores, log_sizes)

@@ -18,13 +18,12 @@ import onnx_ir as ir
 from pipeline.batching import Arrays, batch_size, repeat_to, sample_at
 from pipeline.data.batches import Data
 from pipeline.errors import PipelineError
-from pipeline.graph.files import input_spec, load_model, tidy
-from pipeline.graph.probe import open_session
+from pipeline.graph.files import load_model, tidy
+from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.optimize.rewrite import Decline
 from pipeline.passes.reduce_tokens.encoder import Encoder, find_encoder
 from pipeline.passes.reduce_tokens.merging import merge_tokens
 from pipeline.progress import track
-from pipeline.signature import Signature
 
 Schedule = tuple[int, ...]
 
@@ -142,7 +141,7 @@ def _measure(model: ir.Model, encoder: Encoder, data: Data, seconds: float) -> n
 
 
 def _samples(model: ir.Model, data: Data) -> Iterator[Arrays]:
-    size = Signature(inputs=tuple(map(input_spec, model.graph.inputs))).fixed_batch or 1
+    size = fixed_batch(model) or 1
     for batch in data:
         for index in range(batch_size(batch.arrays)):
             yield repeat_to(sample_at(batch.arrays, index), size)

@@ -9,7 +9,7 @@ from pipeline.batching import batch_size, repeat_to
 from pipeline.data.batches import Data
 from pipeline.graph.edit import is_op, operand, readers, sole_reader, with_constant
 from pipeline.graph.files import tidy
-from pipeline.graph.probe import open_session
+from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.observers import Moments, Reach
 from pipeline.passes.quantize.convolutions.region import Kernel, tensors_of
@@ -72,8 +72,7 @@ def in_rounds(layers: list[Convolution]) -> Iterator[list[Convolution]]:
 
 def _run_size(model: ir.Model) -> int:
     """One sample at a time where the model allows it, because a run returns every tensor."""
-    shape = model.graph.inputs[0].shape
-    return shape[0] if shape and type(shape[0]) is int else 1
+    return fixed_batch(model) or 1
 
 
 def _runs(model: ir.Model, kernels: list[Kernel], data: Data, title: str) -> Iterator[Tensors]:

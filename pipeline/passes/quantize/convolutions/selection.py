@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import constant, is_op, readers
 from pipeline.graph.linear import find_linears
+from pipeline.graph.operators import NORMS
 from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.formats import NOT_LISTED, Format
 
-_TRANSFORMER_OPS = ("MatMul", "Gemm", "Attention", "LayerNormalization", "RMSNormalization")
+_TRANSFORMER_OPS = ("MatMul", "Gemm", "Attention", *NORMS)
 
 
 def select_convolutions(
