@@ -26,7 +26,10 @@ def made_up_inputs(
     random = np.random.default_rng([seed, batch])
     by_name, inputs = {spec.name: spec for spec in specs}, {}
     for values, lengths in jagged_pairs(by_name).items():
-        sizes = random.integers(0, _LARGEST_BAG + 1, (int(by_name[lengths].shape[0]), batch))
+        features, bags = by_name[lengths].shape
+        sizes = random.integers(
+            0, _LARGEST_BAG + 1, (int(features), bags if type(bags) is int else batch)
+        )
         sizes[:, 0], sizes[0, 1:2] = _LARGEST_BAG, 0
         limits = np.broadcast_to(by_name[values].id_limits or 2, len(sizes))
         inputs[lengths], inputs[values] = sizes, random.integers(limits.repeat(sizes.sum(axis=1)))

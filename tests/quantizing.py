@@ -1,5 +1,7 @@
 """Running the quantizer on small graphs, and looking at what it wrote."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -74,6 +76,14 @@ def closeness(source, model, x=UNSEEN):
 
 def stored_bytes(model):
     return sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
 
 
 def executed(model, folder):

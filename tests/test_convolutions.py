@@ -1,5 +1,3 @@
-import tracemalloc
-
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
@@ -27,6 +25,7 @@ from tests.quantizing import (
     executed,
     kernel,
     network,
+    peak_bytes,
     residual,
     stored,
 )
@@ -266,18 +265,45 @@ def test_whatever_lies_between_convolutions_is_kept(quantized, tmp_path, middle)
     assert closeness(source, model) > 28
 
 
-@pytest.mark.parametrize(("mode", "domains"), [("static", {""}), ("auto", {"", "com.microsoft"})])
-def test_silu_then_squeeze_excite(quantized, tmp_path, mode, domains):
+@pytest.mark.parametrize(("mode", "products"), [("static", 1), ("auto", 2)])
+def test_silu_then_squeeze_excite(quantized, tmp_path, mode, products):
     source = network(
         """c = Conv(x, u, b)  s = Sigmoid(c)  a = Mul(c, s)  p = GlobalAveragePool(a)
         e = Conv(p, v)  g = Sigmoid(e)  f = Mul(g, a)  y = Conv(f, d2)""",
         d2=kernel(4, 8, 1, 1),
     )
     model, _ = quantized(source, mode=mode)
-    assert {node.domain for node in model.graph.node} == domains
+    assert {node.domain for node in model.graph.node} == {""}
     fused = executed(model, tmp_path)
-    assert (fused["QLinearGlobalAveragePool"], fused["QLinearMul"]) == (1, 1)
+    assert (fused["QLinearGlobalAveragePool"], fused["QLinearMul"]) == (1, products)
     assert closeness(source, model) > 28
+
+
+GATED = {
+    "SiLU": "s = Sigmoid(c)  f = Mul(s, c)",
+    "HardSwish": "f = HardSwish(c)",
+    "spelled out": "s = HardSigmoid<alpha=0.25, beta=0.4>(c)  f = Mul(c, s)",
+}
+
+
+@pytest.mark.parametrize("activation", GATED)
+def test_a_gated_activation_runs_in_integers_and_loses_little_by_it(
+    quantized, tmp_path, activation
+):
+    source = network(
+        f"c = Conv(x, u, b)  {GATED[activation]}  y = Conv(f, v)", u=2 * kernel(8, 8, 3, 3)
+    )
+    model, with_float_gate = (quantized(source, mode=mode)[0] for mode in ("auto", "static"))
+    fused = executed(model, tmp_path)
+    assert (fused["QuantizeLinear"], fused["QLinearMul"], fused["DequantizeLinear"]) == (1, 1, 1)
+    assert closeness(source, model) > closeness(source, with_float_gate) - 0.5
+
+
+def test_a_silu_that_is_read_in_float_stays_in_float(quantized, tmp_path):
+    source = network("c = Conv(x, u, b)  s = Sigmoid(c)  y = Mul(c, s)")
+    model, _ = quantized(source)
+    assert executed(model, tmp_path)["QuickGelu"] == 1
+    assert closeness(source, model) > 33
 
 
 def test_one_dimension_with_batches_of_different_lengths(quantized):
@@ -328,8 +354,9 @@ def test_a_sample_does_not_depend_on_its_companions(quantized):
     np.testing.assert_array_equal(outputs(model, x=beside)[0][1:2], outputs(model, x=UNSEEN[:1])[0])
 
 
-def test_a_fixed_batch_size_takes_any_calibration_batches(quantized):
-    source = residual(batch=3)
+@pytest.mark.parametrize("batch", [3, -1], ids=["fixed", "dynamic, as Paddle writes it"])
+def test_any_batch_axis_takes_any_calibration_batches(quantized, batch):
+    source = residual(batch=batch)
     assert closeness(source, quantized(source, [IMAGES[:1], IMAGES[1:]])[0]) > 33
 
 
@@ -340,11 +367,8 @@ def test_the_same_inputs_give_the_same_bytes(quantized):
 
 def test_memory_does_not_grow_with_the_samples(quantized):
     def peak(count):
-        tracemalloc.start()
-        quantized(network("y = Conv(x, u)", u=kernel(64, 8, 3, 3)), [IMAGES] * count)
-        _, largest = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return largest
+        source = network("y = Conv(x, u)", u=kernel(64, 8, 3, 3))
+        return peak_bytes(lambda: quantized(source, [IMAGES] * count))
 
     peak(1)
     assert peak(16) < 1.5 * peak(2)

@@ -1,6 +1,5 @@
 import platform
 import re
-import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -28,6 +27,7 @@ from tests.quantizing import (
     closeness,
     executed,
     network,
+    peak_bytes,
     residual,
     stored,
     stored_bytes,
@@ -278,14 +278,6 @@ def test_calibration_methods_see_the_smoothed_tensor(quantized, method):
     model, details = quantized(outlying(), [ROWS], calibration=method)
     assert details["layers"][0]["smoothed"]
     assert closeness(outlying(), model, NEW_ROWS) > 30
-
-
-def peak_bytes(work):
-    tracemalloc.start()
-    work()
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return peak
 
 
 def test_histograms_do_not_grow_with_the_samples(quantized):

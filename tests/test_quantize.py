@@ -4,7 +4,7 @@ import pytest
 from pipeline import PipelineError
 from pipeline.passes.quantize.weights import quantize_weight
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
-from tests.quantizing import closeness, stored_bytes
+from tests.quantizing import closeness, executed, peak_bytes, stored_bytes
 from tests.quantizing import quantized as quantized
 
 MODES = ["auto", "static", "dynamic"]
@@ -73,10 +73,42 @@ def test_a_sample_does_not_depend_on_its_companions(quantized, mode):
     assert np.isfinite(result).all()
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sentence_gives_the_same_alone_padded_and_beside_an_outlier(quantized, mode):
+    """A sentence's first channel is 0 at its padding."""
+    text = """g (float[n, t, 64] x) => (float[n, 32] y) {
+        mark = Gather<axis=2>(x, first)  is_padding = Equal(mark, zero)
+        row = Unsqueeze(is_padding, one)  mask = Where(row, low, zero)
+        q = MatMul(x, u)  k = Transpose<perm=[0, 2, 1]>(x)  s = MatMul(q, k)  z = Add(s, mask)
+        p = Softmax(z)  mixed = MatMul(p, x)  h = Gather<axis=1>(mixed, first)  y = MatMul(h, w) }"""
+    numbers = {"first": np.int64(0), "one": ints(1), "zero": np.float32(0)}
+    source = graph(text, u=normal(64, 64) / 64, w=(64, 32), low=np.finfo("f").min, **numbers)
+    model, _ = quantized(source, [normal(8, 100, 64)], mode)
+    alone, batch = normal(1, 5, 64, seed=2), 1000 * normal(2, 9, 64)
+    batch[0, :5], batch[0, 5:, 0] = alone, 0
+    for x in (batch[:1], batch):
+        np.testing.assert_allclose(
+            outputs(model, x=x)[0][:1], outputs(model, x=alone)[0], atol=1e-6
+        )
+
+
 def test_static_mode_writes_standard_operators_only(quantized):
     model, _ = quantized(graph(PRODUCT, w=(64, 32), b=(32,)), [normal(8, 100, 64)], "static")
     assert set(operators(model)) == {"QuantizeLinear", "DequantizeLinear", "MatMul", "Add"}
     assert {entry.domain for entry in model.opset_import} == {""}
+
+
+@pytest.mark.parametrize("shape", ["n, 64", "2, 64", "n, 5, 64", "2, 5, 64"])
+@pytest.mark.parametrize("options", [{}, {"mode": "static"}, {"target": "tensorrt"}], ids=str)
+def test_a_product_runs_in_integers_at_any_rank_and_at_fixed_shapes(
+    quantized, tmp_path, shape, options
+):
+    text = f"g (float[{shape}] x) => (float[{shape}] y) {{ p = MatMul(x, w)  y = Add(p, b) }}"
+    source, x = graph(text, opset=23, w=(64, 64), b=(64,)), normal(2, 5, 64)
+    x = x if "5" in shape else x[:, 0]
+    model, _ = quantized(source, [x], **options)
+    assert executed(model, tmp_path)["MatMulIntegerToFloat"] == 1
+    assert closeness(source, model, x) > 33
 
 
 def test_each_layer_gets_the_scheme_that_its_input_needs(quantized):
@@ -148,6 +180,12 @@ def test_calibration_takes_batches_of_any_length_and_keeps_the_negative_side(qua
     assert closeness(source, quantized(source, batches, "static")[0], batches[1]) > 35
 
 
+def test_memory_does_not_grow_with_the_calibration_samples(quantized):
+    source, x = graph(PRODUCT, w=(64, 32), b=(32,)), normal(8, 100, 64)
+    _, few, many = (peak_bytes(lambda n=n: quantized(source, [x] * (n // 8))) for n in (8, 16, 512))
+    assert many < 1.5 * few
+
+
 def test_nan_at_some_positions_is_ignored_and_nan_everywhere_is_named(quantized):
     source, x = graph(PRODUCT, w=(64, 32), b=(32,)), normal(8, 100, 64)
     x[:, 90:] = np.nan
@@ -197,3 +235,38 @@ def test_the_lowest_float_as_a_mask_spoils_no_scale(quantized, mode, masking):
     model, _ = quantized(source, [normal(64, 16, 16)], mode)
     assert closeness(source, model, normal(3, 16, 16)) > 25
     assert np.abs(outputs(model, x=normal(3, 16, 16))[0][..., 9:]).max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "static"}, {"mode": "dynamic"}, {"target": "cuda"}], ids=str
+)
+def test_a_weight_that_many_layers_share_is_stored_once(quantized, options):
+    body = " ".join(
+        f"n{i} = LayerNormalization(h{i}, gain)  p{i} = MatMul(n{i}, w)  h{i + 1} = Add(h{i}, p{i})"
+        for i in range(6)
+    )
+    text = f"g (float[n, t, 256] x) => (float[n, t, 256] h6) {{ h0 = Tanh(x) {body} }}"
+    source, x = graph(text, w=(256, 256), gain=np.exp(normal(256) / 4)), normal(6, 100, 256)
+    model, details = quantized(source, [x], **options)
+    assert len(details["layers"]) == 6
+    assert stored_bytes(model) < stored_bytes(source) / 2
+    assert closeness(source, model, x) > 30
+
+
+def test_a_table_that_is_also_read_in_float_gets_no_second_copy(quantized):
+    text = """g (int64[n, t] x) => (float[n, t, 500] y) {
+        e = Gather(w, x)  t = Transpose(w)  y = MatMul(e, t) }"""
+    # CUDA's kernels do not take a product of this width.
+    source = graph(text, w=(500, 20))
+    model, details = quantized(source, [], "dynamic", target="cuda")
+    assert stored_bytes(model) == stored_bytes(source)
+    assert ["w"] in details["left_in_float"].values()
+
+
+def test_a_product_whose_shape_is_read_leaves_no_float_weight(quantized):
+    text = """g (float[n, t, 64] x) => (float[n, t, 32] y) {
+        p = MatMul(x, w)  h = Add(p, b)  size = Shape(p)  y = Reshape(h, size) }"""
+    source = graph(text, w=(64, 32), b=(32,))
+    model, _ = quantized(source, [], "dynamic")
+    assert stored_bytes(model) < stored_bytes(source) / 3
+    assert closeness(source, model, normal(2, 3, 64)) > 33

@@ -1,5 +1,8 @@
 """Each rewrite keeps the outputs at shapes it was not probed with, and declines where it must."""
 
+from copy import deepcopy
+from functools import cache
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -118,6 +121,17 @@ def test_fused_attention_keeps_masked_tokens_masked():
     assert operators(model)["Attention"] == 1
 
 
+def test_a_key_that_two_masks_hide_stays_below_one_that_only_one_hides():
+    masks = """m = Unsqueeze(keep, axes)  bias = Where(m, zero, lowest)  once = Add(scaled, bias)
+        size = Shape<start=2>(scaled)  full = Expand(lowest, size)  later = Trilu(full, one)
+        masked = Add(once, later)"""
+    numbers = {"axes": ints(1, 2), "lowest": np.finfo("f").min, "one": np.int64(1)}
+    source = attention(masks, extra=", bool[batch, tokens] keep", **numbers)
+    # Without the NaN guard, which such masks would keep.
+    next(n for n in source.graph.node if n.output == ["mixed"]).input[0] = "p"
+    assert rewritten(source, *PREPARE, x=X, keep=RAGGED)[1]["applied"] == 1
+
+
 def test_attention_is_not_fused_when_its_weights_are_an_output():
     source = attention()
     source.graph.output.append(onnx.helper.make_tensor_value_info("p", 1, [None] * 4))
@@ -199,9 +213,10 @@ def test_projections_of_one_input_merge():
     assert operators(model)["MatMul"] == operators(attention())["MatMul"] - 2
 
 
-def test_a_shared_weight_is_not_copied_into_a_merge():
-    text = """g (float[n, 4] x) => (float[n, 4] y) {
-        a = MatMul(x, u)  b = MatMul(x, w)  c = Mul(a, b)  y = MatMul(c, w) }"""
+@pytest.mark.parametrize("second", ["b = MatMul(x, w)", "t = Transpose(w)  b = MatMul(x, t)"])
+def test_a_shared_weight_is_not_copied_into_a_merge(second):
+    text = f"""g (float[n, 4] x) => (float[n, 4] y) {{
+        a = MatMul(x, u)  {second}  c = Mul(a, b)  y = MatMul(c, w) }}"""
     _, record = rewritten(graph(text, u=(4, 4), w=(4, 4)), "merge_projections", x=normal(2, 4))
     assert_declined(record, "shared")
 
@@ -262,17 +277,77 @@ def test_padding_stays_when_an_output_depends_on_it():
     assert_declined(rewriter.attempt(REWRITES[-1]), "changed the outputs")
 
 
-def exported_bags(**options):
+def cross_attention(lengths, queries="Identity(x)", kv_heads=2, mask=""):
+    """Queries from ``x`` over the keys of ``memory``, which ``keep`` masks if it is asked to."""
+    source, target = lengths
+    text = f"""g (float[n, {target}, 8] x, float[n, {source}, 8] memory, bool[n, {source}] keep)
+        => (float[n, ?, 8] y) {{
+        q = {queries}  k = MatMul(memory, wk)  v = MatMul(memory, wv)
+        row = Unsqueeze(keep, axes)  m = Expand(row, square)
+        a = Attention<q_num_heads=2, kv_num_heads={kv_heads}, scale=0.5>(q, k, v {mask})
+        y = MatMul(a, wo) }}"""
+    weights = {"wk": (8, 4 * kv_heads), "wv": (8, 4 * kv_heads), "wo": (8, 8)}
+    return graph(text, 23, axes=ints(1, 2), square=ints(12, 12), **weights)
+
+
+def test_a_decoder_as_long_as_the_mask_keeps_all_its_tokens():
+    source = cross_attention((12, 12), "MatMul(x, wo)", mask=", m")
+    assert rewritten(source, "remove_padding", x=X, memory=-X, keep=RAGGED)[1]["applied"] == 1
+
+
+def test_a_dynamic_length_that_is_one_in_the_sample_is_no_single_query():
+    inputs = {"x": X[:, :1], "memory": X, "keep": KEEP}
+    assert rewritten(cross_attention(("s", 1)), "single_query", **inputs)[1]["applied"] == 1
+    assert rewritten(cross_attention(("s", "t")), "single_query", **inputs)[1]["applied"] == 0
+
+
+def test_a_single_query_over_grouped_heads_stays():
+    source = cross_attention(("s", 1), kv_heads=1)
+    _, record = rewritten(source, "single_query", x=X[:, :1], memory=X, keep=KEEP)
+    assert_declined(record, "grouped heads")
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "reason"), [(1, 12, "changed the outputs"), (3, 1, "has padding")]
+)
+def test_padding_is_verified_at_fixed_shapes_too(batch, tokens, reason):
+    source = padded(-1e30, end="y = ReduceMean(block, first)", first=ints(1))
+    for value in source.graph.input:
+        for axis, size in zip(value.type.tensor_type.shape.dim, (batch, tokens), strict=False):
+            axis.dim_value = size
+    rewriter = Rewriter(ir.from_proto(source), {"x": (tokens, 8), "keep": (tokens,)})
+    assert_declined(rewriter.attempt(REWRITES[-1]), reason)
+
+
+def test_a_window_that_holds_every_probed_key_is_not_dropped():
+    source = attention(start=ints(-20), stop=ints(2**62), keys=ints(1))
+    for name in ("k", "v"):
+        at, reshape = next(x for x in enumerate(source.graph.node) if x[1].output == [f"{name}1"])
+        reshape.input[0] = f"recent_{name}"
+        window = onnx.helper.make_node("Slice", [name, "start", "stop", "keys"], reshape.input[:1])
+        source.graph.node.insert(at, window)
+    model, record = rewritten(source, *PREPARE, x=X)
+    assert record["applied"] == 1
+    longer = normal(2, 30, 8)
+    np.testing.assert_allclose(outputs(model, x=longer), outputs(source, x=longer), atol=1e-5)
+
+
+@cache
+def exported_bags():
+    """One export has an output for each way of pooling: sum, mean and maximum."""
     import torch
 
     class Bags(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.table = torch.nn.EmbeddingBag(20, 8, include_last_offset=True, **options)
+            self.tables = torch.nn.ModuleList(
+                torch.nn.EmbeddingBag(20, 8, include_last_offset=True, mode=mode)
+                for mode in ("sum", "mean", "max")
+            )
 
         def forward(self, ids_values, ids_lengths):
             offsets = torch.nn.functional.pad(ids_lengths[0].cumsum(0), (1, 0))
-            return self.table(ids_values, offsets)
+            return [table(ids_values, offsets) for table in self.tables]
 
     free = torch.export.Dim.DYNAMIC
     example = (torch.arange(5), torch.tensor([[2, 3]]))
@@ -280,12 +355,18 @@ def exported_bags(**options):
     return program.model_proto
 
 
+def bags(mode):
+    model, index = deepcopy(exported_bags()), ("sum", "mean", "max").index(mode)
+    del model.graph.output[index + 1 :], model.graph.output[:index]
+    return model
+
+
 BAGS = {"ids_values": ints(19, 0, 3, 3, 7, 1), "ids_lengths": ints(0, 4, 0, 0, 1, 1, 0)[None]}
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 def test_bags_are_pooled_without_a_loop_and_reject_foreign_ids(mode):
-    model, _ = rewritten(exported_bags(mode=mode), "embedding_bags", **BAGS)
+    model, _ = rewritten(bags(mode), "embedding_bags", **BAGS)
     assert "Loop" not in operators(model)
     nothing = outputs(model, ids_values=ints(), ids_lengths=ints(0, 0)[None])[0]
     np.testing.assert_array_equal(nothing, np.zeros((2, 8)))
@@ -295,6 +376,4 @@ def test_bags_are_pooled_without_a_loop_and_reject_foreign_ids(mode):
 
 
 def test_bags_pooled_by_maximum_keep_their_loop():
-    assert_declined(
-        rewritten(exported_bags(mode="max"), "embedding_bags", **BAGS)[1], "sum or mean"
-    )
+    assert_declined(rewritten(bags("max"), "embedding_bags", **BAGS)[1], "sum or mean")

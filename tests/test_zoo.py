@@ -1,6 +1,7 @@
 import pytest
 
 from pipeline import model_zoo
+from pipeline.models import find_model
 from pipeline.zoo import registry
 
 
@@ -36,6 +37,14 @@ def test_every_entry_matches_pytorch(cli, name):
         pytest.skip(missing)
     code, out, _ = cli("zoo", "check", f"[{name[0]}]{name[1:]}")
     assert (code, out.split()[:2]) == (0, [name, "ok"]), out
+
+
+def test_labels_in_an_example_are_neither_an_input_nor_a_reason_for_a_loss():
+    name = "transformers_vit_for_image_classification"
+    assert "labels" in model_zoo[name].data_gen_fn()
+    source = find_model(name).load()
+    assert list(source.example) == ["pixel_values"]
+    assert list(source.call(source.example)) == ["logits"]
 
 
 def test_a_wrong_export_fails_the_check(cli, tmp_path):

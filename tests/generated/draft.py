@@ -65,9 +65,9 @@ class Draft:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
         self.opset = self.choose(*_OPSETS)
-        self.lengths, self.undoable, self.pads_outputs = {}, set(), True
+        self.lengths, self.undoable = {}, set()
         self._fixed_batch = self.choose(*[None] * 8, 1, 2)
-        self._tap_rate = self.choose(0, 0, 0.03, 0.1)
+        self.tap_rate = self.choose(0, 0, 0.03, 0.1)
         self._has_constant_nodes, self._has_names = self.chance(0.3), self.chance(0.7)
         self._numbers, self._nodes, self._weights = count(), [], []
         self._inputs, self._makers, self._outputs, self._per_token = [], {}, [], set()
@@ -128,9 +128,9 @@ class Draft:
 
     def tap(self, value, per_token=False):
         """Now and then, the value is also an output, or has another reader."""
-        if self.chance(self._tap_rate):
+        if self.chance(self.tap_rate):
             way = self.choose("output", "reader", "shape", "branch")
-            result, per_token = value, per_token and self.pads_outputs
+            result = value
             if way == "reader":
                 result = self.op("Tanh", value)
             elif way == "shape":

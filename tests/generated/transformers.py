@@ -185,6 +185,8 @@ def text_encoder(d):
         d.undoable.add("fuse_attention")
     extra = d.choose(None, None, "causal", "bias", "nothing")
     if extra == "causal":
+        # Under left padding the first token has no key to see, and so sees the padding.
+        d.undoable.add("remove_padding")
         masks.append(_corner(d, np.triu(np.full((40, 40), lowest, "f"), 1), length, [0, 1]))
     elif extra == "bias":
         lead = d.choose((style.heads,), (1, style.heads))
@@ -252,8 +254,9 @@ def cross_attention(d):
         d.lengths |= {"step": {"target": 1}, "alike": {"target": length}}.get(queries, {})
         x = d.input("x", ["batch", length if queries == "fixed" else "target", width])
     masks, hide = padding(d, source, LOWEST) if d.chance(0.5) else ([], None)
-    # Only the memory is padded, so these outputs count at every position.
-    d.pads_outputs = False
+    if masks or hide:
+        # Only the memory is padded, and a tap cannot say which sequence its value follows.
+        d.tap_rate = 0
     memory = d.activation(d.linear(memory, width, width))
     x = d.op("Add", x, attention(d, style, d.norm(x, width), memory, masks, hide))
     d.output(d.linear(d.norm(x, width), width, 7))

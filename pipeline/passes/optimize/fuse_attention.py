@@ -142,7 +142,7 @@ def _projection(heads: ir.Value, order: tuple[int, ...], probes: Probes) -> _Pro
 
 
 def _cuts_a_length(node: ir.Node, probes: Probes) -> bool:
-    """A window on a dynamic axis may hold all of it in the probes, and only a part in other runs."""
+    """A window on a dynamic axis may hold all of it in the probes, and a part in other runs."""
     axes = [axis for axis, _ in slices(node)] if is_op(node, "Slice") else []
     return any(len({probe.shape(operand(node, 0))[axis] for probe in probes}) > 1 for axis in axes)
 

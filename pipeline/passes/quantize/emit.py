@@ -68,7 +68,11 @@ def _qdq(
     )
     product = builder.node("MatMul", [activation, restored], 1)
     product.name = linear.name
-    return builder.op("Add", product.outputs[0], linear.bias)
+    # ONNX Runtime would join the product and a plain Add into a Gemm, which runs in float, or at
+    # fixed shapes fails to load. It does so for a bias of two axes only if the input has two.
+    if any(value.shape and len(value.shape) > 2 for value in (linear.input, linear.output)):
+        return builder.op("Add", product.outputs[0], linear.bias[np.newaxis])
+    return builder.op("Sub", product.outputs[0], -linear.bias)
 
 
 def _weight_only(

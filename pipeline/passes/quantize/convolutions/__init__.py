@@ -16,13 +16,13 @@ from pipeline.passes.quantize.convolutions.calibration import (
     observe_reach,
 )
 from pipeline.passes.quantize.convolutions.emit import (
-    fuse_silu,
     meets_a_fork,
     write_activations,
     write_for_tensorrt,
     write_parameters,
 )
 from pipeline.passes.quantize.convolutions.equalization import equalize
+from pipeline.passes.quantize.convolutions.gating import speed_up_gating
 from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.ranges import choose_ranges
 from pipeline.passes.quantize.convolutions.region import Kernel, find_kernels, tensors_of
@@ -50,7 +50,7 @@ def quantize_convolutions(
     else:
         write_activations(rounding.kernels, rounding.ranges, form.levels.symmetric)
     if not form.qdq:
-        fuse_silu(model)
+        speed_up_gating(model)
     tidy(model)
     return [_describe(x, x.node in rounding.equalized, form) for x in layers], left_in_float
 

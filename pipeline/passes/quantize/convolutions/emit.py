@@ -3,12 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, is_op, operand, produced_by, replace, sole_reader
+from pipeline.graph.edit import Builder, is_op, operand, readers, replace, sole_reader
 from pipeline.passes.quantize.activations import Static
 from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.region import Kernel
 from pipeline.passes.quantize.convolutions.rounding import Int8Convolution
-from pipeline.passes.quantize.emit import RUNTIME_DOMAIN
 from pipeline.passes.quantize.formats import Format
 
 
@@ -78,20 +77,9 @@ def meets_a_fork(layer: Convolution) -> bool:
     """Whether the written layer's rounded input or output has several readers."""
     restored = layer.node.outputs[0]
     for _ in ("QuantizeLinear", "DequantizeLinear"):
-        restored = restored.consumers()[0].outputs[0]
+        restored = readers(restored)[0].outputs[0]
     sides = operand(layer.node, 0), restored
     return any(len(value.uses()) + value.is_graph_output() > 1 for value in sides)
-
-
-def fuse_silu(model: ir.Model) -> None:
-    """ONNX Runtime does this itself, but misses a SiLU that follows a DequantizeLinear."""
-    for node in list(model.graph):
-        mul = sole_reader(node.outputs[0], "Mul") if is_op(node, "Sigmoid") else None
-        source = operand(node, 0) if mul else None
-        if mul and source in mul.inputs and produced_by(source, "DequantizeLinear"):
-            fused = Builder(mul).op("QuickGelu", source, domain=RUNTIME_DOMAIN, alpha=1.0)
-            replace(mul.outputs[0], fused)
-            model.opset_imports[RUNTIME_DOMAIN] = 1
 
 
 def _round_input(node: ir.Node, index: int, scheme: Static) -> None:
