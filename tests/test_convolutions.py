@@ -282,7 +282,9 @@ def test_silu_then_squeeze_excite(quantized, tmp_path, mode, products):
 GATED = {
     "SiLU": "s = Sigmoid(c)  f = Mul(s, c)",
     "HardSwish": "f = HardSwish(c)",
-    "spelled out": "s = HardSigmoid<alpha=0.25, beta=0.4>(c)  f = Mul(c, s)",
+    "spelled out": """three = Constant<value_float=3.0>()  a = Add(c, three)
+        s = Clip(a, zero, six)  m = Mul(c, s)  f = Div(m, six)""",
+    "another slope": "s = HardSigmoid<alpha=0.25, beta=0.4>(c)  f = Mul(c, s)",
 }
 
 

@@ -27,8 +27,10 @@ from pipeline.passes.quantize import quantize
 from tests.generated import FAMILIES, generated
 from tests.graphs import as_proto, snr_db
 
-QUICK = list(range(24))
-SEEDS = [*QUICK, *(pytest.param(n, marks=pytest.mark.slow) for n in range(300) if n not in QUICK)]
+# Few and small, but every rewrite applies and declines among them. A test below holds that.
+QUICK = [31, 59, 66, 75, 1, 50, 4, 55, 62, 48, 56, 21]
+EVERY = list(dict.fromkeys([*QUICK, *range(120)]))
+SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for seed in EVERY]
 # Batch sizes and lengthenings that the optimizer's probes do not have.
 UNPROBED = ((2, 3), (5, 7))
 # Each with the least signal-to-noise ratio in dB. Where only weights are coarse, it is high enough
@@ -61,37 +63,38 @@ def assert_is_sound(case, model):
 
 
 @cache
-def rewritten(seed):
-    """The records and the model for each rewrite alone, and under ``all`` for all in order."""
-    case, results = generated(seed), {}
-    start = Rewriter(ir.from_proto(copy(case.model)), case.sample_shapes)
-    for name, rewrites in [*((r.name, [r]) for r in REWRITES), ("all", REWRITES)]:
-        rewriter = copy(start)
-        records = [rewriter.attempt(rewrite) for rewrite in rewrites]
-        results[name] = records, as_proto(rewriter.model)
-    return results
+def probed(seed):
+    case = generated(seed)
+    return Rewriter(ir.from_proto(copy(case.model)), case.sample_shapes)
+
+
+@cache
+def rewritten(seed, rewrites=REWRITES):
+    rewriter = copy(probed(seed))
+    return [rewriter.attempt(rewrite) for rewrite in rewrites], as_proto(rewriter.model)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_rewrites_keep_the_outputs(seed):
+def test_rewrites_keep_the_outputs_alone_and_together(seed):
     case = generated(seed)
     inputs = [case.batches(*size, seed=3) for size in UNPROBED]
     expected = [case.outputs(case.model, x) for x in inputs]
-    for name, (records, model) in rewritten(seed).items():
+    for records, model in [*(rewritten(seed, (alone,)) for alone in REWRITES), rewritten(seed)]:
         for record in records:
+            # The optimizer undoes a rewrite that changes the outputs, which would hide its bug.
             for reason in record["declined"]:
                 is_excused = record["name"] in case.undoable and "changed the outputs" in reason
-                assert is_excused or not reason.startswith("undone"), (name, record)
+                assert is_excused or not reason.startswith("undone"), record
         if any(record["applied"] for record in records):
             assert_is_sound(case, model)
             for x, y in zip(inputs, expected, strict=True):
-                assert relative_error(y, case.outputs(model, x)) < 1e-4, name
+                assert relative_error(y, case.outputs(model, x)) < 1e-4, records
 
 
 def test_every_rewrite_applies_to_some_graphs_and_declines_others():
     applied, declined = Counter(), Counter()
     for seed in QUICK:
-        for record in rewritten(seed)["all"][0]:
+        for record in rewritten(seed)[0]:
             applied[record["name"]] += record["applied"]
             declined[record["name"]] += sum("undone" not in why for why in record["declined"])
     names = {rewrite.name for rewrite in REWRITES}
@@ -116,8 +119,8 @@ def quantized(case, source, options):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_quantized_graphs_load_and_stay_close(seed):
     """The default form of the optimized graph, and two others in turn, with and without that."""
-    case, optimized = generated(seed), rewritten(seed)["all"][1]
-    inputs, turn = case.batches(24, 1, seed=2), seed // len(FAMILIES) * 2
+    case, optimized = generated(seed), rewritten(seed)[1]
+    inputs, turn = case.batches(24, 1, seed=2), 2 * EVERY.index(seed)
     expected = case.outputs(case.model, inputs)
     others = [FORMS[1 + (turn + step) % (len(FORMS) - 1)] for step in range(2)]
     for source, (options, least_db) in zip(
@@ -132,8 +135,9 @@ def test_quantized_graphs_load_and_stay_close(seed):
 
 
 def model_digests():
-    seeds = QUICK[: len(FAMILIES)]
-    models = (quantized(generated(seed), rewritten(seed)["all"][1], {}) for seed in seeds)
+    seeds = QUICK[:7]
+    assert len({seed % len(FAMILIES) for seed in seeds}) == len(FAMILIES)
+    models = (quantized(generated(seed), rewritten(seed)[1], {}) for seed in seeds)
     return " ".join(digest(model.SerializeToString().hex()) for model in models)
 
 

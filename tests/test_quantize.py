@@ -80,7 +80,8 @@ def test_a_sentence_gives_the_same_alone_padded_and_beside_an_outlier(quantized,
         mark = Gather<axis=2>(x, first)  is_padding = Equal(mark, zero)
         row = Unsqueeze(is_padding, one)  mask = Where(row, low, zero)
         q = MatMul(x, u)  k = Transpose<perm=[0, 2, 1]>(x)  s = MatMul(q, k)  z = Add(s, mask)
-        p = Softmax(z)  mixed = MatMul(p, x)  h = Gather<axis=1>(mixed, first)  y = MatMul(h, w) }"""
+        p = Softmax(z)  mixed = MatMul(p, x)  h = Gather<axis=1>(mixed, first)
+        y = MatMul(h, w) }"""
     numbers = {"first": np.int64(0), "one": ints(1), "zero": np.float32(0)}
     source = graph(text, u=normal(64, 64) / 64, w=(64, 32), low=np.finfo("f").min, **numbers)
     model, _ = quantized(source, [normal(8, 100, 64)], mode)

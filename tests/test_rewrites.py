@@ -1,5 +1,6 @@
 """Each rewrite keeps the outputs at shapes it was not probed with, and declines where it must."""
 
+from collections import Counter
 from copy import deepcopy
 from functools import cache
 
@@ -86,6 +87,16 @@ def test_fold_removes_constant_work_and_identities():
         t = Transpose(w)  same = Identity(x)  p = MatMul(same, t)  c = Add(b, b)  y = Add(p, c) }"""
     model, _ = rewritten(graph(text, w=(10, 20), b=(10,)), "fold", x=normal(4, 20))
     assert operators(model) in ({"MatMul": 1, "Add": 1}, {"Gemm": 1})
+
+
+@pytest.mark.parametrize(("shape", "adds"), [((1, 4, 1, 1), 0), ((4, 1, 1), 0), ((4,), 1)])
+def test_fold_takes_a_normalization_and_a_bias_for_each_channel_into_convolutions(shape, adds):
+    text = """g (float[n, 4, 4, 4] x) => (float[n, 4, 4, 4] y) {
+        v = Constant<value=float[4] {1, 2, 3, 4}>()
+        c = Conv(x, u)  h = BatchNormalization(c, v, v, v, v)  e = Conv(h, w)  y = Add(b, e) }"""
+    source = graph(text, u=(4, 4, 1, 1), w=(4, 4, 1, 1), b=shape)
+    model, _ = rewritten(source, "fold", x=normal(2, 4, 4, 4))
+    assert operators(model) == Counter(Conv=2, Add=adds)
 
 
 def test_fold_keeps_what_depends_on_a_dynamic_axis():

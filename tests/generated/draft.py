@@ -68,7 +68,7 @@ class Draft:
         self.lengths, self.undoable = {}, set()
         self._fixed_batch = self.choose(*[None] * 8, 1, 2)
         self.tap_rate = self.choose(0, 0, 0.03, 0.1)
-        self._has_constant_nodes, self._has_names = self.chance(0.3), self.chance(0.7)
+        self.spells_out, self._has_names = self.chance(0.3), self.chance(0.7)
         self._numbers, self._nodes, self._weights = count(), [], []
         self._inputs, self._makers, self._outputs, self._per_token = [], {}, [], set()
 
@@ -103,7 +103,7 @@ class Draft:
 
     def constant(self, array):
         array = np.asarray(array, np.float32 if type(array) is float else None)
-        if self._has_constant_nodes and array.size <= 8:
+        if self.spells_out and array.size <= 8:
             return self.op("Constant", value=numpy_helper.from_array(array))
         self._weights.append(numpy_helper.from_array(array, f"w{next(self._numbers)}"))
         return self._weights[-1].name
@@ -200,6 +200,9 @@ class Draft:
         if kind == "Gelu" and self.opset < 20:
             gate = self.op("Add", self.op("Erf", self.op("Div", x, 2**0.5)), 1.0)
             return self.op("Mul", self.op("Mul", x, gate), 0.5)
+        if kind == "HardSwish" and self.spells_out:
+            gate = self.op("Clip", self.op("Add", x, 3.0), 0.0, 6.0)
+            return self.op("Div", self.op("Mul", x, gate), 6.0)
         if kind == "HardSwish" and self.opset < 14:
             return self.op("Mul", x, self.op("HardSigmoid", x, alpha=1 / 6))
         if kind == "SiLU":

@@ -45,6 +45,9 @@ def convolutional(d):
             options["auto_pad"] = d.choose("SAME_UPPER", "SAME_LOWER")
         else:
             options["pads"] = [size // 2 * options.get("dilations", [1])[0]] * 2 * len(axes)
+        if bias and d.spells_out:
+            y = d.op("Conv", y, weight, group=group, **options)
+            return d.tap(d.op("Add", y, bias[0].reshape(-1, *[1] * len(axes))))
         return d.tap(d.op("Conv", y, weight, *bias, group=group, **options))
 
     def activated(y):

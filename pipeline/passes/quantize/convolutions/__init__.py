@@ -22,7 +22,7 @@ from pipeline.passes.quantize.convolutions.emit import (
     write_parameters,
 )
 from pipeline.passes.quantize.convolutions.equalization import equalize
-from pipeline.passes.quantize.convolutions.gating import speed_up_gating
+from pipeline.passes.quantize.convolutions.gating import respell_gates, speed_up_gating
 from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.ranges import choose_ranges
 from pipeline.passes.quantize.convolutions.region import Kernel, find_kernels, tensors_of
@@ -41,6 +41,8 @@ def quantize_convolutions(
     layers = [layer for layer in layers if layer.name not in kept]
     if data is None or not layers:
         return [], left_in_float
+    if not form.qdq:
+        respell_gates(model)
     rounding = round_convolutions(model, layers, data, form)
     for layer in layers:
         input_step = rounding.input_ranges[layer.node].step

@@ -22,6 +22,14 @@ from pipeline.passes.quantize.emit import RUNTIME_DOMAIN
 _STEP, _ZERO = np.float32(1 / 255), np.uint8(0)
 
 
+def respell_gates(model: ir.Model) -> None:
+    """Before opset 14, HardSwish is exported as an Add, a Clip, a Mul and a Div."""
+    from onnxscript.rewriter.rules.common import fuse_hardswish_rules
+
+    if any(is_op(node, "Clip") for node in model.graph):
+        fuse_hardswish_rules().apply_to_model(model)
+
+
 def speed_up_gating(model: ir.Model) -> None:
     """For a graph whose convolutions have been written, with uint8 activations."""
     for node in list(model.graph):
