@@ -5,7 +5,7 @@ import json
 import pytest
 
 import pipeline
-from pipeline import PipelineError
+from pipeline import PipelineError, tune
 from pipeline.data.store import arrays_digest
 from pipeline.evaluate.samples import case_key
 from pipeline.tune import trials
@@ -14,8 +14,28 @@ from pipeline.tune.layers import ladder
 GOALS = {"max_drop": 5}
 
 
-def test_a_hostile_layer_is_found_and_the_others_stay_int8(run_hostile, tmp_path):
+@pytest.fixture
+def searched(monkeypatch):
+    """The samples that candidates are judged on."""
+    seen, start = set(), trials.Trials.__init__
+
+    def watched(self, *arguments):
+        start(self, *arguments)
+        seen.update(arrays_digest(sample.arrays) for sample in self.scorer.data.store)
+
+    monkeypatch.setattr(trials.Trials, "__init__", watched)
+    return seen
+
+
+def assert_verdict_is_unseen(report, searched):
+    assert len(searched) > 100
+    assert not {case_key([key]) for key in searched} & {*report.samples.keys}
+
+
+def test_a_hostile_layer_is_found_and_the_others_stay_int8(run_hostile, searched, tmp_path):
     report = run_hostile(tune={}, goals=GOALS)
+    assert_verdict_is_unseen(report, searched)
+    assert not any("used the calibration" in warning for warning in report.warnings)
     details = report.stages[-1].details
     assert (report.verdict, report.search.meets_goals) == ("pass", True)
     assert details["left_in_float"]["the recipe keeps it in float"] == ["hostile"]
@@ -32,19 +52,10 @@ def test_a_hostile_layer_is_found_and_the_others_stay_int8(run_hostile, tmp_path
     assert again.provenance.model == report.provenance.model
 
 
-@pytest.mark.parametrize("size", [500, 5000], ids=["rows to spare", "no rows to spare"])
-def test_the_search_never_sees_the_verdicts_samples(run_hostile, monkeypatch, size):
-    seen, attempt = set(), trials.Trials.attempt
-
-    def watched(self, *arguments, **options):
-        seen.update(arrays_digest(sample.arrays) for sample in self.scorer.data.store)
-        return attempt(self, *arguments, **options)
-
-    monkeypatch.setattr(trials.Trials, "attempt", watched)
-    report = run_hostile(tune={}, goals=GOALS, samples=size)
-    assert len(seen) > 100
-    assert not {case_key([key]) for key in seen} & {*report.samples.keys}
-    assert any("used the calibration" in warning for warning in report.warnings) == (size == 5000)
+def test_with_no_rows_to_spare_the_search_takes_the_calibration_ones(run_hostile, searched):
+    report = run_hostile(tune={}, goals=GOALS, samples=5000)
+    assert_verdict_is_unseen(report, searched)
+    assert any("used the calibration" in warning for warning in report.warnings)
 
 
 @pytest.mark.parametrize("goal", [{"max_size_mb": 0.001}, {"min_speedup": 1e6}])
@@ -56,8 +67,16 @@ def test_goals_that_cannot_be_met_give_the_safest_model(run_hostile, goal):
     assert any("kept the safest" in warning for warning in report.warnings)
 
 
-def test_a_search_out_of_time_falls_back_on_float(run_hostile, tmp_path):
-    report = run_hostile(tune={"minutes": 1e-9}, goals=GOALS, cache=str(tmp_path / "cache"))
+def test_a_search_out_of_time_falls_back_on_float(run_hostile, monkeypatch):
+    timed, time_in_turn = [], tune.time_in_turn
+
+    def watched(sessions, *arguments):
+        timed.extend(sessions[1:])
+        return time_in_turn(sessions, *arguments)
+
+    monkeypatch.setattr(tune, "time_in_turn", watched)
+    report = run_hostile(tune={"minutes": 1e-9}, goals=GOALS)
+    assert len(timed) == len(report.search.candidates) == 2
     assert "time limit" in report.search.summary
     assert (report.verdict, report.stages[-1].precision) == ("pass", "fp32")
 
