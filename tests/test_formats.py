@@ -20,7 +20,7 @@ from pipeline.passes.quantize.histograms import Histogram, calibrated_range
 from pipeline.passes.quantize.naming import Choices
 from pipeline.passes.quantize.products import quantize_products
 from pipeline.passes.quantize.switchboard import Switchboard
-from tests.graphs import graph, normal, operators, outputs, snr_db
+from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 from tests.quantizing import (
     IMAGES,
     UNSEEN,
@@ -199,6 +199,24 @@ def test_activation_types_and_symmetry(quantized, tmp_path, kind, dtype):
         assert in_integers == said["int8"] + (0 if IS_X86 else said["float on x86"])
         assert said["float"] == (said.total() if wide else 0)
         assert said["float on x86"] == (dtype == "int8" and kind == "convolutions")
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "y = Reshape(c, same)",
+        "y = Transpose<perm=[0, 1, 3, 2]>(c)",
+        "p = MaxPool<kernel_shape=[2, 2]>(c)  y = Reshape(p, same)",
+        "r = Reshape(c, same)  e = Conv(c, v)  y = Sub(r, e)",
+    ],
+)
+@pytest.mark.parametrize("listed", [None, ["Conv"]])
+def test_a_signed_tensor_can_be_rearranged_at_a_new_opset(quantized, tmp_path, end, listed):
+    source = network(f"c = Conv(x, u, b)  {end}", opset=23, same=ints(0, 0, 0, 0))
+    model, details = quantized(source, activation_type="int8", operators=listed)
+    said = Counter(layer["computes_in"] for layer in details["layers"])
+    assert executed(model, tmp_path)["QLinearConv"] == (said["int8"] if IS_X86 else said.total())
+    assert closeness(source, model) > 30
 
 
 WEIGHTED = {

@@ -17,6 +17,7 @@ from pipeline.passes.quantize.convolutions.calibration import (
 )
 from pipeline.passes.quantize.convolutions.emit import (
     meets_a_fork,
+    shield_signed_tensors,
     write_activations,
     write_for_tensorrt,
     write_parameters,
@@ -53,6 +54,8 @@ def quantize_convolutions(
         write_activations(rounding.kernels, rounding.ranges, form.levels.symmetric)
     if not form.qdq:
         speed_up_gating(model)
+    elif form.levels.dtype == "int8" and model.opset_imports[""] > 20:
+        shield_signed_tensors(model.graph)
     tidy(model)
     return [_describe(x, x.node in rounding.equalized, form) for x in layers], left_in_float
 

@@ -3,12 +3,14 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, is_op, operand, readers, replace, sole_reader
+from pipeline.graph.edit import Builder, is_op, operand, produced_by, readers, replace, sole_reader
 from pipeline.passes.quantize.activations import Static
 from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.region import Kernel
 from pipeline.passes.quantize.convolutions.rounding import Int8Convolution
 from pipeline.passes.quantize.formats import Format
+
+_PAIRS_PASS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 
 
 def write_parameters(
@@ -73,12 +75,31 @@ def write_activations(
             quantize.replace_input_with(0, kernel.node.outputs[0])
 
 
+def shield_signed_tensors(graph: ir.Graph) -> None:
+    """From opset 21, ONNX Runtime on x86 cannot load a signed pair that is followed by a reshape.
+
+    It copies the pair past the reshape, and makes only half of the copy unsigned. A Mul that
+    applies the scale in its place keeps the two apart.
+    """
+    for node in list(graph):
+        restore = produced_by(node.inputs[0], "DequantizeLinear") if node.inputs else None
+        if (
+            restore
+            and is_op(node, *_PAIRS_PASS)
+            and not sole_reader(node.outputs[0], "QuantizeLinear")
+        ):
+            op, (levels, scale, zero_point) = Builder(node).op, restore.inputs
+            unscaled = op("DequantizeLinear", levels, np.float32(1), zero_point)
+            node.replace_input_with(0, op("Mul", unscaled, scale))
+
+
 def meets_a_fork(layer: Convolution) -> bool:
     """Whether the written layer's rounded input or output has several readers."""
-    restored = layer.node.outputs[0]
-    for _ in ("QuantizeLinear", "DequantizeLinear"):
-        restored = readers(restored)[0].outputs[0]
-    sides = operand(layer.node, 0), restored
+    source = operand(layer.node, 0)
+    restore = source.producer()
+    assert restore is not None
+    rounded = readers(layer.node.outputs[0])[0].outputs[0]
+    sides = operand(restore, 0), source, rounded, readers(rounded)[0].outputs[0]
     return any(len(value.uses()) + value.is_graph_output() > 1 for value in sides)
 
 
