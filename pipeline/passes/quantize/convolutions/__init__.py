@@ -16,13 +16,14 @@ from pipeline.passes.quantize.convolutions.calibration import (
     observe_reach,
 )
 from pipeline.passes.quantize.convolutions.emit import (
-    fuse_silu,
     meets_a_fork,
+    shield_signed_tensors,
     write_activations,
     write_for_tensorrt,
     write_parameters,
 )
 from pipeline.passes.quantize.convolutions.equalization import equalize
+from pipeline.passes.quantize.convolutions.gating import respell_gates, speed_up_gating
 from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.ranges import choose_ranges
 from pipeline.passes.quantize.convolutions.region import Kernel, find_kernels, tensors_of
@@ -41,6 +42,8 @@ def quantize_convolutions(
     layers = [layer for layer in layers if layer.name not in kept]
     if data is None or not layers:
         return [], left_in_float
+    if not form.qdq:
+        respell_gates(model)
     rounding = round_convolutions(model, layers, data, form)
     for layer in layers:
         input_step = rounding.input_ranges[layer.node].step
@@ -50,7 +53,9 @@ def quantize_convolutions(
     else:
         write_activations(rounding.kernels, rounding.ranges, form.levels.symmetric)
     if not form.qdq:
-        fuse_silu(model)
+        speed_up_gating(model)
+    elif form.levels.dtype == "int8" and model.opset_imports[""] > 20:
+        shield_signed_tensors(model.graph)
     tidy(model)
     return [_describe(x, x.node in rounding.equalized, form) for x in layers], left_in_float
 
