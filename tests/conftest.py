@@ -144,17 +144,22 @@ def run(tmp_path, tiny_vit, image_folder, shared_cache):
     return run
 
 
+@pytest.fixture(scope="session")
+def hostile_files(tmp_path_factory):
+    folder, (model, inputs, labels) = tmp_path_factory.mktemp("hostile"), hostile_network()
+    onnx.save(model, folder / "m.onnx")
+    np.savez(folder / "d.npz", x=inputs, labels=labels)
+    return folder
+
+
 @pytest.fixture
-def run_hostile(run, tmp_path):
+def run_hostile(run, hostile_files):
     """Runs a small classifier, one of whose layers cannot survive int8."""
-    model, inputs, labels = hostile_network()
-    onnx.save(model, tmp_path / "m.onnx")
-    np.savez(tmp_path / "d.npz", x=inputs, labels=labels)
 
     def run_hostile(samples=500, **sections):
         sizes = {"calibration": {"size": 128}, "evaluation": {"size": samples}, "batch_size": 32}
-        data = {"source": str(tmp_path / "d.npz"), **sizes}
-        return run(data, model=str(tmp_path / "m.onnx"), report={}, **sections)
+        data = {"source": str(hostile_files / "d.npz"), **sizes}
+        return run(data, model=str(hostile_files / "m.onnx"), report={}, **sections)
 
     return run_hostile
 

@@ -92,9 +92,9 @@ def test_an_interrupted_search_resumes(run_hostile, monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(trials, "assess", interrupted)
         run_hostile(tune={}, goals=GOALS, cache=str(cache))
-    built = {path: path.stat().st_mtime_ns for path in cache.glob("*/*/manifest.json")}
+    built = {path: path.stat().st_ino for path in cache.glob("*/*/manifest.json")}
     assert run_hostile(tune={}, goals=GOALS, cache=str(cache)).verdict == "pass"
-    assert built == {path: path.stat().st_mtime_ns for path in built}
+    assert built == {path: path.stat().st_ino for path in built}
     assert len(list(cache.glob("calibration/*/"))) == len(list(cache.glob("plans/*/"))) == 1
 
 

@@ -12,10 +12,9 @@ import onnx_ir as ir
 from pipeline.batching import Arrays, batch_size, repeat_to
 from pipeline.data.batches import Data
 from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, operand
-from pipeline.graph.files import input_spec, tidy
-from pipeline.graph.probe import open_session
+from pipeline.graph.files import tidy
+from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.progress import track
-from pipeline.signature import Signature
 
 # Other samples will reach further than the calibration ones.
 LARGEST = float(np.finfo(np.float16).max) / 4
@@ -31,7 +30,7 @@ class Ranges:
 
 
 def feeds(model: ir.Model, data: Data) -> Iterator[Arrays]:
-    fixed = Signature(inputs=tuple(map(input_spec, model.graph.inputs))).fixed_batch or 0
+    fixed = fixed_batch(model) or 0
     return (repeat_to(b.arrays, max(fixed, batch_size(b.arrays))) for b in data)
 
 

@@ -1,12 +1,12 @@
 """Which nodes become float16, and why the others do not."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
 from pipeline.errors import PipelineError, suggestion
 from pipeline.graph.edit import constant, is_op, operand, produced_by
+from pipeline.graph.names import is_named
 from pipeline.passes.float16.operators import (
     NORMALIZATIONS,
     can_be_half,
@@ -86,15 +86,7 @@ def _counting(graph: ir.Graph, floats: set[ir.Value]) -> set[ir.Node]:
 
 
 def _named(pattern: str, nodes: list[ir.Node]) -> list[ir.Node]:
-    def matches(node: ir.Node) -> bool:
-        # Merged projections, such as ``a.query+key``, also answer to each part's name.
-        head, *others = str(node.name).split("+")
-        names = [str(node.name), head, *(f"{head.rpartition('.')[0]}.{x}" for x in others)]
-        return node.op_type == pattern or any(
-            f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern) for name in names
-        )
-
-    if found := [node for node in nodes if matches(node)]:
+    if found := [n for n in nodes if n.op_type == pattern or is_named(str(n.name), pattern)]:
         return found
     known = {name for node in nodes for name in (str(node.name), node.op_type)}
     raise PipelineError(

@@ -1,14 +1,13 @@
 """Matching the layer names in a recipe to those in the graph."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
 from pipeline.errors import PipelineError, suggestion
 from pipeline.graph.edit import is_op
 from pipeline.graph.linear import find_linears
+from pipeline.graph.names import is_named
 from pipeline.passes.options import Quantize
 from pipeline.passes.quantize.tables import find_tables
 
@@ -35,19 +34,8 @@ def resolve_names(graph: ir.Graph, options: Quantize) -> Choices:
 
 
 def _find(pattern: str, layers: list[str], option: str) -> list[str]:
-    if found := [layer for layer in layers if _matches(pattern, _spellings(layer))]:
+    if found := [layer for layer in layers if is_named(layer, pattern)]:
         return found
     raise PipelineError(
         f"passes.quantize.{option}: no layer is named {pattern!r}. {suggestion(pattern, layers)}"
     )
-
-
-def _matches(pattern: str, names: Iterable[str]) -> bool:
-    return any(f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern) for name in names)
-
-
-def _spellings(layer: str) -> Iterator[str]:
-    """Merged projections, such as ``a.query+key``, also answer to each part's name."""
-    head, *others = layer.split("+")
-    yield from (layer, head, *others)
-    yield from (f"{head.rpartition('.')[0]}.{other}" for other in others)
