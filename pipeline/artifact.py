@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.cache import read_json
 
 MODEL_FILE = "model.onnx"
+WEIGHTS_FILE = f"{MODEL_FILE}.data"
 DETAILS_FILE = "details.json"
 
 _SMALL_BYTES = 16 * 2**20
@@ -29,7 +30,8 @@ class Artifact:
     @property
     def model_files(self) -> list[Path]:
         """The graph and, for a large model, its weights."""
-        return sorted(self.folder.glob(f"{MODEL_FILE}*"))
+        weights = self.folder / WEIGHTS_FILE
+        return [self.model_path, weights] if weights.exists() else [self.model_path]
 
     @property
     def size_bytes(self) -> int:

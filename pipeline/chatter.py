@@ -2,8 +2,10 @@
 
 import io
 import logging
+import os
 import site
 import sysconfig
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -15,11 +17,12 @@ _LIBRARY_FOLDERS = (
     *site.getsitepackages(),
     site.getusersitepackages(),
     sysconfig.get_path("stdlib"),
-    str(Path(__file__).parent),
+    f"{Path(__file__).parent}{os.sep}",
     "<frozen",
 )
 _BELOW_EVERY_HANDLER = -1
 _verbose = False
+_lock, _filters, _quiet_blocks = threading.Lock(), ExitStack(), 0
 
 
 def is_verbose() -> bool:
@@ -38,6 +41,23 @@ def verbosity(verbose: bool) -> Iterator[None]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
+    """Runs in several threads share one filter, which the last to finish takes away."""
+    global _quiet_blocks
+    with _lock:
+        if not _quiet_blocks:
+            _filters.enter_context(_filtering())
+        _quiet_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _quiet_blocks -= 1
+            if not _quiet_blocks:
+                _filters.close()
+
+
+@contextmanager
+def _filtering() -> Iterator[None]:
     """Goes by where a message comes from: libraries set filters and handlers as they load."""
     make_record, show = logging.getLogRecordFactory(), warnings.showwarning
 

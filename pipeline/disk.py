@@ -1,6 +1,7 @@
 """Writing to a disk that may be full, or shared with another run."""
 
 import errno
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,11 @@ _NEARLY_FULL_BYTES = 2**16
 
 class NoRoomError(PipelineError, OSError):
     pass
+
+
+def from_home(path: str | os.PathLike[str]) -> Path:
+    """As a shell does it: a ``~name`` that is nobody's stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager

@@ -5,6 +5,7 @@ A step is a call that opens, moves or removes a file. Unlike a time, it is the s
 
 import os
 import resource
+import signal as signals
 import sys
 from multiprocessing import get_context
 
@@ -37,6 +38,8 @@ class Command:
 def _main(folder, log, arguments, signal, step, within, largest_file):
     from pipeline.cli import main
 
+    # A test run in the background inherits an ignored Ctrl-C.
+    signals.signal(signals.SIGINT, signals.default_int_handler)
     os.chdir(folder)
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     for stream in (1, 2):

@@ -56,19 +56,21 @@ def test_only_the_products_own_files_are_removed(cli, entries, tmp_path):
     foreign += [root / "tool" / ("a" * 32) / name for name in ("data", "manifest.json")]
     for file in foreign:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text('{"name": "mine"}')
+        file.write_text('{"data": "sha256:mine"}')
     (entries[1] / "manifest.json").write_text(json.dumps({"file": 10**6, "../a.txt": 16}))
     (entries[2].with_suffix(".draft") / "scratch").mkdir(parents=True)
 
     (entries[0] / "file").write_text("damaged")
     assert (add(root, "export", 1) / "file").stat().st_size == 10**6
-    assert cli("cache", "prune")[1].startswith("Removed 4 entries")
+    out = cli("cache", "prune")[1]
+    assert out.startswith("Removed 4 entries")
+    assert "No manifest lists another" in out
     assert {path for path in root.rglob("*") if path.is_file()} == set(foreign)
     assert (outside / "file").exists()
 
 
 def test_what_a_run_has_used_is_spared(cli, entries, tmp_path):
-    with in_use(tmp_path / "cache"):
+    with in_use(tmp_path / "cache", time.time_ns()):
         assert Cache(tmp_path / "cache").has(*STAGES[2])
         assert "A run is using 1 entry" in cli("cache", "prune")[1]
         assert [entry.exists() for entry in entries] == [False, False, True]

@@ -80,7 +80,7 @@ def project(tmp_path_factory):
 
 @pytest.mark.parametrize("kills", [6, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_run_that_is_killed_at_any_step_is_recovered(project, kills):
-    for step in np.random.default_rng(kills).integers(1, project.steps * 0.95, kills):
+    for step in np.random.default_rng(kills).integers(1, project.steps * 0.95, kills).tolist():
         folder = project.fresh("killed")
         assert run(folder, signal=signal.SIGKILL, step=step).wait().code == -signal.SIGKILL
         assert project.is_wholly_old_or_new(folder), step
@@ -97,8 +97,8 @@ def test_the_output_folder_changes_all_at_once(project, every):
         if killed.code == 0:
             break
         assert project.is_wholly_old_or_new(folder), step
-        outcomes.add((folder / "out/tensorrt/model.onnx").exists())
-        assert (folder / "out/tensorrt/report.md").exists() in outcomes
+        outcomes.add(is_old := (folder / "out/tensorrt/model.onnx").exists())
+        assert (folder / "out/tensorrt/report.md").exists() == is_old
     assert outcomes == {True, False}
 
 

@@ -1,6 +1,7 @@
 """Folders keyed by everything that went into them, and checked before every use."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from pipeline.errors import PipelineError
 from pipeline.fingerprint import digest
 from pipeline.progress import say
 
-_MAKE_ROOM = "Free some space, or use another --cache. `pipeline cache prune` empties this one."
+_MAKE_ROOM = "Free some space, as `pipeline cache prune --cache DIR` does, or use another cache."
 
 
 class Cache:
@@ -24,6 +25,8 @@ class Cache:
             root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise PipelineError(f"cannot use {root} as the cache: {error.strerror}") from error
+        if not os.access(root, os.W_OK):
+            raise PipelineError(f"cannot use {root} as the cache: you may not write in it")
         self.root = root
         self.used: set[Path] = set()
         """The entries that have been asked for."""
@@ -42,6 +45,8 @@ class Cache:
 
     def entry_at(self, folder: Path, build: Callable[[Path], object], quiet: bool = True) -> Path:
         with self._locked(folder):
+            # What a killed run left.
+            shutil.rmtree(folder.with_suffix(".draft"), ignore_errors=True)
             if not self._is_whole(folder):
                 self._build(folder, build)
             elif not quiet and folder not in self.used:
@@ -75,7 +80,6 @@ class Cache:
 
     def _build(self, folder: Path, build: Callable[[Path], object]) -> None:
         draft = folder.with_suffix(".draft")
-        shutil.rmtree(draft, ignore_errors=True)
         try:
             with writing_to(self.root, _MAKE_ROOM):
                 draft.mkdir()

@@ -23,21 +23,28 @@ def write(folder: Path) -> None:
     (folder / FILE).write_text(json.dumps({**files, FILE: _list_checksum(files)}))
 
 
-def listed(folder: Path) -> dict[str, str | int] | None:
-    try:
-        return _CONTENT.validate_json((folder / FILE).read_bytes())
-    except (OSError, ValueError):
-        return None
+def own_files(folder: Path) -> list[Path]:
+    """None unless the manifest is ours. It comes last, so that a removal can be taken up again."""
+    listed, is_signed = _read(folder)
+    files = [file for file in folder.iterdir() if file.name in listed]
+    has_sizes = files and all(file.lstat().st_size == listed[file.name] for file in files)
+    return [*files, folder / FILE] if is_signed or has_sizes else []
 
 
 def matches(folder: Path) -> bool:
-    files = listed(folder) or {}
+    listed, is_signed = _read(folder)
     try:
-        return files.pop(FILE, None) == _list_checksum(files) and all(
-            _checksum(folder / name) == checksum for name, checksum in files.items()
-        )
+        return is_signed and all(_checksum(folder / name) == c for name, c in listed.items())
     except OSError:
         return False
+
+
+def _read(folder: Path) -> tuple[dict[str, str | int], bool]:
+    try:
+        listed = _CONTENT.validate_json((folder / FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}, False
+    return listed, listed.pop(FILE, None) == _list_checksum(listed)
 
 
 def mark_used(folder: Path) -> bool:

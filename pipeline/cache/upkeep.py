@@ -34,10 +34,10 @@ class Entry:
 
 
 @contextmanager
-def in_use(root: Path) -> Iterator[None]:
-    """Until the block ends, pruning leaves alone whatever has been used since it began."""
+def in_use(root: Path, since_ns: int) -> Iterator[None]:
+    """Until the block ends, pruning leaves alone whatever has been used since then."""
     with ExitStack() as stack:
-        mark = Cache(root).root / f".run-{time.time_ns()}-{os.getpid()}.lock"
+        mark = Cache(root).root / f".run-{since_ns}-{os.getpid()}.lock"
         with writing_to(root):
             stack.enter_context(passing_lock(mark))
         yield
@@ -57,18 +57,22 @@ def _entry(folder: Path) -> list[Entry]:
     if folder.suffix == ".draft":
         files = [file for file in folder.rglob("*") if file.is_file()]
         used = folder.stat().st_mtime_ns
-    elif not folder.suffix and (files := _own_files(folder)):
+    elif not folder.suffix and (files := manifest.own_files(folder)):
         used = manifest.last_used_ns(folder)
     else:
         return []
     return [Entry(folder, sum(file.lstat().st_size for file in files), used)]
 
 
-def _own_files(folder: Path) -> list[Path]:
-    """The manifest comes last, so that a removal that is cut short can be finished."""
-    names = manifest.listed(folder) or {}
-    files = [file for file in folder.iterdir() if file.name in names.keys() - {manifest.FILE}]
-    return [*files, folder / manifest.FILE] if files or manifest.FILE in names else []
+def unlisted_bytes(root: Path) -> int:
+    """What lies in entries' places but in no manifest: someone else's, or past recognition."""
+    total = 0
+    for folder in root.glob("*/*/"):
+        if manifest.KEY.fullmatch(folder.name) and not folder.is_symlink():
+            with suppress(FileNotFoundError):
+                others = set(folder.iterdir()) - set(manifest.own_files(folder))
+                total += sum(file.lstat().st_size for file in others)
+    return total
 
 
 def prune(
@@ -97,7 +101,7 @@ def _remove(entry: Entry, root: Path) -> bool:
                 return True
             if any(manifest.last_used_ns(entry.folder) >= start for start in _run_starts(root)):
                 return False
-            for file in _own_files(entry.folder):
+            for file in manifest.own_files(entry.folder):
                 file.unlink()
             with suppress(OSError):  # it holds someone else's files
                 entry.folder.rmdir()

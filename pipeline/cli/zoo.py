@@ -9,6 +9,7 @@ import typer
 
 from pipeline.chatter import quiet_libraries
 from pipeline.cli.exits import GOAL_FAILED, Verbose, reporting
+from pipeline.disk import from_home
 
 app = typer.Typer(help="The models that recipes can name.", no_args_is_help=True)
 
@@ -55,5 +56,5 @@ def check_zoo(
 def _running(script: Path | None) -> Iterator[None]:
     from pipeline.registry import user_script
 
-    with quiet_libraries(), user_script(script and script.expanduser().absolute()):
+    with quiet_libraries(), user_script(script and from_home(script).absolute()):
         yield

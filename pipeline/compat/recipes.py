@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.cache import Cache
 from pipeline.compat.translate import translate
 from pipeline.compat.translate.draft import Draft
+from pipeline.disk import from_home
 from pipeline.errors import PipelineError
 from pipeline.recipe.load import Document, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
@@ -49,7 +50,7 @@ def convert_file(
     document = read_document(source)
     if not is_olive(document):
         raise PipelineError(f"{source} is not an Olive recipe: it has no input_model")
-    target = (target or source.with_suffix(".pipeline.yaml")).expanduser()
+    target = from_home(target or source.with_suffix(".pipeline.yaml"))
     if target.suffix.lower() not in (".yaml", ".yml"):
         raise PipelineError(f"--output {target}: the name must end in .yaml or .yml")
     draft, folder = translate(document, provider), target.resolve().parent

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
+from pipeline.cache import manifest
 from pipeline.errors import PipelineError
 from pipeline.fingerprint import digest, listing_digest
 
@@ -23,6 +24,8 @@ def _files_in(folder: Path, ignored: Collection[Path], above: list[Path]) -> Ite
             names = sorted((e.name, e.is_file(follow_symlinks=False)) for e in entries)
     except OSError as error:
         raise PipelineError(f"data: cannot list {folder}: {error.strerror}") from error
+    if len(above) > 1 and _is_a_runs(folder, {name for name, _ in names}):
+        return
     for name, is_file in names:
         path = folder / name
         if name.startswith("."):
@@ -36,6 +39,15 @@ def _files_in(folder: Path, ignored: Collection[Path], above: list[Path]) -> Ite
             real = path.resolve()
             if not any(outer.is_relative_to(real) for outer in above):
                 yield from _files_in(path, ignored, [*above, real])
+
+
+def _is_a_runs(folder: Path, names: set[str]) -> bool:
+    """An output folder or a cache entry, which any recipe may have left among the data."""
+    if manifest.KEY.fullmatch(folder.stem):
+        return manifest.FILE in names or folder.suffix == ".draft"
+    return {"report.md", "report.html"} <= names and bool(
+        names & {"report.json", "comparison.json"}
+    )
 
 
 def files_fingerprint(path: Path, ignored: Collection[Path]) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.batching import Arrays
 from pipeline.data.store import Batch
+from pipeline.errors import PipelineError
 from pipeline.registry import Hook
 from pipeline.registry.blame import noting
 from pipeline.signature import TaskName
@@ -40,7 +41,7 @@ def post_processed(hook: Hook, outputs: Arrays, batch: Batch, name: TaskName) ->
         }
     try:
         kept = task.keep(arrays, batch)
-    except (ValueError, IndexError) as error:
+    except (PipelineError, ValueError, IndexError) as error:
         raise hook.returned(result, expected) from error
     if first(kept).ndim != rank:
         raise hook.returned(result, expected)

@@ -41,9 +41,10 @@ def find_model(
             folder = download(hub_id, checkpoint is None, declared.revision, trusts_code)
     except (OSError, ValueError) as error:
         match = name == hub_id and nearest(name, model_zoo)
+        kind = f"is {hub_id!r}" if name != hub_id else "is not a zoo name or a local path"
         raise PipelineError(
-            f"model: {hub_id!r} is not a zoo name or a local path, and the hub did not serve it "
-            f"({summary(error)})." + (f" Did you mean {match!r}?" if match else "")
+            f"model: {name!r} {kind}, and the hub did not serve it ({summary(error)})."
+            + (f" Did you mean {match!r}?" if match else "")
         ) from error
     return PretrainedModel(name, folder, task, checkpoint, declared, trusts_code)
 

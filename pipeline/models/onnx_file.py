@@ -7,7 +7,7 @@ from pipeline.errors import PipelineError, summary
 from pipeline.fingerprint import content_digest, digest
 from pipeline.graph.files import external_files, input_spec, load_model
 from pipeline.models.architectures import infer_task
-from pipeline.models.configs import read_config
+from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import ModelSpec, class_names
 from pipeline.signature import Signature, TaskName
 
@@ -43,7 +43,8 @@ class OnnxModel(ModelSpec):
         width = last if rank == 2 and isinstance(last, int) else None
         task = self.task or infer_task(self._inputs, width, architecture)
         count = last if task == "token-classification" and isinstance(last, int) else width
-        names = class_names(config.get("id2label"))
+        with loading(f"id2label in {self.folder / 'config.json'}"):
+            names = class_names(config.get("id2label"))
         if names and count not in (None, len(names)):
             names = None  # the config belongs to another model in the same folder
         padding = {"padding": config.get("pad_token_id") or 0}

@@ -131,6 +131,10 @@ class PretrainedModel(ModelSpec):
         import torch
         from transformers import MODEL_MAPPING
 
+        if not hasattr(self._config, "vocab_size"):
+            raise PipelineError(
+                f"task: {self.task!r} needs a text model, and {self.name} is not one"
+            )
         ids = torch.randint(self._config.vocab_size, (2, _EXAMPLE_TOKENS), generator=random)
         lengths = torch.tensor([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS // 2]])
         mask = (torch.arange(_EXAMPLE_TOKENS) < lengths).long()
@@ -183,7 +187,14 @@ class PretrainedModel(ModelSpec):
             module = loader.from_config(self._config, **options)
             self._checkpoint.load_into(module)
             return module
-        module, outcome = loader.from_pretrained(self.folder, output_loading_info=True, **options)
+        module, outcome = loader.from_pretrained(
+            self.folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+        if misfits := sorted(key for key, *_ in outcome["mismatched_keys"]):
+            raise PipelineError(
+                f"model: in {self.name}, {listing(misfits)} do not have the shapes that "
+                "config.json gives them"
+            )
         unused = ("pooler.",) if self._pooling else ()
         if missing := sorted(key for key in outcome["missing_keys"] if not key.startswith(unused)):
             # transformers would fill these with random numbers and carry on.

@@ -9,8 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from pipeline.disk import from_home
 from pipeline.errors import PipelineError, listing, nearest, suggestion
 from pipeline.passes.options import DEFAULT_PASSES
+from pipeline.progress import say
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.shipped import shipped_recipes
@@ -44,13 +46,16 @@ def read_document(source: RecipeSource) -> Document:
 
 
 def _recipe_file(name: str) -> Path:
-    path, shipped = Path(os.path.expanduser(name)), shipped_recipes()  # noqa: PTH111
-    if path.suffix.lower() in SUFFIXES or path.is_file():
+    path, shipped = from_home(name), shipped_recipes()
+    if path.suffix.lower() in SUFFIXES or (path.exists() and not path.is_dir()):
         return path
-    if name in shipped:
-        return shipped[name]
     beside = (path.with_name(path.name + suffix) for suffix in SUFFIXES if path.name)
-    if match := next((str(file) for file in beside if file.is_file()), nearest(name, shipped)):
+    own = next((str(file) for file in beside if file.is_file()), None)
+    if name in shipped:
+        if own and Path(own).resolve() != shipped[name].resolve():
+            say(f"Running the shipped recipe {name}. For your own, name {own}.", "yellow")
+        return shipped[name]
+    if match := own or nearest(name, shipped):
         raise PipelineError(f"{name} is not a recipe file. Did you mean {match!r}?")
     raise PipelineError(
         f"{name} is not a recipe file, or one of the shipped {listing(shipped, limit=20)}. "
@@ -75,10 +80,24 @@ def load_recipe(
     raw["output"] = raw.get("output") or f"outputs/{document.name}"
     raw["cache"] = raw.get("cache") or "cache"
     _resolve_paths(raw, Path.cwd())
+    return _validated(raw, document.where)
+
+
+def stored_recipe(
+    content: Mapping[str, Any], settings: Mapping[str, Any], where: str = "recipe"
+) -> Recipe:
+    """A report's recipe. Its paths may be those of another machine, and are left alone."""
+    raw = deepcopy(dict(content))
+    for key, value in settings.items():
+        _assign(raw, key, deepcopy(value))
+    return _validated(raw, where)
+
+
+def _validated(raw: dict[str, Any], where: str) -> Recipe:
     try:
         return Recipe.model_validate(raw, context={"has_script": bool(raw.get("user_script"))})
     except ValidationError as error:
-        raise PipelineError(f"{document.where}: {describe(error)}") from None
+        raise PipelineError(f"{where}: {describe(error)}") from None
 
 
 def _resolve_paths(raw: dict[str, Any], base: Path) -> None:

@@ -17,6 +17,7 @@ _EXPECTED = {
     "too_short": "a list with at least one item",
     "string_too_short": "some text",
 }
+_OTHER_WORDS = {"gpu": "cuda", "trt": "tensorrt"}
 
 
 def describe(error: ValidationError, section: tuple[str | int, ...] = ()) -> str:
@@ -29,7 +30,8 @@ def describe(error: ValidationError, section: tuple[str | int, ...] = ()) -> str
         cause = "this field is required" + (", with data.source" if location == ("data",) else "")
     elif kind == "literal_error":
         choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
-        cause = f"{given!r} is not valid. {suggestion(str(given), choices)}"
+        meant = _OTHER_WORDS.get(str(given).lower(), str(given))
+        cause = f"{given!r} is not valid. {suggestion(meant, choices)}"
     elif kind == "value_error":
         cause = str(problem["ctx"]["error"])
     else:

@@ -138,6 +138,8 @@ def user_script(path: Path | None) -> Iterator[None]:
 
 def run_script(path: Path, imports_from: Iterable[Path] = ()) -> ModuleType:
     """Run a script, once, as a part of the ``user_script`` block that is open."""
+    if path.is_dir():
+        raise PipelineError(f"user_script: {path} is a folder. Name a Python file.")
     if not path.is_file():
         advice = suggestion(path.name, (file.name for file in path.parent.glob("*.py")))
         raise PipelineError(f"user_script: {path} does not exist. {advice}")

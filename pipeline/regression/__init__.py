@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.disk import from_home
 from pipeline.errors import PipelineError, listing
-from pipeline.recipe.load import load_recipe
+from pipeline.recipe.load import stored_recipe
 from pipeline.regression.cause import find_cause
 from pipeline.regression.changes import list_changes
 from pipeline.regression.judging import cost_warnings, judge_accuracy, judge_cost
@@ -34,7 +35,7 @@ def compare(
     for key in overrides or ():
         if key.partition(".")[0] != "goals" and key != "report.gallery":
             raise PipelineError(f"--set {key}: a comparison takes only goals and report.gallery")
-    paths = [Path(run).expanduser() for run in (old, new) if not isinstance(run, Report)]
+    paths = [from_home(run) for run in (old, new) if not isinstance(run, Report)]
     before, after = (
         run if isinstance(run, Report) else read_report(Path(run)) for run in (old, new)
     )
@@ -44,14 +45,14 @@ def compare(
         warning = f"Only the main models were compared. For {listing(others)}, name the subfolders."
         comparison = comparison.model_copy(update={"warnings": [*comparison.warnings, warning]})
     if output is not None:
-        write_comparison_folder(Path(output).expanduser(), comparison, previews)
+        write_comparison_folder(from_home(output), comparison, previews)
     return comparison
 
 
 def compare_reports(
     old: Report, new: Report, overrides: Mapping[str, Any], pictured: Collection[str] = ()
 ) -> Comparison:
-    recipe, pairing = load_recipe(new.recipe, overrides), pair_runs(old, new)
+    recipe, pairing = stored_recipe(new.recipe, overrides), pair_runs(old, new)
     accuracy = judge_accuracy(pairing, recipe.goals)
     goals = [*accuracy, *judge_cost(pairing, recipe.goals)]
     cause, explanation = find_cause(pairing) if any(map(is_missed, accuracy)) else (None, None)

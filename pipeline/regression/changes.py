@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from pipeline.errors import listing
-from pipeline.recipe.load import load_recipe
+from pipeline.recipe.load import stored_recipe
 from pipeline.regression.pairing import Pairing, changed_keys
 from pipeline.report.model import Change, Report
 
@@ -43,7 +43,7 @@ def _cut(text: str) -> str:
 
 def _settings(report: Report) -> dict[str, str]:
     """Loaded again, so that a field which is newer than a report has its default there."""
-    recipe = load_recipe(report.recipe, {}).model_dump(mode="json", exclude={"output", "cache"})
+    recipe = stored_recipe(report.recipe, {}).model_dump(mode="json", exclude={"output", "cache"})
     passes = recipe["passes"]
     recipe["passes"] = [next(iter(item)) for item in passes]
     settings = dict(_flatten(recipe, ""))

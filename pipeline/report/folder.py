@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from pipeline.artifact import MODEL_FILE
+from pipeline.artifact import MODEL_FILE, WEIGHTS_FILE
 from pipeline.cache import read_json
+from pipeline.disk import from_home
 from pipeline.errors import PipelineError, listing
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
@@ -25,7 +26,7 @@ TUNED_FILE = "tuned.json"
 REPORT_FILES = ("report.html", "report.md", "report.json")
 
 _EVERY_FILE = (
-    *(MODEL_FILE, f"{MODEL_FILE}.data", *COMPANION_FILES),
+    *(MODEL_FILE, WEIGHTS_FILE, *COMPANION_FILES),
     *(PREVIEWS_FILE, TUNED_FILE, *REPORT_FILES),
 )
 _COMPARISON_FILE = "comparison.json"
@@ -109,10 +110,17 @@ def write_comparison_folder(folder: Path, comparison: Comparison, previews: Prev
         "report.html": html.render(comparison, previews),
     }
     finish_replacing(folder, _EVERY_PATH)
-    is_ours = (folder / _COMPARISON_FILE).exists() and not (folder / "report.json").exists()
+    is_ours = _holds_a_comparison(folder) and not (folder / "report.json").exists()
     _refuse_to_overwrite(folder.absolute(), () if is_ours else texts, "comparison")
     with replacing(folder, _EVERY_PATH) as replace:
         replace(texts)
+
+
+def _holds_a_comparison(folder: Path) -> bool:
+    try:
+        return {"schema_version", "old", "new"} <= set(read_json(folder / _COMPARISON_FILE))
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def report_json(report: Report) -> str:
@@ -144,7 +152,7 @@ def _listed(folder: Path, key: str, known: Collection[str]) -> set[str]:
 
 def read_report(path: Path) -> Report:
     """From an output folder, or from its report.json under any name."""
-    path = path.expanduser()
+    path = from_home(path)
     finish_replacing(path if path.is_dir() else path.parent, _EVERY_PATH)
     return load_report(path)
 

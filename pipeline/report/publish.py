@@ -1,26 +1,37 @@
 """Sending a command's results to the terminal, standard output and the files that CI reads."""
 
 import json
+import os
 import sys
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Self
 
+from pipeline.disk import from_home
 from pipeline.errors import PipelineError
+from pipeline.recipe.text import SUFFIXES
 from pipeline.report import junit, markdown, terminal
 from pipeline.report.tables import Result, verdict_of
+
+_NEVER_A_PAGE = {*SUFFIXES, ".py", ".onnx"}
 
 
 class Publisher:
     def __init__(self, as_json: bool, markdown_file: Path | None, junit_file: Path | None) -> None:
         self._as_json, self._stack = as_json, ExitStack()
         renderers = ((markdown_file, markdown.render_all), (junit_file, junit.render))
-        self._files = {file.expanduser(): render for file, render in renderers if file}
+        self._files = {from_home(file): render for file, render in renderers if file}
         self._results: dict[str, Result] = {}
         for file in self._files:
             if file.is_dir():
                 raise PipelineError(f"{file} is a folder; name a file to write")
+            if file.exists() and file.suffix.lower() in _NEVER_A_PAGE:
+                raise PipelineError(
+                    f"{file} would be overwritten: --markdown and --junit take the file to write"
+                )
             file.parent.mkdir(parents=True, exist_ok=True)
+            if not os.access(file if file.exists() else file.parent, os.W_OK):
+                raise PipelineError(f"you may not write {file}")
 
     @property
     def verdicts(self) -> set[str]:

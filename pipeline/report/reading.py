@@ -9,7 +9,7 @@ from pipeline.cache import read_json
 from pipeline.errors import PipelineError, listing
 from pipeline.evaluate.samples import Samples
 from pipeline.options import Count, Positive
-from pipeline.recipe.load import Document, load_recipe
+from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Report, Stage
 from pipeline.signature import TaskName
 
@@ -37,7 +37,7 @@ _SKETCH = _row(8)
 
 def load_report(path: Path) -> Report:
     """From an output folder, or from its report.json under any name."""
-    file = _find(path.expanduser())
+    file = _find(path)
     try:
         content = read_json(file)
     except OSError as error:
@@ -70,7 +70,7 @@ def _find(path: Path) -> Path:
 
 def _check_comparable(report: Report, *path: str) -> None:
     """What a comparison computes with. The data model leaves it open, as it varies by task."""
-    load_recipe(Document(report.recipe, ".".join([*path, "recipe"])), {})
+    stored_recipe(report.recipe, {}, ".".join([*path, "recipe"]))
     _checked(report.stages, Annotated[list[Any], Field(min_length=1)], *path, "stages")
     _check_stage(report.stages[-1], *path, "stages", len(report.stages) - 1)
     if report.samples:

@@ -4,14 +4,16 @@ The new files are staged inside the folder. A plan, written last, commits the ch
 the next writer discards what was staged, and with it the next writer finishes the moves.
 """
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pipeline.cache import read_json, write_json
+from pipeline.cache import read_json
 from pipeline.disk import passing_lock, writing_to
+from pipeline.errors import PipelineError
 
 _STAGING, _PLAN = ".pipeline-staging", "plan.json"
 
@@ -38,6 +40,9 @@ def finish_replacing(folder: Path, known: Collection[str]) -> None:
 
 def _replace(folder: Path, contents: Contents, known: Collection[str]) -> None:
     staging = folder / _STAGING
+    for name in contents:
+        if (folder / name).is_dir():
+            raise PipelineError(f"output: {folder / name} is a folder. Move it, and run again.")
     try:
         staging.mkdir()
         for number, (name, content) in enumerate(contents.items()):
@@ -45,7 +50,7 @@ def _replace(folder: Path, contents: Contents, known: Collection[str]) -> None:
                 (folder / name).parent.mkdir(exist_ok=True)
                 _stage(content, staging / str(number))
         plan = [(name, content is not None) for name, content in contents.items()]
-        write_json(staging / "draft", plan)
+        _stage(json.dumps(plan), staging / "draft")
         (staging / "draft").replace(staging / _PLAN)
         _settle(folder, known)
     finally:
@@ -66,7 +71,11 @@ def _stage(content: str | Path, target: Path) -> None:
 def _settle(folder: Path, known: Collection[str]) -> None:
     staging = folder / _STAGING
     plan = staging / _PLAN
-    for number, (name, stays) in enumerate(read_json(plan) if plan.exists() else ()):
+    try:
+        moves = read_json(plan)
+    except (FileNotFoundError, ValueError):
+        moves = []
+    for number, (name, stays) in enumerate(moves):
         if name not in known:
             continue
         if stays:

@@ -1,9 +1,10 @@
 """One run: recipe → data → passes → measurements → report."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ class Request:
     provider: str | None
     overrides: Mapping[str, Any] | None
     baseline: Report | Location | None
+    made_ns: int = field(default_factory=time.time_ns)
 
     def check(self, source: RecipeSource) -> "Checked":
         flags = {
@@ -76,7 +78,7 @@ class Request:
         check_output_folder(Path(str(recipe.output)), Path(recipe.model), bool(recipe.tune))
         if not isinstance(baseline, Report | None):
             baseline = read_report(Path(baseline))
-        return Checked(recipe, self.data is not None, baseline, notes)
+        return Checked(recipe, self.data is not None, baseline, notes, self.made_ns)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ class Checked:
     recipe: Recipe
     source_replaced: bool
     baseline: Report | None
-    notes: Sequence[str] = ()
+    notes: Sequence[str]
+    requested_ns: int
+    """Checking may have put a script in the cache, so the cache has been in use since then."""
 
     @contextmanager
     def hooks(self) -> Iterator[Hooks]:
@@ -95,7 +99,7 @@ class Checked:
             yield find_hooks(self.recipe, self.notes)
 
     def run(self) -> Report:
-        with self.hooks() as hooks, in_use(Path(str(self.recipe.cache))):
+        with self.hooks() as hooks, in_use(Path(str(self.recipe.cache)), self.requested_ns):
             # Imported late, so that a mistake in the recipe is reported at once.
             from pipeline.runner.job import run_job
 

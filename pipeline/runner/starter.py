@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.cache import Cache
 from pipeline.chatter import quiet_libraries
+from pipeline.disk import from_home
 from pipeline.errors import PipelineError
 from pipeline.recipe.load import load_recipe
 from pipeline.recipe.schema import Recipe
@@ -22,14 +23,15 @@ _TEXT_DATA = "a CSV, TSV, JSON Lines or parquet file, a folder of those, or a hu
 def write_starter(model: str, data: str | None, task: str | None, target: Path | None) -> Path:
     recipe = load_recipe({"model": model, "task": task, "data": {"made_up": {}}}, {}, data)
     name = Path(model).absolute().name.removesuffix(".onnx")
-    target = (target or Path(f"{name}.yaml")).expanduser()
+    target = from_home(target or f"{name}.yaml")
     if target.suffix.lower() not in SUFFIXES:
         raise PipelineError(f"--output {target}: the name must end in .json, .yaml or .yml")
     refuse_existing([target])
-    source = recipe.data.source
-    if source and Path(source).is_absolute() and not Path(source).exists():
-        raise PipelineError(f"--data: {source} does not exist")
-    content, advice = _content(recipe, target.resolve().parent)
+    folder = target.resolve().parent
+    content, advice = _content(recipe, folder)
+    usual = Path("outputs", target.stem).resolve()
+    if Path(recipe.model).is_relative_to(usual):
+        content["output"] = _relative(f"{usual}-next", folder)
     if target.suffix.lower() == ".json":
         text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
     else:
@@ -41,8 +43,11 @@ def write_starter(model: str, data: str | None, task: str | None, target: Path |
 @quiet_libraries()
 def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     """The recipe's fields, and what its reader should do next."""
+    from pipeline.data.sources import find_source
     from pipeline.models import find_model
 
+    if recipe.data.source:
+        find_source(recipe.data, None, set())
     model = find_model(recipe.model, recipe.task)
     with TemporaryDirectory() as scratch:
         signature = model.signature(Cache(Path(scratch)))

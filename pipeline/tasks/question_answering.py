@@ -15,6 +15,7 @@ import numpy as np
 from pipeline.batching import MASK, Arrays, zero_padding
 from pipeline.data.hook_results import LabelRule
 from pipeline.data.store import Batch
+from pipeline.errors import PipelineError
 from pipeline.signature import Signature
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
 from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, first, has_fields, objects
@@ -74,6 +75,8 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
 
 
 def keep(outputs: Arrays, batch: Batch) -> Arrays:
+    if len(outputs) < 2:
+        raise PipelineError("task: question-answering needs two outputs, for the start and the end")
     start, end, *_ = outputs.values()
     logits = np.stack([start, end], axis=-1)
     return {"logits": zero_padding(logits, batch.arrays[MASK]) if MASK in batch.arrays else logits}

@@ -5,6 +5,7 @@ from typing import Any
 
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
+from pipeline.errors import PipelineError
 from pipeline.graph.files import load_model, save_model
 from pipeline.memory import discard, release_memory
 from pipeline.models.pretrained import PretrainedModel
@@ -22,7 +23,10 @@ def export(spec: ModelSpec, signature: Signature, options: Export, target: Path)
         RemoveInitializersFromInputsPass()(model)
         model.ir_version = max(model.ir_version, 4)
         save_model(model, target)
-        Session(target, optimize=False)
+        try:
+            Session(target, optimize=False)
+        except PipelineError as error:
+            raise PipelineError(f"model: {error}".replace(str(target), str(source))) from error
         return {}
     from pipeline.passes.export.from_torch import export_module, verify
 
