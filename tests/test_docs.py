@@ -95,7 +95,11 @@ def test_a_recipe_runs(block, project):
         project |= {"providers": ["cpu"], "build_for": ["cuda", *recipe.get("build_for", ())]}
     report = pipeline.run(recipe, overrides=project)
     made = {stage.name for stage in report.stages}
-    assert made == {next(iter(item)) for item in report.recipe["passes"]} - {"tune_runtime"}
+    # A search chooses its own passes, by their speed on this machine.
+    found = report.search and next(c for c in report.search.candidates if c.outcome == "chosen")
+    passes = found.passes if found else report.recipe["passes"]
+    assert bool(found) == ("tune" in fields)
+    assert made == {p if isinstance(p, str) else next(iter(p)) for p in passes} - {"tune_runtime"}
     # Two blocks have too few tokens to spare for the example's share.
     assert "reduce_tokens" in made or report.stages[-1].metrics["cosine"].value > 0.9
 

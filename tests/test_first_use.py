@@ -44,8 +44,8 @@ def test_init_for_any_other_model_makes_inputs_up(cli, tmp_path, file):
     assert (code, "exists already" in err, (tmp_path / file).read_bytes()) == (2, True, written)
 
 
-def test_init_takes_the_data_and_names_a_mistake(cli, tmp_path, tiny_vit):
-    (tmp_path / "photos").mkdir()
+def test_init_takes_the_data_and_names_a_mistake(cli, tmp_path, tiny_vit, image_folder):
+    shutil.copytree(image_folder / "val", tmp_path / "photos")
     for flags, words in (
         (["vit-bass"], "'vit-base'"),
         ([tiny_vit, "--data", "./fotos"], "does not exist"),
