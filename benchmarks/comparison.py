@@ -20,7 +20,8 @@ from pipeline.progress import track
 from pipeline.recipe.hooks import find_hooks
 from pipeline.recipe.load import load_recipe
 from pipeline.registry import user_script
-from pipeline.report.tables import METRICS, Table, metric_title
+from pipeline.report.figures import METRICS, metric_title
+from pipeline.report.tables import Table
 from pipeline.runner.inputs import gather_inputs
 from pipeline.runtime import Session
 from pipeline.tasks.task import first

@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.batching import Arrays, jagged_pairs
 from pipeline.signature import InputSpec
 
-_LARGEST_BAG = 3
+LARGEST_BAG = 3
 
 
 def made_up_inputs(
@@ -28,17 +28,22 @@ def made_up_inputs(
     for values, lengths in jagged_pairs(by_name).items():
         features, bags = by_name[lengths].shape
         sizes = random.integers(
-            0, _LARGEST_BAG + 1, (int(features), bags if type(bags) is int else batch)
+            0, LARGEST_BAG + 1, (int(features), bags if type(bags) is int else batch)
         )
-        sizes[:, 0], sizes[0, 1:2] = _LARGEST_BAG, 0
-        limits = np.broadcast_to(by_name[values].id_limits or 2, len(sizes))
-        inputs[lengths], inputs[values] = sizes, random.integers(limits.repeat(sizes.sum(axis=1)))
+        sizes[:, 0], sizes[0, 1:2] = LARGEST_BAG, 0
+        inputs[lengths] = sizes
+        inputs[values] = made_up_ids(by_name[values], sizes.sum(axis=1), random)
     for spec in specs:
         if spec.name not in inputs:
             wanted = (batch, *(max(1, size - shorter_by) for size in sample_shapes[spec.name]))
             shape = [d if type(d) is int else w for d, w in zip(spec.shape, wanted, strict=True)]
             inputs[spec.name] = _dense(spec, shape, batch, random)
     return {spec.name: inputs[spec.name].astype(spec.dtype) for spec in specs}
+
+
+def made_up_ids(spec: InputSpec, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """So many for each feature of a jagged input, each inside its feature's table."""
+    return random.integers(np.broadcast_to(spec.id_limits or 2, len(counts)).repeat(counts))
 
 
 def _dense(

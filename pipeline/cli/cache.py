@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.disk import from_home
 from pipeline.errors import PipelineError
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def list_cache(folder: Folder = _DEFAULT) -> None:
     for stage, members in stages.items():
         used = datetime.fromtimestamp(max(entry.used_ns for entry in members) / 1e9)
         print(f"{stage:16}{len(members):8,}{_megabytes(members):12,.1f}  {used:%Y-%m-%d %H:%M}")
-    print(_holdings(root))
+    print(_holdings(root, entries))
 
 
 @app.command("prune")
@@ -50,25 +49,27 @@ def prune_cache(
     ] = None,
 ) -> None:
     """Remove entries: all of them, unless an option says which."""
-    from pipeline.cache.upkeep import prune
+    from pipeline.cache.upkeep import list_entries, prune
 
     root = _root(folder)
     removed, spared = prune(root, older_than, None if max_size is None else _bytes(max_size))
-    print(f"Removed {_amount(removed)}. {_holdings(root)}")
+    print(f"Removed {_amount(removed)}. {_holdings(root, list_entries(root))}")
     if spared:
         print(f"A run is using {_amount(spared)}.")
 
 
-def _holdings(root: Path) -> str:
-    from pipeline.cache.upkeep import list_entries, unlisted_bytes
+def _holdings(root: Path, entries: Sequence["Entry"]) -> str:
+    from pipeline.cache.upkeep import unlisted_bytes
 
-    text = f"{root} holds {_amount(list_entries(root))}."
+    text = f"{root} holds {_amount(entries)}."
     if others := unlisted_bytes(root):
         text += f" No manifest lists another {others / 1e6:,.1f} MB, which prune leaves alone."
     return text
 
 
 def _root(folder: Path) -> Path:
+    from pipeline.disk import from_home
+
     root = from_home(folder).absolute()
     if not root.is_dir() and (root.exists() or folder != _DEFAULT):
         raise PipelineError(f"--cache: {root} is not a folder")

@@ -9,7 +9,6 @@ import typer
 
 from pipeline.chatter import quiet_libraries
 from pipeline.cli.exits import GOAL_FAILED, Verbose, reporting
-from pipeline.disk import from_home
 
 app = typer.Typer(help="The models that recipes can name.", no_args_is_help=True)
 
@@ -54,6 +53,7 @@ def check_zoo(
 
 @contextmanager
 def _running(script: Path | None) -> Iterator[None]:
+    from pipeline.disk import from_home
     from pipeline.registry import user_script
 
     with quiet_libraries(), user_script(script and from_home(script).absolute()):

@@ -7,11 +7,11 @@ import numpy as np
 
 from pipeline.batching import jagged_pairs
 from pipeline.errors import PipelineError, suggestion
+from pipeline.made_up import LARGEST_BAG, made_up_ids
 from pipeline.signature import InputSpec, Signature
 
 _ROWS = 32
 _OPEN_LENGTH = 64
-_LARGEST_BAG = 3
 
 
 class RandomRows(Sequence[dict[str, np.ndarray]]):
@@ -29,9 +29,8 @@ class RandomRows(Sequence[dict[str, np.ndarray]]):
         row = {spec.name: self._array(spec, random) for spec in self._model.dense_inputs}
         specs = {spec.name: spec for spec in self._model.inputs}
         for values, lengths in jagged_pairs(specs).items():
-            sizes = random.integers(1, _LARGEST_BAG + 1, int(specs[lengths].shape[0]))
-            limits = np.broadcast_to(specs[values].id_limits or 2, len(sizes))
-            row |= {lengths: sizes, values: random.integers(limits.repeat(sizes))}
+            sizes = random.integers(1, LARGEST_BAG + 1, int(specs[lengths].shape[0]))
+            row |= {lengths: sizes, values: made_up_ids(specs[values], sizes, random)}
         return row
 
     def _array(self, spec: InputSpec, random: np.random.Generator) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.errors import PipelineError, suggestion
 from pipeline.fingerprint import content_digest, described, digest, source_digest
+from pipeline.options import SWITCH_WORDS
 from pipeline.registry.blame import user_code
 from pipeline.registry.hook import Foreign as Foreign
 from pipeline.registry.hook import Function, Hook, has_kwargs
@@ -23,7 +24,6 @@ _CALLS = {
     "metric": (2, {"scores"}),
     "pass": (1, set()),
 }
-_SWITCHES = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 _functions: dict[tuple[str, str], Function] = {}
 _scripts: dict[Path, ModuleType] = {}
@@ -112,7 +112,7 @@ def _as_meant(value: Any, parameter: inspect.Parameter | None) -> Any:
     is_switch = parameter and (
         isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
     )
-    return _SWITCHES.get(value.lower(), value) if is_switch and isinstance(value, str) else value
+    return SWITCH_WORDS.get(value.lower(), value) if is_switch and isinstance(value, str) else value
 
 
 @contextmanager

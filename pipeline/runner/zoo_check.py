@@ -10,7 +10,6 @@ import numpy as np
 
 from pipeline.batching import Arrays
 from pipeline.cache import Cache
-from pipeline.chatter import quiet_libraries
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.errors import PipelineError, suggestion
@@ -72,7 +71,6 @@ def check_rows(pattern: str | None) -> Iterator[tuple[str, bool]]:
         yield f"{start}  {status}  {errors}, int8 {result.int8_snr_db:.1f} dB", result.is_right
 
 
-@quiet_libraries()
 def check_model(name: str) -> Checked:
     import torch
 

@@ -8,11 +8,11 @@ from typing import Any
 from pipeline.compat.translate.draft import Call, Draft, local, plain
 from pipeline.compat.translate.kinds import SINGLE, WORDS, is_of_kind
 from pipeline.errors import PipelineError, nearest, suggestion, summary
+from pipeline.options import SWITCH_WORDS
 
 _LEFT_TO_OLIVE = (None, "DEFAULT_VALUE", "SEARCHABLE_VALUES")
 # As Olive reads them.
-_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True)
-_SWITCHES |= dict.fromkeys(("false", "no", "off", "0"), False)
+_SWITCHES = SWITCH_WORDS | {"1": True, "0": False}
 
 
 def slip_for(given: str, names: Iterable[str]) -> str | None:
