@@ -59,7 +59,7 @@ check-optimum: .venv-optimum/.installed
 	touch $@
 
 check-gpu-wheel: .venv-gpu-wheel/.installed
-	GPU_WHEEL="$(CURDIR)/.venv-gpu-wheel" $(BIN)/pytest tests/test_providers.py -k wheel
+	GPU_WHEEL="$(CURDIR)/.venv-gpu-wheel" $(BIN)/pytest tests/targets/test_providers.py -k wheel
 
 CASE ?= vit-base
 

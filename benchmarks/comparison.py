@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.cache import Cache
-from pipeline.chatter import quiet_datasets, quiet_libraries
+from pipeline.core.cache import Cache
+from pipeline.core.progress import track
+from pipeline.core.verbosity import quiet_datasets, quiet_libraries
 from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.latency import median_ratio, time_in_turn
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.outputs import run_over_data
+from pipeline.hooks.registry import user_script
 from pipeline.passes.chain import apply_passes
-from pipeline.progress import track
 from pipeline.recipe.hooks import find_hooks
 from pipeline.recipe.load import load_recipe
-from pipeline.registry import user_script
 from pipeline.report.figures import METRICS, metric_title
 from pipeline.report.tables import Table
 from pipeline.runner.inputs import gather_inputs
-from pipeline.runtime import Session
+from pipeline.runtime.session import Session
 from pipeline.tasks.task import first
 
 _SECONDS, _RUNS = 20, (3, 200)

@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipeline.fingerprint import content_digest
+from pipeline.core.fingerprint import content_digest
 from pipeline.report.folder import read_report
 
 # Loaded once, so that the kills fall in the work and not in the imports.

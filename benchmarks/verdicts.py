@@ -9,9 +9,9 @@ import numpy as np
 
 from pipeline.evaluate.metrics import measure_drop
 from pipeline.report import markdown
-from pipeline.report.goals import POINTS, judge
 from pipeline.report.tables import Table
-from pipeline.tasks.task import Measure
+from pipeline.tasks.task import Statistic
+from pipeline.verdict.goals import POINTS, judge
 
 Kind = Literal["rate", "stepped"]
 
@@ -33,7 +33,7 @@ def false_verdicts(
     shares = dict.fromkeys(("pass", "fail", "inconclusive"), 0.0)
     for (lost, gained, _), count in zip(*np.unique(draws, axis=0, return_counts=True), strict=True):
         before, after = np.arange(n) < n - gained, np.arange(n) >= lost
-        drop = measure_drop(*(Measure(np.mean, hits, kind) for hits in (before, after)))
+        drop = measure_drop(*(Statistic(np.mean, hits, kind) for hits in (before, after)))
         shares[judge("max_drop", budget * 100, "Drop", drop, POINTS).verdict] += count / trials
     return shares["pass"], shares["fail"]
 

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from pipeline.errors import PipelineError
-    from pipeline.registry import Registry
-    from pipeline.regression import compare
+    from pipeline.core.errors import PipelineError
+    from pipeline.hooks.registry import Registry
+    from pipeline.models.zoo import ModelAttribute, model_zoo
     from pipeline.report.model import Report
     from pipeline.runner import run
-    from pipeline.zoo import ModelAttribute, model_zoo
+    from pipeline.verdict.baseline import compare
 
 __all__ = ["ModelAttribute", "PipelineError", "Registry", "Report", "compare", "model_zoo", "run"]
 
 _HOMES = {
-    "ModelAttribute": "zoo",
-    "PipelineError": "errors",
-    "Registry": "registry",
+    "ModelAttribute": "models.zoo",
+    "PipelineError": "core.errors",
+    "Registry": "hooks.registry",
     "Report": "report.model",
-    "compare": "regression",
-    "model_zoo": "zoo",
+    "compare": "verdict.baseline",
+    "model_zoo": "models.zoo",
     "run": "runner",
 }
 

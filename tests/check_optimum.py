@@ -15,7 +15,7 @@ import transformers
 from PIL import Image
 
 import pipeline
-from tests.test_text_tasks import jsonl, sentences, trained
+from tests.tasks.test_text_tasks import jsonl, sentences, trained
 
 TEXT = "a good river rests far off"
 HEADS = {

@@ -18,9 +18,9 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import cross_entropy
 
-from pipeline.cache import Cache
-from pipeline.checkpoints import find_checkpoint
-from pipeline.checkpoints.options import WeightsOptions
+from pipeline.core.cache import Cache
+from pipeline.models.checkpoints import find_checkpoint
+from pipeline.models.checkpoints.options import WeightsOptions
 
 PROCESSES = 4
 

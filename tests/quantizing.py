@@ -7,13 +7,13 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from pipeline.artifact import Artifact
-from pipeline.cache import Cache
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache
+from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
-from pipeline.fingerprint import digest
-from pipeline.passes.options import Quantize
 from pipeline.passes.quantize import quantize
+from pipeline.passes.quantize_options import Quantize
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 
 IMAGES, UNSEEN = normal(16, 8, 12, 12), normal(3, 8, 12, 12, seed=2)
@@ -70,7 +70,7 @@ def quantized(tmp_path_factory):
     return quantized
 
 
-def closeness(source, model, x=UNSEEN):
+def fidelity(source, model, x=UNSEEN):
     return snr_db(outputs(source, x=x)[0], outputs(model, x=x)[0])
 
 

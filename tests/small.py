@@ -8,8 +8,8 @@ import onnx
 from PIL import Image
 
 import pipeline
-from pipeline.cache import Cache
-from pipeline.chatter import quiet_libraries
+from pipeline.core.cache import Cache
+from pipeline.core.verbosity import quiet_libraries
 from pipeline.runner import Request
 from pipeline.runner.inputs import gather_inputs
 from tests.graphs import graph

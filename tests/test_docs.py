@@ -66,7 +66,7 @@ def command_named(words):
 def project(tmp_path, monkeypatch, tiny_vit, image_folder, shared_cache):
     """A folder that holds what the examples name."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pipeline.models.download", lambda *arguments: tiny_vit)
+    monkeypatch.setattr("pipeline.models.find.download", lambda *arguments: tiny_vit)
     for name in ("images", "labelled", "production-images"):
         Path(name).symlink_to(image_folder)
     Path("my-vit").symlink_to(tiny_vit)

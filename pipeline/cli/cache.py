@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 
 if TYPE_CHECKING:
-    from pipeline.cache.upkeep import Entry
+    from pipeline.core.cache.upkeep import Entry
 
 app = typer.Typer(help="What earlier runs keep on disk.", no_args_is_help=True)
 
@@ -21,7 +21,7 @@ _DEFAULT = Path("cache")
 @app.command("list")
 def list_cache(folder: Folder = _DEFAULT) -> None:
     """Show each stage's entries, size and last use."""
-    from pipeline.cache.upkeep import list_entries
+    from pipeline.core.cache.upkeep import list_entries
 
     root = _root(folder)
     entries = list_entries(root)
@@ -49,7 +49,7 @@ def prune_cache(
     ] = None,
 ) -> None:
     """Remove entries: all of them, unless an option says which."""
-    from pipeline.cache.upkeep import list_entries, prune
+    from pipeline.core.cache.upkeep import list_entries, prune
 
     root = _root(folder)
     removed, spared = prune(root, older_than, None if max_size is None else _bytes(max_size))
@@ -59,7 +59,7 @@ def prune_cache(
 
 
 def _holdings(root: Path, entries: Sequence["Entry"]) -> str:
-    from pipeline.cache.upkeep import unlisted_bytes
+    from pipeline.core.cache.upkeep import unlisted_bytes
 
     text = f"{root} holds {_amount(entries)}."
     if others := unlisted_bytes(root):
@@ -68,7 +68,7 @@ def _holdings(root: Path, entries: Sequence["Entry"]) -> str:
 
 
 def _root(folder: Path) -> Path:
-    from pipeline.disk import from_home
+    from pipeline.core.disk import from_home
 
     root = from_home(folder).absolute()
     if not root.is_dir() and (root.exists() or folder != _DEFAULT):

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.chatter import verbosity
-from pipeline.errors import PipelineError, summary
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.verbosity import verbosity
 
 # Python's own exit code for a crash is 1, which would read as a failed goal.
 GOAL_FAILED, BAD_INPUT, INCONCLUSIVE = 1, 2, 3

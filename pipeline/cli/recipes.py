@@ -26,7 +26,7 @@ def init(
     verbose: Verbose = False,
 ) -> None:
     """Write a recipe that runs, to start from."""
-    from pipeline.runner.starter import write_starter
+    from pipeline.cli.starter import write_starter
 
     with reporting(verbose):
         file = write_starter(model, data, task, output)
@@ -45,7 +45,7 @@ def convert(
 ) -> None:
     """Write the native recipe that an Olive recipe is run as."""
     from pipeline.compat.recipes import convert_file
-    from pipeline.progress import say
+    from pipeline.core.progress import say
 
     files, notes = convert_file(recipe, output, provider)
     for note in notes:

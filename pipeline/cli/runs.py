@@ -89,9 +89,9 @@ def compare(
     verbose: Verbose = False,
 ) -> None:
     """Say whether a run is worse than an earlier one, where, and why."""
-    from pipeline import regression
     from pipeline.recipe.text import read_setting
     from pipeline.report.publish import Publisher
+    from pipeline.verdict import baseline as regression
 
     overrides = dict(map(read_setting, settings or ()))
     with reporting(verbose), Publisher(as_json, markdown, junit) as publisher:

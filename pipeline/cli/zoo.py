@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from pipeline.chatter import quiet_libraries
 from pipeline.cli.exits import GOAL_FAILED, Verbose, reporting
+from pipeline.core.verbosity import quiet_libraries
 
 app = typer.Typer(help="The models that recipes can name.", no_args_is_help=True)
 
@@ -20,7 +20,7 @@ Script = Annotated[
 @app.command("list")
 def list_zoo(script: Script = None) -> None:
     """List the models, with the install line for any whose package is missing."""
-    from pipeline.zoo.registry import Untrained, model_zoo
+    from pipeline.models.zoo.registry import Untrained, model_zoo
 
     with _running(script):
         for name, (factory, *_) in model_zoo.items():
@@ -40,7 +40,7 @@ def check_zoo(
     verbose: Verbose = False,
 ) -> None:
     """Take models through export, optimization and int8, and compare each with PyTorch."""
-    from pipeline.runner.zoo_check import check_rows
+    from pipeline.cli.zoo_check import check_rows
 
     with reporting(verbose), _running(script):
         failures = 0
@@ -53,8 +53,8 @@ def check_zoo(
 
 @contextmanager
 def _running(script: Path | None) -> Iterator[None]:
-    from pipeline.disk import from_home
-    from pipeline.registry import user_script
+    from pipeline.core.disk import from_home
+    from pipeline.hooks.registry import user_script
 
     with quiet_libraries(), user_script(script and from_home(script).absolute()):
         yield

@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from pipeline.errors import PipelineError, summary
-from pipeline.progress import step
-from pipeline.runtime import default_threads
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.progress import step
+from pipeline.runtime.session import default_threads
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers

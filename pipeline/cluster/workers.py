@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import ray
 
-from pipeline.errors import PipelineError, summary
-from pipeline.fingerprint import code_digest
-from pipeline.progress import silenced
-from pipeline.registry import script_modules
-from pipeline.runtime import VERSION
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.fingerprint import code_digest
+from pipeline.core.progress import silenced
+from pipeline.hooks.registry import script_modules
+from pipeline.runtime.session import VERSION
 
 Files = dict[str, Any]
 """A folder's files by name: their bytes, or references to them in Ray's object store."""
@@ -77,7 +77,7 @@ def write(files: Files, folder: Path) -> None:
 
 @cache
 def _software() -> str:
-    return code_digest("evaluate", "graph", "passes", "tasks", libraries=("numpy",)) + VERSION
+    return code_digest("numpy") + VERSION
 
 
 @ray.remote(max_retries=_RETRIES)

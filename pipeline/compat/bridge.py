@@ -11,11 +11,12 @@ from typing import Any
 from pipeline.compat.conventions import as_tensors
 from pipeline.compat.handlers import OnnxHandler, TorchHandler
 from pipeline.compat.shim import lend_model
-from pipeline.errors import PipelineError, suggestion
-from pipeline.registry import Foreign, Function, register, run_script, user_code
-from pipeline.registry.blame import fault, place
-from pipeline.runtime import PROVIDERS
-from pipeline.zoo.registry import Pretrained, ZooEntry
+from pipeline.core.errors import PipelineError, suggestion
+from pipeline.hooks.faults import fault, place, user_code
+from pipeline.hooks.hook import Foreign, Function
+from pipeline.hooks.registry import register, run_script
+from pipeline.models.zoo.registry import Pretrained, ZooEntry
+from pipeline.runtime.session import PROVIDERS
 
 __all__ = ["built_in_hooks", "custom_metric", "hf_model", "pytorch_model", "script"]
 

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 from scipy.special import softmax
 
-from pipeline.errors import PipelineError
-from pipeline.registry import Function
+from pipeline.core.errors import PipelineError
+from pipeline.hooks.hook import Function
 from pipeline.tasks.click_prediction import area_under_curve
 
 

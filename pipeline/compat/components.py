@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.registry import Foreign
-from pipeline.tasks.columns import as_text, require_column
+from pipeline.data.columns import require_column
+from pipeline.hooks.hook import Foreign
+from pipeline.tasks.columns import as_text
 
 
 def huggingface_dataset(

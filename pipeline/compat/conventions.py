@@ -6,7 +6,7 @@ from functools import wraps
 from inspect import Parameter
 from typing import Any
 
-from pipeline.registry import Foreign, Function
+from pipeline.hooks.hook import Foreign, Function
 
 # Olive hands these to every pre-process hook of a Hugging Face model.
 _ABOUT_THE_MODEL = ("model_name", "task", "trust_remote_code")

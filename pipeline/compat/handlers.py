@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import PipelineError, listing
+from pipeline.core.errors import PipelineError, listing
 
 
 class Framework(StrEnum):

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache import Cache
 from pipeline.compat.translate import translate
 from pipeline.compat.translate.draft import Draft
-from pipeline.disk import from_home
-from pipeline.errors import PipelineError
+from pipeline.core.cache import Cache
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError
 from pipeline.recipe.load import Document, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.writing import as_yaml, write_new

@@ -12,9 +12,9 @@ from typing import Any
 
 from pipeline.compat.conventions import adapted
 from pipeline.compat.handlers import Framework, ModelHandler, OnnxHandler, TorchHandler
-from pipeline.registry import hook_decorator, user_script
-from pipeline.zoo import model_zoo
-from pipeline.zoo.registry import ZooEntry
+from pipeline.hooks.registry import hook_decorator, user_script
+from pipeline.models.zoo import model_zoo
+from pipeline.models.zoo.registry import ZooEntry
 
 _shadowed_models: dict[str, ZooEntry | None] = {}
 

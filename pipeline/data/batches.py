@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from pipeline.batching import Arrays, batch_size, can_join, jagged_pairs, join, repeat_to
+from pipeline.core.batching import Arrays, batch_size, can_join, jagged_pairs, join, repeat_to
+from pipeline.core.fingerprint import digest
 from pipeline.data.origins import read_origins
 from pipeline.data.store import Batch, Store
-from pipeline.fingerprint import digest
 
 _BATCHES_TO_TIME = 32
 SHARD_SAMPLES = 64

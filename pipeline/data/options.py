@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
 
-from pipeline.options import Count, HookChoice, Options, Text
+from pipeline.core.options import Count, HookChoice, Options, Text
 
 
 class SourceOptions(Options):

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from pipeline.data.column_names import find_column
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.fingerprint import described, digest
+from pipeline.data.columns import find_column
 from pipeline.data.rows import RowsView, is_pair
 from pipeline.data.store import Batch, Store, read_lines, write_lines
-from pipeline.errors import PipelineError, summary
-from pipeline.fingerprint import described, digest
 
 _FILE = "origins.jsonl"
 _LONGEST_CAPTION = 300

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pipeline.batching import Arrays
-from pipeline.fingerprint import digest
+from pipeline.core.batching import Arrays
+from pipeline.core.fingerprint import digest
 
 _ARRAYS, _INDEX = "arrays.bin", "index.jsonl"
 # A dict for each would take ten times the memory.

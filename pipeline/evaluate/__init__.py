@@ -1,1 +1,1 @@
-"""Measuring accuracy, closeness to fp32 and latency."""
+"""Measuring accuracy, fidelity to fp32 and latency."""

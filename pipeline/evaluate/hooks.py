@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batching import Arrays
+from pipeline.core.batching import Arrays
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import TaskName
 from pipeline.data.store import Batch
-from pipeline.errors import PipelineError
-from pipeline.registry import Hook
-from pipeline.registry.blame import noting
-from pipeline.signature import TaskName
+from pipeline.hooks.faults import noting
+from pipeline.hooks.hook import Hook
 from pipeline.tasks import TASKS
-from pipeline.tasks.task import PREDICTION, Measure, first
+from pipeline.tasks.task import PREDICTION, Statistic, first
 
 
 def post_processed(hook: Hook, outputs: Arrays, batch: Batch, name: TaskName) -> Arrays:
@@ -24,7 +24,7 @@ def post_processed(hook: Hook, outputs: Arrays, batch: Batch, name: TaskName) ->
     each, rank = task.outputs or ("a class index or a row of scores", None)
     expected = f"{each}, for each of the {size} samples"
     named = result if rank and isinstance(result, Mapping) else {PREDICTION: result}
-    with hook.blamed():
+    with hook.locating_errors():
         arrays = {key: np.asarray(value) for key, value in named.items()}
     main = first(arrays) if arrays else np.empty(0)
     if main.dtype.kind not in "biuf" or main.shape[:1] != (size,) or not main.size:
@@ -56,13 +56,13 @@ def _is_prediction(result: np.ndarray, scores: np.ndarray, task: TaskName) -> bo
     return result.ndim == 2 and not (is_ranking and result.shape[1] < scores.shape[-1])
 
 
-def custom_measure(
+def custom_statistic(
     hook: Hook,
     predictions: np.ndarray,
     labels: np.ndarray,
     scores: np.ndarray | None,
     is_reference: bool,
-) -> Measure:
+) -> Statistic:
     """NaN passes on a resample, or for a model that has collapsed, as for a correlation."""
     everything = np.arange(len(labels))
 
@@ -76,7 +76,7 @@ def custom_measure(
                 raise hook.returned(result, "one finite number")
         return value
 
-    return Measure(measure, everything, "stepped" if scores is None else "smooth")
+    return Statistic(measure, everything, "stepped" if scores is None else "smooth")
 
 
 def _number(result: Any) -> float:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.batching import Arrays, batch_size
+from pipeline.core.batching import Arrays, batch_size
+from pipeline.core.progress import track
 from pipeline.evaluate.intervals import Estimate, median
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.profile import profile
-from pipeline.progress import track
-from pipeline.runtime import Session
+from pipeline.runtime.session import Session
 
 _BUDGET_SECONDS = 5
 _FEWEST_RUNS, _MOST_RUNS = 15, 200

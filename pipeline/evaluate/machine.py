@@ -9,7 +9,7 @@ from importlib.metadata import version
 from cpuinfo import get_cpu_info
 from pydantic import BaseModel
 
-from pipeline.runtime import VERSION
+from pipeline.runtime.session import VERSION
 
 _PACKAGES = ("pipeline-onnx", "onnx", "torch", "transformers", "datasets", "numpy")
 # The instruction sets that decide how fast integer products are.

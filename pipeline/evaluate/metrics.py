@@ -8,12 +8,13 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from pipeline.batching import MASK, Arrays
+from pipeline.core.batching import MASK, Arrays
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store
-from pipeline.errors import PipelineError
-from pipeline.evaluate.closeness import NoReferenceError, closeness
-from pipeline.evaluate.hooks import custom_measure, post_processed
+from pipeline.evaluate.fidelity import NoReferenceError, fidelity
+from pipeline.evaluate.hooks import custom_statistic, post_processed
 from pipeline.evaluate.intervals import (
     Estimate,
     allow_for_unseen_flips,
@@ -21,11 +22,10 @@ from pipeline.evaluate.intervals import (
     paired_drop,
     rate,
 )
-from pipeline.registry import Hook
-from pipeline.registry.blame import noting
-from pipeline.signature import Signature
+from pipeline.hooks.faults import noting
+from pipeline.hooks.hook import Hook
 from pipeline.tasks import TASKS
-from pipeline.tasks.task import PREDICTION, Measure, Scores, first
+from pipeline.tasks.task import PREDICTION, Scores, Statistic, first
 
 Metrics = dict[str, Estimate]
 
@@ -41,7 +41,7 @@ class Comparison:
     broken_samples: int
     """Samples whose final output is NaN or infinite where the reference's is not."""
     scores: tuple[Scores, Scores] = (Scores(), Scores())
-    measures: tuple[Mapping[str, Measure], Mapping[str, Measure]] = ({}, {})
+    measures: tuple[Mapping[str, Statistic], Mapping[str, Statistic]] = ({}, {})
     """The task's and the hooks', for the reference and the final model."""
 
 
@@ -61,9 +61,9 @@ class Scorer:
         task = TASKS[self.model.task]
         # Outputs that are not classes are scored as the hook leaves them.
         hook = None if task.class_labels else self.post_process
-        with hook.blamed() if hook else nullcontext():
+        with hook.locating_errors() if hook else nullcontext():
             before, after = (task.score(self.read(s), self.model) for s in (reference, final))
-        near, broken = self._closeness(reference, final)
+        near, broken = self._fidelity(reference, final)
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
             near = {"agreement": rate((before.predictions == after.predictions)[real]), **near}
@@ -74,12 +74,12 @@ class Scorer:
         old, new = ({name: estimate(m) for name, m in side.items()} for side in measures)
         return Comparison(old, new | near, drop, broken, (before, after), measures)
 
-    def _closeness(self, reference: Store, final: Store) -> tuple[Metrics, int]:
+    def _fidelity(self, reference: Store, final: Store) -> tuple[Metrics, int]:
         is_distribution = TASKS[self.model.task].class_labels or self.model.task == "fill-mask"
         pairs = zip(self._counted(reference), self._counted(final), strict=True)
         both = (Batch({"a": first(a.arrays), "b": first(b.arrays)}, a.labels) for a, b in pairs)
         try:
-            return closeness(
+            return fidelity(
                 ((x.arrays["a"], x.arrays["b"]) for x in _joined(both)), is_distribution
             )
         except NoReferenceError as error:
@@ -106,14 +106,14 @@ class Scorer:
     def batch_name(self, start: int, size: int) -> str:
         return ("a batch that starts with " if size > 1 else "") + self.data.name_of(start)
 
-    def _measures(self, scores: Scores, store: Store, is_reference: bool) -> dict[str, Measure]:
+    def _measures(self, scores: Scores, store: Store, is_reference: bool) -> dict[str, Statistic]:
         measures = dict(scores.measures)
         for hook in self.custom:
             if hook.name in measures:
                 raise PipelineError(f"metrics: {hook.name!r} is reported already")
             assert scores.labelled is not None
             outputs = self._labelled_outputs(store, hook) if hook.asks_for("scores") else None
-            measures[hook.name] = custom_measure(hook, *scores.labelled, outputs, is_reference)
+            measures[hook.name] = custom_statistic(hook, *scores.labelled, outputs, is_reference)
         return measures
 
     def _labelled_outputs(self, store: Store, hook: Hook) -> np.ndarray:
@@ -138,11 +138,11 @@ def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
             yield Batch(arrays, [label for batch in some for label in batch.labels])
 
 
-def estimate(measure: Measure) -> Estimate:
+def estimate(measure: Statistic) -> Estimate:
     return rate(measure.table) if measure.kind == "rate" else bootstrap(measure.of, measure.n)
 
 
-def measure_drop(before: Measure, after: Measure) -> Estimate:
+def measure_drop(before: Statistic, after: Statistic) -> Estimate:
     """Both measures must hold the same cases, in the same order."""
     if before.kind == "rate":
         return paired_drop(before.table, after.table)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pipeline.options import Count, Options
+from pipeline.core.options import Count, Options
 
 
 class LatencyOptions(Options):

@@ -8,19 +8,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pipeline.artifact import Artifact
-from pipeline.batching import Arrays, repeat_to
-from pipeline.cache import Cache
 from pipeline.cluster import current_workers
+from pipeline.core.artifact import Artifact
+from pipeline.core.batching import Arrays, repeat_to
+from pipeline.core.cache import Cache
+from pipeline.core.errors import PipelineError
+from pipeline.core.fingerprint import code_digest
+from pipeline.core.progress import say, track
+from pipeline.core.signature import Signature
 from pipeline.data.store import Batch, Store, write_batches
-from pipeline.errors import PipelineError
 from pipeline.evaluate.machine import cpu_name, gpu_name
 from pipeline.evaluate.metrics import Scorer
-from pipeline.fingerprint import code_digest
-from pipeline.progress import say, track
-from pipeline.registry.blame import noting
-from pipeline.runtime import VERSION, Session, Settings
-from pipeline.signature import Signature
+from pipeline.hooks.faults import noting
+from pipeline.runtime.session import VERSION, Session, Settings
 from pipeline.tasks import TASKS
 from pipeline.tasks.task import first
 
@@ -73,7 +73,7 @@ def _key(model_key: Any, scorer: Scorer) -> dict[str, Any]:
     return {
         "model": model_key,
         "data": scorer.data.fingerprint,
-        "kept": [task, scorer.post_process is None, code_digest("data", "tasks")],
+        "kept": [task, scorer.post_process is None, code_digest()],
         "positions": TASKS[task].class_labels or scorer.data.store.labels,
         # Kernels differ between CPUs, and so can their results.
         "runtime": [VERSION, cpu_name()],
@@ -90,7 +90,7 @@ def run_over_data(model: Runnable, scorer: Scorer) -> Iterator[Batch]:
 
 
 def counted_outputs(model: Runnable, scorer: Scorer) -> Iterator[np.ndarray]:
-    """Batch by batch, the array on which closeness is measured, before any post-process hook."""
+    """Batch by batch, the array on which fidelity is measured, before any post-process hook."""
     keep = TASKS[scorer.model.task].keep
     return (first(keep(run_batch(model, batch, scorer.model), batch)) for batch in scorer.data)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.batching import Arrays
-from pipeline.errors import PipelineError
-from pipeline.runtime import Session
+from pipeline.core.batching import Arrays
+from pipeline.core.errors import PipelineError
+from pipeline.runtime.session import Session
 
 Event = dict[str, Any]
 

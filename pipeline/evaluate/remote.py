@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipeline.artifact import MODEL_FILE, Artifact
 from pipeline.cluster.workers import Files, Workers, write
+from pipeline.core.artifact import MODEL_FILE, Artifact
+from pipeline.core.errors import PipelineError
+from pipeline.core.progress import track
+from pipeline.core.signature import Signature
 from pipeline.data.store import Batch
-from pipeline.errors import PipelineError
 from pipeline.evaluate.machine import integer_features
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.outputs import run_batch
-from pipeline.progress import track
-from pipeline.runtime import Session, Settings
-from pipeline.signature import Signature
+from pipeline.runtime.session import Session, Settings
 from pipeline.tasks import TASKS
 
 # A worker keeps the last model loaded between shards.

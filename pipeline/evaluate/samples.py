@@ -6,11 +6,11 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, model_validator
 
-from pipeline.batching import MASK, batch_size, sample_at
+from pipeline.core.batching import MASK, batch_size, sample_at
+from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, arrays_digest
 from pipeline.evaluate.metrics import Comparison, Scorer
-from pipeline.fingerprint import digest
 from pipeline.tasks import TASKS
 from pipeline.tasks.task import Case, Scores, first
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pipeline.batching import Arrays
+from pipeline.core.batching import Arrays
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import median_ratio, time_in_turn
 from pipeline.evaluate.options import LatencyOptions
-from pipeline.runtime import LEVELS, Session, Settings
+from pipeline.runtime.session import LEVELS, Session, Settings
 
 _RUNS = 21
 # The defaults hold on more machines than a narrow win does.

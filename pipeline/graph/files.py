@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from pipeline.errors import PipelineError
-from pipeline.signature import InputSpec
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import TensorSpec
 
 # Weights inside the ONNX file are copied several times over on every save and load.
 _SINGLE_FILE_BYTES = 256 * 2**20
@@ -90,11 +90,11 @@ def raise_opset(model: ir.Model, version: int) -> bool:
     return model.opset_imports.get("", 0) >= version
 
 
-def input_spec(value: ir.Value) -> InputSpec:
+def input_spec(value: ir.Value) -> TensorSpec:
     if not value.shape or value.dtype is None:
         raise PipelineError(f"model: input {value.name!r} must be a tensor with a batch axis")
     shape = [
         axis if isinstance(axis, int) and axis > 0 else str(getattr(axis, "value", None) or "any")
         for axis in value.shape
     ]
-    return InputSpec(name=str(value.name), dtype=str(value.dtype.numpy()), shape=tuple(shape))
+    return TensorSpec(name=str(value.name), dtype=str(value.dtype.numpy()), shape=tuple(shape))

@@ -1,4 +1,4 @@
-"""Running a graph on made-up inputs, to compare its outputs and to learn its shapes."""
+"""Running a graph on synthetic inputs, to compare its outputs and to learn its shapes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.batching import Arrays
+from pipeline.core.batching import Arrays
+from pipeline.core.signature import Signature
 from pipeline.graph.files import input_spec, unmap_weights
-from pipeline.runtime import Session
-from pipeline.signature import Signature
+from pipeline.runtime.session import Session
 
 Shape = tuple[int, ...]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pipeline.batching import jagged_pairs
-from pipeline.signature import InputSpec, TaskName
+from pipeline.core.batching import jagged_pairs
+from pipeline.core.signature import TaskName, TensorSpec
 
 HEADS: dict[TaskName, str] = {
     "image-classification": "ForImageClassification",
@@ -22,7 +22,7 @@ def task_of_class(name: str) -> TaskName | None:
     return "embeddings" if name.endswith("Model") and "Head" not in name else None
 
 
-def infer_task(inputs: Sequence[InputSpec], width: int | None, class_name: str) -> TaskName:
+def infer_task(inputs: Sequence[TensorSpec], width: int | None, class_name: str) -> TaskName:
     """``width`` is the last axis of the first output, if that has two."""
     names = [spec.name for spec in inputs]
     if "input_ids" in names:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache import read_json
-from pipeline.errors import PipelineError, summary
+from pipeline.core.cache import read_json
+from pipeline.core.errors import PipelineError, summary
 
 
 @contextmanager

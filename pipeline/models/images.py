@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline.data.pixels import with_channels
+from pipeline.modalities.pixels import with_channels
 from pipeline.models.configs import loading, read_config
 
 ImageProcessor = Callable[[Image.Image], np.ndarray]

@@ -3,13 +3,13 @@
 from functools import cached_property
 from pathlib import Path
 
-from pipeline.errors import PipelineError, summary
-from pipeline.fingerprint import content_digest, digest
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.fingerprint import content_digest, digest
+from pipeline.core.signature import Signature, TaskName
 from pipeline.graph.files import external_files, input_spec, load_model
 from pipeline.models.architectures import infer_task
 from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import ModelSpec, class_names
-from pipeline.signature import Signature, TaskName
 
 
 class OnnxModel(ModelSpec):

@@ -8,16 +8,16 @@ from typing import Any
 
 from PIL import Image
 
-from pipeline.chatter import is_verbose, quiet_streams
-from pipeline.checkpoints import Checkpoint
-from pipeline.errors import PipelineError, listing
-from pipeline.fingerprint import content_digest, digest
+from pipeline.core.errors import PipelineError, listing
+from pipeline.core.fingerprint import content_digest, digest
+from pipeline.core.signature import Signature, TaskName
+from pipeline.core.verbosity import is_verbose, quiet_streams
 from pipeline.models.architectures import HEADS, task_of_class
+from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.text import sentence_encoder, sentence_pooling
-from pipeline.signature import Signature, TaskName
-from pipeline.zoo.registry import Pretrained
+from pipeline.models.zoo.registry import Pretrained
 
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 _EXAMPLE_TOKENS = 16

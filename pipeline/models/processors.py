@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
 from pipeline.models.spec import ModelSpec
-from pipeline.signature import Signature
 
 
 class _Missing:

@@ -7,18 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipeline.checkpoints import Checkpoint
-from pipeline.errors import PipelineError
-from pipeline.fingerprint import described, digest, source_digest
+from pipeline.core.errors import PipelineError
+from pipeline.core.fingerprint import described, digest, source_digest
+from pipeline.core.signature import Signature, TaskName, TensorSpec
+from pipeline.hooks.faults import user_code
 from pipeline.models import images
 from pipeline.models.architectures import infer_task
+from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.pretrained import download
 from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.structured import Tensors, flatten, table_rows
 from pipeline.models.text import tokenizer_in_folder
-from pipeline.registry import user_code
-from pipeline.signature import InputSpec, Signature, TaskName
-from pipeline.zoo.registry import Untrained, ZooEntry
+from pipeline.models.zoo.registry import Untrained, ZooEntry
 
 _TORCH_STATE = {"_modules", "_parameters", "_buffers"}
 
@@ -95,7 +95,7 @@ class RegisteredModel(ModelSpec):
             class_names=class_names(getattr(config, "id2label", None)),
         )
 
-    def _with_real_lengths(self, inputs: tuple[InputSpec, ...]) -> tuple[InputSpec, ...]:
+    def _with_real_lengths(self, inputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
         """An axis only looks like a length unless the module also runs with it shortened."""
         import torch
 

@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipeline.batching import jagged_pairs
-from pipeline.cache import Cache
-from pipeline.errors import PipelineError
-from pipeline.fingerprint import code_digest, content_digest
+from pipeline.core.batching import jagged_pairs
+from pipeline.core.cache import Cache
+from pipeline.core.errors import PipelineError
+from pipeline.core.fingerprint import code_digest, content_digest
+from pipeline.core.signature import Signature, TaskName, TensorSpec
 from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.structured import Tensors, is_keyed
 from pipeline.models.text import TOKENIZER_FILES, tokenizer_in_folder
-from pipeline.signature import InputSpec, Signature, TaskName
 
 COMPANION_FILES = (
     *("config.json", "preprocessor_config.json", "processor_config.json"),
@@ -81,7 +81,7 @@ class ModelSpec(ABC):
                 signature = signature.model_copy(update={"class_count": 2})
             (folder / "signature.json").write_bytes(signature.model_dump_json().encode())
 
-        key = [self.fingerprint, self.task, code_digest("models", libraries=TORCH_LIBRARIES)]
+        key = [self.fingerprint, self.task, code_digest(*TORCH_LIBRARIES)]
         entry = cache.entry("signature", key, build)
         return Signature.model_validate_json((entry / "signature.json").read_bytes())
 
@@ -108,7 +108,7 @@ class ModelSpec(ABC):
 
 def input_specs(
     example: Tensors, config: Any, table_rows: Mapping[str, tuple[int, ...]] | None = None
-) -> tuple[InputSpec, ...]:
+) -> tuple[TensorSpec, ...]:
     """The batch axis is dynamic, and so is the length of token ids, sequences and id lists."""
     jagged, specs = jagged_pairs(example), []
     for name, tensor in example.items():
@@ -123,7 +123,7 @@ def input_specs(
             shape[1] = "sequence"
         if name == "input_ids" and hasattr(config, "vocab_size"):
             facts = {"padding": config.pad_token_id or 0, "id_limits": (config.vocab_size,)}
-        specs.append(InputSpec(name=name, dtype=str(array.dtype), shape=tuple(shape), **facts))
+        specs.append(TensorSpec(name=name, dtype=str(array.dtype), shape=tuple(shape), **facts))
     return tuple(specs)
 
 

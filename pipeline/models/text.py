@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache import read_json
-from pipeline.errors import PipelineError
+from pipeline.core.cache import read_json
+from pipeline.core.errors import PipelineError
 from pipeline.models.configs import loading, read_config
 
 TOKENIZER_FILES = (

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pipeline.errors import PipelineError, suggestion
-from pipeline.zoo.registry import ZooEntry
+from pipeline.core.errors import PipelineError, suggestion
+from pipeline.models.zoo.registry import ZooEntry
 
 PREFIX = "torchvision/"
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.artifact import DETAILS_FILE, MODEL_FILE, Artifact
-from pipeline.cache import Cache, write_json
+from pipeline.core.artifact import DETAILS_FILE, MODEL_FILE, Artifact
+from pipeline.core.cache import Cache, write_json
+from pipeline.core.fingerprint import code_digest
+from pipeline.core.memory import release_memory
+from pipeline.core.progress import step
+from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
-from pipeline.fingerprint import code_digest
-from pipeline.memory import release_memory
+from pipeline.hooks.hook import Hook
 from pipeline.models.spec import TORCH_LIBRARIES, ModelSpec
 from pipeline.passes.fixed_signature import fixed_signature
 from pipeline.passes.options import (
@@ -18,14 +21,11 @@ from pipeline.passes.options import (
     FixShapes,
     Float16,
     Optimize,
-    Quantize,
     ReduceTokens,
     TuneRuntime,
 )
-from pipeline.progress import step
-from pipeline.registry import Hook
-from pipeline.runtime import VERSION
-from pipeline.signature import Signature
+from pipeline.passes.quantize_options import Quantize
+from pipeline.runtime.session import VERSION
 
 Pass = Export | Optimize | ReduceTokens | Quantize | Float16 | FixShapes | TuneRuntime | Hook
 
@@ -73,13 +73,11 @@ def _key(item: Pass, parent: Artifact | None, context: Context) -> list[Any]:
     """Passes use each other's code, so every key covers all of it, as do the keys made from it."""
     data = _calibration(item, context)
     return [
-        parent.key
-        if parent
-        else [context.model.fingerprint, code_digest("models", libraries=TORCH_LIBRARIES)],
+        parent.key if parent else [context.model.fingerprint, code_digest(*TORCH_LIBRARIES)],
         item.fingerprint if isinstance(item, Hook) else item.model_dump(),
         context.sample_shapes if isinstance(item, Optimize | FixShapes) else None,
         data and data.fingerprint,
-        [code_digest("data", "graph", "passes", libraries=_ONNX_LIBRARIES), VERSION],
+        [code_digest(*_ONNX_LIBRARIES), VERSION],
     ]
 
 

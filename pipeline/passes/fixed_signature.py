@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batching import MASK, Arrays
-from pipeline.errors import PipelineError, suggestion
+from pipeline.core.batching import MASK, Arrays
+from pipeline.core.errors import PipelineError, suggestion
+from pipeline.core.signature import Signature, TensorSpec
 from pipeline.passes.options import FixShapes
-from pipeline.signature import InputSpec, Signature
 
 _UNNAMED = "any"
 # The other tasks' labels point at tokens, which cutting would take away.
@@ -46,14 +46,14 @@ def fixed_signature(signature: Signature, options: FixShapes) -> Signature:
     for name, shape in options.inputs.items():
         _take_sizes(specs[name], shape, sizes)
 
-    def fixed(spec: InputSpec) -> InputSpec:
+    def fixed(spec: TensorSpec) -> TensorSpec:
         shape = tuple(sizes.get(str(axis), axis) for axis in spec.shape)
         return spec.model_copy(update={"shape": options.inputs.get(spec.name, shape)})
 
     return FixedSignature(**{**vars(signature), "inputs": tuple(map(fixed, signature.inputs))})
 
 
-def _take_sizes(spec: InputSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
+def _take_sizes(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
     """An axis has one size in all the inputs that share its name."""
     wanted = [sizes.get(str(axis), axis) for axis in spec.shape]
     pairs = list(zip(wanted, shape, strict=False))

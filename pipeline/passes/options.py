@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictBool, model_validator
 
-from pipeline.options import Count, Options, Text
+from pipeline.core.options import Count, Options, Text
 from pipeline.passes.quantize_options import Quantize
 
 RewriteName = Literal[

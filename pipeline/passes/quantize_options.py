@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.options import Options, Text
+from pipeline.core.options import Options, Text
 
 Operator = Literal[
     "MatMul",

@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
-from pipeline.cache import Cache
 from pipeline.cluster.workers import Files, Workers, read, write
+from pipeline.core.cache import Cache
 from pipeline.passes.chain import Context, Pass, apply_passes
 
 _STARTING_POINTS = {"export", "optimize", "custom", "calibration", "plans"}

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.options import Options, Positive, Text
+from pipeline.core.options import Options, Positive, Text
 
 Percent = Annotated[float, Field(ge=0, le=100, strict=True)]
 Margin = Annotated[float, Field(ge=0, strict=True, allow_inf_nan=False)]

@@ -6,12 +6,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.errors import PipelineError, suggestion
-from pipeline.options import HookOptions
+from pipeline.core.errors import PipelineError, suggestion
+from pipeline.core.options import HookOptions
+from pipeline.hooks.hook import Hook
+from pipeline.hooks.registry import find_hook, hook_names
 from pipeline.passes.options import BUILT_IN
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import OVERRIDABLE, PassChoice, Recipe
-from pipeline.registry import Hook, find_hook, hook_names
 
 
 @dataclass(frozen=True)

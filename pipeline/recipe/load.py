@@ -9,15 +9,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.disk import from_home
-from pipeline.errors import PipelineError, listing, nearest, suggestion
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError, listing, nearest, suggestion
+from pipeline.core.progress import say
+from pipeline.models.zoo import model_zoo
 from pipeline.passes.options import DEFAULT_PASSES
-from pipeline.progress import say
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.shipped import shipped_recipes
 from pipeline.recipe.text import SUFFIXES, read_recipe_file
-from pipeline.zoo import model_zoo
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.errors import nearest, suggestion
+from pipeline.core.errors import nearest, suggestion
 from pipeline.recipe.schema import Recipe
 
 _EXPECTED = {

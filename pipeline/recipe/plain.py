@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.options import Options
+from pipeline.core.options import Options
+from pipeline.hooks.hook import Hook
 from pipeline.passes.options import BUILT_IN
-from pipeline.registry import Hook
 
 _NAMES = {kind: name for name, kind in BUILT_IN.items()}
 

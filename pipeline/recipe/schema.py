@@ -13,10 +13,11 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.checkpoints.options import WeightsChoice
+from pipeline.core.options import Count, HookChoice, Options, Positive, Text
+from pipeline.core.signature import TaskName
 from pipeline.data.options import DataOptions
 from pipeline.evaluate.options import LatencyOptions
-from pipeline.options import Count, HookChoice, Options, Positive, Text
+from pipeline.models.checkpoints.options import WeightsChoice
 from pipeline.passes.options import (
     BUILT_IN,
     DEFAULT_PASSES,
@@ -24,12 +25,11 @@ from pipeline.passes.options import (
     FixShapes,
     Float16,
     Optimize,
-    Quantize,
     ReduceTokens,
     TuneRuntime,
 )
+from pipeline.passes.quantize_options import Quantize
 from pipeline.recipe.goals import Goals
-from pipeline.signature import TaskName
 
 Provider = Literal["cpu", "cuda", "tensorrt"]
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 
 SUFFIXES = (".json", ".yaml", ".yml")
 _LARGEST_MIB, _DEEPEST, _MOST_VALUES = 2, 64, 500_000

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 
 
 class _Dumper(yaml.SafeDumper):

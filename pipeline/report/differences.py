@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pipeline.core.signature import TaskName
 from pipeline.evaluate.samples import Results, Samples
 from pipeline.report.model import ClassLoss, Differences, Flip
-from pipeline.signature import TaskName
 from pipeline.tasks import TASKS
 
 _CLASSES_SHOWN = 10

@@ -9,17 +9,17 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from pipeline.artifact import MODEL_FILE, WEIGHTS_FILE
-from pipeline.cache import read_json
-from pipeline.disk import from_home
-from pipeline.errors import PipelineError, listing
+from pipeline.core.artifact import MODEL_FILE, WEIGHTS_FILE
+from pipeline.core.cache import read_json
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError, listing
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
 from pipeline.report.model import Comparison, Report
 from pipeline.report.previews import Previews
 from pipeline.report.reading import load_report
 from pipeline.report.replacing import finish_replacing, replacing
-from pipeline.runtime import PROVIDERS
+from pipeline.runtime.session import PROVIDERS
 
 PREVIEWS_FILE = "previews.json"
 TUNED_FILE = "tuned.json"

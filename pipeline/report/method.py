@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.errors import listing
+from pipeline.core.errors import listing
 from pipeline.report.figures import figure, interval
 from pipeline.report.model import Report, Stage
 from pipeline.report.tables import Table
-from pipeline.runtime import Settings
+from pipeline.runtime.session import Settings
 
 
 def setting(report: Report) -> list[str]:

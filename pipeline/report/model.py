@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from pipeline.core.signature import TaskName
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
 from pipeline.evaluate.samples import Samples
 from pipeline.evaluate.settings import SettingsTrial
-from pipeline.runtime import Precision, Settings
-from pipeline.signature import TaskName
+from pipeline.runtime.session import Precision, Settings
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Cause = Literal["labels", "preprocessing", "weights", "post_process", "passes"]

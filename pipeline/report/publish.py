@@ -7,8 +7,8 @@ from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Self
 
-from pipeline.disk import from_home
-from pipeline.errors import PipelineError
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError
 from pipeline.recipe.text import SUFFIXES
 from pipeline.report import junit, markdown, terminal
 from pipeline.report.tables import Result, verdict_of

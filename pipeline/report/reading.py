@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
-from pipeline.cache import read_json
-from pipeline.errors import PipelineError, listing
+from pipeline.core.cache import read_json
+from pipeline.core.errors import PipelineError, listing
+from pipeline.core.options import Count, Positive
+from pipeline.core.signature import TaskName
 from pipeline.evaluate.samples import Samples
-from pipeline.options import Count, Positive
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Report, Stage
-from pipeline.signature import TaskName
 
 
 def _row(width: int, item: Any = FiniteFloat) -> Any:

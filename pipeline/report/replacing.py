@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pipeline.cache import read_json
-from pipeline.disk import passing_lock, writing_to
-from pipeline.errors import PipelineError
+from pipeline.core.cache import read_json
+from pipeline.core.disk import passing_lock, writing_to
+from pipeline.core.errors import PipelineError
 
 _STAGING, _PLAN = ".pipeline-staging", "plan.json"
 

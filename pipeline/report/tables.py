@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from pipeline.artifact import MODEL_FILE
+from pipeline.core.artifact import MODEL_FILE
+from pipeline.core.signature import TaskName
 from pipeline.evaluate.latency import Latency
 from pipeline.report.figures import METRICS, figure, interval, metric_title
 from pipeline.report.model import Comparison, Differences, Report, Search, Stage
-from pipeline.signature import TaskName
 from pipeline.tasks import TASKS
 
 Result = Report | Comparison | str

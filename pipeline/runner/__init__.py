@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache.upkeep import in_use
-from pipeline.chatter import quiet_libraries, verbosity
 from pipeline.cluster import use_cluster
 from pipeline.compat.recipes import is_olive, load_olive
 from pipeline.compat.shim import any_script
+from pipeline.core.cache.upkeep import in_use
+from pipeline.core.verbosity import quiet_libraries, verbosity
 from pipeline.recipe.hooks import Hooks, find_hooks
 from pipeline.recipe.load import RecipeSource, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import check_output_folder, read_report
 from pipeline.report.model import Report
-from pipeline.runtime import require_provider
+from pipeline.runtime.session import require_provider
 
 Location = str | os.PathLike[str]
 

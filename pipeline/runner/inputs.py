@@ -4,25 +4,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from pipeline.batching import MASK
-from pipeline.cache import Cache
-from pipeline.checkpoints import find_checkpoint
+from pipeline.core.batching import MASK
+from pipeline.core.cache import Cache
+from pipeline.core.errors import PipelineError, listing
+from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
 from pipeline.data.options import DataOptions
-from pipeline.data.prepare import DataPlan, Prepared
-from pipeline.data.source import Source
-from pipeline.errors import PipelineError, listing
+from pipeline.data.preprocessing.prepare import DataPlan, Prepared
+from pipeline.data.sources.source import Source
 from pipeline.evaluate.metrics import Scorer
-from pipeline.models import find_model
+from pipeline.models.checkpoints import find_checkpoint
+from pipeline.models.find import find_model
 from pipeline.models.spec import ModelSpec
 from pipeline.passes.chain import Context, needs_calibration
 from pipeline.passes.fixed_signature import fixed_signature
-from pipeline.passes.options import FixShapes, Quantize
+from pipeline.passes.options import FixShapes
+from pipeline.passes.quantize_options import Quantize
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
-from pipeline.runner.feeds import find_rows, plan_data
-from pipeline.signature import Signature
+from pipeline.runner.data_plan import find_rows, plan_data
 from pipeline.tasks import TASKS
 
 _PROBED_TOKENS = 10
@@ -72,7 +73,7 @@ class Inputs:
             use = "calibrated and evaluated" if self.calibration else "evaluated"
             return f"the model was {use} on the built-in sample, which has no labels"
         if not self.is_real:
-            return "the inputs were made up"
+            return "the inputs were synthetic"
         if not self.model.trained:
             return "the model has random weights"
         if TASKS[self.signature.task].class_labels and (self.signature.class_count or 0) < 2:
@@ -112,7 +113,7 @@ class Inputs:
     def warnings(self) -> Iterator[str]:
         yield from self.notes
         if self.calibration and self.options.for_calibration().made_up is not None:
-            yield "The model was calibrated on made-up inputs. Use --data before you ship it."
+            yield "The model was calibrated on synthetic inputs. Use --data before you ship it."
         if self.unreachable:
             made = "calibrated on the built-in sample" if self.calibration else "not calibrated"
             yield (

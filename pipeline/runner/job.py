@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipeline.cache import Cache
-from pipeline.chatter import quiet_datasets
+from pipeline.core.cache import Cache
+from pipeline.core.verbosity import quiet_datasets
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
@@ -19,13 +19,13 @@ from pipeline.report.folder import (
 )
 from pipeline.report.model import Report
 from pipeline.runner import records
+from pipeline.runner.builds import Target, find_targets
 from pipeline.runner.inputs import Inputs, gather_inputs
 from pipeline.runner.measuring import Measurement
-from pipeline.runner.overall import against_baseline, side_by_side
-from pipeline.runner.targets import Target, find_targets
+from pipeline.runner.searching import Tuned, tune
 from pipeline.runner.timing import batch_sizes
-from pipeline.runner.tuning import Tuned, tune
-from pipeline.runtime import default_threads
+from pipeline.runtime.session import default_threads
+from pipeline.verdict.overall import against_baseline, side_by_side
 
 
 @quiet_datasets()

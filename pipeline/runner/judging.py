@@ -7,17 +7,22 @@ from pipeline.recipe.goals import Goals
 from pipeline.recipe.schema import Recipe
 from pipeline.report.figures import metric_title
 from pipeline.report.model import Goal
-from pipeline.report.verdict import closeness_goals, judge_closeness, judge_disagreement, judge_drop
 from pipeline.runner.inputs import Inputs
 from pipeline.tasks import TASKS
+from pipeline.verdict.accuracy import (
+    fidelity_goals,
+    judge_disagreement,
+    judge_drop,
+    judge_fidelity,
+)
 
 
 def judge_accuracy(comparison: Comparison, goals: Goals, inputs: Inputs) -> list[Goal]:
     if comparison.drop:
         judged = [judge_drop(comparison, goals, inputs.signature)]
     else:
-        names = closeness_goals(comparison, inputs.signature, inputs.model.trained)
-        judged = [judge_closeness(comparison, goals, n, inputs.is_real) for n in names]
+        names = fidelity_goals(comparison, inputs.signature, inputs.model.trained)
+        judged = [judge_fidelity(comparison, goals, n, inputs.is_real) for n in names]
     if goals.max_disagreement is not None and inputs.is_real:
         judged.append(judge_disagreement(comparison.final.get("agreement"), goals.max_disagreement))
     if count := comparison.broken_samples:

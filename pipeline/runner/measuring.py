@@ -1,32 +1,32 @@
 """Measuring one provider's stages, and judging the last."""
 
-from pipeline.artifact import Artifact
-from pipeline.cache import Cache
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache
+from pipeline.core.errors import summary
 from pipeline.data.store import Store
-from pipeline.errors import summary
 from pipeline.evaluate.machine import environment
 from pipeline.evaluate.metrics import Comparison, Metrics
 from pipeline.evaluate.outputs import model_outputs
+from pipeline.evaluate.reference import Reference, find_reference
 from pipeline.evaluate.settings import SettingsTrial, fastest_settings
 from pipeline.passes.options import TuneRuntime
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
-from pipeline.report.goals import is_missed, summarize
 from pipeline.report.model import Diagnosis, Execution, Report, Stage, worst
-from pipeline.report.providers import TIME_GOALS, provider_warnings, untimed_goals
-from pipeline.report.verdict import judge_cost, result_warnings
+from pipeline.report.usage import usage
 from pipeline.runner import records
-from pipeline.runner.diagnosis import blame, compare_steps, rank_layers
+from pipeline.runner.builds import Target
 from pipeline.runner.inputs import Inputs
 from pipeline.runner.judging import judge_accuracy, unused_goals, why_unmeasured
-from pipeline.runner.limits import judge_limits, with_model_metrics
-from pipeline.runner.reference import Reference, find_reference
-from pipeline.runner.targets import Target
+from pipeline.runner.searching import Tuned
 from pipeline.runner.timing import batch_sizes, time_stages
-from pipeline.runner.tuning import Tuned
-from pipeline.runner.usage import usage
-from pipeline.runtime import Precision, Settings, default_threads
+from pipeline.runtime.session import Precision, Settings, default_threads
+from pipeline.verdict.accuracy import judge_cost, result_warnings
+from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
+from pipeline.verdict.goals import is_missed, summarize
+from pipeline.verdict.limits import judge_limits, with_model_metrics
+from pipeline.verdict.providers import TIME_GOALS, provider_warnings, untimed_goals
 
 
 class Measurement:
@@ -99,7 +99,7 @@ class Measurement:
             environment=environment(self._threads, target.runs_on),
             recipe=recipe.model_dump(mode="json", fallback=repr),
             files=[],
-            diagnosis=blame(diagnosis, passes) if has_loss else diagnosis,
+            diagnosis=with_cause(diagnosis, passes) if has_loss else diagnosis,
             differences=find_differences(
                 list(zip(*sides, strict=True)), inputs.signature.task, recipe.report.gallery
             ),

@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Collection
 from pathlib import Path
 
-from pipeline.artifact import Artifact
-from pipeline.cache import Cache, read_json, write_json
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.core.fingerprint import content_digest, digest
 from pipeline.data.batches import Data
 from pipeline.data.origins import read_origins
 from pipeline.data.store import Store
@@ -19,14 +20,13 @@ from pipeline.evaluate.samples import (
     sample_digests,
     single_samples,
 )
-from pipeline.fingerprint import content_digest, digest
+from pipeline.hooks.hook import Hook
 from pipeline.recipe.hooks import Hooks
-from pipeline.registry import Hook
-from pipeline.regression.pairing import check_selection, check_task, shared_samples
 from pipeline.report.differences import merit
 from pipeline.report.model import Provenance, Report
 from pipeline.report.previews import Preview, Previews, thumbnail
 from pipeline.runner.inputs import Inputs
+from pipeline.verdict.baseline.pairing import check_selection, check_task, shared_samples
 
 _DIGEST_LENGTH = 12
 _PREVIEWS = 200

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.cache import Cache
-from pipeline.chatter import quiet_datasets
 from pipeline.cluster import current_workers
-from pipeline.errors import PipelineError, summary
-from pipeline.progress import track
+from pipeline.core.cache import Cache
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.progress import track
+from pipeline.core.verbosity import quiet_datasets
 from pipeline.report.model import Report
 from pipeline.runner import Checked, Request
 
@@ -36,8 +36,8 @@ def _build_on(workers: "Workers", runs: Iterable[Checked]) -> None:
     An error is left for the run itself to meet again and report.
     """
     from pipeline.passes.remote import start_passes
+    from pipeline.runner.builds import find_targets
     from pipeline.runner.job import inputs_for
-    from pipeline.runner.targets import find_targets
 
     started = []
     for run in runs:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pipeline.artifact import Artifact
-from pipeline.errors import PipelineError
+from pipeline.core.artifact import Artifact
+from pipeline.core.errors import PipelineError
 from pipeline.evaluate.latency import Latency, measure_latency
 from pipeline.recipe.schema import Recipe
 from pipeline.runner.inputs import Inputs
-from pipeline.runtime import Session, Settings
+from pipeline.runtime.session import Session, Settings
 
 
 def batch_sizes(recipe: Recipe, inputs: Inputs) -> tuple[int, ...]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipeline.registry import Hook
-from pipeline.signature import TaskName
+from pipeline.core.signature import TaskName
+from pipeline.hooks.hook import Hook
 from pipeline.tasks import (
     click_prediction,
     embeddings,

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.core.signature import Signature
 from pipeline.data.store import Batch
-from pipeline.signature import Signature
-from pipeline.tasks.task import PREDICTION, Case, Measure, Scores, first
+from pipeline.tasks.task import PREDICTION, Case, Scores, Statistic, first
 
 _NO_CLASS = -1
 
@@ -54,8 +54,8 @@ def score_classes(batches: Iterable[Batch], model: Signature, name: str = "top1"
     if not known.any():
         return Scores(predictions, cases=cases)
     truth = every_label[known]
-    measures = {name: Measure.rate(predictions[known] == truth)}
+    measures = {name: Statistic.rate(predictions[known] == truth)}
     if len(best_five) == len(predicted):
         among_five = (np.concatenate(best_five)[known] == truth[:, None]).any(axis=1)
-        measures["top5"] = Measure.rate(among_five)
+        measures["top5"] = Statistic.rate(among_five)
     return Scores(predictions, measures, (predictions[known], truth), cases)

@@ -7,12 +7,12 @@ from zlib import crc32
 import numpy as np
 from scipy.special import expit
 
-from pipeline.batching import jagged_pairs
-from pipeline.data.column_names import LABEL_COLUMNS, find_column
+from pipeline.core.batching import jagged_pairs
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
+from pipeline.data.columns import LABEL_COLUMNS, find_column
 from pipeline.data.store import Batch
-from pipeline.errors import PipelineError
-from pipeline.signature import Signature
-from pipeline.tasks.task import PREDICTION, Case, Measure, Scores, Setting, Task, first
+from pipeline.tasks.task import PREDICTION, Case, Scores, Setting, Statistic, Task, first
 
 _SUREST = 1e-7
 
@@ -61,9 +61,9 @@ def area_under_curve(scores: np.ndarray, clicked: np.ndarray) -> float:
     return float(np.mean(below) / (2 * len(others)))
 
 
-def _auc(table: np.ndarray) -> Measure:
+def _auc(table: np.ndarray) -> Statistic:
     """Each row holds a score, and 1 for a click."""
-    return Measure(lambda rows: area_under_curve(rows[:, 0], rows[:, 1] == 1), table, "smooth")
+    return Statistic(lambda rows: area_under_curve(rows[:, 0], rows[:, 1] == 1), table, "smooth")
 
 
 def score(batches: Iterable[Batch], model: Signature) -> Scores:
@@ -84,11 +84,11 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     losses = -np.log(np.where(clicked, chances, 1 - chances).clip(_SUREST))
     measures = {
         "auc": _auc(np.stack([values, clicked], axis=1)),
-        "log_loss": Measure(np.mean, losses, "smooth"),
+        "log_loss": Statistic(np.mean, losses, "smooth"),
     }
     rows = zip(np.flatnonzero(known).tolist(), chances.tolist(), clicked.tolist(), strict=True)
     cases = [Case((index,), chance, int(click)) for index, chance, click in rows]
     return Scores(None, measures, (chances, clicked.astype(int)), cases)
 
 
-TASK = Task("auc", pre_process, score, main_measure=_auc)
+TASK = Task("auc", pre_process, score, main_statistic=_auc)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pipeline.data.column_names import find_column, plain, require_column
-from pipeline.errors import PipelineError, listing
-from pipeline.registry.blame import kind_of
+from pipeline.core.errors import PipelineError, listing
+from pipeline.data.columns import find_column, plain, require_column
+from pipeline.hooks.faults import kind_of
 from pipeline.tasks.task import Setting
 
 _PAIRS = (

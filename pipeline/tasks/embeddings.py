@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batching import MASK, Arrays, zero_padding
-from pipeline.data.hook_results import LabelRule
+from pipeline.core.batching import MASK, Arrays, zero_padding
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
+from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
-from pipeline.errors import PipelineError
-from pipeline.signature import Signature
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
-from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, first, has_fields
+from pipeline.tasks.task import Case, Scores, Setting, Statistic, Task, first, has_fields
 
 _SCORE_COLUMNS = ("score", "similarity", "similarity_score", "label")
 
@@ -60,11 +60,11 @@ def keep(outputs: Arrays, batch: Batch) -> Arrays:
     return {"embedding": vectors}
 
 
-def _spearman(table: np.ndarray) -> Measure:
+def _spearman(table: np.ndarray) -> Statistic:
     """Each row holds a pair's cosine and its known similarity."""
     from scipy.stats import spearmanr
 
-    return Measure(lambda rows: spearmanr(rows[:, 0], rows[:, 1])[0], table, "smooth")
+    return Statistic(lambda rows: spearmanr(rows[:, 0], rows[:, 1])[0], table, "smooth")
 
 
 def score(batches: Iterable[Batch], model: Signature) -> Scores:
@@ -93,5 +93,5 @@ TASK = Task(
     keep,
     LabelRule('{"pair": number, "score": number}', _is_label),
     outputs=("a vector for each text or token", 2),
-    main_measure=_spearman,
+    main_statistic=_spearman,
 )

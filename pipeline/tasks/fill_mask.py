@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batching import Arrays
-from pipeline.data.hook_results import LabelRule
+from pipeline.core.batching import Arrays
+from pipeline.core.signature import Signature
+from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
-from pipeline.signature import Signature
 from pipeline.tasks.classes import score_classes
 from pipeline.tasks.columns import as_text, text_columns, tokenize
 from pipeline.tasks.task import Scores, Setting, Task, first, has_fields

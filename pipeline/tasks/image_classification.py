@@ -5,9 +5,9 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from pipeline.data.column_names import require_column
-from pipeline.errors import PipelineError, listing
-from pipeline.registry.blame import kind_of
+from pipeline.core.errors import PipelineError, listing
+from pipeline.data.columns import require_column
+from pipeline.hooks.faults import kind_of
 from pipeline.tasks.classes import score_classes
 from pipeline.tasks.task import Setting, Task
 

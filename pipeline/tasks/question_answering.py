@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batching import MASK, Arrays, zero_padding
-from pipeline.data.hook_results import LabelRule
+from pipeline.core.batching import MASK, Arrays, zero_padding
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
+from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
-from pipeline.errors import PipelineError
-from pipeline.signature import Signature
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
-from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, first, has_fields, objects
+from pipeline.tasks.task import Case, Scores, Setting, Statistic, Task, first, has_fields, objects
 
 _WINDOW = 384
 _LONGEST_ANSWER = 30
@@ -103,9 +103,9 @@ def word_f1(answer: str, reference: str) -> float:
     return 2 * (said & meant).total() / max(said.total() + meant.total(), 1)
 
 
-def _mean_f1(table: np.ndarray) -> Measure:
+def _mean_f1(table: np.ndarray) -> Statistic:
     """Each row holds one answer's F1."""
-    return Measure(np.mean, table)
+    return Statistic(np.mean, table)
 
 
 def score(batches: Iterable[Batch], model: Signature) -> Scores:
@@ -131,7 +131,7 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
     exact = np.array([_words(said) in map(_words, answers) for said, answers in pairs])
     overlap = np.array([[max(word_f1(said, a) for a in answers)] for said, answers in pairs])
     said, meant = zip(*pairs, strict=True)
-    measures = {"exact_match": Measure.rate(exact), "f1": _mean_f1(overlap)}
+    measures = {"exact_match": Statistic.rate(exact), "f1": _mean_f1(overlap)}
     return Scores(predictions, measures, (objects(said), objects(meant)), cases)
 
 
@@ -146,5 +146,5 @@ TASK = Task(
         _is_label,
     ),
     outputs=("a dict of the start and the end score of each token", 3),
-    main_measure=_mean_f1,
+    main_statistic=_mean_f1,
 )

@@ -6,18 +6,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.batching import Arrays
-from pipeline.data.hook_results import LabelRule
+from pipeline.core.batching import Arrays
+from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
+from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
-from pipeline.signature import Signature
 
 PREDICTION = "post_process/prediction"
 """Where a classifier's outputs hold what the post-process hook returned."""
 
 
 @dataclass(frozen=True)
-class Measure:
+class Statistic:
     """A metric as a function of a table with a row for each case, so that it can be resampled."""
 
     statistic: Callable[[np.ndarray], float]
@@ -26,7 +26,7 @@ class Measure:
     """A stepped metric moves only when a prediction flips; a smooth one, with every score."""
 
     @classmethod
-    def rate(cls, hits: np.ndarray) -> "Measure":
+    def rate(cls, hits: np.ndarray) -> "Statistic":
         return cls(np.mean, hits.reshape(-1, 1).astype(bool), "rate")
 
     @property
@@ -50,7 +50,7 @@ class Case:
 class Scores:
     predictions: np.ndarray | None = None
     """What agreement compares."""
-    measures: dict[str, Measure] = field(default_factory=dict)
+    measures: dict[str, Statistic] = field(default_factory=dict)
     labelled: tuple[np.ndarray, np.ndarray] | None = None
     """The predictions and labels that metric hooks get."""
     cases: Sequence[Case] = ()
@@ -73,11 +73,11 @@ class Task:
     score: Callable[[Iterable[Batch], Signature], Scores]
     """Takes batches of kept outputs with their labels."""
     keep: Callable[[Arrays, Batch], Arrays] = lambda outputs, batch: outputs
-    """The part of the outputs that counts. Closeness to fp32 is measured on its first array."""
+    """The part of the outputs that counts. Fidelity to fp32 is measured on its first array."""
     label_rule: LabelRule = field(default_factory=LabelRule)
     outputs: tuple[str, int] | None = None
     """Unless labels are classes: what a post-process hook returns, and the axes ``keep`` leaves."""
-    main_measure: Callable[[np.ndarray], Measure] = Measure.rate
+    main_statistic: Callable[[np.ndarray], Statistic] = Statistic.rate
     """Rebuilds the main metric from its table, which reports store. Its columns cannot change."""
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipeline.batching import MASK, Arrays, zero_padding
+from pipeline.core.batching import MASK, Arrays, zero_padding
 from pipeline.data.store import Batch
 from pipeline.tasks.classes import score_classes
 from pipeline.tasks.task import Setting, Task

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.core.signature import Signature
 from pipeline.data.store import Batch
-from pipeline.signature import Signature
 from pipeline.tasks.classes import score_classes
 from pipeline.tasks.columns import as_text, text_columns, tokenize
-from pipeline.tasks.task import Measure, Scores, Setting, Task
+from pipeline.tasks.task import Scores, Setting, Statistic, Task
 
 
 def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
@@ -35,7 +35,7 @@ def score(batches: Iterable[Batch], model: Signature) -> Scores:
         occur = counted & (totals > 0)
         return float(np.mean(2 * right[occur] / totals[occur])) if occur.any() else 0.0
 
-    return replace(scores, measures={**scores.measures, "f1": Measure(f1, np.arange(len(truth)))})
+    return replace(scores, measures={**scores.measures, "f1": Statistic(f1, np.arange(len(truth)))})
 
 
 TASK = Task("accuracy", pre_process, score)

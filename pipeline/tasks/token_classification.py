@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batching import MASK, Arrays
-from pipeline.data.column_names import find_column
-from pipeline.data.hook_results import LabelRule
-from pipeline.data.labels import Labels, match_labels
+from pipeline.core.batching import MASK, Arrays
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
+from pipeline.data.columns import find_column
+from pipeline.data.labels.matching import Labels, match_labels
+from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
-from pipeline.errors import PipelineError
-from pipeline.signature import Signature
 from pipeline.tasks.columns import as_text, columns_with, label_column, text_columns, tokenize
-from pipeline.tasks.task import Case, Measure, Scores, Setting, Task, first, objects
+from pipeline.tasks.task import Case, Scores, Setting, Statistic, Task, first, objects
 from pipeline.tasks.tensors import real_tokens
 
 _IGNORED = -100
@@ -86,9 +86,9 @@ def keep(outputs: Arrays, batch: Batch) -> Arrays:
     return real_tokens({"logits": logits}, batch)
 
 
-def _entity_f1(table: np.ndarray) -> Measure:
+def _entity_f1(table: np.ndarray) -> Statistic:
     """Each row holds twice a sentence's right entities, and its predicted plus its true ones."""
-    return Measure(lambda rows: rows[:, 0].sum() / max(rows[:, 1].sum(), 1), table)
+    return Statistic(lambda rows: rows[:, 0].sum() / max(rows[:, 1].sum(), 1), table)
 
 
 def score(batches: Iterable[Batch], model: Signature) -> Scores:
@@ -123,5 +123,5 @@ TASK = Task(
     keep,
     LabelRule("a list with one of the model's classes, or -100, for each token", _is_label),
     outputs=("a class or a row of scores for each token", 3),
-    main_measure=_entity_f1,
+    main_statistic=_entity_f1,
 )

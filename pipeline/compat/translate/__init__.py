@@ -7,7 +7,7 @@ from pipeline.compat.translate.model import translate_model
 from pipeline.compat.translate.passes import translate_passes
 from pipeline.compat.translate.section import Section
 from pipeline.compat.translate.target import translate_target
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 from pipeline.recipe.load import Document
 
 _IDLE = (

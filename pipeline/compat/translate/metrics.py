@@ -8,7 +8,7 @@ from pipeline.compat.translate.draft import Draft
 from pipeline.compat.translate.kinds import Number, Whole
 from pipeline.compat.translate.section import Section
 from pipeline.compat.translate.target import named
-from pipeline.options import Count
+from pipeline.core.options import Count
 from pipeline.recipe.goals import TIME_STATISTICS
 
 _ACCURACY = {

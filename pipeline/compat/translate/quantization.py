@@ -5,7 +5,7 @@ from typing import Any, get_args
 from pipeline.compat.translate.kinds import Names
 from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.section import Section, slip_for
-from pipeline.errors import listing
+from pipeline.core.errors import listing
 from pipeline.passes.quantize_options import Operator
 
 _OPERATORS = get_args(Operator)

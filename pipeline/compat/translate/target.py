@@ -1,8 +1,8 @@
 """``systems`` and ``target``: the providers."""
 
 from pipeline.compat.translate.section import Section
-from pipeline.errors import suggestion
-from pipeline.runtime import PROVIDERS
+from pipeline.core.errors import suggestion
+from pipeline.runtime.session import PROVIDERS
 
 _BY_NAME = {name.lower(): provider for provider, name in PROVIDERS.items()}
 _BY_DEVICE = {"cpu": PROVIDERS["cpu"], "gpu": PROVIDERS["cuda"]}

@@ -6,10 +6,10 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 from pipeline.graph.files import save_model
-from pipeline.registry import Hook
-from pipeline.runtime import Session
+from pipeline.hooks.hook import Hook
+from pipeline.runtime.session import Session
 
 Shapes = dict[str, list[int | None]]
 
@@ -24,7 +24,7 @@ def apply_hook(hook: Hook, source: Path, target: Path) -> dict[str, Any]:
     for kind, old, new in zip(("inputs", "outputs"), before, _interface(result), strict=True):
         if list(old) != list(new) or not all(map(_agree, old.values(), new.values())):
             raise hook.fault(f"expected the model to keep its {kind}, {old}, but got {new}")
-    with hook.blamed():
+    with hook.locating_errors():
         edited = ir.from_proto(result)
     save_model(edited, target)
     try:

@@ -5,14 +5,14 @@ from typing import Any
 
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
+from pipeline.core.memory import discard, release_memory
+from pipeline.core.signature import Signature
 from pipeline.graph.files import load_model, save_model
-from pipeline.memory import discard, release_memory
 from pipeline.models.pretrained import PretrainedModel
 from pipeline.models.spec import ModelSpec
 from pipeline.passes.options import Export
-from pipeline.runtime import Session
-from pipeline.signature import Signature
+from pipeline.runtime.session import Session
 
 
 def export(spec: ModelSpec, signature: Signature, options: Export, target: Path) -> dict[str, Any]:

@@ -10,14 +10,14 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from pipeline.batching import Arrays, repeat_to
-from pipeline.chatter import quiet_streams
-from pipeline.errors import PipelineError, summary
+from pipeline.core.batching import Arrays, repeat_to
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.signature import Signature
+from pipeline.core.verbosity import quiet_streams
 from pipeline.graph.files import save_model
 from pipeline.graph.probe import relative_error
 from pipeline.models.spec import TorchModel
-from pipeline.runtime import Session
-from pipeline.signature import Signature
+from pipeline.runtime.session import Session
 
 _TOLERANCE = 1e-3
 # torch.export takes an axis of length 1 for a constant.

@@ -6,12 +6,12 @@ from typing import Any
 import onnx_ir as ir
 from onnxscript.optimizer import fold_constants
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
+from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.files import load_model, save_model, tidy
 from pipeline.graph.probe import relative_error
-from pipeline.made_up import made_up_inputs
-from pipeline.runtime import Session
-from pipeline.signature import Signature
+from pipeline.runtime.session import Session
 
 _TOLERANCE = 1e-4
 _FOLDED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -21,7 +21,7 @@ def fix_shapes(
     source: Path, signature: Signature, sample_shapes: dict[str, tuple[int, ...]], target: Path
 ) -> dict[str, Any]:
     """``signature`` has the shapes that the result takes."""
-    inputs = made_up_inputs(signature.inputs, sample_shapes, signature.fixed_batch or 2)
+    inputs = synthetic_inputs(signature.inputs, sample_shapes, signature.fixed_batch or 2)
     try:
         expected = Session(source, optimize=False).run(inputs)
     except PipelineError as error:

@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 from pipeline.graph.edit import attribute, constant, is_op, operand, produced_by, replace
 from pipeline.passes.float16.operators import data_inputs
 from pipeline.passes.float16.ranges import LARGEST, Ranges

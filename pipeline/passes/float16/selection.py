@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.errors import PipelineError, suggestion
+from pipeline.core.errors import PipelineError, suggestion
 from pipeline.graph.edit import constant, is_op, operand, produced_by
 from pipeline.graph.names import is_named
 from pipeline.passes.float16.operators import (

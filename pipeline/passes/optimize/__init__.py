@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.batching import Arrays, zero_padding
-from pipeline.errors import PipelineError, summary
+from pipeline.core.batching import Arrays, zero_padding
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.memory import release_memory
+from pipeline.core.progress import track
+from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.files import input_spec, load_model, raise_opset, save_model, tidy
 from pipeline.graph.probe import Probe, relative_error, run_probes
-from pipeline.made_up import made_up_inputs
-from pipeline.memory import release_memory
 from pipeline.passes.optimize.clean_attention import clean_attention
 from pipeline.passes.optimize.embedding_bags import embedding_bags
 from pipeline.passes.optimize.fold import fold
@@ -24,7 +25,6 @@ from pipeline.passes.optimize.remove_padding import attention_masks, remove_padd
 from pipeline.passes.optimize.rewrite import Outcome, Rewrite
 from pipeline.passes.optimize.single_query import single_query
 from pipeline.passes.options import Optimize
-from pipeline.progress import track
 
 TOLERANCE = 1e-4
 
@@ -79,7 +79,9 @@ class Rewriter:
 
     def _verified(self, rewrite: Rewrite) -> tuple[Outcome, float | None]:
         if not any(np.isfinite(y).any() for outputs in self._expected for y in outputs.values()):
-            raise PipelineError("no output is finite on made-up inputs, so nothing can be verified")
+            raise PipelineError(
+                "no output is finite on synthetic inputs, so nothing can be verified"
+            )
         candidate, probes = self.model.clone(), self._probes
         if not raise_opset(candidate, rewrite.opset):
             raise PipelineError(f"the model cannot be converted to opset {rewrite.opset}")
@@ -95,7 +97,7 @@ class Rewriter:
             name = str(attention_masks(self.model.graph)[0].name)
             masks = [inputs[name] for inputs in self._inputs]
             if not any((row[1:] == 0).any() and row.any() for mask in masks for row in mask):
-                raise PipelineError("no made-up input has padding, so nothing can be verified")
+                raise PipelineError("no synthetic input has padding, so nothing can be verified")
             expected, actual = _at_real_tokens(expected, masks), _at_real_tokens(actual, masks)
         error = max(map(relative_error, expected, actual))
         if error > TOLERANCE:
@@ -113,13 +115,13 @@ def _first_probes(
 ) -> tuple[list[Arrays], list[Probe]]:
     """Two runs that differ in every dynamic axis, so far as the model really accepts that."""
     specs = [input_spec(value) for value in model.graph.inputs]
-    first = made_up_inputs(specs, sample_shapes, batch=1)
+    first = synthetic_inputs(specs, sample_shapes, batch=1)
     # An axis of one cannot shrink, and rewrites would take it for a constant.
     roomy = {
         name: tuple(3 if n == 1 else n for n in sizes) for name, sizes in sample_shapes.items()
     }
     for shapes, shorter_by in ((roomy, 1), (sample_shapes, 1), (sample_shapes, 0)):
-        inputs = [first, made_up_inputs(specs, shapes, 3, shorter_by)]
+        inputs = [first, synthetic_inputs(specs, shapes, 3, shorter_by)]
         try:
             return inputs, run_probes(model, inputs)
         except PipelineError:

@@ -5,18 +5,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from pipeline.artifact import Artifact
-from pipeline.cache import Cache
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache
+from pipeline.core.errors import PipelineError
 from pipeline.data.batches import Data
-from pipeline.errors import PipelineError
 from pipeline.graph.files import load_model, raise_opset, save_model, tidy, unmap_weights
-from pipeline.passes.options import Quantize
 from pipeline.passes.quantize.convolutions import quantize_convolutions
 from pipeline.passes.quantize.formats import Format
 from pipeline.passes.quantize.groups import Calibration
 from pipeline.passes.quantize.naming import KEPT, resolve_names
 from pipeline.passes.quantize.products import quantize_products
 from pipeline.passes.quantize.tables import quantize_tables
+from pipeline.passes.quantize_options import Quantize
 
 _PER_AXIS_OPSET = 13
 _PER_BLOCK_AND_16_BIT_OPSET = 21

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.artifact import Artifact
-from pipeline.cache import Cache, read_json, write_json
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.core.fingerprint import code_digest
+from pipeline.core.memory import release_memory
+from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.outputs import counted_outputs
-from pipeline.fingerprint import code_digest
-from pipeline.memory import release_memory
-from pipeline.passes.options import Quantize
 from pipeline.passes.quantize.formats import Format
 from pipeline.passes.quantize.switchboard import Switch, Switchboard
-from pipeline.progress import track
+from pipeline.passes.quantize_options import Quantize
 
 # Stands in for the error of an output that is no longer finite.
 _RUINED = 1e6
@@ -53,7 +53,7 @@ def layer_effects(
     key = [
         [parent.key, repr(Format.of(options)), sorted(only or ())],
         [calibration and calibration.fingerprint, scorer.data.fingerprint, scorer.model.task],
-        code_digest("evaluate", "tasks"),
+        code_digest(),
     ]
     rows = read_json(cache.entry("effects", key, build) / "effects.json")
     release_memory()

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.cache import Cache, read_json, write_json
+from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.linear import Linear
 from pipeline.passes.quantize.activations import SCHEMES, Static
@@ -28,7 +29,6 @@ from pipeline.passes.quantize.statistics import (
     observe,
     pooled,
 )
-from pipeline.progress import track
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.core.progress import track
 from pipeline.graph.edit import Builder, operand
 from pipeline.graph.files import tidy, unmap_weights
 from pipeline.graph.linear import Linear, build_linear
@@ -21,7 +22,6 @@ from pipeline.passes.quantize.statistics import Statistics
 from pipeline.passes.quantize.tables import write_lookups
 from pipeline.passes.quantize.ties import Tie, find_ties
 from pipeline.passes.quantize.weights import Int8Weight, quantize_weight
-from pipeline.progress import track
 
 Tied = dict[ir.Node, Tie]
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.batching import batch_size, repeat_to
+from pipeline.core.batching import batch_size, repeat_to
+from pipeline.core.errors import PipelineError
+from pipeline.core.memory import release_memory
+from pipeline.core.progress import track
 from pipeline.data.batches import Data
-from pipeline.errors import PipelineError
 from pipeline.graph.probe import fixed_batch, open_session
-from pipeline.memory import release_memory
-from pipeline.progress import track
 
 _KEPT_ROWS = 256
 

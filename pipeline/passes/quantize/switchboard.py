@@ -12,16 +12,15 @@ from itertools import count
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.artifact import Artifact
-from pipeline.batching import Arrays
-from pipeline.cache import Cache
+from pipeline.core.artifact import Artifact
+from pipeline.core.batching import Arrays
+from pipeline.core.cache import Cache
+from pipeline.core.memory import release_memory
 from pipeline.data.batches import Data
 from pipeline.graph.edit import Builder, operand, replace
 from pipeline.graph.files import tidy, unmap_weights
 from pipeline.graph.linear import Linear
 from pipeline.graph.probe import open_session
-from pipeline.memory import release_memory
-from pipeline.passes.options import Quantize
 from pipeline.passes.quantize import load_for_quantizing
 from pipeline.passes.quantize.activations import uncalibrated_scheme
 from pipeline.passes.quantize.convolutions import Rounding, round_convolutions
@@ -37,6 +36,7 @@ from pipeline.passes.quantize.selection import select_layers
 from pipeline.passes.quantize.statistics import Statistics
 from pipeline.passes.quantize.tables import build_lookup, round_table, select_tables
 from pipeline.passes.quantize.ties import find_ties
+from pipeline.passes.quantize_options import Quantize
 
 Switch = tuple[str, str]
 """A layer's name and its activation scheme."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 from pipeline.graph.files import load_model, save_model, tidy
 from pipeline.passes.optimize.rewrite import Decline
 from pipeline.passes.reduce_tokens.encoder import Encoder, find_encoder

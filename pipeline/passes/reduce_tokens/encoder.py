@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.edit import (
     attribute,
     constant,
@@ -23,7 +24,6 @@ from pipeline.graph.files import input_spec, tidy
 from pipeline.graph.layout import indices, moved, only_moves
 from pipeline.graph.operators import ELEMENTWISE, NORMS, has_options
 from pipeline.graph.probe import Probe, run_probes
-from pipeline.made_up import made_up_inputs
 from pipeline.passes.optimize.rewrite import Decline
 
 _NO_BLOCKS = "no blocks of fused attention over all the tokens were found"
@@ -71,7 +71,7 @@ def find_encoder(model: ir.Model) -> Encoder:
         raise Decline("an input's size is not fixed, so neither is the number of tokens")
     tidy(model)
     shapes = {spec.name: tuple(map(int, spec.shape[1:])) for spec in specs}
-    (probe,) = run_probes(model, [made_up_inputs(specs, shapes, batch=1)])
+    (probe,) = run_probes(model, [synthetic_inputs(specs, shapes, batch=1)])
     if (stream := _stream_after(attentions[0], probe)) is None:
         raise Decline(_NO_BLOCKS)
     tokens = probe.shape(stream)[1]

@@ -15,15 +15,15 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.batching import Arrays, batch_size, repeat_to, sample_at
+from pipeline.core.batching import Arrays, batch_size, repeat_to, sample_at
+from pipeline.core.errors import PipelineError
+from pipeline.core.progress import track
 from pipeline.data.batches import Data
-from pipeline.errors import PipelineError
 from pipeline.graph.files import load_model, tidy
 from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.optimize.rewrite import Decline
 from pipeline.passes.reduce_tokens.encoder import Encoder, find_encoder
 from pipeline.passes.reduce_tokens.merging import merge_tokens
-from pipeline.progress import track
 
 Schedule = tuple[int, ...]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.edit import operand
 from pipeline.graph.files import tidy, unmap_weights
@@ -31,7 +32,6 @@ from pipeline.passes.quantize.convolutions.rounding import Int8Convolution, roun
 from pipeline.passes.quantize.convolutions.selection import select_convolutions
 from pipeline.passes.quantize.formats import Format
 from pipeline.passes.quantize.histograms import Histogram
-from pipeline.progress import track
 
 
 def quantize_convolutions(

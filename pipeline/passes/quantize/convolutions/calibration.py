@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.batching import batch_size, repeat_to
+from pipeline.core.batching import batch_size, repeat_to
+from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.edit import is_op, operand, readers, sole_reader, with_constant
 from pipeline.graph.files import tidy
@@ -14,7 +15,6 @@ from pipeline.passes.quantize.convolutions.layer import Convolution
 from pipeline.passes.quantize.convolutions.observers import Moments, Reach
 from pipeline.passes.quantize.convolutions.region import Kernel, tensors_of
 from pipeline.passes.quantize.histograms import Histogram
-from pipeline.progress import track
 
 Tensors = dict[ir.Value, np.ndarray]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.errors import PipelineError
+from pipeline.core.errors import PipelineError
 from pipeline.graph.edit import is_op
 from pipeline.passes.quantize.activations import Static
 from pipeline.passes.quantize.convolutions.region import Kernel

@@ -1,0 +1,89 @@
+"""A first recipe for a model."""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pipeline.core.cache import Cache
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError
+from pipeline.core.verbosity import quiet_libraries
+from pipeline.recipe.load import load_recipe
+from pipeline.recipe.schema import Recipe
+from pipeline.recipe.shipped import shipped_recipes
+from pipeline.recipe.text import SUFFIXES, read_recipe_file
+from pipeline.recipe.writing import as_yaml, refuse_existing, write_new
+
+_IMAGENET_CLASSES = 1000
+_OTHER_DATA = "an .npz file with an array for each of {inputs}, and optionally labels"
+_TEXT_DATA = "a CSV, TSV, JSON Lines or parquet file, a folder of those, or a hub id"
+
+
+def write_starter(model: str, data: str | None, task: str | None, target: Path | None) -> Path:
+    recipe = load_recipe({"model": model, "task": task, "data": {"made_up": {}}}, {}, data)
+    name = Path(model).absolute().name.removesuffix(".onnx")
+    target = from_home(target or f"{name}.yaml")
+    if target.suffix.lower() not in SUFFIXES:
+        raise PipelineError(f"--output {target}: the name must end in .json, .yaml or .yml")
+    refuse_existing([target])
+    folder = target.resolve().parent
+    content, advice = _content(recipe, folder)
+    usual = Path("outputs", target.stem).resolve()
+    if Path(recipe.model).is_relative_to(usual):
+        content["output"] = _relative(f"{usual}-next", folder)
+    if target.suffix.lower() == ".json":
+        text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    else:
+        text = as_yaml(content, [*advice, "`pipeline schema` describes every field."])
+    write_new({target: text})
+    return target
+
+
+@quiet_libraries()
+def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """The recipe's fields, and what its reader should do next."""
+    from pipeline.data.sources.find import find_source
+    from pipeline.models.find import find_model
+
+    if recipe.data.source:
+        find_source(recipe.data, None, set())
+    model = find_model(recipe.model, recipe.task)
+    with TemporaryDirectory() as scratch:
+        signature = model.signature(Cache(Path(scratch)))
+    takes_images = signature.task == "image-classification" and model.image_processor is not None
+    data: dict[str, Any]
+    if recipe.data.source:
+        data, advice = {"source": _relative(recipe.data.source, folder)}, []
+    elif takes_images and model.trained and signature.class_count == _IMAGENET_CLASSES:
+        data = read_recipe_file(shipped_recipes()["resnet-50"])["data"]
+        advice = ["The data is a part of ImageNet. For your own images, change data.source."]
+    elif takes_images:
+        data = {"source": "./images", "fallback": "sample"}
+        advice = [
+            "Put your images in images/train/<class> and images/val/<class>, or set data.source.",
+            "Until then the run uses a built-in sample without labels, and measures no accuracy.",
+        ]
+    else:
+        reads_text = "input_ids" in signature.names and model.tokenizer is not None
+        kinds = _TEXT_DATA if reads_text else _OTHER_DATA.format(inputs=", ".join(signature.names))
+        data = {"made_up": {}}
+        advice = [
+            "Synthetic inputs show speed and size, but no accuracy. Before you ship the model,",
+            "replace made_up with a source:",
+            f"{kinds}.",
+        ]
+    content = {
+        "model": _relative(recipe.model, folder),
+        "task": signature.task,
+        "data": data,
+        "passes": [item.name for item in recipe.passes],
+        "goals": {"max_drop": recipe.goals.max_drop},
+    }
+    return content, advice
+
+
+def _relative(location: str, folder: Path) -> str:
+    """A name stays as it is. A path starts with a dot, so that it cannot pass for a name."""
+    path = Path(location)
+    return f"./{path.relative_to(folder).as_posix()}" if path.is_relative_to(folder) else location

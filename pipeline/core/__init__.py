@@ -1,0 +1,1 @@
+"""The types, the cache and the errors that every other package shares."""

@@ -1,0 +1,58 @@
+"""Writing to a disk that may be full, or shared with another run."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from pipeline.core.errors import PipelineError
+
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_NEARLY_FULL_BYTES = 2**16
+
+
+class NoRoomError(PipelineError, OSError):
+    pass
+
+
+def from_home(path: str | os.PathLike[str]) -> Path:
+    """As a shell does it: a ``~name`` that is nobody's stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+@contextmanager
+def writing_to(folder: Path, cure: str = "Free some space and run again.") -> Iterator[None]:
+    """Names a full disk as the cause, whatever a library or a hook made of it."""
+    try:
+        yield
+    except NoRoomError:
+        raise
+    except Exception as error:
+        if cause := _lack_of_room(error, folder):
+            raise NoRoomError(f"cannot write to {folder}: {cause}. {cure}") from error
+        raise
+
+
+def _lack_of_room(error: BaseException | None, folder: Path) -> str | None:
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            return error.strerror
+        error = error.__cause__ or error.__context__
+    # NumPy and ONNX Runtime report a short write without its number.
+    is_full = folder.exists() and shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES
+    return "No space left on device" if is_full else None
+
+
+@contextmanager
+def passing_lock(path: Path, timeout: float = -1) -> Iterator[None]:
+    """A lock that leaves no file behind. Whoever waits for it notices, and makes a new one."""
+    with FileLock(path, timeout=timeout):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows removes it on release instead
+                path.unlink()

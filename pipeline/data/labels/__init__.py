@@ -1,0 +1,1 @@
+"""From a dataset's labels to a model's classes."""

@@ -1,0 +1,1 @@
+"""From drawn rows, through hooks, to cached samples."""

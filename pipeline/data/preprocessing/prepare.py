@@ -1,0 +1,112 @@
+"""Cached calibration and evaluation data that share no sample."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from pipeline.core.batching import MASK
+from pipeline.core.cache import Cache, read_json
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
+from pipeline.data.batches import Data, Samples
+from pipeline.data.origins import read_origins
+from pipeline.data.preprocessing.config import DataConfig
+from pipeline.data.preprocessing.hook_results import checked_batches
+from pipeline.data.preprocessing.samples import FACTS_FILE, preprocess
+from pipeline.data.sampling import Role
+from pipeline.data.store import Store, write_batches
+
+
+@dataclass(frozen=True)
+class Prepared:
+    data: Data
+    samples: Data
+    """The same, before any dataloader hook."""
+    folder: Path
+    """Of the samples and their origins."""
+    duplicates: int
+    """Samples left out because calibration holds the same content."""
+    split: str
+    label_match: str
+    """How labels were matched to classes: synset, name, index, label_map, hook or none."""
+    skipped: Sequence[str]
+    """The images that could not be read."""
+    warnings: Sequence[str]
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    evaluation: DataConfig
+    calibration: DataConfig
+    """The same config, unless calibration has data of its own."""
+    cache: Cache
+
+    @property
+    def model(self) -> Signature:
+        return self.evaluation.model
+
+    @property
+    def replaces_recipe_source(self) -> bool:
+        return self.evaluation.replaces_recipe_source
+
+    def prepare(self, calibrate: bool) -> tuple[Prepared | None, Prepared]:
+        """The calibration data, if it is needed, and evaluation data that shares none of it."""
+        config, other = self.evaluation, self.calibration
+        evaluation = self._samples(config, "evaluation")
+        if not calibrate:
+            return None, self._batches(config, "evaluation", evaluation, ())
+        calibration = self._batches(other, "calibration", self._samples(other, "calibration"), ())
+        seen = set(calibration.samples.store.digests)
+        if other is not config:
+            # Prepared in two ways, one row gives two different samples.
+            seen |= _samples_of_rows(evaluation, [calibration])
+        return calibration, self._batches(config, "evaluation", evaluation, seen)
+
+    def prepare_search(self, size: int, others: Collection[Prepared]) -> Prepared | None:
+        """More of the calibration split, less any row that ``others`` hold. ``None`` if too few."""
+        options = self.calibration.options
+        larger = options.calibration.model_copy(update={"size": options.calibration.size + size})
+        config = replace(
+            self.calibration, options=options.model_copy(update={"calibration": larger})
+        )
+        samples = self._samples(config, "calibration")
+        seen = {digest for part in others for digest in part.samples.store.digests}
+        seen |= _samples_of_rows(samples, others)
+        if len(Store(samples).without(seen)) < min(size, options.calibration.size) / 2:
+            return None
+        return self._batches(config, "evaluation", samples, seen)
+
+    def _samples(self, config: DataConfig, role: Role) -> Path:
+        return self.cache.entry("samples", config.key(role), partial(preprocess, config, role))
+
+    def _batches(
+        self, config: DataConfig, role: Role, samples: Path, excluded: Collection[str]
+    ) -> Prepared:
+        everything, model, size = Store(samples), config.model, config.options.batch_size
+        store = everything.without(excluded)
+        if not len(store):
+            raise PipelineError(
+                f"data: every evaluation sample from {config.maker} is also a calibration sample. "
+                "Use different splits."
+            )
+        # Padding would end up in the calibration statistics.
+        group = 1 if role == "calibration" and MASK in model.names else size
+        padding = {spec.name: spec.padding for spec in model.inputs if spec.padding}
+        data = unbatched = Data(store, model.fixed_batch or group, padding, config.maker)
+        if (hook := config.dataloader) and not hook.foreign:
+
+            def build(folder: Path) -> None:
+                batches = hook(Samples(store), batch_size=size)
+                write_batches(folder, checked_batches(hook, batches, model, config.label_rule))
+
+            key = [samples.name, data.fingerprint, hook.fingerprint, size]
+            data = Data(Store(self.cache.entry("batches", key, build)), maker=str(hook))
+        duplicates = len(everything) - len(store)
+        return Prepared(data, unbatched, samples, duplicates, **read_json(samples / FACTS_FILE))
+
+
+def _samples_of_rows(samples: Path, others: Collection[Prepared]) -> set[str]:
+    """The digests of the stored samples whose row is in one of ``others``."""
+    rows = {origin.row for part in others for origin in read_origins(part.folder)}
+    return {origin.sample for origin in read_origins(samples) if origin.row in rows}

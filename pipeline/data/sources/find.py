@@ -1,0 +1,139 @@
+"""Finding the source that a recipe names."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import datasets
+from huggingface_hub import HfApi
+
+from pipeline.core.errors import PipelineError, listing, summary
+from pipeline.core.signature import Signature
+from pipeline.data.options import DataOptions
+from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
+from pipeline.data.sources.files import files_fingerprint, visible_files
+from pipeline.data.sources.hook import hook_source
+from pipeline.data.sources.image_folder import image_splits, image_suffixes
+from pipeline.data.sources.npz import NpzSplit
+from pipeline.data.sources.sample import sample_splits
+from pipeline.data.sources.source import Source, Splits, UnreachableError, as_splits
+from pipeline.data.sources.splits import ParquetSplit
+from pipeline.data.sources.synthetic import SyntheticRows
+from pipeline.data.sources.tables import TABLE_SUFFIXES, table_splits
+from pipeline.hooks.hook import Hook
+
+_HUB_TIMEOUT_SECONDS = 5
+
+
+def builtin_sample() -> Source:
+    return Source("the built-in sample", version("scikit-image"), sample_splits)
+
+
+def synthetic_source(shapes: Mapping[str, tuple[int, ...]], model: Signature) -> Source:
+    splits = {
+        name: SyntheticRows(model, shapes, seed) for seed, name in enumerate(PREFERRED_SPLITS)
+    }
+    return Source("synthetic inputs", ["synthetic", shapes], lambda scratch: as_splits(splits))
+
+
+def find_source(
+    options: DataOptions, hook: Hook | None, ignored: set[Path], pre_process: Hook | None = None
+) -> Source:
+    """``ignored`` holds folders that the run itself writes in."""
+    if hook:
+        return hook_source(options, hook, ignored, pre_process)
+    path = Path(options.source or "")
+    return _local_source(path, options, ignored) if path.is_absolute() else _hub_source(options)
+
+
+def _named_splits(options: DataOptions) -> set[str]:
+    return {part.split for part in (options.calibration, options.evaluation) if part.split}
+
+
+def _hub_source(options: DataOptions) -> Source:
+    name = str(options.source)
+    try:
+        info = HfApi().dataset_info(name, revision=options.revision, timeout=_HUB_TIMEOUT_SECONDS)
+        if info.gated:
+            HfApi().auth_check(name, repo_type="dataset")
+    except Exception as error:
+        raise UnreachableError(
+            f"{name!r} is not a local path, and the hub did not serve it ({summary(error)})"
+        ) from error
+    opener = partial(_load, name, options.streaming, name=options.subset, revision=info.sha)
+    return Source(name, [name, info.sha, options.subset], lambda scratch: opener())
+
+
+def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Source:
+    if not path.exists():
+        raise UnreachableError(f"{path} does not exist")
+    suffixes = {"npz": {".npz"}, "parquet": {".parquet"}, "table": TABLE_SUFFIXES}
+    suffixes["image"] = image_suffixes() if path.is_dir() else set()
+
+    def files(kind: str) -> Iterator[Path]:
+        """Listed anew each time: a dataset's million paths would fill the memory."""
+        return (f for f in visible_files(path, ignored) if f.suffix.lower() in suffixes[kind])
+
+    found = Counter(file.suffix.lower() for file in visible_files(path, ignored))
+    counts = {kind: sum(found[s] for s in known) for kind, known in suffixes.items()}
+    if not (any(counts.values()) or _is_saved_dataset(path)):
+        raise PipelineError(
+            f"data.source: {path} is not a csv, tsv, json, jsonl, parquet or npz file, "
+            "or a folder of those or of images"
+        )
+    # Fewer images are plots beside the data.
+    has_images = counts["image"] > counts["table"] + counts["npz"]
+
+    def open_splits(scratch: Path) -> Splits:
+        if _is_saved_dataset(path):
+            return as_splits(datasets.load_from_disk(str(path)))
+        if counts["parquet"] and path.is_file():
+            return {"all": ParquetSplit([str(path)], None, path.stem)}
+        tables = list(files("table")) if counts["table"] else []
+        if counts["parquet"] or (has_images and any(file.stem == "metadata" for file in tables)):
+            return _load(str(path), bool(counts["parquet"]), name=options.subset, cache_dir=scratch)
+        if has_images:
+            return image_splits(path, files("image"), _named_splits(options))
+        if not counts["npz"]:
+            return table_splits(_by_split(tables, _named_splits(options)))
+        by_split = _by_split(list(files("npz")), _named_splits(options))
+        for split, members in by_split.items():
+            if len(members) > 1:
+                raise PipelineError(
+                    f"data: {listing(map(str, members))} are all named as {split!r}"
+                )
+        return {split: NpzSplit(file, scratch / split) for split, (file,) in by_split.items()}
+
+    return Source(str(path), [files_fingerprint(path, ignored), options.subset], open_splits)
+
+
+def _by_split(files: list[Path], named: set[str]) -> dict[str, list[Path]]:
+    """A JSON file that no split is named after is taken for notes, if other files are."""
+    found: dict[str, list[Path]] = {}
+    has_names = any(map(split_in_name, files))
+    for file in files:
+        split = file.stem if file.stem in named else split_in_name(file)
+        if split or not has_names or file.suffix.lower() != ".json":
+            found.setdefault(split or file.stem, []).append(file)
+    return found
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("dataset_dict.json", "state.json"))
+
+
+def _load(path: str, streaming: bool, /, **arguments: Any) -> Splits:
+    builder = datasets.load_dataset_builder(path, **arguments)
+    if not streaming:
+        builder.download_and_prepare()
+        return as_splits(builder.as_dataset())
+    if builder.name == "parquet":
+        files = builder.config.data_files
+        return {
+            str(name): ParquetSplit(files[name], builder.info.features, builder.dataset_name)
+            for name in files
+        }
+    return as_splits(builder.as_streaming_dataset())

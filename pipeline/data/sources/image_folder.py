@@ -1,0 +1,61 @@
+"""Images in class folders, with or without split folders above them."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+
+import datasets
+from PIL import Image
+
+from pipeline.core.errors import PipelineError
+from pipeline.data.labels.matching import natural_order
+from pipeline.data.sampling import SPLIT_NAMES
+from pipeline.data.sources.splits import DatasetSplit, Split
+
+_PHOTO_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
+
+
+def image_suffixes() -> set[str]:
+    return {s for s, kind in Image.registered_extensions().items() if kind in _PHOTO_FORMATS}
+
+
+def image_splits(root: Path, images: Iterable[Path], named: set[str]) -> dict[str, Split]:
+    """``named`` holds the split names that the recipe uses.
+
+    The ``imagefolder`` loader is not used because it guesses splits from any part of a path, and
+    so takes the class ``bullet_train`` for training data.
+    """
+    # Runs of images in one folder. As text, a path takes a fifth of the memory.
+    runs = groupby(images, lambda image: image.parts[len(root.parts) : -1])
+    folders = [(parts, [*map(str, run)]) for parts, run in runs]
+    tops = {parts[0] for parts, _ in folders if parts}
+    known = SPLIT_NAMES | {name.lower() for name in named}
+    split_like = {top for top in tops if top.lower() in known}
+    # One folder called "train" among class folders is the vehicle.
+    nested = any(len(parts) > 1 and parts[0] in split_like for parts, _ in folders)
+    has_splits = nested or len(split_like) > 1 or (bool(tops) and tops == split_like)
+    members: dict[str, list[tuple[str, str | None]]] = {}
+    for parts, run in folders:
+        if has_splits and not parts:
+            continue
+        split, below = (parts[0], parts[1:]) if has_splits else ("all", parts)
+        members.setdefault(split, []).extend((image, below[0] if below else None) for image in run)
+    # Splits may hold different classes, so positions come from all of them together.
+    names = natural_order({name for rows in members.values() for _, name in rows if name})
+    return {split: _split(rows, names) for split, rows in members.items()}
+
+
+def _split(rows: list[tuple[str, str | None]], names: list[str]) -> Split:
+    labelled = [(image, name) for image, name in rows if name]
+    if labelled and len(labelled) < len(rows) / 2:
+        raise PipelineError(
+            f"data: {Path(labelled[0][0]).parents[1]} mixes loose images with class folders"
+        )
+    rows = list(labelled or rows)
+    columns: dict[str, list[object]] = {"image": [image for image, _ in rows]}
+    features = {"image": datasets.Image()}
+    if labelled:
+        positions = {name: index for index, name in enumerate(names)}
+        columns["label"] = [positions[name] for _, name in labelled]
+        features["label"] = datasets.ClassLabel(names=names)
+    return DatasetSplit(datasets.Dataset.from_dict(columns, datasets.Features(features)))

@@ -1,0 +1,198 @@
+"""One split of a source. Its labels are read first, and then only the chosen rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.core.errors import PipelineError, listing
+from pipeline.data.columns import LABEL_COLUMNS, find_column, require_column
+from pipeline.data.labels.matching import Labels
+from pipeline.data.sources.image_columns import ImageColumns
+
+_ROWS_AT_ONCE = 64
+
+
+class Split(ABC):
+    dataset_name: str | None = None
+
+    @property
+    @abstractmethod
+    def columns(self) -> Mapping[str, Any]:
+        """Each column's ``datasets`` feature, or ``None`` where it has none."""
+
+    @abstractmethod
+    def _values(self, column: str | None) -> list[Any]:
+        """A whole column, or ``None`` for each row."""
+
+    @abstractmethod
+    def take(
+        self,
+        rows: list[int],
+        labels: Labels | None,
+        column: str | None,
+        images: ImageColumns,
+        scratch: Path,
+    ) -> Any:
+        """The rows in the given order, with any ``labels`` under ``label`` and ``column``."""
+
+    def label_column(self, named: str | None) -> str | None:
+        if named:
+            return require_column(self.columns, named, "label_column")
+        if usual := find_column(self.columns, LABEL_COLUMNS):
+            return usual
+        typed = [
+            name for name, kind in self.columns.items() if isinstance(kind, datasets.ClassLabel)
+        ]
+        if len(typed) > 1:
+            raise PipelineError(f"data.label_column: name one of {listing(typed)}")
+        return typed[0] if typed else None
+
+    def labels(self, column: str | None) -> Labels:
+        return Labels(self._values(column), getattr(self.columns.get(column or ""), "names", None))
+
+
+class _TableSplit(Split):
+    """Hooks get its rows as a ``datasets.Dataset``."""
+
+    @abstractmethod
+    def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        """The rows, which are in ascending order, a few at a time."""
+
+    def take(
+        self,
+        rows: list[int],
+        labels: Labels | None,
+        column: str | None,
+        images: ImageColumns,
+        scratch: Path,
+    ) -> Any:
+        ascending, is_kept = np.sort(rows), list[bool]()
+        label_kind = datasets.Value("int64")
+        if labels and labels.names and len(set(labels.names)) == len(labels.names):
+            label_kind = datasets.ClassLabel(names=list(labels.names))
+        label_columns = dict.fromkeys([column or "label", "label"] if labels else [], label_kind)
+        own = {name: images.feature(kind) for name, kind in self.columns.items()}
+        features, file = datasets.Features(own | label_columns), scratch / "rows.arrow"
+        schema = features.arrow_schema
+        with pa.ipc.new_stream(str(file), schema) as writer:
+            for table in self._tables(ascending):
+                numbers = ascending[len(is_kept) :][: len(table)].tolist()
+                readable = images.readable(table, own, numbers)
+                classes = labels and pa.array([labels.values[row] for row in numbers], pa.int64())
+                data = {
+                    name: classes if name in label_columns else table[name] for name in features
+                }
+                writer.write_table(pa.table(data).cast(schema).filter(readable))
+                is_kept += readable
+        if not any(is_kept):
+            raise PipelineError(f"data: no image can be read: {listing(images.skipped, limit=3)}")
+        info = datasets.DatasetInfo(features=features, dataset_name="selection")
+        dataset, kept = datasets.Dataset.from_file(str(file), info=info), ascending[is_kept]
+        order = np.searchsorted(kept, np.compress(np.isin(rows, kept), rows))
+        return dataset.select(order, keep_in_memory=True)
+
+
+class DatasetSplit(_TableSplit):
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        self._dataset, self.dataset_name = dataset.with_format("arrow"), dataset.info.dataset_name
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        return self._dataset.features
+
+    def _values(self, column: str | None) -> list[Any]:
+        if column is None:
+            return [None] * len(self._dataset)
+        return self._dataset.select_columns(column)[:][column].to_pylist()
+
+    def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            yield self._dataset[rows[start : start + _ROWS_AT_ONCE].tolist()]
+
+
+class StreamSplit(_TableSplit):
+    """Read twice: a buffered shuffle of a stream sorted by class would see only a few classes."""
+
+    def __init__(self, stream: datasets.IterableDataset) -> None:
+        self._stream, self.dataset_name = stream.with_format("arrow"), stream.info.dataset_name
+        self._features = stream.features or datasets.Features.from_arrow_schema(
+            next(self._chunks()).schema
+        )
+
+    def _chunks(self) -> Iterator[pa.Table]:
+        return self._stream.iter(_ROWS_AT_ONCE)
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        return self._features
+
+    def _values(self, column: str | None) -> list[Any]:
+        return [
+            value
+            for chunk in self._chunks()
+            for value in (chunk[column].to_pylist() if column else [None] * len(chunk))
+        ]
+
+    def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        return _pick(self._chunks(), rows)
+
+
+class ParquetSplit(_TableSplit):
+    """Fetches the label column, then only the row groups that hold a chosen row."""
+
+    def __init__(
+        self, files: Sequence[str], features: datasets.Features | None, name: str | None = None
+    ) -> None:
+        self._files, self.dataset_name = files, name
+        self._features = features or datasets.Features.from_arrow_schema(
+            next(self._opened()).schema_arrow
+        )
+
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        for name in self._files:
+            system, path = fsspec.url_to_fs(name)
+            # Reading ahead would download the images that lie between two label chunks.
+            with system.open(path, "rb", cache_type="none") as file:
+                yield pq.ParquetFile(file)
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        return self._features
+
+    def _values(self, column: str | None) -> list[Any]:
+        return [
+            value
+            for file in self._opened()
+            for value in (
+                file.read([column])[column].to_pylist()
+                if column
+                else [None] * file.metadata.num_rows
+            )
+        ]
+
+    def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
+        start = 0
+        for file in self._opened():
+            for group in range(file.num_row_groups):
+                end = start + file.metadata.row_group(group).num_rows
+                if len(inside := rows[(start <= rows) & (rows < end)]):
+                    batches = file.iter_batches(_ROWS_AT_ONCE, row_groups=[group])
+                    yield from _pick(map(pa.table, batches), inside - start)
+                start = end
+
+
+def _pick(chunks: Iterable[pa.Table], rows: np.ndarray) -> Iterator[pa.Table]:
+    start = 0
+    for chunk in chunks:
+        if len(inside := rows[(start <= rows) & (rows < start + len(chunk))]):
+            yield chunk.take(inside - start)
+        start += len(chunk)
+        if start > rows[-1]:
+            return

@@ -1,0 +1,45 @@
+"""Seeded random inputs, for a recipe that has no data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.batching import jagged_pairs
+from pipeline.core.errors import PipelineError, suggestion
+from pipeline.core.signature import Signature, TensorSpec
+from pipeline.core.synthetic import LARGEST_BAG, synthetic_ids
+
+_ROWS = 32
+_OPEN_LENGTH = 64
+
+
+class SyntheticRows(Sequence[dict[str, np.ndarray]]):
+    def __init__(self, model: Signature, shapes: Mapping[str, tuple[int, ...]], seed: int) -> None:
+        for name in shapes.keys() - set(model.names):
+            advice = suggestion(name, model.names)
+            raise PipelineError(f"data.made_up: the model has no input {name!r}. {advice}")
+        self._model, self._shapes, self._seed = model, shapes, seed
+
+    def __len__(self) -> int:
+        return _ROWS
+
+    def __getitem__(self, index: Any) -> Any:
+        random = np.random.default_rng([self._seed, range(_ROWS)[index]])
+        row = {spec.name: self._array(spec, random) for spec in self._model.dense_inputs}
+        specs = {spec.name: spec for spec in self._model.inputs}
+        for values, lengths in jagged_pairs(specs).items():
+            sizes = random.integers(1, LARGEST_BAG + 1, int(specs[lengths].shape[0]))
+            row |= {lengths: sizes, values: synthetic_ids(specs[values], sizes, random)}
+        return row
+
+    def _array(self, spec: TensorSpec, random: np.random.Generator) -> np.ndarray:
+        usual = [size if isinstance(size, int) else _OPEN_LENGTH for size in spec.shape[1:]]
+        shape = self._shapes.get(spec.name, usual)
+        if "mask" in spec.name:
+            return np.ones(shape)
+        if np.dtype(spec.dtype).kind == "f":
+            return random.standard_normal(shape)
+        # 0 and 1 are valid in any table of ids but one of token types, which may have one row.
+        limit = spec.id_limits[0] if spec.id_limits else 1 if "type" in spec.name else 2
+        return random.integers(0, limit, shape)

@@ -1,0 +1,87 @@
+"""CSV, TSV, JSON Lines and SQuAD files, read into memory."""
+
+import csv
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from pipeline.core.errors import PipelineError
+from pipeline.data.sources.delimited import read_delimited
+from pipeline.data.sources.splits import DatasetSplit, Split
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".json"}
+
+
+def table_splits(files: Mapping[str, Sequence[Path]]) -> dict[str, Split]:
+    return {split: _split(members) for split, members in files.items()}
+
+
+def _split(files: Sequence[Path]) -> Split:
+    rows = _spelled_alike([row for file in files for row in read_rows(file)])
+    columns = {}
+    for column in dict.fromkeys(key for row in rows for key in row):
+        cells = [row.get(column) for row in rows]
+        if {type(cell) for cell in cells} - {int, float, type(None)} == {str}:
+            # As in a CSV file, such as class names with -1 among them.
+            cells = [None if cell is None or cell != cell else str(cell) for cell in cells]
+        try:
+            columns[column] = pa.array(cells)
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            names = ", ".join(map(str, files))
+            raise PipelineError(f"data: {names}: column {column!r}: {error}") from error
+    return DatasetSplit(datasets.Dataset(pa.table(columns)))
+
+
+def _spelled_alike(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """``Text`` in one file and ``text`` in the next are one column."""
+    spellings: dict[str, str] = {}
+    for row in rows:
+        for name in list(row):
+            if (first := spellings.setdefault(name.strip().casefold(), name)) not in row:
+                row[first] = row.pop(name)
+    return rows
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return read_delimited(text, "\t" if path.suffix.lower() == ".tsv" else ",")
+        return _json(text, one_per_line=path.suffix.lower() == ".jsonl")
+    except UnicodeDecodeError as error:
+        raise PipelineError(f"data: {path} is not UTF-8 text; save it as UTF-8") from error
+    except KeyError as error:
+        raise PipelineError(f"data: {path}: an entry in SQuAD's layout has no {error}") from error
+    except (ValueError, TypeError, csv.Error) as error:
+        raise PipelineError(f"data: {path}: {error}") from error
+
+
+def _json(text: str, one_per_line: bool) -> list[dict[str, Any]]:
+    rows: Any = []
+    if one_per_line:
+        for number, line in enumerate(text.split("\n"), start=1):
+            try:
+                rows += [json.loads(line)] if line.strip() else []
+            except json.JSONDecodeError as error:
+                raise ValueError(f"line {number}: {error.msg}") from error
+    else:
+        rows = json.loads(text)
+        rows = rows.get("data") if isinstance(rows, dict) else rows
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise ValueError("expected an object for each row, or SQuAD's layout")
+    if not rows or "paragraphs" not in rows[0]:
+        return rows
+    return [
+        {
+            "question": question["question"],
+            "context": paragraph["context"],
+            "answers": [answer["text"] for answer in question.get("answers", ())],
+        }
+        for article in rows
+        for paragraph in article["paragraphs"]
+        for question in paragraph["qas"]
+    ]

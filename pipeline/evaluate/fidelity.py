@@ -1,0 +1,65 @@
+"""How near the final model's outputs are to fp32's. It needs no labels."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from scipy.special import log_softmax
+
+from pipeline.core.errors import PipelineError
+from pipeline.evaluate.intervals import Estimate, bootstrap, mean
+from pipeline.tasks.classes import are_scores
+
+_NO_NOISE_DB = 150.0
+# Stands in for the divergence of a sample whose output is not finite.
+_LOST_SAMPLE_KL = 100.0
+
+
+class NoReferenceError(PipelineError):
+    def __init__(self, sample: int) -> None:
+        super().__init__(
+            "the fp32 model's output is all NaN or infinite on an evaluation sample. "
+            "Check the data and its preprocessing."
+        )
+        self.sample = sample
+
+
+def fidelity(
+    pairs: Iterable[tuple[np.ndarray, np.ndarray]], is_distribution: bool
+) -> tuple[dict[str, Estimate], int]:
+    """The metrics, and how many samples are not finite where fp32's are."""
+    sums, divergences = list[np.ndarray](), []
+    for expected, actual in pairs:
+        if expected.shape != actual.shape:
+            raise PipelineError(
+                f"a pass changed the shape of a sample's output from {list(expected.shape[1:])} "
+                f"to {list(actual.shape[1:])}"
+            )
+        usable = np.isfinite(expected)
+        if not (has_any := usable.reshape(len(expected), -1).any(axis=1)).all():
+            raise NoReferenceError(sum(part.shape[1] for part in sums) + int(has_any.argmin()))
+        lost = (usable & ~np.isfinite(actual)).reshape(len(expected), -1).any(axis=1)
+        before, after = (
+            np.where(usable & np.isfinite(x), x, 0).astype(np.float64) for x in (expected, actual)
+        )
+        products = (before * before, (after - before) ** 2, after * after, before * after)
+        sums.append(np.stack([*(x.reshape(len(x), -1).sum(axis=1) for x in products), lost]))
+        if is_distribution and are_scores(before):
+            divergences.append(np.where(lost, _LOST_SAMPLE_KL, _divergence(before, after)))
+    signal, noise, energy, overlap, broken = np.concatenate(sums, axis=1)
+
+    def decibels(chosen: np.ndarray) -> float:
+        ratio = (noise[chosen].sum() + 1e-300) / (signal[chosen].sum() + 1e-150)
+        return min(-10 * np.log10(ratio), _NO_NOISE_DB)
+
+    cosines = np.where(noise > 0, overlap / np.sqrt(signal * energy).clip(1e-300), 1)
+    metrics = {"kl": mean(np.concatenate(divergences))} if divergences else {}
+    metrics |= {"cosine": mean(cosines), "snr_db": bootstrap(decibels, len(signal))}
+    return metrics, int(broken.sum())
+
+
+def _divergence(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """KL(before ‖ after) for each row of logits, or of probabilities."""
+    if (before >= 0).all() and np.allclose(before.sum(axis=1), 1, atol=1e-4):
+        before, after = (np.log(np.maximum(rows, 1e-30)) for rows in (before, after))
+    log_p, log_q = log_softmax(before, axis=1), log_softmax(after, axis=1)
+    return np.maximum((np.exp(log_p) * (log_p - log_q)).sum(axis=1), 0)

@@ -1,0 +1,71 @@
+"""The outputs that every stage is measured against."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pipeline.core.artifact import Artifact
+from pipeline.core.batching import Arrays
+from pipeline.core.cache import Cache
+from pipeline.core.memory import release_memory
+from pipeline.data.store import Store
+from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.outputs import cached_outputs, model_outputs
+from pipeline.models.spec import ModelSpec
+from pipeline.runtime.session import Settings
+
+_CHECKED_SAMPLES = 8
+_TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True)
+class Reference:
+    outputs: Store
+    export_error: float | None
+    """``None`` for a model that came as an ONNX file."""
+    is_pytorch: bool = False
+
+
+def find_reference(
+    model: ModelSpec, export: Artifact, scorer: Scorer, threads: int, cache: Cache
+) -> Reference:
+    """The export's outputs, unless real samples show that it differs from PyTorch.
+
+    The export was checked on synthetic inputs, which may miss the branches that real ones take.
+    """
+    exported = model_outputs(export, scorer, Settings.suiting("cpu", threads), cache)
+    if "checked_shapes" not in export.details:
+        return Reference(exported, None)
+    from pipeline.graph.probe import relative_error
+
+    def pytorch(samples: Scorer) -> Store:
+        outputs = cached_outputs(
+            lambda: _Eager(model), [export.key, "PyTorch"], "PyTorch", samples, cache
+        )
+        release_memory()
+        return outputs
+
+    few = replace(scorer, data=scorer.data.head(_CHECKED_SAMPLES), post_process=None)
+    # With a post-process hook, the export's outputs were stored whole.
+    kept = few.to_store if scorer.post_process else lambda outputs, batch: outputs
+    error = max(
+        relative_error(expected.arrays, kept(actual.arrays, batch))
+        for expected, actual, batch in zip(pytorch(few), exported, few.data, strict=False)
+    )
+    if error <= _TOLERANCE:
+        return Reference(exported, error)
+    return Reference(pytorch(scorer), min(error, 1e9), is_pytorch=True)
+
+
+class _Eager:
+    def __init__(self, model: ModelSpec) -> None:
+        source = model.load()
+        assert not isinstance(source, Path)
+        source.module.eval()
+        self._source = source
+
+    def run(self, inputs: Arrays) -> Arrays:
+        import torch
+
+        with torch.no_grad():
+            tensors = {name: torch.tensor(inputs[name]) for name in self._source.example}
+            return {name: tensor.numpy() for name, tensor in self._source.call(tensors).items()}

@@ -1,0 +1,1 @@
+"""What a sample is made of: an image, a text or plain tensors."""

@@ -1,0 +1,67 @@
+"""Finding the model that a recipe names."""
+
+from pathlib import Path
+
+from pipeline.core.errors import PipelineError, nearest, summary
+from pipeline.core.progress import step
+from pipeline.core.signature import TaskName
+from pipeline.models import vision
+from pipeline.models.checkpoints import Checkpoint
+from pipeline.models.pretrained import PretrainedModel, download
+from pipeline.models.registered import RegisteredModel
+from pipeline.models.spec import ModelSpec
+from pipeline.models.zoo import model_zoo
+from pipeline.models.zoo.registry import Pretrained
+
+
+def find_model(
+    name: str,
+    task: TaskName | None = None,
+    checkpoint: Checkpoint | None = None,
+    trusts_code: bool = False,
+) -> ModelSpec:
+    """``name`` is a zoo name, a hub id, or the absolute path of a folder or an ONNX file."""
+    path, entry = Path(name), model_zoo.get(name)
+    declared = (
+        entry.model_fn if entry and isinstance(entry.model_fn, Pretrained) else Pretrained(name)
+    )
+    if path.is_absolute():
+        if file := _onnx_file(path, checkpoint):
+            from pipeline.models.onnx_file import OnnxModel
+
+            return OnnxModel(file, task, trusts_code)
+        return PretrainedModel(name, path, task, checkpoint, declared, trusts_code)
+    if entry is None and name.startswith(vision.PREFIX):
+        entry = vision.torchvision_entry(name, with_weights=checkpoint is None)
+    if entry and not isinstance(entry.model_fn, Pretrained):
+        return RegisteredModel(name, entry, task, checkpoint)
+    hub_id = declared.hub_id
+    try:
+        with step(f"Finding {hub_id}"):
+            folder = download(hub_id, checkpoint is None, declared.revision, trusts_code)
+    except (OSError, ValueError) as error:
+        match = name == hub_id and nearest(name, model_zoo)
+        kind = f"is {hub_id!r}" if name != hub_id else "is not a zoo name or a local path"
+        raise PipelineError(
+            f"model: {name!r} {kind}, and the hub did not serve it ({summary(error)})."
+            + (f" Did you mean {match!r}?" if match else "")
+        ) from error
+    return PretrainedModel(name, folder, task, checkpoint, declared, trusts_code)
+
+
+def _onnx_file(path: Path, checkpoint: Checkpoint | None) -> Path | None:
+    """``None`` for a folder that holds a PyTorch model."""
+    if not path.exists():
+        raise PipelineError(f"model: {path} does not exist")
+    if path.is_dir():
+        has_weights = any(file.suffix in (".safetensors", ".bin") for file in path.iterdir())
+        is_exported = (path / "model.onnx").is_file() and not (checkpoint or has_weights)
+        return path / "model.onnx" if is_exported else None
+    if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".safetensors"):
+        raise PipelineError(
+            f"model: {path} is a checkpoint, not a model. Name the model's folder, hub id or zoo "
+            "name in model, and this file in weights."
+        )
+    if checkpoint:
+        raise PipelineError("weights: an ONNX file holds its own weights")
+    return path

@@ -1,0 +1,127 @@
+"""The few lines that run a final model, from inside its output folder."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.core.artifact import MODEL_FILE, Artifact
+from pipeline.core.batching import MASK, jagged_pairs
+from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.models.text import TOKENIZER_FILES
+from pipeline.report.model import Execution
+from pipeline.runner.inputs import Inputs
+from pipeline.runtime.session import LEVELS, PROVIDERS, Settings
+
+# Each task's class in Optimum, and the output that the class reads.
+_OPTIMUM = {
+    "image-classification": ("ORTModelForImageClassification", "logits"),
+    "text-classification": ("ORTModelForSequenceClassification", "logits"),
+    "token-classification": ("ORTModelForTokenClassification", "logits"),
+    "question-answering": ("ORTModelForQuestionAnswering", "start_logits"),
+    "fill-mask": ("ORTModelForMaskedLM", "logits"),
+    "embeddings": ("ORTModelForFeatureExtraction", "last_hidden_state"),
+}
+_TOKENS = {"input_ids", MASK, "token_type_ids"}
+
+
+@dataclass(frozen=True)
+class _Interface:
+    input_types: dict[str, str]
+    outputs: list[str]
+
+
+def usage(
+    final: Artifact, execution: Execution, inputs: Inputs, sets_threads: bool, cache: Cache
+) -> dict[str, str]:
+    """Under the name of each library that can run it."""
+    model, settings = _interface(final, cache), execution.settings
+    setup = list(_setup(settings, sets_threads or bool(execution.trials)))
+    snippets = {
+        "onnxruntime": _plain(model, settings, setup, inputs),
+        "optimum": _optimum(model, settings, setup, inputs),
+    }
+    return {library: text for library, lines in snippets.items() if (text := "\n".join(lines))}
+
+
+def _interface(final: Artifact, cache: Cache) -> _Interface:
+    """Cached, so that a repeated run neither imports onnx nor reads the weights for it."""
+
+    def build(folder: Path) -> None:
+        import onnx
+
+        graph = onnx.load(final.model_path, load_external_data=False).graph
+        in_numpy = onnx.helper.tensor_dtype_to_np_dtype
+        types = {x.name: in_numpy(x.type.tensor_type.elem_type).name for x in graph.input}
+        write_json(folder / "interface.json", [types, [value.name for value in graph.output]])
+
+    entry = cache.entry("interface", final.key, build, quiet=True)
+    return _Interface(*read_json(entry / "interface.json"))
+
+
+def _quoted(names: str | list[str]) -> str:
+    return json.dumps(names, ensure_ascii=False)
+
+
+def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
+    if settings.provider != "cpu":
+        yield "ort.preload_dlls()"
+    yield "options = ort.SessionOptions()"
+    if with_threads:
+        yield f"options.intra_op_num_threads = {settings.threads}"
+    if settings.optimization != "all":
+        level = LEVELS[settings.optimization]
+        yield f"options.graph_optimization_level = ort.GraphOptimizationLevel.{level}"
+    if settings.parallel:
+        yield "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL"
+
+
+def _plain(
+    model: _Interface, settings: Settings, setup: list[str], inputs: Inputs
+) -> Iterator[str]:
+    yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
+    providers = repr(settings.providers).replace("'", '"')
+    yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
+    if settings.provider != "cpu":
+        # ONNX Runtime falls back to the CPU with no more than a line in its log.
+        yield f'assert "{PROVIDERS[settings.provider]}" in session.get_providers()'
+    yield "inputs = {  # stand-ins for your own"
+    batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
+    jagged = jagged_pairs(batch)
+    for name, array in batch.items():
+        shape = (batch[jagged[name]].size,) if name in jagged else array.shape
+        fill = "ones" if name == MASK or name in jagged.values() else "zeros"
+        yield f"    {_quoted(name)}: np.{fill}({shape}, np.{model.input_types[name]}),"
+    yield from ("}", f"outputs = session.run({_quoted(model.outputs)}, inputs)")
+
+
+def _optimum(
+    model: _Interface, settings: Settings, setup: list[str], inputs: Inputs
+) -> Iterator[str]:
+    """Nothing, unless the folder has the config, processor and names that the class needs."""
+    signature, files = inputs.signature, {file.name: file for file in inputs.model.companion_files}
+    name, output = _OPTIMUM.get(signature.task, ("", ""))
+    config = read_json(files["config.json"]) if "config.json" in files else {}
+    shape, is_image = signature.inputs[0].shape, signature.task == "image-classification"
+    if is_image:
+        fits = signature.names == ["pixel_values"] and "preprocessor_config.json" in files
+    else:
+        fits = set(signature.names) <= _TOKENS and not files.keys().isdisjoint(TOKENIZER_FILES)
+    is_known = "model_type" in config and "pretrained_cfg" not in config
+    if not (fits and is_known and output in model.outputs):
+        return
+    processor = "AutoImageProcessor" if is_image else "AutoTokenizer"
+    yield from ("import onnxruntime as ort", f"from optimum.onnxruntime import {name}")
+    yield from ["from PIL import Image"] if is_image else []
+    yield from (f"from transformers import {processor}", "", *setup)
+    flags = f", provider_options={settings.provider_options}" if settings.provider_options else ""
+    yield f"model = {name}.from_pretrained("
+    yield f'    ".", provider="{PROVIDERS[settings.provider]}", session_options=options{flags}'
+    yield from (")", f'processor = {processor}.from_pretrained(".")')
+    samples = '[Image.new("RGB", (256, 256))]' if is_image else '["Your text."]'
+    samples += f" * {signature.fixed_batch}" if (signature.fixed_batch or 1) > 1 else ""
+    if not is_image:
+        is_fixed = isinstance(shape[-1], int)
+        padding = f'"max_length", max_length={shape[-1]}' if is_fixed else "True"
+        samples += f", truncation=True, padding={padding}"
+    yield f'outputs = model(**processor({samples}, return_tensors="pt"))'

@@ -1,0 +1,104 @@
+"""From a recipe's ``data`` section to the data configs of calibration and evaluation."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from pipeline.core.cache import Cache
+from pipeline.core.errors import PipelineError
+from pipeline.core.progress import say
+from pipeline.core.signature import Signature
+from pipeline.data.options import DataOptions
+from pipeline.data.preprocessing.config import UNCHANGED, DataConfig
+from pipeline.data.preprocessing.prepare import DataPlan
+from pipeline.data.sources.find import builtin_sample, find_source, synthetic_source
+from pipeline.data.sources.source import Source, UnreachableError
+from pipeline.hooks.hook import Hook
+from pipeline.models.processors import load_processor
+from pipeline.models.spec import ModelSpec
+from pipeline.recipe.hooks import Hooks
+from pipeline.recipe.schema import Recipe
+from pipeline.tasks import TASKS, default_pre_process
+from pipeline.tasks.task import Setting
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What is known of the data before the model is."""
+
+    options: DataOptions
+    source_replaced: bool
+    ignored: set[Path]
+    source: Source | None = None
+    """``None`` for synthetic inputs."""
+    unreachable: str | None = None
+
+    def find(self, dataset: Hook | None, pre_process: Hook | None, field: str) -> Source | None:
+        if self.options.made_up is not None:
+            return None
+        is_used = dataset and (dataset.asks_for("source") or not self.source_replaced)
+        try:
+            return find_source(
+                self.options, dataset if is_used else None, self.ignored, pre_process
+            )
+        except UnreachableError as error:
+            raise PipelineError(f"{field}.source: {error}") from error
+
+
+def find_rows(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache) -> Rows:
+    options = recipe.data
+    rows = Rows(options, source_replaced, {cache.root, Path(str(recipe.output))})
+    try:
+        return replace(rows, source=rows.find(hooks.dataset, hooks.pre_process, "data"))
+    except PipelineError as error:
+        if not options.fallback or not isinstance(error.__cause__, UnreachableError):
+            raise
+        reason = str(error.__cause__)
+    say(f"The dataset cannot be reached: {reason}. Using the built-in sample.", "yellow")
+    calibration = options.calibration.model_copy(update={"data": None})
+    unset = {"image_column": None, "label_column": None, "calibration": calibration}
+    options = options.model_copy(update=unset)
+    return replace(rows, options=options, source=builtin_sample(), unreachable=reason)
+
+
+def plan_data(
+    rows: Rows, model: ModelSpec, fed: Signature, hooks: Hooks, calibrate: bool, cache: Cache
+) -> DataPlan:
+    """``fed`` has the shapes that the samples must have."""
+    options, task = rows.options, TASKS[fed.task]
+    has_classes = (fed.class_count or 0) > 1 or hooks.post_process
+    if not model.trained or (task.class_labels and not has_classes):
+        options = options.model_copy(update={"labels": "none"})
+
+    def config(
+        options: DataOptions, source: Source | None, named: Hook | None, loader: Hook | None
+    ) -> DataConfig:
+        source = source or synthetic_source(options.made_up or {}, fed)
+        pre_process = named or default_pre_process(Setting(fed, options))
+        is_among_foreign = any(hook and hook.foreign for hook in (source.hook, loader))
+        if source.is_pre_processed or (is_among_foreign and not named):
+            pre_process = replace(UNCHANGED, fingerprint=pre_process.fingerprint)
+        return DataConfig(
+            source=source,
+            options=options,
+            model=fed,
+            pre_process=pre_process,
+            dataloader=loader,
+            label_rule=task.label_rule,
+            processor=partial(load_processor, model, fed),
+            processor_fingerprint=model.preprocessing_fingerprint,
+            replaces_recipe_source=rows.source_replaced or rows.unreachable is not None,
+            shares_source=not options.calibration.data,
+        )
+
+    evaluation = config(options, rows.source, hooks.pre_process, hooks.dataloader)
+    if not (calibrate and options.calibration.data):
+        return DataPlan(evaluation, evaluation, cache)
+    own, named = options.for_calibration(), hooks.calibration_pre_process
+    source = replace(rows, options=own).find(
+        hooks.calibration_dataset, named, "data.calibration.data"
+    )
+    calibration = config(own, source, named, hooks.calibration_dataloader)
+    is_same = calibration.source.fingerprint == evaluation.source.fingerprint
+    evaluation, calibration = (replace(f, shares_source=is_same) for f in (evaluation, calibration))
+    return DataPlan(evaluation, calibration, cache)

@@ -1,0 +1,61 @@
+"""Running a recipe's search, and writing down what it found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.passes.chain import Context, Pass
+from pipeline.recipe.hooks import Hooks
+from pipeline.recipe.plain import plain_passes
+from pipeline.recipe.schema import Recipe
+from pipeline.report.model import Search
+from pipeline.runner.inputs import Inputs
+from pipeline.runner.timing import batch_sizes
+
+
+@dataclass(frozen=True)
+class Tuned:
+    passes: Sequence[Pass]
+    search: Search | None = None
+    recipe: dict[str, Any] | None = None
+    """Rebuilds the chosen model without searching."""
+    warnings: Sequence[str] = ()
+
+
+def tune(recipe: Recipe, hooks: Hooks, inputs: Inputs, context: Context, threads: int) -> Tuned:
+    if recipe.tune is None:
+        return Tuned(hooks.passes)
+    if inputs.unreachable:
+        return Tuned(
+            hooks.passes, warnings=["The built-in sample cannot guide a search; none ran."]
+        )
+    from pipeline.search import search
+
+    assert inputs.calibration is not None
+    warnings = []
+    data = inputs.plan.prepare_search(recipe.tune.samples, [inputs.calibration, inputs.evaluation])
+    if data is None:
+        data = inputs.calibration
+        warnings.append(
+            "Calibration and evaluation left too few samples, so the search used the calibration "
+            "ones, on which a model looks better than it is."
+        )
+    scorer = replace(inputs.scorer(hooks), data=data.data)
+    batches = data.samples.batches_to_time(batch_sizes(recipe, inputs)[0])
+    passes, found = search(recipe, hooks.passes, context, scorer, batches, threads)
+    if not found.meets_goals:
+        warnings.append("The search found no model that meets all the goals, and kept the safest.")
+    return Tuned(passes, found, _plain_recipe(recipe, passes, inputs), warnings)
+
+
+def _plain_recipe(recipe: Recipe, passes: Sequence[Pass], inputs: Inputs) -> dict[str, Any]:
+    left_out = {"tune", "output", "cache"}
+    plain = recipe.model_dump(mode="json", exclude_defaults=True, exclude=left_out, fallback=repr)
+    plain["passes"], data = plain_passes(passes), plain["data"]
+    if inputs.plan.replaces_recipe_source:
+        # What --data dropped or inferred has to be written out.
+        for role in ("calibration", "evaluation"):
+            data.setdefault(role, {})["split"] = getattr(inputs, role).split
+        if not inputs.uses_dataset_hook:
+            data.pop("dataset", None)
+    return plain

@@ -1,0 +1,1 @@
+"""The only place that creates an ONNX Runtime session."""

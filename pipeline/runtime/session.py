@@ -1,0 +1,227 @@
+"""The only place that creates an ONNX Runtime session."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from importlib.metadata import packages_distributions
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnxruntime as ort
+import psutil
+from pydantic import BaseModel
+
+from pipeline.core.batching import Arrays
+from pipeline.core.errors import PipelineError, summary
+from pipeline.core.verbosity import is_verbose
+
+PROVIDERS = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "tensorrt": "TensorrtExecutionProvider",
+}
+LEVELS = {
+    "all": "ORT_ENABLE_ALL",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "basic": "ORT_ENABLE_BASIC",
+    "off": "ORT_DISABLE_ALL",
+}
+VERSION: str = ort.__version__
+
+_GPU_INSTALL = (
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+)
+_WARNINGS, _FATAL_ONLY = 2, 4
+_ONE_NODE = (
+    '<ir_version: 8, opset_import: ["" : 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+)
+
+Precision = Literal["fp32", "fp16", "int8", "int8+fp16"]
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use."""
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+class Settings(BaseModel, frozen=True):
+    """How ONNX Runtime runs a model."""
+
+    provider: str
+    threads: int
+    optimization: str = "all"
+    """One of ``LEVELS``."""
+    parallel: bool = False
+    """Whether independent nodes run at the same time."""
+    provider_options: dict[str, bool] = {}
+
+    @classmethod
+    def suiting(cls, provider: str, threads: int, precision: Precision = "fp32") -> "Settings":
+        if provider != "tensorrt":
+            return cls(provider=provider, threads=threads)
+        flags = {f"trt_{kind}_enable": True for kind in precision.split("+") if kind != "fp32"}
+        # The runtime's own rewrites would fold away the QDQ pairs that TensorRT has to see.
+        return cls(provider=provider, threads=threads, optimization="off", provider_options=flags)
+
+    @property
+    def providers(self) -> list[Any]:
+        """As ``InferenceSession`` takes them. CUDA runs the nodes that TensorRT refuses."""
+        name = PROVIDERS[self.provider]
+        first = (name, self.provider_options) if self.provider_options else name
+        return [first, PROVIDERS["cuda"]] if self.provider == "tensorrt" else [first]
+
+
+def require_provider(provider: str) -> None:
+    """Runs a one-node model on it: a GPU build lists providers whose libraries are missing."""
+    if provider == "cpu":
+        return
+    if PROVIDERS[provider] not in ort.get_available_providers():
+        cause = f"this ONNX Runtime build has no {PROVIDERS[provider]}"
+        raise _unavailable(provider, cause, f"Run: {_GPU_INSTALL}")
+    import onnx
+
+    with redirect_stdout(sys.stderr):
+        ort.preload_dlls()
+    try:
+        session = Session(onnx.parser.parse_model(_ONE_NODE).SerializeToString(), provider)
+        session.run({"x": np.ones(1, np.float32)})
+    except PipelineError as error:
+        libraries = "CUDA, cuDNN and TensorRT" if provider == "tensorrt" else "CUDA and cuDNN"
+        cure = (
+            f"It needs an NVIDIA GPU, its driver, and the {libraries} libraries that ONNX Runtime "
+            f"{VERSION} was built for. For CUDA and cuDNN, run: {_GPU_INSTALL}"
+        )
+        detail = f" ({summary(error.__cause__)})" if error.__cause__ else ""
+        raise _unavailable(provider, f"it is installed but did not start{detail}", cure) from error
+
+
+def _unavailable(provider: str, cause: str, cure: str) -> PipelineError:
+    if len(set(packages_distributions().get("onnxruntime", ()))) > 1:
+        cause += ". onnxruntime and onnxruntime-gpu are both installed, and one hides the other"
+    return PipelineError(
+        f"provider {provider!r} is not available: {cause}. {cure}\n"
+        f"To build its model here without timing it: --provider cpu --set 'build_for=[{provider}]'"
+    )
+
+
+class Session:
+    """Takes and gives float32, also where the model's own inputs and outputs are float16."""
+
+    def __init__(
+        self,
+        model: Path | bytes,
+        provider: str | Settings = "cpu",
+        threads: int | None = None,
+        optimize: bool = True,
+        profile_in: Path | None = None,
+    ) -> None:
+        settings = provider
+        if isinstance(settings, str):
+            settings = Settings.suiting(settings, threads or default_threads())
+        self.provider, options = settings.provider, _session_options(settings, optimize)
+        options.enable_profiling = self.is_profiling = profile_in is not None
+        if profile_in:
+            options.profile_file_prefix = str(profile_in / str(id(self)))
+        try:
+            self._session = ort.InferenceSession(
+                model, options, providers=settings.providers, enable_fallback=False
+            )
+        except Exception as error:
+            raise PipelineError(f"ONNX Runtime cannot load the model: {summary(error)}") from error
+        if PROVIDERS[self.provider] not in self._session.get_providers():
+            raise PipelineError(f"provider {self.provider!r} is installed but did not start")
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self.output_names: list[str] = [output.name for output in outputs]
+        self.input_shapes = {value.name: tuple(value.shape) for value in inputs}
+        self.types: dict[str, str] = {value.name: value.type for value in (*inputs, *outputs)}
+        self.half_inputs = {value.name for value in inputs if value.type == "tensor(float16)"}
+
+    def run(self, inputs: Arrays, outputs: Sequence[str] | None = None) -> Arrays:
+        names = list(outputs or self.output_names)
+        with _naming_shapes(inputs):
+            results = self._session.run(names, self._typed(inputs))
+        return {
+            name: result.astype(np.float32) if self.types[name] == "tensor(float16)" else result
+            for name, result in zip(names, results, strict=True)
+        }
+
+    def call_to_time(self, inputs: Arrays) -> Callable[[], object]:
+        """One whole run, without any conversion or copy of its inputs and outputs."""
+        if self.provider == "cpu":
+            run = partial(self._session.run, self.output_names, self._typed(inputs))
+        else:
+            run = partial(self.run_bound, self.bind(inputs))
+
+        def call() -> object:
+            try:
+                return run()
+            except Exception as error:
+                raise _failure(inputs, error) from error
+
+        return call
+
+    def bind(self, inputs: Arrays) -> ort.IOBinding:
+        """Puts the inputs and outputs in the provider's own memory."""
+        device, binding = "cpu" if self.provider == "cpu" else "cuda", self._session.io_binding()
+        with _naming_shapes(inputs):
+            for name, array in self._typed(inputs).items():
+                binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array, device))
+            for name in self.output_names:
+                binding.bind_output(name, device)
+            binding.synchronize_inputs()
+            # The first run at a shape allocates, chooses kernels or builds an engine.
+            self.run_bound(binding)
+        return binding
+
+    def run_bound(self, binding: ort.IOBinding) -> None:
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+
+    def _typed(self, inputs: Arrays) -> Arrays:
+        return inputs | {name: inputs[name].astype(np.float16) for name in self.half_inputs}
+
+    def end_profiling(self) -> list[dict[str, Any]]:
+        self.is_profiling = False
+        file = Path(self._session.end_profiling())
+        try:
+            return json.loads(file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise PipelineError(
+                f"ONNX Runtime could not write its profile in {file.parent.parent}. If that disk "
+                "is full, free some space or set TMPDIR."
+            ) from error
+
+
+def _session_options(settings: Settings, optimize: bool) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = settings.threads
+    options.log_severity_level = _WARNINGS if is_verbose() else _FATAL_ONLY
+    # An idle session's spinning threads would steal the cores from whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    level = LEVELS[settings.optimization if optimize else "off"]
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    if settings.parallel:
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    if not optimize:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        # Runs Shape nodes first; left to the end, they would keep every tensor alive.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    return options
+
+
+@contextmanager
+def _naming_shapes(inputs: Arrays) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _failure(inputs, error) from error
+
+
+def _failure(inputs: Arrays, error: Exception) -> PipelineError:
+    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+    return PipelineError(f"the model failed on {shapes}: {' '.join(str(error).split())}")

@@ -1,0 +1,83 @@
+"""Choosing each layer's activation scheme, and which layers stay in float.
+
+The candidates form a ladder. On the first rung every layer has its fastest scheme. Each step up
+moves the layer with the largest effect on the output to the fastest scheme that at least halves
+that effect, or else to float.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from pipeline.passes.quantize.effects import layer_effects
+from pipeline.passes.quantize_options import Quantize
+from pipeline.search.trials import Trial, Trials
+
+Rung = dict[str, str]
+"""Each layer's scheme, or ``float``."""
+
+_FASTEST_FIRST = ("table", "static", "per_token", "float")
+# Each rung that is tried has at most this share of the last one's error.
+_STRIDE = 0.5
+
+
+def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
+    """The lowest rung that is accurate enough, or ``start`` if that is no higher."""
+    index, options = next((i, p) for i, p in enumerate(start.passes) if isinstance(p, Quantize))
+    own = {
+        layer["name"]: layer["activations"] for layer in start.artifacts[index].details["layers"]
+    }
+    trials.require_time()
+    context, parent = trials.context, start.artifacts[index - 1]
+    measured = layer_effects(parent, options, context.calibration, trials.scorer, context.cache)
+    errors: dict[str, dict[str, float]] = defaultdict(lambda: {"float": 0})
+    for (name, scheme), error in measured.items():
+        has_choice = options.mode == "auto" and not options.activations
+        if name in own and (has_choice or scheme == own[name]):
+            errors[name][scheme] = error
+    own_error = sum(schemes.get(own[name], 0) for name, schemes in errors.items())
+    # Strain is roughly proportional to the summed error, which rules out most rungs unbuilt.
+    strain_per_error = start.risk.strain / max(own_error, 1e-30)
+    if start.risk.strain <= allowed_strain:
+        least, most = own_error, allowed_strain / max(strain_per_error, 1e-30)
+    else:
+        least, most = 0, _STRIDE * own_error
+    rungs = [rung for rung, error in ladder(errors) if least <= error <= most]
+    before, after = start.passes[:index], start.passes[index + 1 :]
+    candidates = [[*before, _as_options(rung, own, options), *after] for rung in rungs]
+    for number, rung in enumerate(rungs):
+        trials.build_ahead(candidates[number:])
+        trial = trials.attempt(_describe(rung), candidates[number])
+        if trial.risk.strain <= allowed_strain:
+            return trial
+    return start
+
+
+def ladder(errors: Mapping[str, Mapping[str, float]]) -> Iterator[tuple[Rung, float]]:
+    """``errors`` holds each layer's effect under each of its schemes."""
+    rung = {name: min(schemes, key=_FASTEST_FIRST.index) for name, schemes in errors.items()}
+    last = float("inf")
+    while True:
+        current = {name: errors[name][scheme] for name, scheme in rung.items()}
+        if (total := sum(current.values())) <= _STRIDE * last:
+            yield dict(rung), total
+            last = total
+        if not total:
+            return
+        worst = max(current, key=lambda name: current[name])
+        better = (scheme for scheme, error in errors[worst].items() if error <= current[worst] / 2)
+        rung[worst] = min(better, key=_FASTEST_FIRST.index)
+
+
+def _as_options(rung: Rung, own: Rung, options: Quantize) -> Quantize:
+    kept = [name for name, scheme in rung.items() if scheme == "float"]
+    changed = {name: scheme for name, scheme in rung.items() if scheme not in ("float", own[name])}
+    update = {
+        "keep_float": (*options.keep_float, *kept),
+        "activations": options.activations | changed,
+    }
+    return options.model_copy(update=update)
+
+
+def _describe(rung: Rung) -> str:
+    counts = Counter(rung.values())
+    return ", ".join(f"{counts[s]} {s.replace('_', '-')}" for s in _FASTEST_FIRST if counts[s])

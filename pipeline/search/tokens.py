@@ -1,0 +1,71 @@
+"""Choosing how many tokens each block of a vision transformer keeps.
+
+The pass proposes the best schedule for each share of the model's work. The search looks for the
+least share that is accurate enough, taking the logarithm of the loss to be linear in the share.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import read_json, write_json
+from pipeline.passes.chain import Pass
+from pipeline.passes.options import ReduceTokens
+from pipeline.passes.quantize_options import Quantize
+from pipeline.passes.reduce_tokens.schedule import propose_schedules
+from pipeline.search.trials import Trial, Trials
+
+_SHARES = [share / 100 for share in range(30, 98, 2)]
+_FIRST_SHARE = 0.64
+# ViT-base's loss doubles for about every tenth of the work that is taken away.
+_SLOPE = -7.0
+_AIM = 0.95
+_MOST_SECONDS, _TIME_SHARE = 150, 0.15
+
+
+def token_schedules(trials: Trials, start: Trial) -> dict[float, tuple[int, ...]]:
+    """By share. Empty if the model is no vision transformer, or the recipe has a schedule."""
+    if any(isinstance(item, ReduceTokens) for item in start.passes):
+        return {}
+    parent: Artifact = start.artifacts[_place(start) - 1]
+    data = trials.context.calibration or trials.scorer.data
+
+    def build(folder: Path) -> None:
+        trials.require_time()
+        seconds = min(_MOST_SECONDS, _TIME_SHARE * trials.seconds_left)
+        write_json(
+            folder / "keep.json", propose_schedules(parent.model_path, data, _SHARES, seconds)
+        )
+
+    key = [parent.key, data.fingerprint, _SHARES]
+    schedules = read_json(trials.context.cache.entry("schedules", key, build) / "keep.json")
+    return dict(zip(_SHARES, map(tuple, schedules), strict=False))
+
+
+def search_tokens(trials: Trials, start: Trial, schedules: dict[float, tuple[int, ...]]) -> None:
+    def passes(share: float) -> list[Pass]:
+        before, after = start.passes[: _place(start)], start.passes[_place(start) :]
+        return [*before, ReduceTokens(keep=schedules[share]), *after]
+
+    strains: dict[float, float] = {}
+    guess, open_shares = _FIRST_SHARE, list(schedules)
+    while open_shares:
+        open_shares.sort(key=lambda share: abs(share - guess))
+        trials.build_ahead(map(passes, open_shares))
+        share = open_shares[0]
+        trial = trials.attempt(f"tokens for {share:.0%} of the work", passes(share))
+        open_shares = [s for s in open_shares if (s < share if trial.is_accurate else s > share)]
+        strains[share] = float(np.log(np.clip(trial.risk.strain, 1e-3, 1e3)))
+        guess = _crossing(strains)
+
+
+def _place(start: Trial) -> int:
+    return next(index for index, item in enumerate(start.passes) if isinstance(item, Quantize))
+
+
+def _crossing(strains: dict[float, float]) -> float:
+    """Where the line through the two results nearest the budget meets it."""
+    near, *others = sorted(strains, key=lambda share: abs(strains[share]))
+    slope = (strains[others[0]] - strains[near]) / (others[0] - near) if others else _SLOPE
+    return near + (np.log(_AIM) - strains[near]) / min(slope, _SLOPE / 4)

@@ -1,0 +1,105 @@
+"""Building and measuring candidates, within the time limit."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from pipeline.cluster import current_workers
+from pipeline.core.artifact import Artifact
+from pipeline.core.memory import release_memory
+from pipeline.core.progress import say, step
+from pipeline.data.batches import SHARD_SAMPLES
+from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.outputs import model_outputs
+from pipeline.passes.chain import Context, Pass, apply_passes
+from pipeline.recipe.goals import Goals
+from pipeline.runtime.session import Settings
+from pipeline.search.budget import Risk, assess
+
+# The rest is for timing the candidates.
+_BUILDING_SHARE = 0.93
+_HOPELESS = 1.25
+_MOST_AHEAD = 8
+
+
+class OutOfTime(Exception):
+    """The next step would not end within the limit."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    passes: Sequence[Pass]
+    artifacts: list[Artifact]
+    risk: Risk
+    kl: float | None
+    n: int
+    is_dropped: bool
+    fits: bool
+    """Whether it is within the goals on size and, once it is timed, on time."""
+
+    @property
+    def is_accurate(self) -> bool:
+        return self.risk.strain <= 1
+
+    @property
+    def meets(self) -> bool:
+        return self.is_accurate and self.fits
+
+
+class Trials:
+    """Every step is cached, so a repeated search passes quickly through those it has taken."""
+
+    def __init__(
+        self, context: Context, scorer: Scorer, goals: Goals, threads: int, minutes: float
+    ) -> None:
+        self.context, self.scorer, self.done = context, replace(scorer, custom=()), list[Trial]()
+        self._goals, self._settings = goals, Settings.suiting("cpu", threads)
+        self._deadline, self._longest = time.monotonic() + _BUILDING_SHARE * 60 * minutes, 0.0
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def require_time(self) -> None:
+        if self.seconds_left < self._longest:
+            raise OutOfTime
+
+    def build_ahead(self, likely: Iterable[Sequence[Pass]]) -> None:
+        """On a cluster, build as many of the next candidates as it has workers, all at once."""
+        if workers := current_workers():
+            from pipeline.passes.remote import start_passes
+
+            self.require_time()
+            chosen = list(islice(likely, min(workers.count, _MOST_AHEAD)))
+            with step(f"Building {len(chosen)} candidates on the cluster"):
+                for finish in [start_passes(workers, passes, self.context) for passes in chosen]:
+                    finish()
+
+    def attempt(self, name: str, passes: Sequence[Pass], is_required: bool = False) -> Trial:
+        if known := next((trial for trial in self.done if trial.passes == passes), None):
+            return known
+        if not is_required:
+            self.require_time()
+        say(f"Trying {name}", style="bold")
+        started = time.monotonic()
+        artifacts = apply_passes(passes, self.context)
+        data = self.scorer.data
+        for scorer in (replace(self.scorer, data=data.head(SHARD_SAMPLES)), self.scorer):
+            ends = (artifacts[0], artifacts[-1])
+            outputs = [model_outputs(x, scorer, self._settings, self.context.cache) for x in ends]
+            comparison = scorer.compare(*outputs)
+            risk = assess(comparison, self._goals, self.context)
+            if risk.least_strain > _HOPELESS:
+                break
+        release_memory()
+        # The first candidate also pays for the export and for fp32's outputs.
+        self._longest = max(self._longest, time.monotonic() - started) if self.done else 0
+        n, kl, limit = scorer.data.sample_count, comparison.final.get("kl"), self._goals.max_size_mb
+        fits = limit is None or artifacts[-1].size_bytes <= limit * 1e6
+        is_dropped = n < data.sample_count
+        trial = Trial(name, passes, artifacts, risk, kl.value if kl else None, n, is_dropped, fits)
+        say(f"{risk.title}: {risk.loss * 100:z.2f} of {risk.budget * 100:g}", style="bold")
+        self.done.append(trial)
+        return trial

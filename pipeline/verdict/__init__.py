@@ -1,0 +1,1 @@
+"""Judging a run against its goals, and against a baseline."""

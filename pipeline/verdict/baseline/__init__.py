@@ -1,0 +1,80 @@
+"""Comparing a run with an earlier one, from their reports alone."""
+
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError, listing
+from pipeline.recipe.load import stored_recipe
+from pipeline.report.differences import find_differences
+from pipeline.report.folder import read_previews, read_report, write_comparison_folder
+from pipeline.report.model import Comparison, Report, Side, worst
+from pipeline.verdict.baseline.cause import find_cause
+from pipeline.verdict.baseline.changes import list_changes
+from pipeline.verdict.baseline.judging import cost_warnings, judge_accuracy, judge_cost
+from pipeline.verdict.baseline.pairing import pair_runs
+from pipeline.verdict.goals import is_missed, summarize
+
+Run = Report | str | os.PathLike[str]
+
+
+def compare(
+    old: Run,
+    new: Run,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """Judge a new run against an old one. Each is a report, an output folder or its report.json.
+
+    The goals are the new run's; ``overrides`` changes them, as in ``{"goals.max_drop": 0.5}``.
+    With ``output``, the comparison's pages are written to that folder.
+    """
+    for key in overrides or ():
+        if key.partition(".")[0] != "goals" and key != "report.gallery":
+            raise PipelineError(f"--set {key}: a comparison takes only goals and report.gallery")
+    paths = [from_home(run) for run in (old, new) if not isinstance(run, Report)]
+    before, after = (
+        run if isinstance(run, Report) else read_report(Path(run)) for run in (old, new)
+    )
+    previews = {key: item for path in paths for key, item in read_previews(path).items()}
+    comparison = compare_reports(before, after, overrides or {}, previews)
+    if others := [name for name in after.other_providers if name in before.other_providers]:
+        warning = f"Only the main models were compared. For {listing(others)}, name the subfolders."
+        comparison = comparison.model_copy(update={"warnings": [*comparison.warnings, warning]})
+    if output is not None:
+        write_comparison_folder(from_home(output), comparison, previews)
+    return comparison
+
+
+def compare_reports(
+    old: Report, new: Report, overrides: Mapping[str, Any], pictured: Collection[str] = ()
+) -> Comparison:
+    recipe, pairing = stored_recipe(new.recipe, overrides), pair_runs(old, new)
+    accuracy = judge_accuracy(pairing, recipe.goals)
+    goals = [*accuracy, *judge_cost(pairing, recipe.goals)]
+    cause, explanation = find_cause(pairing) if any(map(is_missed, accuracy)) else (None, None)
+    warnings = [*pairing.warnings(), *cost_warnings(pairing, recipe.goals)]
+    if failed := [goal for goal in new.goals if goal.verdict == "fail"]:
+        warnings.append(f"The new run fails its own goals. {summarize(failed)}")
+    return Comparison(
+        verdict=worst(goal.verdict for goal in goals),
+        summary=summarize(goals),
+        warnings=warnings,
+        task=new.task,
+        shared_samples=len(pairing.finals) or None,
+        goals=goals,
+        cause=cause,
+        explanation=explanation,
+        changes=list_changes(pairing),
+        differences=find_differences(pairing.finals, new.task, recipe.report.gallery, pictured),
+        old=_side(old),
+        new=_side(new),
+    )
+
+
+def _side(report: Report) -> Side:
+    final = report.stages[-1].model_copy(update={"details": {}})
+    return Side(model=report.model, verdict=report.verdict, final=final)

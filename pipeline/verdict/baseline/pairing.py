@@ -1,0 +1,164 @@
+"""Lining up the samples that two runs share."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.core.errors import PipelineError
+from pipeline.evaluate.intervals import Estimate, mean, rate
+from pipeline.evaluate.metrics import measure_drop
+from pipeline.report.differences import Pairs, outcomes
+from pipeline.report.model import DataSummary, Report
+from pipeline.tasks import TASKS
+
+Keys = Sequence[str | None]
+
+
+@dataclass(frozen=True)
+class Pairing:
+    old: Report
+    new: Report
+    indices: list[tuple[int, int]]
+    """Empty if either report holds no results for single samples."""
+    finals: Pairs
+    references: Pairs
+
+    @property
+    def has_same_model(self) -> bool:
+        old, new = self.old.provenance, self.new.provenance
+        return old.model == new.model if old and new else self.old.stages == self.new.stages
+
+    @property
+    def is_identical(self) -> bool:
+        """The same model, inputs and results: no other sample could show a difference either."""
+        hooks = self.changed_hooks
+        is_processed_alike = not any(name.startswith("post_process") for name in hooks)
+        if self.old.samples and len(self.indices) < len(self.old.samples.keys):
+            # The samples that a changed hook left alone say nothing about the others.
+            is_processed_alike &= not any(name.startswith("pre_process") for name in hooks)
+        return (
+            self.has_same_model
+            and is_processed_alike
+            and all(
+                (a.key, a.label, a.prediction, a.evidence)
+                == (b.key, b.label, b.prediction, b.evidence)
+                for a, b in self.finals
+            )
+        )
+
+    @property
+    def changed_hooks(self) -> list[str]:
+        old, new = self.old.provenance, self.new.provenance
+        return changed_keys(old.hooks, new.hooks) if old and new else []
+
+    @property
+    def relabelled(self) -> int:
+        return sum(a.label != b.label and None not in (a.label, b.label) for a, b in self.finals)
+
+    @property
+    def preprocessed_differently(self) -> int:
+        return sum(a.key != b.key for a, b in self.finals)
+
+    def drop(self, pairs: Pairs) -> Estimate | None:
+        rows = [(a.evidence, b.evidence) for a, b in pairs if a.evidence and b.evidence]
+        tables = (np.array(side, np.float64) for side in zip(*rows, strict=True))
+        return measure_drop(*map(TASKS[self.new.task].main_statistic, tables)) if rows else None
+
+    def agreement(self, pairs: Pairs) -> Estimate | None:
+        if any(isinstance(after.prediction, float | None) for _, after in pairs):
+            return None
+        hits: list[bool] = []
+        for before, after in ((a.prediction, b.prediction) for a, b in pairs):
+            if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+                hits += [old == new for old, new in zip(before, after, strict=True)]
+            else:
+                hits.append(before == after)
+        return rate(np.array(hits)) if hits else None
+
+    def cosine(self) -> Estimate | None:
+        old, new = self.old.samples, self.new.samples
+        if not (old and new and old.sketches and new.sketches):
+            return None
+        # A sketch's signs are drawn from its sample's key.
+        differences = [
+            np.subtract(old.sketches[a], new.sketches[b])
+            for a, b in self.indices
+            if (old.sources[a] or old.keys[a]) == (new.sources[b] or new.keys[b])
+        ]
+        return mean(1 - np.square(differences).sum(axis=1) / 2) if differences else None
+
+    def warnings(self) -> Iterator[str]:
+        old, new = self.old.samples, self.new.samples
+        if not (old and new):
+            yield (
+                "A report holds no results for single samples, so the runs are not paired and the "
+                "interval is wide. Run the baseline again to pair them."
+            )
+        elif len(self.indices) < max(len(old.keys), len(new.keys)):
+            yield (
+                f"Compared on the {len(self.indices)} samples that the runs share, of "
+                f"{len(old.keys)} in the old one and {len(new.keys)} in the new one."
+            )
+
+
+def changed_keys(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def pair_runs(old: Report, new: Report) -> Pairing:
+    check_task(old, new.task)
+    before, after = old.samples, new.samples
+    if not (before and after):
+        check_selection(old, new.data)
+        return Pairing(old, new, [], [], [])
+    indices = shared_samples(old, after.keys, after.sources)
+    finals, references = (
+        [(first[a], second[b]) for a, b in indices]
+        for first, second in (
+            (outcomes(before, before.final), outcomes(after, after.final)),
+            (outcomes(before, before.reference), outcomes(after, after.reference)),
+        )
+    )
+    return Pairing(old, new, indices, finals, references)
+
+
+def check_selection(old: Report, new: DataSummary) -> None:
+    """All that can be checked of a report that holds no results for single samples."""
+    if old.data.evaluation != new.evaluation:
+        raise PipelineError(
+            "cannot compare: the runs were evaluated on different samples, and one report "
+            "holds no results for single samples. Run the baseline again."
+        )
+
+
+def check_task(old: Report, task: str) -> None:
+    if old.task != task:
+        raise PipelineError(
+            f"cannot compare: the old run's task is {old.task}, the new one's {task}"
+        )
+
+
+def shared_samples(old: Report, keys: Keys, sources: Keys) -> list[tuple[int, int]]:
+    """By the model's inputs first, and then by the rows that they were made from."""
+    assert old.samples is not None
+    partners: dict[int, int] = {}
+    for before, after in ((old.samples.keys, keys), (old.samples.sources, sources)):
+        taken = set(partners.values())
+        free: dict[str, deque[int]] = defaultdict(deque)
+        for index, key in enumerate(before):
+            if key and index not in taken:
+                free[key].append(index)
+        for index, key in enumerate(after):
+            if key and index not in partners and free[key]:
+                partners[index] = free[key].popleft()
+    if not partners:
+        traced = any(old.samples.sources) and any(sources)
+        raise PipelineError(
+            f"cannot compare: none of the {len(keys)} evaluation samples is among the "
+            f"{len(old.samples.keys)} of the old run, which came from {old.data.source}. Use the "
+            "same source, split and seed"
+            + ("." if traced else ", and a pre-process hook that yields each sample as it goes.")
+        )
+    return [(before, after) for after, before in sorted(partners.items())]

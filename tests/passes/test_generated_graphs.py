@@ -1,0 +1,155 @@
+"""What must hold for any graph, checked on seeded random ones."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from copy import copy
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from pipeline.core.artifact import Artifact
+from pipeline.core.batching import batch_size
+from pipeline.core.cache import Cache
+from pipeline.core.fingerprint import digest
+from pipeline.data.batches import Data
+from pipeline.data.store import Batch, Store, write_batches
+from pipeline.graph.probe import relative_error
+from pipeline.passes.optimize import REWRITES, Rewriter
+from pipeline.passes.quantize import quantize
+from pipeline.passes.quantize_options import Quantize
+from tests.generated import FAMILIES, generated
+from tests.graphs import as_proto, snr_db
+
+# Few and small, but every rewrite applies and declines among them. A test below holds that.
+QUICK = [31, 59, 66, 75, 1, 50, 4, 55, 62, 48, 56, 130]
+EVERY = list(dict.fromkeys([*QUICK, *range(60)]))
+SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for seed in EVERY]
+# Batch sizes and lengthenings that the optimizer's probes do not have.
+UNPROBED = ((2, 3), (5, 7))
+# Each with the least signal-to-noise ratio in dB. Where only weights are coarse, it is high enough
+# to show a wrong scale or shift.
+FORMS = [
+    ({}, 12),
+    ({"mode": "static"}, 12),
+    ({"mode": "dynamic"}, 12),
+    ({"target": "tensorrt"}, 12),
+    ({"target": "cuda"}, 25),
+    ({"activation_type": "uint16"}, 22),
+    ({"target": "cuda", "mode": "dynamic"}, 25),
+    ({"symmetric": True, "weight_type": "uint8", "calibration": "percentile"}, 12),
+    ({"activation_type": "int8", "per_channel": False, "reduce_range": True}, 10),
+    ({"operators": ["Gemm", "Gather", "Conv"]}, 12),
+]
+
+
+def interface(model):
+    def described(value):
+        tensor = value.type.tensor_type
+        return value.name, tensor.elem_type, len(tensor.shape.dim)
+
+    return list(model.graph.input), list(map(described, model.graph.output))
+
+
+def assert_is_sound(case, model):
+    onnx.checker.check_model(model, full_check=True)
+    assert interface(model) == interface(case.model)
+
+
+@cache
+def probed(seed):
+    case = generated(seed)
+    return Rewriter(ir.from_proto(copy(case.model)), case.sample_shapes)
+
+
+@cache
+def rewritten(seed, rewrites=REWRITES):
+    rewriter = copy(probed(seed))
+    return [rewriter.attempt(rewrite) for rewrite in rewrites], as_proto(rewriter.model)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_rewrites_keep_the_outputs_alone_and_together(seed):
+    case = generated(seed)
+    inputs = [case.batches(*size, seed=3) for size in UNPROBED]
+    expected = [case.outputs(case.model, x) for x in inputs]
+    for records, model in [*(rewritten(seed, (alone,)) for alone in REWRITES), rewritten(seed)]:
+        for record in records:
+            # The optimizer undoes a rewrite that changes the outputs, which would hide its bug.
+            for reason in record["declined"]:
+                is_excused = record["name"] in case.undoable and "changed the outputs" in reason
+                assert is_excused or not reason.startswith("undone"), record
+        if any(record["applied"] for record in records):
+            assert_is_sound(case, model)
+            for x, y in zip(inputs, expected, strict=True):
+                assert relative_error(y, case.outputs(model, x)) < 1e-4, records
+
+
+def test_every_rewrite_applies_to_some_graphs_and_declines_others():
+    applied, declined = Counter(), Counter()
+    for seed in QUICK:
+        for record in rewritten(seed)[0]:
+            applied[record["name"]] += record["applied"]
+            declined[record["name"]] += len(record["declined"])
+    names = {rewrite.name for rewrite in REWRITES}
+    assert set(+applied) == names
+    assert set(+declined) == names - {"fold"}
+
+
+def quantized(case, source, options):
+    """Convolutions see one sample at a time; products need hundreds of rows to be smoothed."""
+    is_flat = all(len(shape) < 2 for shape in case.sample_shapes.values())
+    size = 260 if is_flat and not case.fixed_batch and not case.lengths else 32
+    with TemporaryDirectory() as name:
+        folder, target = Path(name), Path(name, "int8.onnx")
+        onnx.save(source, folder / "model.onnx")
+        batches = (x for longer_by in (0, 2) for x in case.batches(size, longer_by, seed=1))
+        write_batches(folder, (Batch(arrays, [None] * batch_size(arrays)) for arrays in batches))
+        data = None if options.get("mode") == "dynamic" else Data(Store(folder))
+        quantize(Artifact("fp32", folder), Quantize(**options), data, Cache(folder), target)
+        return onnx.load(target)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_quantized_graphs_load_and_stay_close(seed):
+    """The default form of the optimized graph, and two others in turn, with and without that."""
+    case, optimized = generated(seed), rewritten(seed)[1]
+    inputs, turn = case.batches(24, 1, seed=2), 2 * EVERY.index(seed)
+    expected = case.outputs(case.model, inputs)
+    others = [FORMS[1 + (turn + step) % (len(FORMS) - 1)] for step in range(2)]
+    for source, (options, least_db) in zip(
+        (optimized, optimized, case.model), (FORMS[0], *others), strict=True
+    ):
+        model = quantized(case, source, options)
+        assert_is_sound(case, model)
+        for name, actual in case.outputs(model, inputs).items():
+            assert actual.shape == expected[name].shape
+            if not np.array_equal(actual, expected[name]):
+                assert snr_db(expected[name], actual) > least_db, (options, name)
+
+
+def model_digests():
+    seeds = QUICK[:7]
+    assert len({seed % len(FAMILIES) for seed in seeds}) == len(FAMILIES)
+    models = (quantized(generated(seed), rewritten(seed)[1], {}) for seed in seeds)
+    return " ".join(digest(model.SerializeToString().hex()) for model in models)
+
+
+def test_another_process_gives_the_same_bytes():
+    """Its strings hash differently and its objects lie elsewhere, so its sets have other orders."""
+    seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
+    other = subprocess.run(
+        [sys.executable, "-c", f"import {__name__} as m; print(m.model_digests())"],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "PYTHONHASHSEED": seed},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert other.stdout.splitlines()[-1] == model_digests()

@@ -1,0 +1,130 @@
+"""The search for the fastest model within the goals."""
+
+import json
+
+import pytest
+
+import pipeline
+from pipeline import PipelineError
+from pipeline import search as tune
+from pipeline.data.store import arrays_digest
+from pipeline.evaluate.samples import case_key
+from pipeline.search import trials
+from pipeline.search.layers import ladder
+
+GOALS = {"max_drop": 5}
+
+
+@pytest.fixture
+def searched(monkeypatch):
+    """The samples that candidates are judged on."""
+    seen, start = set(), trials.Trials.__init__
+
+    def watched(self, *arguments):
+        start(self, *arguments)
+        seen.update(arrays_digest(sample.arrays) for sample in self.scorer.data.store)
+
+    monkeypatch.setattr(trials.Trials, "__init__", watched)
+    return seen
+
+
+def assert_verdict_is_unseen(report, searched):
+    assert len(searched) > 100
+    assert not {case_key([key]) for key in searched} & {*report.samples.keys}
+
+
+def test_a_hostile_layer_is_found_and_the_others_stay_int8(run_hostile, searched, tmp_path):
+    report = run_hostile(tune={}, goals=GOALS)
+    assert_verdict_is_unseen(report, searched)
+    assert not any("used the calibration" in warning for warning in report.warnings)
+    details = report.stages[-1].details
+    assert (report.verdict, report.search.meets_goals) == ("pass", True)
+    assert details["left_in_float"]["the recipe keeps it in float"] == ["hostile"]
+    assert {layer["name"] for layer in details["layers"]} == {"first", "second", "fourth", "head"}
+    own, *others = report.search.candidates
+    assert (own.outcome, own.n < others[-1].n) == ("dropped", True)
+    assert 'circle class="chosen"' in (tmp_path / "out/report.html").read_text()
+    assert "| chosen |" in (tmp_path / "out/report.md").read_text()
+
+    plain = json.loads((tmp_path / "out/tuned.json").read_text())
+    assert "tune" not in plain
+    again = pipeline.run(plain, output=tmp_path / "again", cache=tmp_path / "empty")
+    assert again.search is None
+    assert again.provenance.model == report.provenance.model
+
+
+def test_with_no_rows_to_spare_the_search_takes_the_calibration_ones(run_hostile, searched):
+    report = run_hostile(tune={}, goals=GOALS, samples=5000)
+    assert_verdict_is_unseen(report, searched)
+    assert any("used the calibration" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("goal", [{"max_size_mb": 0.001}, {"min_speedup": 1e6}])
+def test_goals_that_cannot_be_met_give_the_safest_model(run_hostile, goal):
+    report = run_hostile(tune={}, goals=GOALS | goal, latency={"runs": 6})
+    chosen = next(item for item in report.search.candidates if item.outcome == "chosen")
+    assert (report.verdict, report.search.meets_goals) == ("fail", False)
+    assert chosen.loss == min(item.loss for item in report.search.candidates)
+    assert any("kept the safest" in warning for warning in report.warnings)
+
+
+def test_a_search_out_of_time_falls_back_on_float(run_hostile, monkeypatch):
+    timed, time_in_turn = [], tune.time_in_turn
+
+    def watched(sessions, *arguments):
+        timed.extend(sessions[1:])
+        return time_in_turn(sessions, *arguments)
+
+    monkeypatch.setattr(tune, "time_in_turn", watched)
+    report = run_hostile(tune={"minutes": 1e-9}, goals=GOALS)
+    assert len(timed) == len(report.search.candidates) == 2
+    assert "time limit" in report.search.summary
+    assert (report.verdict, report.stages[-1].precision) == ("pass", "fp32")
+
+
+def test_an_interrupted_search_resumes(run_hostile, monkeypatch, tmp_path):
+    cache, assess = tmp_path / "cache", trials.assess
+
+    def interrupted(*arguments):
+        if len(list(cache.glob("quantize/*/"))) > 1:
+            raise KeyboardInterrupt
+        return assess(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trials, "assess", interrupted)
+        run_hostile(tune={}, goals=GOALS, cache=str(cache))
+    built = {path: path.stat().st_ino for path in cache.glob("*/*/manifest.json")}
+    assert run_hostile(tune={}, goals=GOALS, cache=str(cache)).verdict == "pass"
+    assert built == {path: path.stat().st_ino for path in built}
+    assert len(list(cache.glob("calibration/*/"))) == len(list(cache.glob("plans/*/"))) == 1
+
+
+def test_a_larger_budget_buys_fewer_tokens(run):
+    def fewest_tokens(max_drop):
+        report = run(tune={"samples": 128}, goals={"max_drop": max_drop})
+        meeting = [item for item in report.search.candidates if item.outcome in ("meets", "chosen")]
+        passes = (p for item in meeting for p in item.passes if isinstance(p, dict))
+        return min(
+            (p["reduce_tokens"]["keep"][0] for p in passes if "reduce_tokens" in p), default=17
+        )
+
+    assert fewest_tokens(60) < fewest_tokens(0.5)
+
+
+def test_the_ladder_ends_in_float_and_mends_the_worst_layer_first():
+    errors = {
+        "a": {"static": 100, "per_token": 90, "float": 0},
+        "b": {"static": 8, "per_token": 1, "float": 0},
+    }
+    rungs = [(*rung.values(), error) for rung, error in ladder(errors)]
+    assert rungs == [
+        ("static", "static", 108),
+        ("float", "static", 8),
+        ("float", "per_token", 1),
+        ("float", "float", 0),
+    ]
+
+
+def test_a_search_needs_a_quantizer(run):
+    with pytest.raises(PipelineError, match="needs a 'quantize' pass"):
+        run(tune=True, passes=["optimize"])
