@@ -12,11 +12,11 @@ from pipeline.core.cache import Cache
 from pipeline.core.progress import track
 from pipeline.core.verbosity import quiet_datasets, quiet_libraries
 from pipeline.data.store import Store, write_batches
+from pipeline.evaluate.inference import run_over_data
 from pipeline.evaluate.latency import median_ratio, time_in_turn
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
-from pipeline.evaluate.outputs import run_over_data
-from pipeline.hooks.registry import user_script
+from pipeline.hooks.scripts import user_script
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import find_hooks
 from pipeline.recipe.load import load_recipe
@@ -66,9 +66,9 @@ class Bench:
 
     def _speed(self, sessions: list[Session], size: int) -> dict[str, list[str]]:
         batches = self._inputs.evaluation.samples.batches_to_time(size)
-        one_round = time_in_turn(sessions, batches, LatencyOptions(runs=1, warmup=0), "cpu").sum()
+        one_round = time_in_turn(sessions, batches, LatencyOptions(runs=1, warmup=0)).sum()
         runs = int(np.clip(_SECONDS / one_round, *_RUNS))
-        times = time_in_turn(sessions, batches, LatencyOptions(runs=runs, warmup=0), "cpu")
+        times = time_in_turn(sessions, batches, LatencyOptions(runs=runs, warmup=0))
         columns = {f"ms, batch {size}": [f"{np.median(row) * 1000:.1f}" for row in times]}
         for title, base in zip(
             ("fp32", "best peer"), times[[0, 2][: len(times) - 1]], strict=False

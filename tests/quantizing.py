@@ -12,8 +12,8 @@ from pipeline.core.cache import Cache
 from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
-from pipeline.passes.quantize import quantize
-from pipeline.passes.quantize_options import Quantize
+from pipeline.passes.quantize import Quantize
+from pipeline.passes.quantize.apply import quantize
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 
 IMAGES, UNSEEN = normal(16, 8, 12, 12), normal(3, 8, 12, 12, seed=2)
@@ -63,7 +63,9 @@ def quantized(tmp_path_factory):
         onnx.save(model, folder / "model.onnx")
         data = None if mode == "dynamic" else stored(folder, batches)
         parent, target = Artifact("fp32", folder), folder / "int8.onnx"
-        details = quantize(parent, Quantize(mode=mode, **options), data, cache, target)
+        details = quantize(parent, Quantize(mode=mode, **options), data, cache, target).model_dump(
+            exclude_unset=True
+        )
         onnx.checker.check_model(target, full_check=True)
         return onnx.load(target), details
 

@@ -40,7 +40,7 @@ def convert(
         typer.Option("--output", "-o", metavar="FILE", help="Default: <recipe>.pipeline.yaml."),
     ] = None,
     provider: Annotated[
-        str | None, typer.Option(metavar="cpu|cuda|tensorrt", help="Replaces the recipe's target.")
+        str | None, typer.Option(metavar="NAME", help="Replaces the recipe's target.")
     ] = None,
 ) -> None:
     """Write the native recipe that an Olive recipe is run as."""

@@ -40,7 +40,7 @@ def run(
     ] = None,
     cache: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: cache.")] = None,
     provider: Annotated[
-        str | None, typer.Option(metavar="cpu|cuda|tensorrt", help="What to build the model for.")
+        str | None, typer.Option(metavar="NAME", help="What to build the model for, such as cuda.")
     ] = None,
     settings: Settings = None,
     baseline: Annotated[

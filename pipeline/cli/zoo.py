@@ -54,7 +54,7 @@ def check_zoo(
 @contextmanager
 def _running(script: Path | None) -> Iterator[None]:
     from pipeline.core.disk import from_home
-    from pipeline.hooks.registry import user_script
+    from pipeline.hooks.scripts import user_script
 
     with quiet_libraries(), user_script(script and from_home(script).absolute()):
         yield

@@ -21,9 +21,11 @@ from pipeline.models.find import find_model
 from pipeline.models.spec import TorchModel
 from pipeline.models.zoo import model_zoo
 from pipeline.models.zoo.registry import Pretrained
-from pipeline.passes.chain import Context, apply_passes
-from pipeline.passes.options import Export, Optimize
-from pipeline.passes.quantize_options import Quantize
+from pipeline.passes.base import Context
+from pipeline.passes.chain import apply_passes
+from pipeline.passes.export import Export
+from pipeline.passes.optimize import Optimize
+from pipeline.passes.quantize import Quantize
 from pipeline.runtime.session import Session
 from pipeline.tasks.tensors import real_tokens
 

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from pipeline.core.errors import PipelineError, summary
 from pipeline.core.progress import step
-from pipeline.runtime.session import default_threads
+from pipeline.runtime.settings import default_threads
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers

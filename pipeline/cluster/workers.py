@@ -6,17 +6,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 
+from pipeline.cluster.files import Files, read_files
 from pipeline.core.errors import PipelineError, summary
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.progress import silenced
-from pipeline.hooks.registry import script_modules
+from pipeline.hooks.scripts import script_modules
 from pipeline.runtime.session import VERSION
-
-Files = dict[str, Any]
-"""A folder's files by name: their bytes, or references to them in Ray's object store."""
 
 _RETRIES = 5
 
@@ -32,7 +29,7 @@ class Workers:
     def send(self, folder: Path) -> Files:
         """A cache entry, which never changes and so is stored once."""
         if folder not in self._sent:
-            self._sent[folder] = {name: ray.put(data) for name, data in read(folder).items()}
+            self._sent[folder] = {name: ray.put(data) for name, data in read_files(folder).items()}
         return self._sent[folder]
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -63,16 +60,6 @@ class Workers:
         while pending:
             yield self.result(pending.pop(0))
             pending += islice(tasks, 1)
-
-
-def read(folder: Path) -> Files:
-    return {file.name: np.fromfile(file, np.uint8) for file in folder.iterdir()}
-
-
-def write(files: Files, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, data in files.items():
-        (data if isinstance(data, np.ndarray) else ray.get(data)).tofile(folder / name)
 
 
 @cache

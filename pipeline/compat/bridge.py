@@ -14,9 +14,10 @@ from pipeline.compat.shim import lend_model
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.hooks.faults import fault, place, user_code
 from pipeline.hooks.hook import Foreign, Function
-from pipeline.hooks.registry import register, run_script
+from pipeline.hooks.registry import register
+from pipeline.hooks.scripts import run_script
 from pipeline.models.zoo.registry import Pretrained, ZooEntry
-from pipeline.runtime.session import PROVIDERS
+from pipeline.targets import TARGETS
 
 __all__ = ["built_in_hooks", "custom_metric", "hf_model", "pytorch_model", "script"]
 
@@ -87,8 +88,11 @@ def custom_metric(
 
     @cache
     def evaluate(model_path: Path, provider: str) -> Any:
-        device = "cpu" if provider == "cpu" else "gpu"
-        return function(OnnxHandler(str(model_path)), device, [PROVIDERS[provider]], **options)
+        target = TARGETS[provider]
+        device = "gpu" if target.is_gpu else "cpu"
+        return function(
+            OnnxHandler(str(model_path)), device, [target.execution_provider], **options
+        )
 
     def pick(result: Any, sub_type: str) -> float:
         is_named = isinstance(result, Mapping) and sub_type in result

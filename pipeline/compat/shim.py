@@ -12,7 +12,8 @@ from typing import Any
 
 from pipeline.compat.conventions import adapted
 from pipeline.compat.handlers import Framework, ModelHandler, OnnxHandler, TorchHandler
-from pipeline.hooks.registry import hook_decorator, user_script
+from pipeline.hooks.registry import hook_decorator
+from pipeline.hooks.scripts import user_script
 from pipeline.models.zoo import model_zoo
 from pipeline.models.zoo.registry import ZooEntry
 

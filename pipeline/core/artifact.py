@@ -1,16 +1,47 @@
-"""An immutable model folder in the cache."""
+"""What a pass leaves in the cache: one or more graphs, and its result."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from pipeline.core.cache import read_json
+from pydantic import BaseModel
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = f"{MODEL_FILE}.data"
-DETAILS_FILE = "details.json"
-
 _SMALL_BYTES = 16 * 2**20
+
+Precision = Literal["fp32", "fp16", "int8", "int8+fp16"]
+
+
+class PassResult(BaseModel, frozen=True):
+    """What a pass did and declined to do. A pass that has more to say extends it."""
+
+    declined: str | None = None
+    """Why it left the model as it was."""
+
+    def precision(self, before: Precision) -> Precision:
+        return before
+
+    def steps(self) -> Iterator[tuple[str, str]]:
+        """For the report: a step, and what came of it."""
+        if self.declined:
+            yield "declined", self.declined
+
+    def warnings(self, name: str) -> Iterator[str]:
+        """``name`` is the pass's."""
+        if self.declined:
+            yield f"{name} left the model as it was: {self.declined}."
+
+    @property
+    def schemes(self) -> dict[str, str]:
+        """For each layer that it quantized, how the layer's input is."""
+        return {}
+
+    @property
+    def noise(self) -> dict[str, float]:
+        """The rounding noise that it expects at each layer's own output."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -18,20 +49,30 @@ class Artifact:
     name: str
     """The pass that made it."""
     folder: Path
+    result: PassResult = field(default_factory=PassResult, compare=False)
+    precision: Precision = "fp32"
 
     @property
     def key(self) -> str:
         return self.folder.name
 
     @property
+    def graphs(self) -> dict[str, Path]:
+        return {file.stem: file for file in sorted(self.folder.glob("*.onnx"))}
+
+    @property
     def model_path(self) -> Path:
+        """The graph that samples are fed to."""
         return self.folder / MODEL_FILE
+
+    def files_of(self, graph: str) -> list[Path]:
+        """The graph and, for a large one, its weights."""
+        files = (self.folder / f"{graph}.onnx", self.folder / f"{graph}.onnx.data")
+        return [file for file in files if file.exists()]
 
     @property
     def model_files(self) -> list[Path]:
-        """The graph and, for a large model, its weights."""
-        weights = self.folder / WEIGHTS_FILE
-        return [self.model_path, weights] if weights.exists() else [self.model_path]
+        return [file for graph in self.graphs for file in self.files_of(graph)]
 
     @property
     def size_bytes(self) -> int:
@@ -41,8 +82,3 @@ class Artifact:
     def is_small(self) -> bool:
         """Whether running it many more times costs little."""
         return self.size_bytes <= _SMALL_BYTES
-
-    @property
-    def details(self) -> dict[str, Any]:
-        """What the pass did and declined to do."""
-        return read_json(self.folder / DETAILS_FILE)

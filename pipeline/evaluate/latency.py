@@ -46,7 +46,7 @@ class Latency(BaseModel, frozen=True):
 
 
 def time_in_turn(
-    sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions, provider: str
+    sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions
 ) -> np.ndarray:
     """Seconds, as ``[sessions, runs]``."""
     calls = [[session.call_to_time(batch) for session in sessions] for batch in batches]
@@ -62,21 +62,21 @@ def time_in_turn(
     size = batch_size(batches[0])
     quickest = min((sum(one_round(0)) for _ in range(options.warmup)), default=_BUDGET_SECONDS)
     runs = options.runs or int(np.clip(_BUDGET_SECONDS / quickest, _FEWEST_RUNS, _MOST_RUNS))
-    rounds = track(range(runs), f"Timing batch {size} on {provider}", runs)
+    rounds = track(range(runs), f"Timing batch {size} on {sessions[0].target.name}", runs)
     return np.array([one_round(number) for number in rounds]).T
 
 
 def measure_latency(
-    sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions, provider: str
+    sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions
 ) -> list[Latency]:
     """Sessions that were opened for profiling are profiled first, and then timed without it."""
     profiles = [profile(session, batches[0]) for session in sessions]
-    times, size = time_in_turn(sessions, batches, options, provider), batch_size(batches[0])
+    times, size = time_in_turn(sessions, batches, options), batch_size(batches[0])
 
     def summarize(index: int) -> Latency:
         p50, p90, p99 = np.percentile(times[index] * 1000, [50, 90, 99])
         return Latency(
-            provider=provider,
+            provider=sessions[0].target.name,
             batch_size=size,
             runs=times.shape[1],
             p50_ms=p50,

@@ -45,9 +45,9 @@ def gpu_name() -> str:
     return "; ".join(dict.fromkeys((listed or "an unnamed GPU").strip().splitlines()))
 
 
-def environment(threads: int, provider: str = "cpu") -> Environment:
+def environment(threads: int, on_gpu: bool = False) -> Environment:
     versions = {"python": platform.python_version(), "onnxruntime": VERSION}
     versions |= {name: version(name) for name in _PACKAGES}
     system = f"{platform.system()} {platform.machine()}"
-    gpu = None if provider == "cpu" else gpu_name()
+    gpu = gpu_name() if on_gpu else None
     return Environment(cpu=cpu_name(), threads=threads, platform=system, versions=versions, gpu=gpu)

@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.core.batching import Arrays
 from pipeline.core.errors import PipelineError
 from pipeline.runtime.session import Session
+from pipeline.targets.base import Target
 
 Event = dict[str, Any]
 
@@ -32,10 +33,11 @@ def profile(session: Session, batch: Arrays) -> Profile:
         return Profile()
     for _ in range(_RUNS):
         session.run(batch)
-    return read_profile(session.end_profiling(), session.provider)
+    return read_profile(session.end_profiling(), session.target)
 
 
-def read_profile(events: list[Event], provider: str) -> Profile:
+def read_profile(events: list[Event], target: Target) -> Profile:
+    provider = _place(target.execution_provider)
     times: dict[str, float] = defaultdict(float)
     nodes: Counter[str] = Counter()
     products: Counter[str] = Counter()
@@ -46,21 +48,25 @@ def read_profile(events: list[Event], provider: str) -> Profile:
         quickest[event["name"]] = min(event["dur"], quickest[event["name"]])
     for event in _last_run(events):
         operator = event["args"]["op_name"]
-        place = event["args"]["provider"].removesuffix("ExecutionProvider").lower()
+        place = _place(event["args"]["provider"])
         times[operator] += quickest[event["name"]] / 1000
         nodes[place] += 1
         if any(word in operator for word in _PRODUCTS):
             products[_precision(event)] += 1
             elsewhere |= {operator} if place != provider else set()
-    if provider != "cpu" and not nodes[provider]:
+    if not target.runs_anywhere and not nodes[provider]:
         raise PipelineError(
-            f"provider {provider!r} took none of the model's nodes, so the time would be that of "
-            f"{' and '.join(nodes)}. Choose that provider instead."
+            f"provider {target.name!r} took none of the model's nodes, so the time would be "
+            f"that of {' and '.join(nodes)}. Choose that provider instead."
         )
     # A GPU kernel's event ends when it is launched, not when it is done.
-    slowest = sorted(times, key=lambda operator: -times[operator]) if provider == "cpu" else []
+    slowest = [] if target.is_gpu else sorted(times, key=lambda operator: -times[operator])
     operators = {operator: round(times[operator], 3) for operator in slowest}
     return Profile(operators, dict(nodes), dict(products.most_common()), sorted(elsewhere))
+
+
+def _place(execution_provider: str) -> str:
+    return execution_provider.removesuffix("ExecutionProvider").lower()
 
 
 def _last_run(events: list[Event]) -> Iterator[Event]:

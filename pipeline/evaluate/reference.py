@@ -11,7 +11,7 @@ from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.outputs import cached_outputs, model_outputs
 from pipeline.models.spec import ModelSpec
-from pipeline.runtime.session import Settings
+from pipeline.runtime.settings import Settings
 
 _CHECKED_SAMPLES = 8
 _TOLERANCE = 1e-2
@@ -32,8 +32,8 @@ def find_reference(
 
     The export was checked on synthetic inputs, which may miss the branches that real ones take.
     """
-    exported = model_outputs(export, scorer, Settings.suiting("cpu", threads), cache)
-    if "checked_shapes" not in export.details:
+    exported = model_outputs(export, scorer, Settings.suiting(threads=threads), cache)
+    if not model.is_pytorch:
         return Reference(exported, None)
     from pipeline.graph.probe import relative_error
 

@@ -3,25 +3,30 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
-from pipeline.cluster.workers import Files, Workers, write
+from pipeline.cluster.files import Files, write_files
 from pipeline.core.artifact import MODEL_FILE, Artifact
 from pipeline.core.errors import PipelineError
 from pipeline.core.progress import track
 from pipeline.core.signature import Signature
 from pipeline.data.store import Batch
+from pipeline.evaluate.inference import run_batch
 from pipeline.evaluate.machine import integer_features
 from pipeline.evaluate.metrics import Scorer
-from pipeline.evaluate.outputs import run_batch
-from pipeline.runtime.session import Session, Settings
+from pipeline.runtime.session import Session
+from pipeline.runtime.settings import Settings
 from pipeline.tasks import TASKS
+
+if TYPE_CHECKING:
+    from pipeline.cluster.workers import Workers
 
 # A worker keeps the last model loaded between shards.
 _session: dict[str, Session] = {}
 
 
 def remote_outputs(
-    workers: Workers, artifact: Artifact, settings: Settings, shards: Sequence[Scorer]
+    workers: "Workers", artifact: Artifact, settings: Settings, shards: Sequence[Scorer]
 ) -> Iterator[list[Batch]]:
     one_thread = settings.model_copy(update={"threads": 1, "parallel": False})
     model = (
@@ -52,7 +57,7 @@ def _evaluate(
     if key not in _session:
         _session.clear()
         with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            write(files, Path(folder))
+            write_files(files, Path(folder))
             _session[key] = Session(Path(folder, MODEL_FILE), settings)
     outputs = ((run_batch(_session[key], batch, signature), batch) for batch in batches)
     keep = TASKS[signature.task].keep

@@ -10,7 +10,8 @@ from pipeline.core.batching import Arrays
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import median_ratio, time_in_turn
 from pipeline.evaluate.options import LatencyOptions
-from pipeline.runtime.session import LEVELS, Session, Settings
+from pipeline.runtime.session import Session
+from pipeline.runtime.settings import LEVELS, Settings
 
 _RUNS = 21
 # The defaults hold on more machines than a narrow win does.
@@ -32,7 +33,7 @@ def fastest_settings(
     for change in _changes(start, vary_threads):
         settings = best.model_copy(update=change)
         sessions = [session, Session(model, settings)]
-        times = time_in_turn(sessions, batches, LatencyOptions(runs=_RUNS), start.provider)
+        times = time_in_turn(sessions, batches, LatencyOptions(runs=_RUNS))
         speedup = median_ratio(*times)
         trials.append(
             SettingsTrial(settings=settings, speedup=speedup, kept=speedup.low > _LEAST_GAIN)
@@ -44,10 +45,10 @@ def fastest_settings(
 
 
 def _changes(start: Settings, vary_threads: bool) -> Iterator[dict[str, Any]]:
-    """A GPU has no use for threads or parallel nodes, and TensorRT does its own optimizing."""
-    if start.provider == "cpu":
+    """A GPU has no use for threads or parallel nodes."""
+    if not start.target.is_gpu:
         halvings = range(1, start.threads.bit_length() if vary_threads else 0)
         yield from ({"threads": start.threads >> times} for times in halvings)
         yield {"parallel": True}
-    if start.provider != "tensorrt":
+    if not start.target.optimization:
         yield from ({"optimization": level} for level in LEVELS if level != start.optimization)

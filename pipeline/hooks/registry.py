@@ -1,19 +1,15 @@
-"""Hooks: registered by decorator, named by recipes, and called with the recipe's options."""
+"""Registering by decorator, and finding the hook that a recipe names."""
 
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipeline.core.errors import PipelineError, suggestion
-from pipeline.core.fingerprint import content_digest, described, digest, source_digest
+from pipeline.core.fingerprint import described, digest
 from pipeline.core.options import SWITCH_WORDS
-from pipeline.hooks.faults import user_code
-from pipeline.hooks.hook import Foreign as Foreign
+from pipeline.hooks.catalog import CATALOGS, Named
 from pipeline.hooks.hook import Function, Hook, has_kwargs
+from pipeline.hooks.scripts import user_code_digest
 
 # For each kind: how many arguments come by position, and which can be asked for by name.
 _CALLS = {
@@ -25,11 +21,6 @@ _CALLS = {
     "pass": (1, set()),
 }
 
-_functions: dict[tuple[str, str], Function] = {}
-_scripts: dict[Path, ModuleType] = {}
-_script_folders: list[Path] = []
-_script_helpers: list[Path] = []
-
 
 def hook_decorator(
     kind: str, adapt: Callable[[str, Function], Function] = lambda kind, function: function
@@ -37,6 +28,8 @@ def hook_decorator(
     def decorator(name: str | Function | None = None) -> Any:
         def add(function: Function) -> Function:
             own_name = name if isinstance(name, str) else function.__name__
+            if isinstance(function, type) and issubclass(function, Named):
+                function.name = own_name
             register(kind, own_name, adapt(kind, function))
             return function
 
@@ -45,8 +38,14 @@ def hook_decorator(
     return decorator
 
 
+def _instance(kind: str, given: Any) -> Any:
+    if not (isinstance(given, type) and issubclass(given, Named)):
+        raise PipelineError(f"register_{kind} takes a subclass of {kind.title()}, not {given!r}")
+    return given()
+
+
 class Registry:
-    """Decorators that name a function for recipes: ``@d``, ``@d()`` or ``@d("name")``."""
+    """Decorators that give recipes a name to use: ``@d``, ``@d()`` or ``@d("name")``."""
 
     register_dataset = staticmethod(hook_decorator("dataset"))
     register_pre_process = staticmethod(hook_decorator("pre_process"))
@@ -54,38 +53,24 @@ class Registry:
     register_post_process = staticmethod(hook_decorator("post_process"))
     register_metric = staticmethod(hook_decorator("metric"))
     register_pass = staticmethod(hook_decorator("pass"))
+    register_task = staticmethod(hook_decorator("task", _instance))
+    register_target = staticmethod(hook_decorator("target", _instance))
 
 
 def register(kind: str, name: str, function: Function) -> None:
-    _functions[kind, name] = function
-
-
-def script_modules() -> list[ModuleType]:
-    """The running user script, and the modules that it imported from its own folder."""
-    files = {str(path) for path in _script_helpers}
-    modules = list(sys.modules.values())
-    return [m for m in modules if getattr(m, "__dict__", {}).get("__file__") in files]
-
-
-def hook_names(kind: str) -> list[str]:
-    return [name for registered, name in _functions if registered == kind]
+    CATALOGS[kind].add(name, function)
 
 
 def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> Hook:
     """Look a hook up and check its options. ``where`` is the recipe field that names it."""
-    if (kind, name) not in _functions:
-        # The tools that foreign hooks were written for ignore the case of names.
-        same = (n for n in hook_names(kind) if n.lower() == name.lower())
-        name = next((n for n in same if hasattr(_functions[kind, n], "foreign")), name)
-    if (kind, name) not in _functions:
-        names = hook_names(kind)
+    if name not in (names := CATALOGS[kind]):
         advice = (
             suggestion(name, names)
             if names
             else f"Name a user_script that defines it with @Registry.register_{kind}."
         )
         raise PipelineError(f"{where}: no {kind} hook is named {name!r}. {advice}")
-    function = _functions[kind, name]
+    function = names[name]
     positional, offered = _CALLS[kind]
     signature = inspect.signature(function)
     keywords = list(signature.parameters)[positional:]
@@ -96,9 +81,7 @@ def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> H
                 + suggestion(option, set(keywords) - offered)
             )
     options = {k: _as_meant(v, signature.parameters.get(k)) for k, v in options.items()}
-    fingerprint = digest(
-        [source_digest(function), content_digest(_script_helpers), described(options)]
-    )
+    fingerprint = digest([user_code_digest(function), described(options)])
     hook = Hook(name, function, options, fingerprint)
     try:
         signature.bind(*range(positional), **dict.fromkeys({*options, *(offered & {*keywords})}))
@@ -113,56 +96,3 @@ def _as_meant(value: Any, parameter: inspect.Parameter | None) -> Any:
         isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
     )
     return SWITCH_WORDS.get(value.lower(), value) if is_switch and isinstance(value, str) else value
-
-
-@contextmanager
-def user_script(path: Path | None) -> Iterator[None]:
-    """Run a script. Its hooks and the modules beside it last only as long as the block."""
-    if path is None:
-        yield
-        return
-    functions, loaded = dict(_functions), set(sys.modules)
-    try:
-        run_script(path)
-        _script_helpers[:] = sorted(_own_modules(loaded).values())
-        yield
-    finally:
-        for name in _own_modules(loaded):
-            del sys.modules[name]
-        for folder in _script_folders:
-            sys.path.remove(str(folder))
-        for state in (_scripts, _script_folders, _script_helpers, _functions):
-            state.clear()
-        _functions.update(functions)
-
-
-def run_script(path: Path, imports_from: Iterable[Path] = ()) -> ModuleType:
-    """Run a script, once, as a part of the ``user_script`` block that is open."""
-    if path.is_dir():
-        raise PipelineError(f"user_script: {path} is a folder. Name a Python file.")
-    if not path.is_file():
-        advice = suggestion(path.name, (file.name for file in path.parent.glob("*.py")))
-        raise PipelineError(f"user_script: {path} does not exist. {advice}")
-    if path not in _scripts:
-        module = ModuleType(f"pipeline_user_script{len(_scripts) or ''}")
-        module.__file__ = str(path)
-        _scripts[path] = sys.modules[module.__name__] = module
-        for folder in (path.parent, *imports_from):
-            _script_folders.append(folder)
-            sys.path.append(str(folder))
-        with user_code(f"user_script {path.name}", path):
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return _scripts[path]
-
-
-def _own_modules(ignored: set[str]) -> dict[str, Path]:
-    """The scripts, and the modules that they imported from their own folders."""
-    found = {}
-    for name in set(sys.modules) - ignored:
-        file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
-        homes = (folder / name.partition(".")[0] for folder in _script_folders)
-        if file in _scripts or any(
-            file == home.with_suffix(".py") or file.is_relative_to(home) for home in homes
-        ):
-            found[name] = file
-    return found

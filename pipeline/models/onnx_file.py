@@ -14,6 +14,7 @@ from pipeline.models.spec import ModelSpec, class_names
 
 class OnnxModel(ModelSpec):
     folder: Path
+    is_pytorch = False
 
     def __init__(self, path: Path, task: TaskName | None, trusts_code: bool) -> None:
         self.name, self.task, self.folder, self._path = str(path), task, path.parent, path

@@ -56,6 +56,7 @@ class ModelSpec(ABC):
     """As the recipe names it; the signature has the inferred one."""
     folder: Path | None = None
     """Where the model's Hugging Face config and processor files are, if it has any."""
+    is_pytorch = True
     trained = True
     trusts_code = False
     """Whether the Python files in its folder may run."""

@@ -5,27 +5,35 @@ depend on content alone, so the driver then finds every pass cached.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline.cluster.workers import Files, Workers, read, write
+from pipeline.cluster.files import Files, read_files, write_files
 from pipeline.core.cache import Cache
-from pipeline.passes.chain import Context, Pass, apply_passes
+from pipeline.passes.base import Context, Pass
+from pipeline.passes.chain import apply_passes
 
-_STARTING_POINTS = {"export", "optimize", "custom", "calibration", "plans"}
+if TYPE_CHECKING:
+    from pipeline.cluster.workers import Workers
 
 
-def start_passes(workers: Workers, passes: Sequence[Pass], context: Context) -> Callable[[], None]:
+def start_passes(
+    workers: "Workers", passes: Sequence[Pass], context: Context
+) -> Callable[[], None]:
     """Exports here, where the model's code is. The result waits for the rest, and caches it."""
     cache = context.cache
     apply_passes(passes[:1], context)
-    if _is_cached(passes, context):
+    cached = _ReadOnly(cache.root)
+    with suppress(_Missing):
+        apply_passes(passes, replace(context, cache=cached))
         return lambda: None
-    needed = {folder for folder in cache.used if folder.parent.name in _STARTING_POINTS}
+    shared = {stage for item in passes for stage in item.reuses}
+    needed = cached.used | {folder for folder in cache.used if folder.parent.name in shared}
     needed |= context.calibration.store.folders if context.calibration else set()
     entries = {folder.relative_to(cache.root): workers.send(folder) for folder in needed}
     own, signature = context.model, context.model.signature(cache)
@@ -36,7 +44,7 @@ def start_passes(workers: Workers, passes: Sequence[Pass], context: Context) -> 
 
     def finish() -> None:
         for place, files in workers.result(task).items():
-            cache.entry_at(cache.root / place, partial(write, files))
+            cache.entry_at(cache.root / place, partial(write_files, files))
 
     return finish
 
@@ -52,24 +60,14 @@ class _ReadOnly(Cache):
         return super().entry(stage, ingredients, lambda folder: None, quiet=True)
 
 
-def _is_cached(passes: Sequence[Pass], context: Context) -> bool:
-    """Also marks the cached passes as used, so that a worker starts after them."""
-    cache = _ReadOnly(context.cache.root)
-    cache.used = context.cache.used
-    try:
-        return bool(apply_passes(passes, replace(context, cache=cache)))
-    except _Missing:
-        return False
-
-
 def _apply(
     passes: Sequence[Pass], context: Context, entries: dict[Path, Files]
 ) -> dict[Path, Files]:
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         cache, data = Cache(Path(folder)), context.calibration
         for place, files in entries.items():
-            write(files, cache.root / place)
+            write_files(files, cache.root / place)
         data = data and replace(data, store=data.store.moved(context.cache.root, cache.root))
         apply_passes(passes, replace(context, calibration=data, cache=cache))
         made = {entry.relative_to(cache.root) for entry in cache.used} - entries.keys()
-        return {place: read(cache.root / place) for place in made}
+        return {place: read_files(cache.root / place) for place in made}

@@ -9,10 +9,13 @@ from pydantic import ValidationError
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.options import HookOptions
 from pipeline.hooks.hook import Hook
-from pipeline.hooks.registry import find_hook, hook_names
-from pipeline.passes.options import BUILT_IN
+from pipeline.hooks.registry import find_hook
+from pipeline.passes import DEFAULT_PASSES, PASSES
+from pipeline.passes.base import Pass
+from pipeline.passes.custom import HookPass
+from pipeline.passes.order import in_order
 from pipeline.recipe.messages import describe
-from pipeline.recipe.schema import OVERRIDABLE, PassChoice, Recipe
+from pipeline.recipe.schema import PassChoice, Recipe
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Hooks:
     dataloader: Hook | None
     post_process: Hook | None
     metrics: list[Hook]
-    passes: list[Any]
+    passes: list[Pass]
     calibration_dataset: Hook | None = None
     calibration_pre_process: Hook | None = None
     calibration_dataloader: Hook | None = None
@@ -47,7 +50,7 @@ def find_hooks(recipe: Recipe, notes: Sequence[str] = ()) -> Hooks:
         dataloader=data_hook("dataloader"),
         post_process=data_hook("post_process"),
         metrics=[metric for metric in metrics if metric not in runs_model],
-        passes=[_find_pass(choice, index) for index, choice in enumerate(recipe.passes)],
+        passes=_find_passes(recipe.passes),
         calibration_dataset=data_hook("dataset", *other),
         calibration_pre_process=data_hook("pre_process", *other),
         calibration_dataloader=data_hook("dataloader", *other),
@@ -56,17 +59,23 @@ def find_hooks(recipe: Recipe, notes: Sequence[str] = ()) -> Hooks:
     )
 
 
-def _find_pass(choice: PassChoice, index: int) -> Any:
-    is_plain = isinstance(choice.options, dict)
-    if choice.name in OVERRIDABLE and choice.name in hook_names("pass"):
-        options = choice.options if is_plain else choice.options.model_dump(exclude_unset=True)
-        return find_hook("pass", choice.name, options, f"passes.{choice.name}")
-    if choice.name in BUILT_IN:
-        try:
-            return BUILT_IN[choice.name].model_validate(choice.options)
-        except ValidationError as error:
-            raise PipelineError(describe(error, ("passes", index, choice.name))) from None
-    if choice.name not in hook_names("pass"):
-        advice = suggestion(choice.name, [*BUILT_IN, *hook_names("pass")])
-        raise PipelineError(f"passes: no pass is named {choice.name!r}. {advice}")
-    return find_hook("pass", choice.name, choice.options, f"passes.{choice.name}")
+def _find_passes(choices: Sequence[PassChoice]) -> list[Pass]:
+    passes = [_find_pass(choice, index) for index, choice in enumerate(choices)]
+    try:
+        return [passes[index] for index in in_order([(p.name, type(p)) for p in passes])]
+    except ValueError as error:
+        raise PipelineError(f"passes: {error}") from None
+
+
+def _find_pass(choice: PassChoice, index: int) -> Pass:
+    name, options = choice.name, choice.options
+    if name not in PASSES:
+        raise PipelineError(f"passes: no pass is named {name!r}. {suggestion(name, PASSES)}")
+    found = (PASSES.built_in if name in DEFAULT_PASSES else PASSES)[name]
+    options = options if isinstance(options, dict) else options.model_dump(exclude_unset=True)
+    if not (isinstance(found, type) and issubclass(found, Pass)):
+        return HookPass(hook=find_hook("pass", name, options, f"passes.{name}"))
+    try:
+        return found.model_validate(options)
+    except ValidationError as error:
+        raise PipelineError(describe(error, ("passes", index, name), found)) from None

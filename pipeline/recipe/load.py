@@ -13,7 +13,7 @@ from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, listing, nearest, suggestion
 from pipeline.core.progress import say
 from pipeline.models.zoo import model_zoo
-from pipeline.passes.options import DEFAULT_PASSES
+from pipeline.passes import DEFAULT_PASSES
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.shipped import shipped_recipes

@@ -17,21 +17,22 @@ _EXPECTED = {
     "too_short": "a list with at least one item",
     "string_too_short": "some text",
 }
-_OTHER_WORDS = {"gpu": "cuda", "trt": "tensorrt"}
 
 
-def describe(error: ValidationError, section: tuple[str | int, ...] = ()) -> str:
+def describe(
+    error: ValidationError, section: tuple[str | int, ...] = (), root: type[BaseModel] = Recipe
+) -> str:
+    """``root`` is what was validated, and ``section`` its place in the recipe."""
     # A misspelt key also shows up as a missing one; the misspelling is the cause.
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
     location, kind, given = (*section, *problem["loc"]), problem["type"], problem["input"]
     if kind == "extra_forbidden":
-        cause = "unknown field. " + _advice(str(location[-1]), location[:-1])
+        cause = "unknown field. " + _advice(str(location[-1]), problem["loc"][:-1], root)
     elif kind == "missing":
         cause = "this field is required" + (", with data.source" if location == ("data",) else "")
     elif kind == "literal_error":
         choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
-        meant = _OTHER_WORDS.get(str(given).lower(), str(given))
-        cause = f"{given!r} is not valid. {suggestion(meant, choices)}"
+        cause = f"{given!r} is not valid. {suggestion(str(given), choices)}"
     elif kind == "value_error":
         cause = str(problem["ctx"]["error"])
     else:
@@ -41,8 +42,7 @@ def describe(error: ValidationError, section: tuple[str | int, ...] = ()) -> str
     return cause if not field or cause.startswith(field) else f"{field}: {cause}"
 
 
-def _advice(key: str, parents: Sequence[str | int]) -> str:
-    section: type[BaseModel] = Recipe
+def _advice(key: str, parents: Sequence[str | int], section: type[BaseModel]) -> str:
     for part in parents:
         if isinstance(part, str):
             section = next(_sections(section.model_fields[part].annotation))

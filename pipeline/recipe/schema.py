@@ -8,6 +8,7 @@ from pydantic import (
     StrictBool,
     ValidationError,
     ValidationInfo,
+    create_model,
     field_validator,
     model_serializer,
     model_validator,
@@ -18,22 +19,15 @@ from pipeline.core.signature import TaskName
 from pipeline.data.options import DataOptions
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.models.checkpoints.options import WeightsChoice
-from pipeline.passes.options import (
-    BUILT_IN,
-    DEFAULT_PASSES,
-    Export,
-    FixShapes,
-    Float16,
-    Optimize,
-    ReduceTokens,
-    TuneRuntime,
-)
-from pipeline.passes.quantize_options import Quantize
+from pipeline.passes import DEFAULT_PASSES, PASSES
+from pipeline.passes.base import Pass
+from pipeline.passes.custom import HookPass
+from pipeline.passes.order import in_order
 from pipeline.recipe.goals import Goals
+from pipeline.targets import TargetName
+from pipeline.targets.base import DEFAULT_TARGET
 
-Provider = Literal["cpu", "cuda", "tensorrt"]
-
-OVERRIDABLE = BUILT_IN.keys() - DEFAULT_PASSES
+OVERRIDABLE = PASSES.built_in.keys() - DEFAULT_PASSES
 """A script's pass keeps its name when a later release adds one of the same."""
 
 _BUILT_IN_METRICS = {"cosine", "agreement", "kl", "snr_db"}
@@ -42,19 +36,15 @@ _BUILT_IN_METRICS = {"cosine", "agreement", "kl", "snr_db"}
 def _also_by_name(schema: dict[str, Any]) -> None:
     described = {**schema, "minProperties": 1, "maxProperties": 1}
     schema.clear()
-    schema["anyOf"] = [{"type": "string", "examples": list(BUILT_IN)}, described]
+    schema["anyOf"] = [{"type": "string", "examples": list(PASSES.built_in)}, described]
 
 
-class PassChoice(Options, extra="allow", json_schema_extra=_also_by_name):
+_PASS_FIELDS: dict[str, Any] = {name: (kind | None, None) for name, kind in PASSES.built_in.items()}
+_BuiltInPasses: Any = create_model("_BuiltInPasses", __base__=Options, **_PASS_FIELDS)
+
+
+class PassChoice(_BuiltInPasses, extra="allow", json_schema_extra=_also_by_name):
     """A pass's name, or one name with its options. Other names are ``register_pass`` hooks."""
-
-    export: Export | None = None
-    optimize: Optimize | None = None
-    reduce_tokens: ReduceTokens | None = None
-    quantize: Quantize | None = None
-    float16: Float16 | None = None
-    fix_shapes: FixShapes | None = None
-    tune_runtime: TuneRuntime | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -85,12 +75,17 @@ class PassChoice(Options, extra="allow", json_schema_extra=_also_by_name):
         return next(iter(self.model_extra or self.model_fields_set))
 
     @property
+    def kind(self) -> type[Pass]:
+        """So far as it is known before the script has run."""
+        return PASSES.built_in.get(self.name, HookPass)
+
+    @property
     def options(self) -> Any:
         return (self.model_extra or vars(self))[self.name]
 
     @model_serializer(mode="wrap")
     def _only_its_name(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        is_plain = self.name in BUILT_IN and isinstance(self.options, dict)
+        is_plain = self.name in PASSES.built_in and isinstance(self.options, dict)
         return {self.name: self.options if is_plain else serialize(self)[self.name]}
 
 
@@ -127,9 +122,9 @@ class Recipe(Options, title="pipeline recipe"):
     passes: tuple[PassChoice, ...] = Field(list(DEFAULT_PASSES), validate_default=True)
     metrics: tuple[HookChoice, ...] = ()
     """Metric hooks to report beside the built-in metrics."""
-    providers: Annotated[tuple[Provider, ...], Field(min_length=1)] = ("cpu",)
+    providers: Annotated[tuple[TargetName, ...], Field(min_length=1)] = (DEFAULT_TARGET,)
     """Each gets the model that suits it, measured there."""
-    build_for: tuple[Provider, ...] = ()
+    build_for: tuple[TargetName, ...] = ()
     """Further providers, which this machine need not have. Their models are not timed."""
     threads: Count | None = None
     """ONNX Runtime's threads. One for each physical core by default."""
@@ -145,17 +140,10 @@ class Recipe(Options, title="pipeline recipe"):
 
     @field_validator("passes")
     @classmethod
-    def _export_comes_first(cls, passes: tuple[PassChoice, ...]) -> tuple[PassChoice, ...]:
-        names = [item.name for item in passes]
-        if repeated := [name for name in BUILT_IN if names.count(name) > 1]:
-            raise ValueError(f"{repeated[0]!r} is listed twice")
-        if "export" in names[1:]:
-            raise ValueError("'export' must come first")
-        if "float16" in names and "quantize" in names[names.index("float16") :]:
-            raise ValueError("'quantize' reads float32 weights, so it must come before 'float16'")
-        # It measures the final model, wherever it is listed.
-        passes = tuple(sorted(passes, key=lambda item: item.name == "tune_runtime"))
-        return passes if "export" in names else (PassChoice.model_validate("export"), *passes)
+    def _in_order(cls, passes: tuple[PassChoice, ...]) -> tuple[PassChoice, ...]:
+        if not any(item.kind.comes_first for item in passes):
+            passes = (PassChoice.model_validate(DEFAULT_PASSES[0]), *passes)
+        return tuple(passes[index] for index in in_order([(p.name, p.kind) for p in passes]))
 
     @field_validator("tune", mode="before")
     @classmethod
@@ -164,11 +152,10 @@ class Recipe(Options, title="pipeline recipe"):
 
     @model_validator(mode="after")
     def _tune_has_a_quantizer(self) -> Self:
-        if self.tune and not any(item.quantize for item in self.passes):
+        quantizers = [p.options for p in self.passes if getattr(p.options, "quantizer", None)]
+        if self.tune and not quantizers:
             raise ValueError("tune: the search needs a 'quantize' pass")
-        if self.tune and any(
-            item.quantize and item.quantize.target != "cpu" for item in self.passes
-        ):
+        if self.tune and quantizers[0].target != DEFAULT_TARGET:
             raise ValueError("tune: the search is for the CPU, but quantize has another target")
         return self
 

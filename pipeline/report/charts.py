@@ -102,8 +102,7 @@ def layers(report: Report) -> Chart:
     errors = {layer.name: layer.error for layer in report.diagnosis.layers}
     title = "Share of the output's error, measured with one layer in int8 at a time"
     if not errors:
-        quantized = (layer for stage in report.stages for layer in stage.details.get("layers", ()))
-        errors = {layer["name"]: layer["noise"] for layer in quantized if "noise" in layer}
+        errors = report.diagnosis.predicted_noise
         title = "Share of the rounding noise, predicted at each layer's own output"
     total = sum(errors.values()) or 1
     worst = sorted(errors, key=lambda name: -errors[name])[:_LAYERS]

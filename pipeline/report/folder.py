@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from pipeline.report.model import Comparison, Report
 from pipeline.report.previews import Previews
 from pipeline.report.reading import load_report
 from pipeline.report.replacing import finish_replacing, replacing
-from pipeline.runtime.session import PROVIDERS
+from pipeline.targets import TARGETS
 
 PREVIEWS_FILE = "previews.json"
 TUNED_FILE = "tuned.json"
@@ -30,11 +31,19 @@ _EVERY_FILE = (
     *(PREVIEWS_FILE, TUNED_FILE, *REPORT_FILES),
 )
 _COMPARISON_FILE = "comparison.json"
-_EVERY_PATH = {
-    _COMPARISON_FILE,
-    *_EVERY_FILE,
-    *(f"{provider}/{name}" for provider in PROVIDERS for name in _EVERY_FILE),
-}
+_GRAPH_FILE = re.compile(r"\w+\.onnx(\.data)?")
+
+
+class _OwnPaths(Container[str]):
+    """All that a run or a comparison may write or remove, whatever a stored file claims."""
+
+    def __contains__(self, path: Any) -> bool:
+        folder, _, name = str(path).rpartition("/")
+        is_own = name in (*_EVERY_FILE, _COMPARISON_FILE) or _GRAPH_FILE.fullmatch(name)
+        return bool(is_own) and (not folder or folder in TARGETS)
+
+
+_EVERY_PATH = _OwnPaths()
 _PREVIEWS = TypeAdapter(Previews)
 
 
@@ -94,7 +103,7 @@ def write_output_folder(main: Output, others: Sequence[Output]) -> None:
         for name, content in output.contents().items()
     }
     with replacing(root, _EVERY_PATH) as replace:
-        providers = _listed(root, "other_providers", PROVIDERS) | main.report.other_providers.keys()
+        providers = _listed(root, "other_providers", TARGETS) | main.report.other_providers.keys()
         old = _written_earlier(root)
         old |= {f"{p}/{name}" for p in providers for name in _written_earlier(root / p)}
         # The user may have put a file here while the run was under way.
@@ -139,13 +148,13 @@ def report_json(report: Report) -> str:
 
 
 def _written_earlier(folder: Path) -> set[str]:
-    return _listed(folder, "files", _EVERY_FILE)
+    return _listed(folder, "files", _EVERY_PATH)
 
 
-def _listed(folder: Path, key: str, known: Collection[str]) -> set[str]:
+def _listed(folder: Path, key: str, known: Container[str]) -> set[str]:
     """The known names that an earlier run's report lists under the key."""
     try:
-        return set(read_json(folder / "report.json")[key]) & set(known)
+        return {name for name in read_json(folder / "report.json")[key] if name in known}
     except (OSError, ValueError, KeyError, TypeError):
         return set()
 

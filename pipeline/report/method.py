@@ -1,14 +1,9 @@
 """How a model was made and measured: the data, the machine, and what each pass did."""
 
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
-
-from pipeline.core.errors import listing
 from pipeline.report.figures import figure, interval
-from pipeline.report.model import Report, Stage
+from pipeline.report.model import Report
 from pipeline.report.tables import Table
-from pipeline.runtime.session import Settings
+from pipeline.runtime.settings import Settings
 
 
 def setting(report: Report) -> list[str]:
@@ -49,40 +44,12 @@ def _settings(settings: Settings) -> str:
 
 
 def passes(report: Report) -> Table:
-    rows = [[stage.name, *row] for stage in report.stages for row in _pass_rows(stage)]
+    rows = [
+        [stage.name, *row]
+        for stage in report.stages
+        for row in (("size", f"{figure(stage.size_bytes / 1e6)} MB"), *stage.steps)
+    ]
     for trial in report.execution.trials if report.execution else ():
         gain = f"{interval(trial.speedup, 1, '.2f')} times as fast as the best before it"
         rows.append(["tune_runtime", _settings(trial.settings), gain + ": kept" * trial.kept])
     return Table(["Pass", "Step", "Result"], rows)
-
-
-def _layer_kind(layer: dict[str, Any]) -> str:
-    if (scheme := layer["activations"].replace("_", "-")) == "table":
-        return "tables"
-    computes = layer.get("computes_in", "int8")
-    return f"layers, {scheme} activations" + (f", run in {computes}" if computes != "int8" else "")
-
-
-def _pass_rows(stage: Stage) -> Iterator[list[str]]:
-    details = stage.details
-    yield ["size", f"{figure(stage.size_bytes / 1e6)} MB"]
-    if "checked_shapes" in details:
-        yield ["check against PyTorch", f"largest relative error {details['max_error']:.2g}"]
-    for rewrite in details.get("rewrites", ()):
-        said = [f"left {count} alone: {why}" for why, count in rewrite["declined"].items()]
-        if rewrite["applied"]:
-            error = f"largest relative error {rewrite['max_error']:.2g}"
-            said.insert(0, f"applied {rewrite['applied']}, {error}")
-        yield [rewrite["name"], "; ".join(said) or "nothing to do"]
-    if "declined" in details:
-        yield ["declined", details["declined"]]
-    if "keep" in details:
-        yield [f"of {details['tokens']} tokens", ", ".join(map(str, details["keep"]))]
-    for kind, count in Counter(map(_layer_kind, details.get("layers", ()))).items():
-        yield ["int8", f"{count} {kind}"]
-    if "fp16_nodes" in details:
-        yield ["fp16", f"{details['fp16_nodes']} nodes; {details['masks']} mask constants shrunk"]
-    for name, shape in details.get("shapes", {}).items():
-        yield [name, str(shape)]
-    for reason, names in details.get("left_in_float", {}).items():
-        yield ["left in float", f"{listing(names, limit=3)}: {reason}"]

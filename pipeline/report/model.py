@@ -5,13 +5,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from pipeline.core.artifact import Precision
 from pipeline.core.signature import TaskName
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
 from pipeline.evaluate.samples import Samples
 from pipeline.evaluate.settings import SettingsTrial
-from pipeline.runtime.session import Precision, Settings
+from pipeline.runtime.settings import Settings
+from pipeline.targets.base import DEFAULT_TARGET
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Cause = Literal["labels", "preprocessing", "weights", "post_process", "passes"]
@@ -30,6 +32,8 @@ class Stage(BaseModel, frozen=True):
     latency: list[Latency] = []
     details: dict[str, Any] = {}
     """What the pass did and declined to do. For people: its keys may change."""
+    steps: list[tuple[str, str]] = []
+    """The same in words: a step, and its result."""
 
 
 class Selected(BaseModel, frozen=True):
@@ -87,6 +91,8 @@ class Diagnosis(BaseModel, frozen=True):
     """The stage that lost most, if the run lost more than a goal allows."""
     summary: str | None = None
     passes_to_paste: str | None = None
+    predicted_noise: dict[str, float] = {}
+    """The rounding noise that the quantizer expects at each layer's own output."""
 
 
 class Candidate(BaseModel, frozen=True):
@@ -223,7 +229,7 @@ class Report(BaseModel, frozen=True):
 
     @property
     def provider(self) -> str:
-        return self.execution.settings.provider if self.execution else "cpu"
+        return self.execution.settings.provider if self.execution else DEFAULT_TARGET
 
     @property
     def by_provider(self) -> dict[str, "Report"]:

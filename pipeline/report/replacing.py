@@ -7,7 +7,7 @@ the next writer discards what was staged, and with it the next writer finishes t
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,7 +22,7 @@ Contents = Mapping[str, str | Path | None]
 
 
 @contextmanager
-def replacing(folder: Path, known: Collection[str]) -> Iterator[Callable[[Contents], None]]:
+def replacing(folder: Path, known: Container[str]) -> Iterator[Callable[[Contents], None]]:
     """Holds the folder against other runs. Only ``known`` paths are ever written or removed."""
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -31,14 +31,14 @@ def replacing(folder: Path, known: Collection[str]) -> Iterator[Callable[[Conten
             yield lambda contents: _replace(folder, contents, known)
 
 
-def finish_replacing(folder: Path, known: Collection[str]) -> None:
+def finish_replacing(folder: Path, known: Container[str]) -> None:
     """Completes what a killed run had committed."""
     if (folder / _STAGING / _PLAN).exists():
         with replacing(folder, known):
             pass
 
 
-def _replace(folder: Path, contents: Contents, known: Collection[str]) -> None:
+def _replace(folder: Path, contents: Contents, known: Container[str]) -> None:
     staging = folder / _STAGING
     for name in contents:
         if (folder / name).is_dir():
@@ -68,7 +68,7 @@ def _stage(content: str | Path, target: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _settle(folder: Path, known: Collection[str]) -> None:
+def _settle(folder: Path, known: Container[str]) -> None:
     staging = folder / _STAGING
     plan = staging / _PLAN
     try:

@@ -11,7 +11,7 @@ from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.models.text import TOKENIZER_FILES
 from pipeline.report.model import Execution
 from pipeline.runner.inputs import Inputs
-from pipeline.runtime.session import LEVELS, PROVIDERS, Settings
+from pipeline.runtime.settings import LEVELS, Settings
 
 # Each task's class in Optimum, and the output that the class reads.
 _OPTIMUM = {
@@ -64,7 +64,7 @@ def _quoted(names: str | list[str]) -> str:
 
 
 def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
-    if settings.provider != "cpu":
+    if not settings.target.runs_anywhere:
         yield "ort.preload_dlls()"
     yield "options = ort.SessionOptions()"
     if with_threads:
@@ -82,9 +82,9 @@ def _plain(
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
     providers = repr(settings.providers).replace("'", '"')
     yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
-    if settings.provider != "cpu":
+    if not settings.target.runs_anywhere:
         # ONNX Runtime falls back to the CPU with no more than a line in its log.
-        yield f'assert "{PROVIDERS[settings.provider]}" in session.get_providers()'
+        yield f'assert "{settings.target.execution_provider}" in session.get_providers()'
     yield "inputs = {  # stand-ins for your own"
     batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
     jagged = jagged_pairs(batch)
@@ -116,7 +116,8 @@ def _optimum(
     yield from (f"from transformers import {processor}", "", *setup)
     flags = f", provider_options={settings.provider_options}" if settings.provider_options else ""
     yield f"model = {name}.from_pretrained("
-    yield f'    ".", provider="{PROVIDERS[settings.provider]}", session_options=options{flags}'
+    provider = settings.target.execution_provider
+    yield f'    ".", provider="{provider}", session_options=options{flags}'
     yield from (")", f'processor = {processor}.from_pretrained(".")')
     samples = '[Image.new("RGB", (256, 256))]' if is_image else '["Your text."]'
     samples += f" * {signature.fixed_batch}" if (signature.fixed_batch or 1) > 1 else ""

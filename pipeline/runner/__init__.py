@@ -18,7 +18,8 @@ from pipeline.recipe.load import RecipeSource, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import check_output_folder, read_report
 from pipeline.report.model import Report
-from pipeline.runtime.session import require_provider
+from pipeline.runtime.availability import require_target
+from pipeline.targets import TARGETS
 
 Location = str | os.PathLike[str]
 
@@ -73,8 +74,8 @@ class Request:
             recipe, notes = load_olive(document, settings, self.data, self.provider, self.samples)
         else:
             recipe, notes = load_recipe(document, settings, self.data), []
-        for name in recipe.providers:
-            require_provider(name)
+        for name in filter(TARGETS.__contains__, recipe.providers):
+            require_target(TARGETS[name])
         check_output_folder(Path(str(recipe.output)), Path(recipe.model), bool(recipe.tune))
         if not isinstance(baseline, Report | None):
             baseline = read_report(Path(baseline))

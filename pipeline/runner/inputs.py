@@ -16,10 +16,7 @@ from pipeline.evaluate.metrics import Scorer
 from pipeline.models.checkpoints import find_checkpoint
 from pipeline.models.find import find_model
 from pipeline.models.spec import ModelSpec
-from pipeline.passes.chain import Context, needs_calibration
-from pipeline.passes.fixed_signature import fixed_signature
-from pipeline.passes.options import FixShapes
-from pipeline.passes.quantize_options import Quantize
+from pipeline.passes.base import Context
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
@@ -159,14 +156,12 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
     if signature.class_count == 1 and hooks.post_process:
         # One logit, which the hook turns into one of two classes.
         signature = signature.model_copy(update={"class_count": 2, "class_names": None})
-    fixed = next((item for item in hooks.passes if isinstance(item, FixShapes)), None)
-    calibrate = needs_calibration(hooks.passes) or recipe.tune is not None
-    fed = fixed_signature(signature, fixed) if fixed else signature
+    calibrate = any(item.needs_calibration for item in hooks.passes) or recipe.tune is not None
+    fed = signature
+    for item in hooks.passes:
+        fed = item.signature_after(fed)
     plan = plan_data(rows, model, fed, hooks, calibrate, cache)
-    has_static_ranges = any(
-        isinstance(item, Quantize) and item.mode != "dynamic" and item.target != "cuda"
-        for item in hooks.passes
-    )
+    has_static_ranges = any(p.quantizer and p.quantizer.has_static_ranges for p in hooks.passes)
     prepared = plan.prepare(calibrate)
     inputs = Inputs(
         model, signature, rows.unreachable, *prepared, plan, has_static_ranges, hooks.notes

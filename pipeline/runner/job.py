@@ -19,36 +19,36 @@ from pipeline.report.folder import (
 )
 from pipeline.report.model import Report
 from pipeline.runner import records
-from pipeline.runner.builds import Target, find_targets
+from pipeline.runner.builds import Build, plan_builds
 from pipeline.runner.inputs import Inputs, gather_inputs
 from pipeline.runner.measuring import Measurement
 from pipeline.runner.searching import Tuned, tune
 from pipeline.runner.timing import batch_sizes
-from pipeline.runtime.session import default_threads
+from pipeline.runtime.settings import default_threads
 from pipeline.verdict.overall import against_baseline, side_by_side
 
 
 @quiet_datasets()
 def run_job(recipe: Recipe, hooks: Hooks, source_replaced: bool, baseline: Report | None) -> Report:
-    targets, cache = find_targets(recipe, hooks.passes), Cache(Path(str(recipe.cache)))
-    for target in targets[1:]:
-        check_output_folder(target.folder, Path(recipe.model))
-    inputs = inputs_for(targets, recipe, hooks, source_replaced, cache)
+    builds, cache = plan_builds(recipe, hooks.passes), Cache(Path(str(recipe.cache)))
+    for build in builds[1:]:
+        check_output_folder(build.folder, Path(recipe.model))
+    inputs = inputs_for(builds, recipe, hooks, source_replaced, cache)
     batch_sizes(recipe, inputs)
     if baseline:
         records.check_baseline(baseline, inputs)
     job = _Job(recipe, hooks, inputs, cache, baseline)
-    main, *others = (job.build(target) for target in targets)
+    main, *others = (job.build(build) for build in builds)
     main = replace(main, report=side_by_side(main.report, [other.report for other in others]))
     write_output_folder(main, others)
     return main.report
 
 
 def inputs_for(
-    targets: Sequence[Target], recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache
+    builds: Sequence[Build], recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache
 ) -> Inputs:
     # Calibration data is drawn if any provider's passes need it.
-    every_pass = replace(hooks, passes=[item for target in targets for item in target.passes])
+    every_pass = replace(hooks, passes=[item for build in builds for item in build.passes])
     inputs = gather_inputs(recipe, every_pass, source_replaced, cache)
     # Every stage, fp32 too, is fed the shapes that fix_shapes gives.
     return replace(inputs, signature=inputs.plan.model)
@@ -62,12 +62,12 @@ class _Job:
     cache: Cache
     baseline: Report | None
 
-    def build(self, target: Target) -> Output:
-        inputs, tuned = self.inputs, self._search(target)
-        is_main = target.folder == Path(str(self.recipe.output))
-        recipe = self.recipe if is_main else _own_recipe(self.recipe, target)
+    def build(self, build: Build) -> Output:
+        inputs, tuned = self.inputs, self._search(build)
+        is_main = build.folder == Path(str(self.recipe.output))
+        recipe = self.recipe if is_main else _own_recipe(self.recipe, build)
         artifacts = apply_passes(tuned.passes, inputs.context(self.cache))
-        measurement = Measurement(recipe, self.hooks, inputs, self.cache, target, tuned, artifacts)
+        measurement = Measurement(recipe, self.hooks, inputs, self.cache, build, tuned, artifacts)
         report, comparison = measurement.report()
         if self.baseline:
             report = against_baseline(report, self.baseline, recipe.goals, is_main)
@@ -80,18 +80,18 @@ class _Job:
         names = [*(file.name for file in files), *REPORT_FILES]
         names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
         report = report.model_copy(update={"files": names})
-        return Output(target.folder, files, report, previews, tuned.recipe)
+        return Output(build.folder, files, report, previews, tuned.recipe)
 
-    def _search(self, target: Target) -> Tuned:
-        if target.provider != "cpu":
+    def _search(self, build: Build) -> Tuned:
+        if not build.target.is_default:
             skipped = ["The search is for the CPU's model only."] if self.recipe.tune else []
-            return Tuned(target.passes, warnings=[*target.warnings, *skipped])
+            return Tuned(build.passes, warnings=[*build.warnings, *skipped])
         threads = self.recipe.threads or default_threads()
         return tune(self.recipe, self.hooks, self.inputs, self.inputs.context(self.cache), threads)
 
 
-def _own_recipe(recipe: Recipe, target: Target) -> Recipe:
+def _own_recipe(recipe: Recipe, build: Build) -> Recipe:
     """As a subfolder's report records it."""
-    unmeasured = () if target.is_present else (target.provider,)
-    own = {"providers": (target.runs_on,), "build_for": unmeasured, "output": str(target.folder)}
+    unmeasured = () if build.is_present else (build.target.name,)
+    own = {"providers": (build.runs_on.name,), "build_for": unmeasured, "output": str(build.folder)}
     return recipe.model_copy(update=own)

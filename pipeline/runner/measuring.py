@@ -8,20 +8,19 @@ from pipeline.evaluate.machine import environment
 from pipeline.evaluate.metrics import Comparison, Metrics
 from pipeline.evaluate.outputs import model_outputs
 from pipeline.evaluate.reference import Reference, find_reference
-from pipeline.evaluate.settings import SettingsTrial, fastest_settings
-from pipeline.passes.options import TuneRuntime
+from pipeline.evaluate.settings import SettingsTrial
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.model import Diagnosis, Execution, Report, Stage, worst
 from pipeline.report.usage import usage
 from pipeline.runner import records
-from pipeline.runner.builds import Target
+from pipeline.runner.builds import Build
 from pipeline.runner.inputs import Inputs
 from pipeline.runner.judging import judge_accuracy, unused_goals, why_unmeasured
 from pipeline.runner.searching import Tuned
 from pipeline.runner.timing import batch_sizes, time_stages
-from pipeline.runtime.session import Precision, Settings, default_threads
+from pipeline.runtime.settings import Settings, default_threads
 from pipeline.verdict.accuracy import judge_cost, result_warnings
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import is_missed, summarize
@@ -36,23 +35,19 @@ class Measurement:
         hooks: Hooks,
         inputs: Inputs,
         cache: Cache,
-        target: Target,
+        build: Build,
         tuned: Tuned,
         artifacts: list[Artifact],
     ) -> None:
         self._recipe, self._hooks, self._inputs, self._cache = recipe, hooks, inputs, cache
-        self._target, self._tuned, self._artifacts = target, tuned, artifacts
+        self._build, self._tuned, self._artifacts = build, tuned, artifacts
         self._threads = recipe.threads or default_threads()
         self._scorer = inputs.scorer(hooks)
         self._warnings = [*inputs.warnings(), *tuned.warnings]
-        self._precisions = _precisions(artifacts)
-        self._settings = {
-            artifact: target.settings(self._threads, precision)
-            for artifact, precision in self._precisions.items()
-        }
+        self._settings = {a: build.settings(self._threads, a.precision) for a in artifacts}
 
     def report(self) -> tuple[Report, Comparison]:
-        recipe, inputs, scorer, target = self._recipe, self._inputs, self._scorer, self._target
+        recipe, inputs, scorer, build = self._recipe, self._inputs, self._scorer, self._build
         export, last = self._artifacts[0], self._artifacts[-1]
         execution = self._choose_execution()
         reference = find_reference(inputs.model, export, scorer, self._threads, self._cache)
@@ -71,16 +66,18 @@ class Measurement:
         if is_thorough:
             diagnosis, between = self._diagnose(reference, comparison)
             metrics |= between
+        noise = {name: x for a in self._artifacts for name, x in a.result.noise.items()}
+        diagnosis = diagnosis.model_copy(update={"predicted_noise": noise})
         stages = with_model_metrics(
-            self._stages(metrics), self._artifacts, self._hooks.model_metrics, target.runs_on
+            self._stages(metrics), self._artifacts, self._hooks.model_metrics, build.runs_on.name
         )
         goals += judge_limits(recipe.goals.limits, comparison, stages, inputs)
         goals += judge_cost(stages[-1], recipe.goals)
-        goals += untimed_goals(stages[-1], target.provider, recipe.goals, TIME_GOALS)
+        goals += untimed_goals(stages[-1], build.target.name, recipe.goals, TIME_GOALS)
         samples = records.named_samples(comparison, scorer, final, inputs)
         sides = outcomes(samples, samples.reference), outcomes(samples, samples.final)
         # Advice goes into the recipe, so it must not hold what one provider added.
-        passes = self._tuned.passes if target.provider == "cpu" else self._hooks.passes
+        passes = self._tuned.passes if build.target.is_default else self._hooks.passes
         report = Report(
             verdict=worst(goal.verdict for goal in goals),
             summary=" ".join([*why_unmeasured(comparison, recipe, inputs), summarize(goals)]),
@@ -88,7 +85,8 @@ class Measurement:
                 *self._warnings,
                 *_export_warnings(reference),
                 *unused_goals(comparison, recipe.goals),
-                *result_warnings(stages),
+                *(text for a in self._artifacts for text in a.result.warnings(a.name)),
+                *result_warnings(stages[-1]),
                 *provider_warnings(stages[-1], execution),
             ],
             model=inputs.model.name,
@@ -96,7 +94,7 @@ class Measurement:
             data=inputs.summary(),
             goals=goals,
             stages=stages,
-            environment=environment(self._threads, target.runs_on),
+            environment=environment(self._threads, build.runs_on.is_gpu),
             recipe=recipe.model_dump(mode="json", fallback=repr),
             files=[],
             diagnosis=with_cause(diagnosis, passes) if has_loss else diagnosis,
@@ -113,21 +111,21 @@ class Measurement:
 
     def _choose_execution(self) -> Execution:
         """Comes first, so that accuracy and time are measured under the settings it reports."""
-        target, last, recipe = self._target, self._artifacts[-1], self._recipe
-        settings = Settings.suiting(target.provider, self._threads, self._precisions[last])
+        build, last, recipe = self._build, self._artifacts[-1], self._recipe
+        settings = Settings.suiting(build.target.name, self._threads, last.precision)
         trials: list[SettingsTrial] = []
-        if any(isinstance(item, TuneRuntime) for item in target.passes):
-            if target.is_present:
+        for item in (item for item in build.passes if not item.changes_model):
+            if build.is_present:
                 size = batch_sizes(recipe, self._inputs)[0]
                 batches = self._inputs.evaluation.samples.batches_to_time(size)
                 is_free = recipe.threads is None
-                settings, trials = fastest_settings(last.model_path, settings, batches, is_free)
+                settings, trials = item.tune_session(last, settings, batches, is_free)
                 self._settings[last] = settings
             if not trials:
                 self._warnings.append(
-                    f"tune_runtime had nothing to try for {target.provider} here."
+                    f"{item.name} had nothing to try for {build.target.name} here."
                 )
-        return Execution(settings=settings, measured_on=target.runs_on, trials=trials)
+        return Execution(settings=settings, measured_on=build.runs_on.name, trials=trials)
 
     def _outputs(self, artifact: Artifact) -> Store:
         return model_outputs(artifact, self._scorer, self._settings[artifact], self._cache)
@@ -154,30 +152,19 @@ class Measurement:
 
     def _stages(self, metrics: dict[Artifact, Metrics]) -> list[Stage]:
         timed = {artifact: s for artifact, s in self._settings.items() if artifact in metrics}
-        latency = time_stages(timed, self._recipe, self._inputs) if self._target.is_present else {}
+        latency = time_stages(timed, self._recipe, self._inputs) if self._build.is_present else {}
         return [
             Stage(
                 name=artifact.name,
-                precision=self._precisions[artifact],
+                precision=artifact.precision,
                 size_bytes=artifact.size_bytes,
                 metrics=metrics.get(artifact, {}),
                 latency=latency.get(artifact, []),
-                details=artifact.details,
+                details=artifact.result.model_dump(mode="json", exclude_unset=True),
+                steps=list(artifact.result.steps()),
             )
             for artifact in self._artifacts
         ]
-
-
-def _precisions(artifacts: list[Artifact]) -> dict[Artifact, Precision]:
-    precisions: dict[Artifact, Precision] = {}
-    current: Precision = "fp32"
-    for artifact in artifacts:
-        if artifact.details.get("layers"):
-            current = "int8"
-        elif artifact.details.get("fp16_nodes"):
-            current = "int8+fp16" if current == "int8" else "fp16"
-        precisions[artifact] = current
-    return precisions
 
 
 def _export_warnings(reference: Reference) -> list[str]:

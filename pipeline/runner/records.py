@@ -107,8 +107,8 @@ def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: C
     used = {
         f"{kind} {hook.name}": hook.fingerprint[:_DIGEST_LENGTH]
         for kind, found in vars(hooks).items()
-        for hook in (found if isinstance(found, list) else [found])
-        if isinstance(hook, Hook)
+        for item in (found if isinstance(found, list) else [found])
+        if isinstance(hook := getattr(item, "hook", item), Hook)
     }
     files = [file for file in inputs.model.companion_files if file.name != "config.json"]
     return Provenance(

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.passes.chain import Context, Pass
+from pipeline.passes.base import Context, Pass, plain_passes
 from pipeline.recipe.hooks import Hooks
-from pipeline.recipe.plain import plain_passes
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Search
 from pipeline.runner.inputs import Inputs

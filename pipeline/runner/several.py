@@ -36,17 +36,17 @@ def _build_on(workers: "Workers", runs: Iterable[Checked]) -> None:
     An error is left for the run itself to meet again and report.
     """
     from pipeline.passes.remote import start_passes
-    from pipeline.runner.builds import find_targets
+    from pipeline.runner.builds import plan_builds
     from pipeline.runner.job import inputs_for
 
     started = []
     for run in runs:
         with suppress(Exception), quiet_datasets(), run.hooks() as hooks:
             cache = Cache(Path(str(run.recipe.cache)))
-            targets = find_targets(run.recipe, hooks.passes)
-            inputs = inputs_for(targets, run.recipe, hooks, run.source_replaced, cache)
-            for target in targets:
-                started.append(start_passes(workers, target.passes, inputs.context(cache)))
+            builds = plan_builds(run.recipe, hooks.passes)
+            inputs = inputs_for(builds, run.recipe, hooks, run.source_replaced, cache)
+            for build in builds:
+                started.append(start_passes(workers, build.passes, inputs.context(cache)))
     for finish in track(started, "Building on the cluster", len(started)):
         with suppress(Exception):
             finish()

@@ -9,7 +9,8 @@ from pipeline.core.errors import PipelineError
 from pipeline.evaluate.latency import Latency, measure_latency
 from pipeline.recipe.schema import Recipe
 from pipeline.runner.inputs import Inputs
-from pipeline.runtime.session import Session, Settings
+from pipeline.runtime.session import Session
+from pipeline.runtime.settings import Settings
 
 
 def batch_sizes(recipe: Recipe, inputs: Inputs) -> tuple[int, ...]:
@@ -30,6 +31,5 @@ def time_stages(
             Session(artifact.model_path, settings, profile_in=Path(folder))
             for artifact, settings in stages.items()
         ]
-        provider = sessions[0].provider
-        timings = [measure_latency(sessions, b, recipe.latency, provider) for b in batches]
+        timings = [measure_latency(sessions, b, recipe.latency) for b in batches]
     return {artifact: [row[index] for row in timings] for index, artifact in enumerate(stages)}

@@ -1,112 +1,24 @@
-"""The only place that creates an ONNX Runtime session."""
+"""A model that ONNX Runtime has loaded."""
 
 import json
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from functools import partial
-from importlib.metadata import packages_distributions
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-import psutil
-from pydantic import BaseModel
 
 from pipeline.core.batching import Arrays
 from pipeline.core.errors import PipelineError, summary
 from pipeline.core.verbosity import is_verbose
+from pipeline.runtime.settings import LEVELS, Settings
+from pipeline.targets.base import DEFAULT_TARGET
 
-PROVIDERS = {
-    "cpu": "CPUExecutionProvider",
-    "cuda": "CUDAExecutionProvider",
-    "tensorrt": "TensorrtExecutionProvider",
-}
-LEVELS = {
-    "all": "ORT_ENABLE_ALL",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "basic": "ORT_ENABLE_BASIC",
-    "off": "ORT_DISABLE_ALL",
-}
 VERSION: str = ort.__version__
 
-_GPU_INSTALL = (
-    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
-)
 _WARNINGS, _FATAL_ONLY = 2, 4
-_ONE_NODE = (
-    '<ir_version: 8, opset_import: ["" : 17]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
-)
-
-Precision = Literal["fp32", "fp16", "int8", "int8+fp16"]
-
-
-def default_threads() -> int:
-    """One for each physical core that this process may use."""
-    cores = psutil.cpu_count(logical=False) or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
-
-
-class Settings(BaseModel, frozen=True):
-    """How ONNX Runtime runs a model."""
-
-    provider: str
-    threads: int
-    optimization: str = "all"
-    """One of ``LEVELS``."""
-    parallel: bool = False
-    """Whether independent nodes run at the same time."""
-    provider_options: dict[str, bool] = {}
-
-    @classmethod
-    def suiting(cls, provider: str, threads: int, precision: Precision = "fp32") -> "Settings":
-        if provider != "tensorrt":
-            return cls(provider=provider, threads=threads)
-        flags = {f"trt_{kind}_enable": True for kind in precision.split("+") if kind != "fp32"}
-        # The runtime's own rewrites would fold away the QDQ pairs that TensorRT has to see.
-        return cls(provider=provider, threads=threads, optimization="off", provider_options=flags)
-
-    @property
-    def providers(self) -> list[Any]:
-        """As ``InferenceSession`` takes them. CUDA runs the nodes that TensorRT refuses."""
-        name = PROVIDERS[self.provider]
-        first = (name, self.provider_options) if self.provider_options else name
-        return [first, PROVIDERS["cuda"]] if self.provider == "tensorrt" else [first]
-
-
-def require_provider(provider: str) -> None:
-    """Runs a one-node model on it: a GPU build lists providers whose libraries are missing."""
-    if provider == "cpu":
-        return
-    if PROVIDERS[provider] not in ort.get_available_providers():
-        cause = f"this ONNX Runtime build has no {PROVIDERS[provider]}"
-        raise _unavailable(provider, cause, f"Run: {_GPU_INSTALL}")
-    import onnx
-
-    with redirect_stdout(sys.stderr):
-        ort.preload_dlls()
-    try:
-        session = Session(onnx.parser.parse_model(_ONE_NODE).SerializeToString(), provider)
-        session.run({"x": np.ones(1, np.float32)})
-    except PipelineError as error:
-        libraries = "CUDA, cuDNN and TensorRT" if provider == "tensorrt" else "CUDA and cuDNN"
-        cure = (
-            f"It needs an NVIDIA GPU, its driver, and the {libraries} libraries that ONNX Runtime "
-            f"{VERSION} was built for. For CUDA and cuDNN, run: {_GPU_INSTALL}"
-        )
-        detail = f" ({summary(error.__cause__)})" if error.__cause__ else ""
-        raise _unavailable(provider, f"it is installed but did not start{detail}", cure) from error
-
-
-def _unavailable(provider: str, cause: str, cure: str) -> PipelineError:
-    if len(set(packages_distributions().get("onnxruntime", ()))) > 1:
-        cause += ". onnxruntime and onnxruntime-gpu are both installed, and one hides the other"
-    return PipelineError(
-        f"provider {provider!r} is not available: {cause}. {cure}\n"
-        f"To build its model here without timing it: --provider cpu --set 'build_for=[{provider}]'"
-    )
 
 
 class Session:
@@ -115,15 +27,15 @@ class Session:
     def __init__(
         self,
         model: Path | bytes,
-        provider: str | Settings = "cpu",
+        provider: str | Settings = DEFAULT_TARGET,
         threads: int | None = None,
         optimize: bool = True,
         profile_in: Path | None = None,
     ) -> None:
         settings = provider
         if isinstance(settings, str):
-            settings = Settings.suiting(settings, threads or default_threads())
-        self.provider, options = settings.provider, _session_options(settings, optimize)
+            settings = Settings.suiting(settings, threads)
+        self.target, options = settings.target, _session_options(settings, optimize)
         options.enable_profiling = self.is_profiling = profile_in is not None
         if profile_in:
             options.profile_file_prefix = str(profile_in / str(id(self)))
@@ -133,8 +45,8 @@ class Session:
             )
         except Exception as error:
             raise PipelineError(f"ONNX Runtime cannot load the model: {summary(error)}") from error
-        if PROVIDERS[self.provider] not in self._session.get_providers():
-            raise PipelineError(f"provider {self.provider!r} is installed but did not start")
+        if self.target.execution_provider not in self._session.get_providers():
+            raise PipelineError(f"provider {settings.provider!r} is installed but did not start")
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         self.output_names: list[str] = [output.name for output in outputs]
         self.input_shapes = {value.name: tuple(value.shape) for value in inputs}
@@ -152,7 +64,7 @@ class Session:
 
     def call_to_time(self, inputs: Arrays) -> Callable[[], object]:
         """One whole run, without any conversion or copy of its inputs and outputs."""
-        if self.provider == "cpu":
+        if not self.target.is_gpu:
             run = partial(self._session.run, self.output_names, self._typed(inputs))
         else:
             run = partial(self.run_bound, self.bind(inputs))
@@ -167,7 +79,7 @@ class Session:
 
     def bind(self, inputs: Arrays) -> ort.IOBinding:
         """Puts the inputs and outputs in the provider's own memory."""
-        device, binding = "cpu" if self.provider == "cpu" else "cuda", self._session.io_binding()
+        device, binding = self.target.device, self._session.io_binding()
         with _naming_shapes(inputs):
             for name, array in self._typed(inputs).items():
                 binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array, device))

@@ -12,9 +12,8 @@ from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import median_ratio, time_in_turn
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
-from pipeline.passes.chain import Context, Pass
-from pipeline.passes.quantize_options import Quantize
-from pipeline.recipe.plain import plain_passes
+from pipeline.passes.base import Context, Pass, plain_passes
+from pipeline.passes.quantize import Quantize as Quantize
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Candidate, Search
 from pipeline.runtime.session import Session
@@ -57,7 +56,7 @@ def search(
         notes.append("The time limit ended the search; run it again to go on from there.")
     timed = _timed(trials.done, batches, recipe, threads)
     if not any(item.trial.meets and not item.is_slower_than_fp32 for item in timed):
-        exact = [item for item in passes if not isinstance(item, Quantize)]
+        exact = [item for item in passes if not item.quantizer]
         fallback = trials.attempt("no quantization", exact, is_required=True)
         timed += _timed([fallback], batches, recipe, threads)
 
@@ -100,7 +99,7 @@ def _timed(
     artifacts = [trials[0].artifacts[0], *(trial.artifacts[-1] for trial in trials)]
     sessions = [Session(artifact.model_path, threads=threads) for artifact in artifacts]
     options = LatencyOptions(runs=recipe.latency.runs or _TIMED_RUNS, warmup=recipe.latency.warmup)
-    reference, *others = time_in_turn(sessions, batches, options, "cpu")
+    reference, *others = time_in_turn(sessions, batches, options)
     timed, goals = [], recipe.goals
     for trial, times in zip(trials, others, strict=True):
         speedup, time_ms = median_ratio(reference, times), 1000 * float(np.median(times))

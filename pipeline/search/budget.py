@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
-from pipeline.passes.chain import Context
+from pipeline.passes.base import Context
 from pipeline.recipe.goals import Goals
 from pipeline.verdict.accuracy import fidelity_goals
 from pipeline.verdict.goals import complement

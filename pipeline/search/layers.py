@@ -8,8 +8,6 @@ that effect, or else to float.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from pipeline.passes.quantize.effects import layer_effects
-from pipeline.passes.quantize_options import Quantize
 from pipeline.search.trials import Trial, Trials
 
 Rung = dict[str, str]
@@ -22,17 +20,14 @@ _STRIDE = 0.5
 
 def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
     """The lowest rung that is accurate enough, or ``start`` if that is no higher."""
-    index, options = next((i, p) for i, p in enumerate(start.passes) if isinstance(p, Quantize))
-    own = {
-        layer["name"]: layer["activations"] for layer in start.artifacts[index].details["layers"]
-    }
+    index, quantizer = start.quantizer
+    own = start.artifacts[index].result.schemes
     trials.require_time()
     context, parent = trials.context, start.artifacts[index - 1]
-    measured = layer_effects(parent, options, context.calibration, trials.scorer, context.cache)
+    measured = quantizer.layer_errors(parent, context, trials.scorer)
     errors: dict[str, dict[str, float]] = defaultdict(lambda: {"float": 0})
     for (name, scheme), error in measured.items():
-        has_choice = options.mode == "auto" and not options.activations
-        if name in own and (has_choice or scheme == own[name]):
+        if name in own and (quantizer.chooses_schemes or scheme == own[name]):
             errors[name][scheme] = error
     own_error = sum(schemes.get(own[name], 0) for name, schemes in errors.items())
     # Strain is roughly proportional to the summed error, which rules out most rungs unbuilt.
@@ -43,7 +38,7 @@ def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
         least, most = 0, _STRIDE * own_error
     rungs = [rung for rung, error in ladder(errors) if least <= error <= most]
     before, after = start.passes[:index], start.passes[index + 1 :]
-    candidates = [[*before, _as_options(rung, own, options), *after] for rung in rungs]
+    candidates = [[*before, quantizer.with_schemes(_changes(rung, own)), *after] for rung in rungs]
     for number, rung in enumerate(rungs):
         trials.build_ahead(candidates[number:])
         trial = trials.attempt(_describe(rung), candidates[number])
@@ -68,14 +63,10 @@ def ladder(errors: Mapping[str, Mapping[str, float]]) -> Iterator[tuple[Rung, fl
         rung[worst] = min(better, key=_FASTEST_FIRST.index)
 
 
-def _as_options(rung: Rung, own: Rung, options: Quantize) -> Quantize:
-    kept = [name for name, scheme in rung.items() if scheme == "float"]
-    changed = {name: scheme for name, scheme in rung.items() if scheme not in ("float", own[name])}
-    update = {
-        "keep_float": (*options.keep_float, *kept),
-        "activations": options.activations | changed,
+def _changes(rung: Rung, own: Rung) -> Rung:
+    return {
+        name: scheme for name, scheme in rung.items() if scheme == "float" or scheme != own[name]
     }
-    return options.model_copy(update=update)
 
 
 def _describe(rung: Rung) -> str:

@@ -10,9 +10,8 @@ import numpy as np
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import read_json, write_json
-from pipeline.passes.chain import Pass
-from pipeline.passes.options import ReduceTokens
-from pipeline.passes.quantize_options import Quantize
+from pipeline.passes.base import Pass
+from pipeline.passes.reduce_tokens import ReduceTokens
 from pipeline.passes.reduce_tokens.schedule import propose_schedules
 from pipeline.search.trials import Trial, Trials
 
@@ -26,9 +25,9 @@ _MOST_SECONDS, _TIME_SHARE = 150, 0.15
 
 def token_schedules(trials: Trials, start: Trial) -> dict[float, tuple[int, ...]]:
     """By share. Empty if the model is no vision transformer, or the recipe has a schedule."""
-    if any(isinstance(item, ReduceTokens) for item in start.passes):
+    if any(item.merges_tokens for item in start.passes):
         return {}
-    parent: Artifact = start.artifacts[_place(start) - 1]
+    parent: Artifact = start.artifacts[start.quantizer[0] - 1]
     data = trials.context.calibration or trials.scorer.data
 
     def build(folder: Path) -> None:
@@ -45,7 +44,7 @@ def token_schedules(trials: Trials, start: Trial) -> dict[float, tuple[int, ...]
 
 def search_tokens(trials: Trials, start: Trial, schedules: dict[float, tuple[int, ...]]) -> None:
     def passes(share: float) -> list[Pass]:
-        before, after = start.passes[: _place(start)], start.passes[_place(start) :]
+        before, after = start.passes[: start.quantizer[0]], start.passes[start.quantizer[0] :]
         return [*before, ReduceTokens(keep=schedules[share]), *after]
 
     strains: dict[float, float] = {}
@@ -58,10 +57,6 @@ def search_tokens(trials: Trials, start: Trial, schedules: dict[float, tuple[int
         open_shares = [s for s in open_shares if (s < share if trial.is_accurate else s > share)]
         strains[share] = float(np.log(np.clip(trial.risk.strain, 1e-3, 1e3)))
         guess = _crossing(strains)
-
-
-def _place(start: Trial) -> int:
-    return next(index for index, item in enumerate(start.passes) if isinstance(item, Quantize))
 
 
 def _crossing(strains: dict[float, float]) -> float:

@@ -12,9 +12,11 @@ from pipeline.core.progress import say, step
 from pipeline.data.batches import SHARD_SAMPLES
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.outputs import model_outputs
-from pipeline.passes.chain import Context, Pass, apply_passes
+from pipeline.passes.base import Context, Pass, Quantizer, find_quantizer
+from pipeline.passes.chain import apply_passes
+from pipeline.passes.remote import start_passes
 from pipeline.recipe.goals import Goals
-from pipeline.runtime.session import Settings
+from pipeline.runtime.settings import Settings
 from pipeline.search.budget import Risk, assess
 
 # The rest is for timing the candidates.
@@ -40,6 +42,12 @@ class Trial:
     """Whether it is within the goals on size and, once it is timed, on time."""
 
     @property
+    def quantizer(self) -> tuple[int, Quantizer]:
+        found = find_quantizer(self.passes)
+        assert found
+        return found
+
+    @property
     def is_accurate(self) -> bool:
         return self.risk.strain <= 1
 
@@ -55,7 +63,7 @@ class Trials:
         self, context: Context, scorer: Scorer, goals: Goals, threads: int, minutes: float
     ) -> None:
         self.context, self.scorer, self.done = context, replace(scorer, custom=()), list[Trial]()
-        self._goals, self._settings = goals, Settings.suiting("cpu", threads)
+        self._goals, self._settings = goals, Settings.suiting(threads=threads)
         self._deadline, self._longest = time.monotonic() + _BUILDING_SHARE * 60 * minutes, 0.0
 
     @property
@@ -69,8 +77,6 @@ class Trials:
     def build_ahead(self, likely: Iterable[Sequence[Pass]]) -> None:
         """On a cluster, build as many of the next candidates as it has workers, all at once."""
         if workers := current_workers():
-            from pipeline.passes.remote import start_passes
-
             self.require_time()
             chosen = list(islice(likely, min(workers.count, _MOST_AHEAD)))
             with step(f"Building {len(chosen)} candidates on the cluster"):

@@ -110,16 +110,10 @@ def judge_cost(final: Stage, goals: Goals) -> Iterator[Goal]:
         yield judge("max_size_mb", wanted, "Size", size, judging.MEGABYTES)
 
 
-def result_warnings(stages: list[Stage]) -> Iterator[str]:
+def result_warnings(final: Stage) -> Iterator[str]:
     """Results that may meet the goal on paper, and that nobody would want to ship unawares."""
-    final = stages[-1]
     if (agreement := final.metrics.get("agreement")) and agreement.high < _LOW_AGREEMENT:
         yield f"The final model agrees with fp32 on only {agreement.value:.1%} of the samples."
-    for stage in stages:
-        if stage.name == "quantize" and not stage.details["layers"]:
-            yield "No layer was quantized."
-        if reason := stage.details.get("declined"):
-            yield f"{stage.name} left the model as it was: {reason}."
     for timing in final.latency:
         if timing.speedup and timing.speedup.value < 1:
             yield (

@@ -9,9 +9,7 @@ from pipeline.core.artifact import Artifact
 from pipeline.core.errors import listing
 from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Comparison, Scorer
-from pipeline.passes.chain import Context, Pass
-from pipeline.passes.quantize_options import Quantize
-from pipeline.recipe.plain import plain_passes
+from pipeline.passes.base import Context, Pass, find_quantizer, plain_passes
 from pipeline.report.model import Diagnosis, LayerEffect, Step
 
 _MOST_SUGGESTED, _SUGGESTED_SHARE = 5, 0.1
@@ -36,17 +34,12 @@ def compare_steps(first: Comparison, outputs: dict[Artifact, Store], scorer: Sco
 def rank_layers(
     artifacts: list[Artifact], passes: Sequence[Pass], context: Context, scorer: Scorer
 ) -> list[LayerEffect]:
-    found = [(index, item) for index, item in enumerate(passes) if isinstance(item, Quantize)]
-    if not found:
+    if not (found := find_quantizer(passes)):
         return []
-    ((index, options),) = found
-    parent, layers = artifacts[index - 1], artifacts[index].details["layers"]
-    if not layers:
+    index, quantizer = found
+    if not (schemes := artifacts[index].result.schemes):
         return []
-    from pipeline.passes.quantize.effects import layer_effects
-
-    used = [(layer["name"], layer["activations"]) for layer in layers]
-    effects = layer_effects(parent, options, context.calibration, scorer, context.cache, used)
+    effects = quantizer.layer_errors(artifacts[index - 1], context, scorer, schemes)
     ranked = (LayerEffect(name=n, activations=a, error=e) for (n, a), e in effects.items())
     return sorted(ranked, key=lambda layer: -layer.error)
 
@@ -63,7 +56,8 @@ def with_cause(diagnosis: Diagnosis, passes: Sequence[Pass]) -> Diagnosis:
     else:
         effect = f"its output is only {step.snr_db:.1f} dB above its noise"
     summary, lines = f"The loss comes from the {step.stage} stage: {effect}.", None
-    if step.stage == "quantize" and (total := sum(layer.error for layer in diagnosis.layers)):
+    quantizes = any(item.quantizer for item in passes if item.name == step.stage)
+    if quantizes and (total := sum(layer.error for layer in diagnosis.layers)):
         first, *others = diagnosis.layers[:_MOST_SUGGESTED]
         worst = [first, *(layer for layer in others if layer.error >= _SUGGESTED_SHARE * total)]
         names, share = [layer.name for layer in worst], sum(x.error for x in worst) / total
@@ -81,11 +75,7 @@ def _loss(step: Step) -> tuple[float, ...]:
 
 def _passes_keeping(layers: list[str], passes: Sequence[Pass]) -> str:
     """As JSON, which a YAML recipe takes too."""
-    changed = [
-        item.model_copy(update={"keep_float": (*item.keep_float, *layers)})
-        if isinstance(item, Quantize)
-        else item
-        for item in passes
-    ]
+    kept = dict.fromkeys(layers, "float")
+    changed = [item.quantizer.with_schemes(kept) if item.quantizer else item for item in passes]
     lines = (json.dumps(item, default=repr) for item in plain_passes(changed))
     return '"passes": [\n  ' + ",\n  ".join(lines) + "\n]"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pipeline.core.errors import listing
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Execution, Goal, Stage
+from pipeline.targets import TARGETS
 
 TIME_GOALS = ("min_speedup", "max_latency_ms")
 
@@ -32,7 +33,7 @@ def provider_warnings(final: Stage, execution: Execution) -> Iterator[str]:
             f"The model was built for {provider} and has not run there. Its latency was not "
             "measured, and its accuracy was checked on the CPU provider."
         )
-    if has_fp16 and execution.measured_on == "cpu":
+    if has_fp16 and TARGETS[execution.measured_on].runs_anywhere:
         yield (
             "The CPU provider computes many fp16 operators in fp32. The accuracy shows the "
             "rounding of the weights, but only some of the activations', and may hide an overflow."

@@ -10,7 +10,7 @@ import pytest
 import pipeline
 from pipeline.core import fingerprint
 from pipeline.data.options import DataOptions
-from pipeline.passes.options import BUILT_IN
+from pipeline.passes import PASSES
 from tests.graphs import graph, normal
 
 SCRIPT = """
@@ -132,7 +132,10 @@ def redone(project, monkeypatch):
 
 def test_every_option_is_accounted_for():
     tried = repr(SETTINGS)
-    sections = [DataOptions, *(kind for name, kind in BUILT_IN.items() if name != "reduce_tokens")]
+    sections = [
+        DataOptions,
+        *(kind for name, kind in PASSES.built_in.items() if name != "reduce_tokens"),
+    ]
     fields = {field for section in sections for field in section.model_fields}
     untried = {f for f in fields if not any(x in tried for x in (f".{f}'", f".{f}.", f"'{f}'"))}
     assert untried == NOT_INGREDIENTS

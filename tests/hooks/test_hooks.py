@@ -5,7 +5,9 @@ import pytest
 from pipeline import PipelineError, Registry
 from pipeline.compat import bridge
 from pipeline.data.preprocessing import samples as preprocess
-from pipeline.hooks.registry import find_hook, hook_names, user_script
+from pipeline.hooks.catalog import CATALOGS
+from pipeline.hooks.registry import find_hook
+from pipeline.hooks.scripts import user_script
 from tests.small import Small
 
 ALL_HOOKS = """
@@ -237,7 +239,7 @@ def test_hook_options_are_checked_up_front(tmp_path):
             find_hook("post_process", "scaled", {"facter": 2}, "field")
         with pytest.raises(PipelineError, match=r"missing.*'factor'"):
             find_hook("post_process", "scaled", {}, "field")
-    assert "scaled" not in hook_names("post_process")
+    assert "scaled" not in CATALOGS["post_process"]
 
 
 @pytest.mark.parametrize(

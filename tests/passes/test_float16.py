@@ -8,8 +8,8 @@ from onnx.reference import ReferenceEvaluator
 from pipeline import PipelineError
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
-from pipeline.passes.float16 import float16
-from pipeline.passes.options import Float16
+from pipeline.passes.float16 import Float16
+from pipeline.passes.float16.apply import float16
 from pipeline.runtime.session import Session
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 
@@ -28,7 +28,9 @@ def halve(tmp_path):
         samples = ({name: x[i : i + 1] for name, x in inputs.items()} for i in range(count))
         write_batches(tmp_path, (Batch(sample, [None]) for sample in samples))
         data, target = Data(Store(tmp_path)), tmp_path / "half.onnx"
-        details = float16(tmp_path / "source.onnx", Float16(**options), data, target)
+        details = float16(tmp_path / "source.onnx", Float16(**options), data, target).model_dump(
+            exclude_unset=True
+        )
         onnx.checker.check_model(target, full_check=True)
         Session(target).run(inputs)
         reasons = details["left_in_float"].items()

@@ -21,9 +21,10 @@ from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.graph.probe import relative_error
-from pipeline.passes.optimize import REWRITES, Rewriter
-from pipeline.passes.quantize import quantize
-from pipeline.passes.quantize_options import Quantize
+from pipeline.passes.optimize import REWRITES
+from pipeline.passes.optimize.apply import Rewriter
+from pipeline.passes.quantize import Quantize
+from pipeline.passes.quantize.apply import quantize
 from tests.generated import FAMILIES, generated
 from tests.graphs import as_proto, snr_db
 
@@ -71,7 +72,7 @@ def probed(seed):
 @cache
 def rewritten(seed, rewrites=REWRITES):
     rewriter = copy(probed(seed))
-    return [rewriter.attempt(rewrite) for rewrite in rewrites], as_proto(rewriter.model)
+    return [vars(rewriter.attempt(rewrite)) for rewrite in rewrites], as_proto(rewriter.model)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

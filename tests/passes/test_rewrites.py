@@ -3,6 +3,7 @@
 from collections import Counter
 from copy import deepcopy
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,8 +11,9 @@ import onnx_ir as ir
 import pytest
 
 from pipeline.graph.edit import Builder, replace
-from pipeline.passes.optimize import REWRITES, Rewriter
-from pipeline.passes.optimize.rewrite import Outcome, Rewrite
+from pipeline.passes.optimize import REWRITES, Rewrite
+from pipeline.passes.optimize.apply import Rewriter
+from pipeline.passes.optimize.rewrite import Outcome
 from tests.graphs import as_proto, graph, ints, normal, operators, outputs
 
 
@@ -19,7 +21,7 @@ def rewritten(model, *names, **inputs):
     """Applies the rewrites, checks the numbers, and returns the model and the last record."""
     shapes = {name: array.shape[1:] for name, array in inputs.items()}
     rewriter = Rewriter(ir.from_proto(model), shapes)
-    records = [rewriter.attempt(rewrite) for rewrite in REWRITES if rewrite.name in names]
+    records = [vars(rewriter.attempt(rewrite)) for rewrite in REWRITES if rewrite.name in names]
     assert not [why for record in records for why in record["declined"] if "undone" in why]
     onnx.checker.check_model(as_proto(rewriter.model), full_check=True)
     for before, after in zip(
@@ -239,7 +241,10 @@ def test_a_rewrite_that_changes_the_numbers_is_undone():
         return Outcome(applied=1)
 
     rewriter = Rewriter(ir.from_proto(attention()), {"x": (12, 8)})
-    assert_declined(rewriter.attempt(Rewrite("wrong", wrong)), "changed the outputs")
+    assert_declined(
+        vars(rewriter.attempt(SimpleNamespace(**vars(Rewrite("wrong")), apply=wrong))),
+        "changed the outputs",
+    )
     np.testing.assert_array_equal(outputs(rewriter.model, x=X), outputs(attention(), x=X))
 
 
@@ -269,7 +274,7 @@ def test_removing_padding_keeps_the_first_token_exact(steps, lowest):
 def test_without_padding_a_padded_position_repeats_the_token_before_it():
     source = padded(-1e30)
     rewriter = Rewriter(ir.from_proto(source), {"x": (12, 8), "keep": (12,)})
-    assert rewriter.attempt(REWRITES[-1])["applied"] == 1
+    assert vars(rewriter.attempt(REWRITES[-1]))["applied"] == 1
     before, after = (outputs(model, x=X, keep=RAGGED)[0] for model in (source, rewriter.model))
     np.testing.assert_allclose(after[RAGGED], before[RAGGED], atol=1e-5)
     np.testing.assert_array_equal(after[1, 9:], after[1, [8, 8, 8]])
@@ -285,7 +290,7 @@ def test_masked_pooling_still_skips_the_padding():
 def test_padding_stays_when_an_output_depends_on_it():
     source = padded(-1e30, end="y = ReduceMean(block, first)", first=ints(1))
     rewriter = Rewriter(ir.from_proto(source), {"x": (12, 8), "keep": (12,)})
-    assert_declined(rewriter.attempt(REWRITES[-1]), "changed the outputs")
+    assert_declined(vars(rewriter.attempt(REWRITES[-1])), "changed the outputs")
 
 
 def cross_attention(lengths, queries="Identity(x)", kv_heads=2, mask=""):
@@ -327,7 +332,7 @@ def test_padding_is_verified_at_fixed_shapes_too(batch, tokens, reason):
         for axis, size in zip(value.type.tensor_type.shape.dim, (batch, tokens), strict=False):
             axis.dim_value = size
     rewriter = Rewriter(ir.from_proto(source), {"x": (tokens, 8), "keep": (tokens,)})
-    assert_declined(rewriter.attempt(REWRITES[-1]), reason)
+    assert_declined(vars(rewriter.attempt(REWRITES[-1])), reason)
 
 
 def test_a_window_that_holds_every_probed_key_is_not_dropped():

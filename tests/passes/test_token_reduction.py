@@ -14,11 +14,11 @@ from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.models.spec import TorchModel
-from pipeline.passes.optimize import optimize
-from pipeline.passes.options import Optimize
-from pipeline.passes.quantize import quantize
-from pipeline.passes.quantize_options import Quantize
-from pipeline.passes.reduce_tokens import reduce_tokens
+from pipeline.passes.optimize import Optimize
+from pipeline.passes.optimize.apply import optimize
+from pipeline.passes.quantize import Quantize
+from pipeline.passes.quantize.apply import quantize
+from pipeline.passes.reduce_tokens.apply import reduce_tokens
 from pipeline.passes.reduce_tokens.schedule import default_schedule, propose_schedules, work_share
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 
@@ -83,7 +83,9 @@ def exported(tmp_path_factory):
 @pytest.fixture
 def reduced(tmp_path):
     def reduced(source, keep):
-        details = reduce_tokens(source, keep, tmp_path / "model.onnx")
+        details = reduce_tokens(source, keep, tmp_path / "model.onnx").model_dump(
+            exclude_unset=True
+        )
         onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
         return onnx.load(tmp_path / "model.onnx"), details
 
@@ -151,7 +153,7 @@ def test_quantize_treats_the_reduced_model_like_the_whole(
             parent, Quantize(mode=mode), samples, Cache(tmp_path / f"{keep}"), target
         )
         x = mosaics(16, seed=100)
-        names = [layer["name"] for layer in details["layers"]]
+        names = list(details.schemes)
         return names, snr_db(result(model, x), result(onnx.load(target), x))
 
     (all_layers, whole), (layers, merged) = quantized([99] * 3), quantized([24, 18, 18])

@@ -17,7 +17,10 @@ import pipeline
 from pipeline import PipelineError, Report
 from pipeline.evaluate.profile import read_profile
 from pipeline.evaluate.settings import fastest_settings
-from pipeline.runtime.session import Session, Settings, require_provider
+from pipeline.runtime.availability import require_target
+from pipeline.runtime.session import Session
+from pipeline.runtime.settings import Settings
+from pipeline.targets import TARGETS
 from tests.graphs import graph, ints, normal, operators, outputs
 
 NETWORK = """g (float[n, 64] x) => (float[n, 4] y) {
@@ -162,7 +165,7 @@ def test_a_run_that_left_the_gpu_idle_is_not_reported_under_its_name(recipe, tmp
     session = Session(Path(recipe["model"]), profile_in=tmp_path)
     session.run({"x": normal(1, 64)})
     with pytest.raises(PipelineError, match="took none of the model's nodes"):
-        read_profile(session.end_profiling(), "cuda")
+        read_profile(session.end_profiling(), TARGETS["cuda"])
 
 
 def test_a_bound_run_gives_the_same_outputs_each_time(recipe):
@@ -282,7 +285,7 @@ def test_the_gpu_wheel_without_a_gpu_is_refused(recipe, tmp_path, provider, whee
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
 def test_on_a_gpu(request, monkeypatch, provider):
     try:
-        require_provider(provider)
+        require_target(TARGETS[provider])
     except PipelineError as error:
         pytest.skip(str(error).partition(". ")[0])
     run = request.getfixturevalue("run")

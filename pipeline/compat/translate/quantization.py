@@ -6,7 +6,7 @@ from pipeline.compat.translate.kinds import Names
 from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.section import Section, slip_for
 from pipeline.core.errors import listing
-from pipeline.passes.quantize_options import Operator
+from pipeline.passes.quantize import Operator
 
 _OPERATORS = get_args(Operator)
 

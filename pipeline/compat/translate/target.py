@@ -2,10 +2,12 @@
 
 from pipeline.compat.translate.section import Section
 from pipeline.core.errors import suggestion
-from pipeline.runtime.session import PROVIDERS
+from pipeline.targets import TARGETS
+from pipeline.targets.base import DEFAULT_TARGET
 
-_BY_NAME = {name.lower(): provider for provider, name in PROVIDERS.items()}
-_BY_DEVICE = {"cpu": PROVIDERS["cpu"], "gpu": PROVIDERS["cuda"]}
+_BY_NAME = {t.execution_provider.lower(): name for name, t in TARGETS.built_in.items()}
+_BY_NAME["cpuexecutionprovider"] = DEFAULT_TARGET
+_BY_DEVICE = {"cpu": "CPUExecutionProvider", "gpu": "CUDAExecutionProvider"}
 
 
 def named(top: Section, key: str, table: str) -> Section:

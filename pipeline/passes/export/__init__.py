@@ -1,40 +1,43 @@
 """The plain fp32 ONNX model, which is the reference for every measurement."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Annotated, Any
 
-from onnx_ir.passes.common import RemoveInitializersFromInputsPass
+from pydantic import Field
 
-from pipeline.core.errors import PipelineError
-from pipeline.core.memory import discard, release_memory
-from pipeline.core.signature import Signature
-from pipeline.graph.files import load_model, save_model
-from pipeline.models.pretrained import PretrainedModel
-from pipeline.models.spec import ModelSpec
-from pipeline.passes.options import Export
-from pipeline.runtime.session import Session
+from pipeline.core.artifact import PassResult
+from pipeline.core.fingerprint import code_digest
+from pipeline.core.progress import step
+from pipeline.hooks.registry import Registry
+from pipeline.models.spec import TORCH_LIBRARIES
+from pipeline.passes.base import Context, Pass, PassRun
 
 
-def export(spec: ModelSpec, signature: Signature, options: Export, target: Path) -> dict[str, Any]:
-    source = spec.load()
-    if isinstance(source, Path):
-        model = load_model(source)
-        # Older exporters list weights as inputs, which hides that they are constant.
-        RemoveInitializersFromInputsPass()(model)
-        model.ir_version = max(model.ir_version, 4)
-        save_model(model, target)
-        try:
-            Session(target, optimize=False)
-        except PipelineError as error:
-            raise PipelineError(f"model: {error}".replace(str(target), str(source))) from error
-        return {}
-    from pipeline.passes.export.from_torch import export_module, verify
+class ExportResult(PassResult, frozen=True):
+    max_error: float | None = None
+    """Against PyTorch. ``None`` for a model that came as an ONNX file."""
+    checked_shapes: list[dict[str, list[int]]] = Field(default_factory=list)
 
-    checks = export_module(source, signature, options.opset, target)
-    if isinstance(spec, PretrainedModel):
-        # The exporter never lets go of the weights. These can be loaded again from their files.
-        for weight in source.module.parameters():
-            discard(weight.detach().numpy())
-    del source
-    release_memory()
-    return verify(checks, Session(target, optimize=False))
+    def steps(self) -> Iterator[tuple[str, str]]:
+        if self.max_error is not None:
+            yield "check against PyTorch", f"largest relative error {self.max_error:.2g}"
+
+
+@Registry.register_pass("export")
+class Export(Pass):
+    result_type = ExportResult
+    comes_first = True
+
+    opset: Annotated[int, Field(ge=18, le=23, strict=True)] = 20
+    """The ONNX opset of the export. Later passes raise it where they need to."""
+
+    def key(self, context: Context) -> Any:
+        return [self.opset, context.model.fingerprint, code_digest(*TORCH_LIBRARIES)]
+
+    def apply(self, run: PassRun) -> PassResult:
+        from pipeline.passes.export.apply import export
+
+        model = run.context.model
+        with step(f"Exporting {model.name}"):
+            # The model's own signature: the context's may have fixed shapes.
+            return export(model, model.signature(run.context.cache), self.opset, run.output)

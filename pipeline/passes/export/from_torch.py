@@ -17,6 +17,7 @@ from pipeline.core.verbosity import quiet_streams
 from pipeline.graph.files import save_model
 from pipeline.graph.probe import relative_error
 from pipeline.models.spec import TorchModel
+from pipeline.passes.export import ExportResult
 from pipeline.runtime.session import Session
 
 _TOLERANCE = 1e-3
@@ -140,7 +141,7 @@ def _check(module: _Flat, example: Arrays, dynamic: dict[str, list[int]], batch:
         return inputs, {k: v.numpy() for k, v in module.named(*_tensors(inputs)).items()}
 
 
-def verify(checks: list[Check], session: Session) -> dict[str, Any]:
+def verify(checks: list[Check], session: Session) -> ExportResult:
     errors = []
     for inputs, expected in checks:
         with _running(inputs):
@@ -150,7 +151,7 @@ def verify(checks: list[Check], session: Session) -> dict[str, Any]:
                 f"export: with its batch axis or length changed ({_shapes(inputs)}), the ONNX "
                 f"model differs from PyTorch by {errors[-1]:.2g} of the largest output"
             )
-    return {"max_error": max(errors), "checked_shapes": [_shapes(inputs) for inputs, _ in checks]}
+    return ExportResult(max_error=max(errors), checked_shapes=[_shapes(x) for x, _ in checks])
 
 
 def _shapes(inputs: Arrays) -> dict[str, list[int]]:

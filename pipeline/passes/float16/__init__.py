@@ -1,37 +1,48 @@
 """Half precision for every node whose values, on real samples, fit it with room to spare."""
 
-from collections import defaultdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
-from onnx_ir.passes.common import LiftConstantsToInitializersPass
+from pydantic import StrictBool
 
-from pipeline.data.batches import Data
-from pipeline.graph.files import load_model, save_model, tidy
-from pipeline.passes.float16.convert import convert, convert_ends
-from pipeline.passes.float16.masks import with_small_masks
-from pipeline.passes.float16.ranges import float_values, measure_ranges
-from pipeline.passes.float16.selection import select_nodes
-from pipeline.passes.options import Float16
+from pipeline.core.artifact import PassResult, Precision
+from pipeline.core.errors import listing
+from pipeline.core.options import Text
+from pipeline.hooks.registry import Registry
+from pipeline.passes.base import Pass, PassRun
 
 
-def float16(source: Path, options: Float16, data: Data, target: Path) -> dict[str, Any]:
-    model = load_model(source)
-    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    tidy(model)
-    model, masks = with_small_masks(model, data)
-    floats = float_values(model)
-    ranges = measure_ranges(model, floats, data)
-    chosen, kept = select_nodes(model.graph, floats, ranges, options.keep_float)
-    left_in_float = defaultdict(list)
-    for node, reason in kept.items():
-        left_in_float[reason].append(str(node.name))
-    convert(model.graph, chosen, floats)
-    if not options.keep_io_types:
-        convert_ends(model.graph, ranges)
-    # The casts were added at the end, and unused ones are found only in a sorted graph.
-    model.graph.sort()
-    tidy(model)
-    save_model(model, target)
-    details = {"fp16_nodes": len(chosen), "masks": masks, "left_in_float": dict(left_in_float)}
-    return details if chosen else {**details, "declined": "no node can be float16"}
+class Float16Result(PassResult, frozen=True):
+    fp16_nodes: int
+    masks: int
+    left_in_float: dict[str, list[str]]
+    """The nodes' names, by reason."""
+
+    def precision(self, before: Precision) -> Precision:
+        return before if not self.fp16_nodes else "int8+fp16" if before == "int8" else "fp16"
+
+    def steps(self) -> Iterator[tuple[str, str]]:
+        yield from super().steps()
+        yield "fp16", f"{self.fp16_nodes} nodes; {self.masks} mask constants shrunk"
+        for reason, names in self.left_in_float.items():
+            yield "left in float", f"{listing(names, limit=3)}: {reason}"
+
+
+@Registry.register_pass("float16")
+class Float16(Pass):
+    result_type = Float16Result
+    keeps_float32 = False
+
+    keep_io_types: StrictBool = True
+    """Whether the model's inputs and outputs stay float32."""
+    keep_float: tuple[Text, ...] = ()
+    """Nodes to leave in float32: by name, a parent module's name, a glob or an operator type."""
+
+    @property
+    def needs_calibration(self) -> bool:
+        return True
+
+    def apply(self, run: PassRun) -> PassResult:
+        from pipeline.passes.float16.apply import float16
+
+        assert run.context.calibration is not None
+        return float16(run.source, self, run.context.calibration, run.output)

@@ -1,142 +1,90 @@
-"""Exact graph rewrites. Each is kept only if the model's outputs stay the same."""
+"""Exact graph rewrites, one in each module. Each is kept only if the outputs stay the same."""
 
-from collections import Counter
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-import onnx_ir as ir
+from pydantic import BaseModel
 
-from pipeline.core.batching import Arrays, zero_padding
-from pipeline.core.errors import PipelineError, summary
-from pipeline.core.memory import release_memory
-from pipeline.core.progress import track
-from pipeline.core.synthetic import synthetic_inputs
-from pipeline.graph.files import input_spec, load_model, raise_opset, save_model, tidy
-from pipeline.graph.probe import Probe, relative_error, run_probes
-from pipeline.passes.optimize.clean_attention import clean_attention
-from pipeline.passes.optimize.embedding_bags import embedding_bags
-from pipeline.passes.optimize.fold import fold
-from pipeline.passes.optimize.fuse_attention import fuse_attention
-from pipeline.passes.optimize.merge_projections import merge_projections
-from pipeline.passes.optimize.patch_product import patch_product
-from pipeline.passes.optimize.read_rows import read_rows
-from pipeline.passes.optimize.remove_padding import attention_masks, remove_padding
-from pipeline.passes.optimize.rewrite import Outcome, Rewrite
-from pipeline.passes.optimize.single_query import single_query
-from pipeline.passes.options import Optimize
+from pipeline.core.artifact import PassResult
+from pipeline.hooks.registry import Registry
+from pipeline.passes.base import Context, Pass, PassRun
+from pipeline.targets.base import Target
 
-TOLERANCE = 1e-4
+
+@dataclass(frozen=True)
+class Rewrite:
+    name: str
+    """That of its module, and of the function there."""
+    opset: int = 13
+    """The opset of the operators that it writes."""
+    changes_padding: bool = False
+    """Whether outputs may change at padded positions."""
+
+    @property
+    def apply(self) -> Callable[..., Any]:
+        return getattr(import_module(f"{__name__}.{self.name}"), self.name)
+
 
 # Rows are narrowed before projections merge, so that the last layer's query stays narrow.
 # Padding goes last: the other rewrites look for [batch, tokens, width].
 REWRITES = (
-    Rewrite("embedding_bags", embedding_bags, opset=18),
-    Rewrite("fold", fold, opset=1),
-    Rewrite("clean_attention", clean_attention),
-    Rewrite("fuse_attention", fuse_attention, opset=23),
-    Rewrite("patch_product", patch_product),
-    Rewrite("read_rows", read_rows),
-    Rewrite("single_query", single_query),
-    Rewrite("merge_projections", merge_projections),
-    Rewrite("remove_padding", remove_padding, opset=18, changes_padding=True),
+    Rewrite("embedding_bags", opset=18),
+    Rewrite("fold", opset=1),
+    Rewrite("clean_attention"),
+    Rewrite("fuse_attention", opset=23),
+    Rewrite("patch_product"),
+    Rewrite("read_rows"),
+    Rewrite("single_query"),
+    Rewrite("merge_projections"),
+    Rewrite("remove_padding", opset=18, changes_padding=True),
 )
 
-
-def optimize(
-    source: Path, options: Optimize, sample_shapes: dict[str, tuple[int, ...]], target: Path
-) -> dict[str, Any]:
-    rewriter = Rewriter(load_model(source), sample_shapes)
-    rewrites = [rewrite for rewrite in REWRITES if rewrite.name not in options.skip]
-    records = [
-        rewriter.attempt(rewrite) for rewrite in track(rewrites, "Optimizing", len(rewrites))
-    ]
-    save_model(rewriter.model, target)
-    return {"rewrites": records}
+if TYPE_CHECKING:
+    RewriteName = str
+else:
+    RewriteName = Literal[tuple(rewrite.name for rewrite in REWRITES)]
 
 
-class Rewriter:
-    def __init__(self, model: ir.Model, sample_shapes: dict[str, tuple[int, ...]]) -> None:
-        tidy(model)
-        self.model = model
-        self._inputs, self._probes = _first_probes(model, sample_shapes)
-        self._expected = [probe.outputs for probe in self._probes]
-
-    def attempt(self, rewrite: Rewrite) -> dict[str, Any]:
-        try:
-            outcome, error = self._verified(rewrite)
-        except Exception as failure:
-            # The rewrite worked on a copy, so a graph that surprises it costs only speed.
-            reason = f"undone: {summary(failure).removeprefix('PipelineError: ')}"
-            outcome, error = Outcome(0, Counter([reason])), None
-        release_memory()
-        return {
-            "name": rewrite.name,
-            "applied": outcome.applied,
-            "declined": dict(outcome.declined),
-            "max_error": error,
-        }
-
-    def _verified(self, rewrite: Rewrite) -> tuple[Outcome, float | None]:
-        if not any(np.isfinite(y).any() for outputs in self._expected for y in outputs.values()):
-            raise PipelineError(
-                "no output is finite on synthetic inputs, so nothing can be verified"
-            )
-        candidate, probes = self.model.clone(), self._probes
-        if not raise_opset(candidate, rewrite.opset):
-            raise PipelineError(f"the model cannot be converted to opset {rewrite.opset}")
-        if _names(candidate) - _names(self.model):
-            probes = run_probes(candidate, self._inputs)
-        outcome = rewrite.apply(candidate, probes)
-        if not outcome.applied:
-            return outcome, None
-        tidy(candidate)
-        probes = run_probes(candidate, self._inputs)
-        expected, actual = self._expected, [probe.outputs for probe in probes]
-        if rewrite.changes_padding:
-            name = str(attention_masks(self.model.graph)[0].name)
-            masks = [inputs[name] for inputs in self._inputs]
-            if not any((row[1:] == 0).any() and row.any() for mask in masks for row in mask):
-                raise PipelineError("no synthetic input has padding, so nothing can be verified")
-            expected, actual = _at_real_tokens(expected, masks), _at_real_tokens(actual, masks)
-        error = max(map(relative_error, expected, actual))
-        if error > TOLERANCE:
-            raise PipelineError(f"it changed the outputs by {error:.2g} of their largest value")
-        self.model, self._probes = candidate, probes
-        return outcome, error
+class Attempt(BaseModel, frozen=True):
+    name: str
+    applied: int
+    declined: dict[str, int]
+    """How many places were left alone, by reason."""
+    max_error: float | None
 
 
-def _names(model: ir.Model) -> set[str | None]:
-    return {value.name for node in model.graph for value in node.outputs}
+class OptimizeResult(PassResult, frozen=True):
+    rewrites: list[Attempt]
+
+    def steps(self) -> Iterator[tuple[str, str]]:
+        for item in self.rewrites:
+            said = [f"left {count} alone: {why}" for why, count in item.declined.items()]
+            if item.applied:
+                said.insert(
+                    0, f"applied {item.applied}, largest relative error {item.max_error:.2g}"
+                )
+            yield item.name, "; ".join(said) or "nothing to do"
 
 
-def _first_probes(
-    model: ir.Model, sample_shapes: dict[str, tuple[int, ...]]
-) -> tuple[list[Arrays], list[Probe]]:
-    """Two runs that differ in every dynamic axis, so far as the model really accepts that."""
-    specs = [input_spec(value) for value in model.graph.inputs]
-    first = synthetic_inputs(specs, sample_shapes, batch=1)
-    # An axis of one cannot shrink, and rewrites would take it for a constant.
-    roomy = {
-        name: tuple(3 if n == 1 else n for n in sizes) for name, sizes in sample_shapes.items()
-    }
-    for shapes, shorter_by in ((roomy, 1), (sample_shapes, 1), (sample_shapes, 0)):
-        inputs = [first, synthetic_inputs(specs, shapes, 3, shorter_by)]
-        try:
-            return inputs, run_probes(model, inputs)
-        except PipelineError:
-            continue
-    return [first], run_probes(model, [first])
+@Registry.register_pass("optimize")
+class Optimize(Pass):
+    result_type = OptimizeResult
 
+    skip: tuple[RewriteName, ...] = ()
+    """Rewrites to leave out."""
 
-def _at_real_tokens(outputs: list[Arrays], masks: list[np.ndarray]) -> list[Arrays]:
-    """The runs' outputs, with zeros at the padded positions of those that have such positions."""
-    runs = list(zip(outputs, masks, strict=True))
-    per_token = {n for n in outputs[0] if all(y[n].shape[:2] == mask.shape for y, mask in runs)}
-    return [
-        {
-            name: zero_padding(array, mask) if name in per_token else array
-            for name, array in y.items()
-        }
-        for y, mask in runs
-    ]
+    def key(self, context: Context) -> Any:
+        return [self.skip, context.sample_shapes]
+
+    def for_target(self, target: Target) -> tuple[Pass, list[str]]:
+        too_new = (r.name for r in REWRITES if r.opset > (target.max_opset or r.opset))
+        return Optimize(
+            skip=tuple(dict.fromkeys((*self.skip, *too_new, *target.skipped_rewrites)))
+        ), []
+
+    def apply(self, run: PassRun) -> PassResult:
+        from pipeline.passes.optimize.apply import optimize
+
+        return optimize(run.source, self, run.context.sample_shapes, run.output)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import onnx_ir as ir
-
 from pipeline.graph.probe import Probe
 
 Probes = Sequence[Probe]
@@ -21,16 +19,6 @@ class Decline(Exception):
 class Outcome:
     applied: int = 0
     declined: Counter[str] = field(default_factory=Counter)
-
-
-@dataclass(frozen=True)
-class Rewrite:
-    name: str
-    apply: Callable[[ir.Model, Probes], Outcome]
-    opset: int = 13
-    """The opset of the operators that it writes."""
-    changes_padding: bool = False
-    """Whether outputs may change at padded positions."""
 
 
 def at_each(sites: Iterable[Site], rewrite: Callable[[Site], bool | None]) -> Outcome:

@@ -1,59 +1,212 @@
-"""Quantizing a model to int8, one kind of layer after another."""
+"""Quantizing a model's layers to int8."""
 
-from pathlib import Path
-from typing import Any
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Self
 
-import onnx_ir as ir
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from pipeline.core.artifact import Artifact
-from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError
-from pipeline.data.batches import Data
-from pipeline.graph.files import load_model, raise_opset, save_model, tidy, unmap_weights
-from pipeline.passes.quantize.convolutions import quantize_convolutions
-from pipeline.passes.quantize.formats import Format
-from pipeline.passes.quantize.groups import Calibration
-from pipeline.passes.quantize.naming import KEPT, resolve_names
-from pipeline.passes.quantize.products import quantize_products
-from pipeline.passes.quantize.tables import quantize_tables
-from pipeline.passes.quantize_options import Quantize
+from pipeline.core.artifact import Artifact, PassResult, Precision
+from pipeline.core.errors import listing
+from pipeline.core.options import Options as Options
+from pipeline.core.options import Text
+from pipeline.evaluate.metrics import Scorer
+from pipeline.hooks.registry import Registry
+from pipeline.passes.base import Context, Pass, PassRun, Quantizer
+from pipeline.targets import TARGETS, TargetName
+from pipeline.targets.base import DEFAULT_TARGET, Target
 
-_PER_AXIS_OPSET = 13
-_PER_BLOCK_AND_16_BIT_OPSET = 21
+Operator = Literal[
+    "MatMul",
+    "Gemm",
+    "Gather",
+    "Conv",
+    # These run in integers only next to a convolution.
+    "Add",
+    "Mul",
+    "Concat",
+    "Relu",
+    "Clip",
+    "LeakyRelu",
+    "MaxPool",
+    "AveragePool",
+    "GlobalAveragePool",
+    "ReduceMean",
+]
+
+# A choice, its consequence, and the values that it leaves to other options.
+_LIMITS: list[tuple[str, str, str, dict[str, tuple[Any, ...]]]] = [
+    (
+        "mode",
+        "dynamic",
+        "each token is scaled to uint8 at run time",
+        {"activation_type": ("uint8",), "symmetric": (), "calibration": ()},
+    ),
+    (
+        "activation_type",
+        "int8",
+        "no kernel multiplies signed activations by unsigned weights",
+        {"weight_type": ("int8",)},
+    ),
+]
 
 
-def quantize(
-    parent: Artifact, options: Quantize, data: Data | None, cache: Cache, target: Path
-) -> dict[str, Any]:
-    model, form = load_for_quantizing(parent, options), Format.of(options)
-    choices = resolve_names(model.graph, options)
-    convolutions, float_convolutions = quantize_convolutions(model, data, form, choices.kept)
-    # Products are calibrated on what the int8 convolutions give them.
-    key = [parent.key, *(layer["name"] for layer in convolutions)]
-    key += [repr(form)] if convolutions else []
-    calibration = Calibration(data, cache, key) if data else None
-    products, float_products = quantize_products(model, calibration, form, choices)
-    tables, float_tables = quantize_tables(model.graph, form, choices.kept)
-    layers = convolutions + products + tables
-    left_in_float: dict[str, list[str]] = {}
-    for part in (float_convolutions, float_products, float_tables):
-        for reason, names in part.items():
-            left_in_float.setdefault(reason, []).extend(names)
-    if choices.kept:
-        left_in_float[KEPT] = sorted(choices.kept)
-    unmap_weights(model)
-    tidy(model)
-    save_model(model, target)
-    mode = "static" if form.qdq else options.mode
-    return {"mode": mode, "target": form.target, "layers": layers, "left_in_float": left_in_float}
+class QuantizedLayer(BaseModel, frozen=True):
+    name: str
+    activations: str
+    activation_type: str
+    weight_type: str
+    computes_in: str
+    smoothed: bool = False
+    equalized: bool = False
+    noise: float | None = None
+
+    @property
+    def kind(self) -> str:
+        if self.activations == "table":
+            return "embeddings"
+        elsewhere = f", run in {self.computes_in}" if self.computes_in != "int8" else ""
+        return f"layers, {self.activations.replace('_', '-')} activations{elsewhere}"
 
 
-def load_for_quantizing(parent: Artifact, options: Quantize) -> ir.Model:
-    model = load_model(parent.model_path)
-    form = Format.of(options)
-    is_plain = form.is_weight_only or (form.qdq and not form.has_wide_activations)
-    opset = _PER_AXIS_OPSET if is_plain else _PER_BLOCK_AND_16_BIT_OPSET
-    if not raise_opset(model, opset):
-        raise PipelineError(f"quantize: the model cannot be converted to opset {opset}")
-    tidy(model)
-    return model
+class QuantizeResult(PassResult, frozen=True):
+    mode: str
+    target: str
+    layers: list[QuantizedLayer]
+    left_in_float: dict[str, list[str]]
+    """The layers' names, by reason."""
+
+    def precision(self, before: Precision) -> Precision:
+        return "int8" if self.layers else before
+
+    def steps(self) -> Iterator[tuple[str, str]]:
+        for kind, count in Counter(layer.kind for layer in self.layers).items():
+            yield "int8", f"{count} {kind}"
+        for reason, names in self.left_in_float.items():
+            yield "left in float", f"{listing(names, limit=3)}: {reason}"
+
+    def warnings(self, name: str) -> Iterator[str]:
+        if not self.layers:
+            yield "No layer was quantized."
+
+    @property
+    def schemes(self) -> dict[str, str]:
+        return {layer.name: layer.activations for layer in self.layers}
+
+    @property
+    def noise(self) -> dict[str, float]:
+        return {layer.name: layer.noise for layer in self.layers if layer.noise is not None}
+
+
+@Registry.register_pass("quantize")
+class Quantize(Quantizer):
+    result_type = QuantizeResult
+    reuses = ("calibration", "plans")
+
+    mode: Literal["auto", "static", "dynamic"] = "auto"
+    """auto: the best scheme for each layer. static: standard QDQ only. dynamic: no calibration."""
+    keep_float: tuple[Text, ...] = ()
+    """Layers to leave in float, by their own name, a parent module's, or a glob."""
+    activations: dict[Text, Literal["static", "per_token"]] = Field(default_factory=dict)
+    """Weight products, named in the same way, whose activation scheme is not left to auto."""
+    target: TargetName = DEFAULT_TARGET
+    """The provider whose kernels the int8 form is for."""
+    activation_type: Literal["uint8", "int8", "uint16", "int16"] | None = None
+    """Any but uint8 implies static mode."""
+    weight_type: Literal["int8", "uint8"] | None = None
+    """uint8 weights are int8 ones moved up by their zero point."""
+    per_channel: bool | None = None
+    """false gives each weight or table one scale."""
+    reduce_range: bool | None = None
+    """true holds weights to seven bits."""
+    symmetric: bool | None = None
+    """Whether activation ranges are centred on zero. Implies static mode."""
+    calibration: Literal["minmax", "percentile", "entropy"] | None = None
+    """How activation ranges are chosen. Implies static mode."""
+    operators: tuple[Operator, ...] | None = None
+    """Only operators of these types are quantized."""
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the result is standard QDQ: by the mode, or because another option needs it."""
+        return (
+            self.mode == "static"
+            or TARGETS[self.target].kernels.is_static
+            or self.activation_type not in (None, "uint8")
+            or self.symmetric is not None
+            or self.calibration is not None
+        )
+
+    @model_validator(mode="after")
+    def _can_be_combined(self) -> Self:
+        if self.target not in TARGETS:
+            return self  # a script's, which is checked once the script has run
+        kernels = TARGETS[self.target].kernels
+        own = "target", self.target, kernels.summary, kernels.limits
+        for option, choice, reason, limits in (own, *_LIMITS):
+            for other, allowed in limits.items() if getattr(self, option) == choice else ():
+                if (value := getattr(self, other)) not in (None, *allowed):
+                    given = f"{other}: {json.dumps(value)}"
+                    raise ValueError(f'{given} cannot go with {option}: "{choice}", as {reason}')
+        if self.activations and self.mode != "auto":
+            raise ValueError(f"activations cannot be chosen in mode {self.mode!r}")
+        if self.activations and self.is_static:
+            raise ValueError("activations cannot be chosen: the other options imply mode 'static'")
+        layers = kernels.layers
+        if self.operators is not None and not set(layers) & set(self.operators):
+            raise ValueError(f"operators must hold one of {', '.join(layers)} for {self.target}")
+        return self
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.mode != "dynamic"
+
+    @property
+    def has_static_ranges(self) -> bool:
+        return self.needs_calibration and not TARGETS[self.target].kernels.is_weight_only
+
+    @property
+    def chooses_schemes(self) -> bool:
+        return self.mode == "auto" and not self.activations
+
+    def key(self, context: Context) -> Any:
+        return [self.model_dump(), repr(TARGETS[self.target].kernels)]
+
+    def for_target(self, target: Target) -> tuple[Pass, list[str]]:
+        """With those of its options that the target's kernels can honour."""
+        if not TARGETS[self.target].is_default:
+            return self, []
+        kept: dict[str, Any] = {"target": target.name}
+        dropped = []
+        for name, value in self.model_dump(exclude_defaults=True).items():
+            try:
+                Quantize(**kept, **{name: value})
+                kept[name] = value
+            except ValidationError:
+                dropped.append(name)
+        warning = f"The int8 form for {target.name} ignores quantize's {listing(dropped)}."
+        return Quantize(**kept), [warning] if dropped else []
+
+    def with_schemes(self, schemes: Mapping[str, str]) -> Self:
+        kept = [name for name, scheme in schemes.items() if scheme == "float"]
+        chosen = {name: scheme for name, scheme in schemes.items() if name not in kept}
+        update = {"keep_float": (*self.keep_float, *kept), "activations": self.activations | chosen}
+        return self.model_copy(update=update)
+
+    def layer_errors(
+        self,
+        parent: Artifact,
+        context: Context,
+        scorer: Scorer,
+        only: Mapping[str, str] | None = None,
+    ) -> dict[tuple[str, str], float]:
+        from pipeline.passes.quantize.effects import layer_effects
+
+        wanted = list(only.items()) if only else None
+        return layer_effects(parent, self, context.calibration, scorer, context.cache, wanted)
+
+    def apply(self, run: PassRun) -> PassResult:
+        from pipeline.passes.quantize.apply import quantize
+
+        return quantize(run.parent, self, run.context.calibration, run.context.cache, run.output)

@@ -12,11 +12,11 @@ from pipeline.core.fingerprint import code_digest
 from pipeline.core.memory import release_memory
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
+from pipeline.evaluate.inference import counted_outputs
 from pipeline.evaluate.metrics import Scorer
-from pipeline.evaluate.outputs import counted_outputs
+from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.formats import Format
 from pipeline.passes.quantize.switchboard import Switch, Switchboard
-from pipeline.passes.quantize_options import Quantize
 
 # Stands in for the error of an output that is no longer finite.
 _RUINED = 1e6

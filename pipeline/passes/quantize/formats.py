@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.passes.quantize_options import Quantize
+from pipeline.passes.quantize import Quantize
 
 PAIR_LIMIT = 128
 # The one block size that all of CUDA's MatMulNBits kernels take.

@@ -8,8 +8,8 @@ from pipeline.core.errors import PipelineError, suggestion
 from pipeline.graph.edit import is_op
 from pipeline.graph.linear import find_linears
 from pipeline.graph.names import is_named
+from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.tables import find_tables
-from pipeline.passes.quantize_options import Quantize
 
 KEPT = "the recipe keeps it in float"
 

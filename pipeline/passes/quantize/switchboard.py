@@ -21,8 +21,9 @@ from pipeline.graph.edit import Builder, operand, replace
 from pipeline.graph.files import tidy, unmap_weights
 from pipeline.graph.linear import Linear
 from pipeline.graph.probe import open_session
-from pipeline.passes.quantize import load_for_quantizing
+from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.activations import uncalibrated_scheme
+from pipeline.passes.quantize.apply import load_for_quantizing
 from pipeline.passes.quantize.convolutions import Rounding, round_convolutions
 from pipeline.passes.quantize.convolutions.emit import build_parameters
 from pipeline.passes.quantize.convolutions.layer import Convolution
@@ -36,7 +37,6 @@ from pipeline.passes.quantize.selection import select_layers
 from pipeline.passes.quantize.statistics import Statistics
 from pipeline.passes.quantize.tables import build_lookup, round_table, select_tables
 from pipeline.passes.quantize.ties import find_ties
-from pipeline.passes.quantize_options import Quantize
 
 Switch = tuple[str, str]
 """A layer's name and its activation scheme."""

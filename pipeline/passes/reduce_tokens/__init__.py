@@ -1,43 +1,38 @@
-"""Merging a vision transformer's similar tokens, so that later blocks do less work. Lossy."""
+"""Token Merging: a vision transformer's similar tokens become one, so later blocks do less."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Annotated
 
-from pipeline.core.errors import PipelineError
-from pipeline.graph.files import load_model, save_model, tidy
-from pipeline.passes.optimize.rewrite import Decline
-from pipeline.passes.reduce_tokens.encoder import Encoder, find_encoder
-from pipeline.passes.reduce_tokens.merging import merge_tokens, token_counts
-from pipeline.passes.reduce_tokens.schedule import default_schedule
+from pydantic import Field
 
-
-def reduce_tokens(source: Path, keep: Sequence[int] | float, target: Path) -> dict[str, Any]:
-    """``keep`` is the tokens left after each block's attention, or the share of the work left."""
-    model = load_model(source)
-    try:
-        encoder = find_encoder(model)
-    except Decline as reason:
-        save_model(model, target)
-        return {"declined": str(reason)}
-    blocks = len(encoder.blocks)
-    if isinstance(keep, int | float):
-        keep = default_schedule(blocks, encoder.tokens, keep, encoder.leading)
-    _check(keep, encoder)
-    merge_tokens(encoder, keep)
-    tidy(model)
-    save_model(model, target)
-    return {"blocks": blocks, "tokens": encoder.tokens, "keep": token_counts(encoder, keep)}
+from pipeline.core.artifact import PassResult
+from pipeline.core.options import Count
+from pipeline.core.progress import step
+from pipeline.hooks.registry import Registry
+from pipeline.passes.base import Pass, PassRun
 
 
-def _check(keep: Sequence[int], encoder: Encoder) -> None:
-    if len(keep) != len(encoder.blocks):
-        raise PipelineError(
-            f"reduce_tokens: keep has {len(keep)} counts, but the model has "
-            f"{len(encoder.blocks)} blocks of {encoder.tokens} tokens; give one count for each"
-        )
-    if min(token_counts(encoder, keep)) <= encoder.leading:
-        raise PipelineError(
-            f"reduce_tokens: every count in keep must be at least {encoder.leading + 1}, for the "
-            f"tokens in front of the patches and one patch, not {min(keep)}"
-        )
+class ReduceTokensResult(PassResult, frozen=True):
+    blocks: int = 0
+    tokens: int = 0
+    keep: list[int] = Field(default_factory=list)
+
+    def steps(self) -> Iterator[tuple[str, str]]:
+        yield from super().steps()
+        if self.keep:
+            yield f"of {self.tokens} tokens", ", ".join(map(str, self.keep))
+
+
+@Registry.register_pass("reduce_tokens")
+class ReduceTokens(Pass):
+    result_type = ReduceTokensResult
+    merges_tokens = True
+
+    keep: tuple[Count, ...] | Annotated[float, Field(gt=0, le=1, strict=True)]
+    """The tokens left after each block's attention, or the share of the work to keep."""
+
+    def apply(self, run: PassRun) -> PassResult:
+        from pipeline.passes.reduce_tokens.apply import reduce_tokens
+
+        with step("Reducing tokens"):
+            return reduce_tokens(run.source, self.keep, run.output)

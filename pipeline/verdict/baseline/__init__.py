@@ -76,5 +76,5 @@ def compare_reports(
 
 
 def _side(report: Report) -> Side:
-    final = report.stages[-1].model_copy(update={"details": {}})
+    final = report.stages[-1].model_copy(update={"details": {}, "steps": []})
     return Side(model=report.model, verdict=report.verdict, final=final)

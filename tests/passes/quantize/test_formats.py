@@ -11,7 +11,8 @@ from pydantic import ValidationError
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
 from pipeline.graph.edit import constant, produced_by
-from pipeline.passes.quantize import load_for_quantizing, weights
+from pipeline.passes.quantize import Quantize, weights
+from pipeline.passes.quantize.apply import load_for_quantizing
 from pipeline.passes.quantize.convolutions import calibration
 from pipeline.passes.quantize.formats import Format, Levels
 from pipeline.passes.quantize.groups import Calibration
@@ -19,7 +20,6 @@ from pipeline.passes.quantize.histograms import Histogram, calibrated_range
 from pipeline.passes.quantize.naming import Choices
 from pipeline.passes.quantize.products import quantize_products
 from pipeline.passes.quantize.switchboard import Switchboard
-from pipeline.passes.quantize_options import Quantize
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 from tests.quantizing import (
     IMAGES,

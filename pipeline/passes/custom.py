@@ -3,18 +3,47 @@
 from pathlib import Path
 from typing import Any
 
-import onnx
-import onnx_ir as ir
+from pydantic import InstanceOf
 
+from pipeline.core.artifact import PassResult
 from pipeline.core.errors import PipelineError
-from pipeline.graph.files import save_model
+from pipeline.core.progress import step
 from pipeline.hooks.hook import Hook
+from pipeline.passes.base import Context, Pass, PassRun
 from pipeline.runtime.session import Session
 
 Shapes = dict[str, list[int | None]]
 
 
-def apply_hook(hook: Hook, source: Path, target: Path) -> dict[str, Any]:
+class HookPass(Pass):
+    """A function that edits an ``onnx.ModelProto``."""
+
+    is_repeatable = True
+    hook: InstanceOf[Hook]
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.hook.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.hook.options)
+
+    def key(self, context: Context) -> Any:
+        return self.hook.fingerprint
+
+    def apply(self, run: PassRun) -> PassResult:
+        with step(f"Applying {self.name}"):
+            _apply_hook(self.hook, run.source, run.output)
+        return PassResult()
+
+
+def _apply_hook(hook: Hook, source: Path, target: Path) -> None:
+    import onnx
+    import onnx_ir as ir
+
+    from pipeline.graph.files import save_model
+
     model = onnx.load(source)
     before = _interface(model)
     result = hook(model)
@@ -31,13 +60,12 @@ def apply_hook(hook: Hook, source: Path, target: Path) -> dict[str, Any]:
         Session(target, optimize=False)
     except PipelineError as error:
         raise hook.fault(f"expected a valid model, but {error}") from error
-    return {}
 
 
-def _interface(model: onnx.ModelProto) -> list[Shapes]:
+def _interface(model: Any) -> list[Shapes]:
     """Only the first output is measured, so only its shape counts."""
 
-    def shape(value: onnx.ValueInfoProto) -> list[int | None]:
+    def shape(value: Any) -> list[int | None]:
         return [
             axis.dim_value if axis.dim_value > 0 else None
             for axis in value.type.tensor_type.shape.dim

@@ -1,4 +1,4 @@
-"""What a model takes after ``fix_shapes``. Outside that package, which is slow to import."""
+"""What a model takes after ``fix_shapes``."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,6 @@ import numpy as np
 from pipeline.core.batching import MASK, Arrays
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.signature import Signature, TensorSpec
-from pipeline.passes.options import FixShapes
 
 _UNNAMED = "any"
 # The other tasks' labels point at tokens, which cutting would take away.
@@ -30,25 +29,27 @@ class FixedSignature(Signature, frozen=True):
         return super().conform(inputs, batched)
 
 
-def fixed_signature(signature: Signature, options: FixShapes) -> Signature:
+def fixed_signature(
+    signature: Signature, axes: Mapping[str, int], inputs: Mapping[str, tuple[int, ...]]
+) -> Signature:
     specs = {spec.name: spec for spec in signature.dense_inputs}
     named = {axis for spec in specs.values() for axis in spec.shape if isinstance(axis, str)}
     for field, given, known in (
-        ("axes", options.axes, named - {_UNNAMED}),
-        ("inputs", options.inputs, set(specs)),
+        ("axes", axes, named - {_UNNAMED}),
+        ("inputs", inputs, set(specs)),
     ):
         for name in given.keys() - known:
             raise PipelineError(
                 f"passes.fix_shapes.{field}: {name!r} is not among the model's {field} that can be "
                 f"fixed. {suggestion(name, known)}"
             )
-    sizes = dict(options.axes)
-    for name, shape in options.inputs.items():
+    sizes = dict(axes)
+    for name, shape in inputs.items():
         _take_sizes(specs[name], shape, sizes)
 
     def fixed(spec: TensorSpec) -> TensorSpec:
         shape = tuple(sizes.get(str(axis), axis) for axis in spec.shape)
-        return spec.model_copy(update={"shape": options.inputs.get(spec.name, shape)})
+        return spec.model_copy(update={"shape": inputs.get(spec.name, shape)})
 
     return FixedSignature(**{**vars(signature), "inputs": tuple(map(fixed, signature.inputs))})
 

@@ -1,0 +1,148 @@
+"""What a run asks of a pass."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pipeline.core.artifact import MODEL_FILE, Artifact, PassResult
+from pipeline.core.batching import Arrays
+from pipeline.core.cache import Cache
+from pipeline.core.errors import PipelineError
+from pipeline.core.options import Options
+from pipeline.core.signature import Signature
+from pipeline.data.batches import Data
+from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.settings import SettingsTrial
+from pipeline.hooks.catalog import Named
+from pipeline.hooks.scripts import user_code_digest
+from pipeline.models.spec import ModelSpec
+from pipeline.runtime.settings import Settings
+from pipeline.targets.base import Target
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is the same for every pass of a run."""
+
+    model: ModelSpec
+    signature: Signature
+    sample_shapes: dict[str, tuple[int, ...]]
+    """A shape that each input is known to accept, without the batch axis."""
+    calibration: Data | None
+    cache: Cache
+
+
+@dataclass(frozen=True)
+class PassRun:
+    context: Context
+    earlier: Sequence[Artifact]
+    folder: Path
+    """For the graphs that the pass writes. The parent's other graphs are carried over."""
+
+    @property
+    def parent(self) -> Artifact:
+        return self.earlier[-1]
+
+    @property
+    def source(self) -> Path:
+        return self.parent.model_path
+
+    @property
+    def output(self) -> Path:
+        return self.folder / MODEL_FILE
+
+
+class Pass(Options, Named):
+    """Its fields are its options in a recipe."""
+
+    result_type: ClassVar[type[PassResult]] = PassResult
+    comes_first: ClassVar[bool] = False
+    changes_model: ClassVar[bool] = True
+    """One that does not makes no stage, and goes last."""
+    is_repeatable: ClassVar[bool] = False
+    needs_float32: ClassVar[bool] = False
+    keeps_float32: ClassVar[bool] = True
+    """Whether what is float32 before it, and not quantized by it, is float32 after it."""
+    merges_tokens: ClassVar[bool] = False
+    reuses: ClassVar[tuple[str, ...]] = ()
+    """The cache's stages in which it keeps work that other options can share."""
+
+    def apply(self, run: PassRun) -> PassResult:
+        """Reads ``run.source``, and writes ``run.output``."""
+        raise PipelineError(f"passes.{self.name}: the class has no apply method")
+
+    @property
+    def needs_calibration(self) -> bool:
+        return False
+
+    @property
+    def quantizer(self) -> "Quantizer | None":
+        return None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As a user would write them, without their defaults."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def key(self, context: Context) -> Any:
+        """What its result depends on, besides its parent and the calibration data."""
+        return [self.model_dump(), user_code_digest(type(self))]
+
+    def for_target(self, target: Target) -> tuple["Pass", list[str]]:
+        """Its form for a target other than the default one, and what to warn of."""
+        return self, []
+
+    def signature_after(self, before: Signature) -> Signature:
+        """What the model takes once it has been applied."""
+        return before
+
+    def tune_session(
+        self, final: Artifact, start: Settings, batches: Sequence[Arrays], vary_threads: bool
+    ) -> tuple[Settings, list[SettingsTrial]]:
+        """For one that changes no model: the settings to run it with, and those that it tried."""
+        return start, []
+
+
+class Quantizer(Pass):
+    """A pass whose layers the diagnosis and the search can choose among."""
+
+    needs_float32 = True
+
+    @property
+    def quantizer(self) -> "Quantizer":
+        return self
+
+    @property
+    @abstractmethod
+    def has_static_ranges(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def chooses_schemes(self) -> bool:
+        """Whether the recipe leaves each layer's scheme open."""
+
+    @abstractmethod
+    def layer_errors(
+        self,
+        parent: Artifact,
+        context: Context,
+        scorer: Scorer,
+        only: Mapping[str, str] | None = None,
+    ) -> dict[tuple[str, str], float]:
+        """The output's error with one layer quantized, by layer and scheme."""
+
+    @abstractmethod
+    def with_schemes(self, schemes: Mapping[str, str]) -> Self:
+        """With these layers' schemes fixed. ``float`` leaves a layer alone."""
+
+
+def find_quantizer(passes: Sequence[Pass]) -> tuple[int, Quantizer] | None:
+    """With its place."""
+    return next(((i, item.quantizer) for i, item in enumerate(passes) if item.quantizer), None)
+
+
+def plain_passes(passes: Sequence[Pass]) -> list[Any]:
+    """As a user would write them in a recipe."""
+    return [{item.name: item.options} if item.options else item.name for item in passes]

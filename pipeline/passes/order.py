@@ -1,0 +1,32 @@
+"""The passes that a run applies: in what order, and in what form for each target."""
+
+from collections.abc import Sequence
+
+from pipeline.passes.base import Pass, find_quantizer
+from pipeline.passes.float16 import Float16
+from pipeline.targets.base import Target
+
+
+def in_order(listed: Sequence[tuple[str, type[Pass]]]) -> list[int]:
+    """The places of the named passes, as they run. Raises ``ValueError`` where they cannot."""
+    for index, (name, kind) in enumerate(listed):
+        if name in dict(listed[:index]) and not kind.is_repeatable:
+            raise ValueError(f"{name!r} is listed twice")
+        if kind.comes_first and index:
+            raise ValueError(f"{name!r} must come first")
+        for earlier, other in listed[:index] if kind.needs_float32 else ():
+            if not other.keeps_float32:
+                raise ValueError(
+                    f"{name!r} reads float32 weights, so it must come before {earlier!r}"
+                )
+    return sorted(range(len(listed)), key=lambda index: not listed[index][1].changes_model)
+
+
+def suited_to(target: Target, passes: Sequence[Pass]) -> tuple[list[Pass], list[str]]:
+    """With what to warn of."""
+    forms = [(item, []) if target.is_default else item.for_target(target) for item in passes]
+    suited = [item for item, _ in forms]
+    # A recipe that asks for no lower precision gets none.
+    if target.prefers_float16 and find_quantizer(suited) and all(p.keeps_float32 for p in suited):
+        suited.insert(sum(item.changes_model for item in suited), Float16())
+    return suited, [warning for _, warnings in forms for warning in warnings]

@@ -1,0 +1,22 @@
+"""The session options under which the final model is fastest."""
+
+from collections.abc import Sequence
+
+from pipeline.core.artifact import Artifact
+from pipeline.core.batching import Arrays
+from pipeline.evaluate.settings import SettingsTrial, fastest_settings
+from pipeline.hooks.registry import Registry
+from pipeline.passes.base import Pass
+from pipeline.runtime.settings import Settings
+
+
+@Registry.register_pass("tune_runtime")
+class TuneRuntime(Pass):
+    """Measures ONNX Runtime's session options on the final model, and uses the fastest."""
+
+    changes_model = False
+
+    def tune_session(
+        self, final: Artifact, start: Settings, batches: Sequence[Arrays], vary_threads: bool
+    ) -> tuple[Settings, list[SettingsTrial]]:
+        return fastest_settings(final.model_path, start, batches, vary_threads)
