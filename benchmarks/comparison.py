@@ -20,11 +20,11 @@ from pipeline.hooks.scripts import user_script
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import find_hooks
 from pipeline.recipe.load import load_recipe
-from pipeline.report.figures import METRICS, metric_title
 from pipeline.report.tables import Table
 from pipeline.runner.inputs import gather_inputs
 from pipeline.runtime.session import Session
-from pipeline.tasks.task import first
+from pipeline.tasks.metrics import FIDELITY, find_metric
+from pipeline.tasks.scores import first
 
 _SECONDS, _RUNS = 20, (3, 200)
 _NOT_SHOWN = {"top5", "cosine"}
@@ -83,13 +83,11 @@ class Bench:
         outputs = [self._outputs(session, scorer, name) for name, session in sessions.items()]
         results = [scorer.compare(outputs[0], store).final for store in outputs]
         columns = {
-            metric_title(name, with_unit=True): [
-                format(r[name].value * factor, style) for r in results
-            ]
-            for name, (_, factor, style) in METRICS.items()
-            if name in results[1] and name not in _NOT_SHOWN
+            m.title_with_unit: [format(r[m.name].value * m.factor, m.style) for r in results]
+            for m in (*scorer.task.metrics, *FIDELITY)
+            if m.name in results[1] and m.name not in _NOT_SHOWN
         }
-        for name in columns.keys() & {metric_title("snr_db")}:
+        for name in columns.keys() & {find_metric("snr_db").title}:
             columns[name][0] = ""
         if scorer.model.task == "text-classification":
             batched = replace(scorer, data=replace(scorer.data, group=32))

@@ -20,8 +20,12 @@ from pipeline.report.folder import read_report
 _PROCESSES = get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
     [
-        *("pipeline.runner.job", "pipeline.passes.export.from_torch", "pipeline.passes.quantize"),
-        *("pipeline.passes.optimize", "transformers.modeling_utils", "torch.onnx", "timm"),
+        *(
+            "pipeline.runner.steps",
+            "pipeline.passes.export.from_torch",
+            "pipeline.passes.quantize.apply",
+        ),
+        *("pipeline.passes.optimize.apply", "transformers.modeling_utils", "torch.onnx", "timm"),
     ]
 )
 

@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.evaluate.metrics import measure_drop
 from pipeline.report import markdown
 from pipeline.report.tables import Table
-from pipeline.tasks.task import Statistic
+from pipeline.tasks.scores import Statistic
 from pipeline.verdict.goals import POINTS, judge
 
 Kind = Literal["rate", "stepped"]

@@ -12,7 +12,10 @@ from multiprocessing import get_context
 _STEPS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.utime"}
 _PROCESSES = get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    [f"pipeline.{name}" for name in ("runner.job", "passes.optimize", "passes.quantize", "cli")]
+    [
+        f"pipeline.{name}"
+        for name in ("runner.steps", "passes.optimize.apply", "passes.quantize.apply", "cli")
+    ]
 )
 
 

@@ -10,8 +10,8 @@ from PIL import Image
 import pipeline
 from pipeline.core.cache import Cache
 from pipeline.core.verbosity import quiet_libraries
-from pipeline.runner import Request
 from pipeline.runner.inputs import gather_inputs
+from pipeline.runner.request import Request
 from tests.graphs import graph
 
 CLASSES = 6

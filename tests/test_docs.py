@@ -1,7 +1,6 @@
 """The examples in the README and the docs, on the tiny ViT. It also stands in for hub models."""
 
 import re
-import runpy
 import shlex
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,10 @@ import typer
 import yaml
 
 import pipeline
+from pipeline import model_zoo
 from pipeline.cli import app
+from pipeline.hooks.catalog import CATALOGS
+from pipeline.hooks.scripts import script_modules, user_script
 from pipeline.recipe.load import load_recipe
 from pipeline.recipe.shipped import shipped_recipes
 from tests.graphs import normal
@@ -100,8 +102,12 @@ def test_a_recipe_runs(block, project):
     passes = found.passes if found else report.recipe["passes"]
     assert bool(found) == ("tune" in fields)
     assert made == {p if isinstance(p, str) else next(iter(p)) for p in passes} - {"tune_runtime"}
-    # Two blocks have too few tokens to spare for the example's share.
-    assert "reduce_tokens" in made or report.stages[-1].metrics["cosine"].value > 0.9
+    snr = report.stages[-1].metrics["snr_db"].value
+    if reduced := next((s.details for s in report.stages if s.name == "reduce_tokens"), None):
+        # Two blocks have too few tokens to spare for the example's share.
+        assert reduced["keep"][0] < reduced["tokens"]
+    else:
+        assert snr > 27
 
 
 @blocks("python")
@@ -113,7 +119,16 @@ def test_python_runs(block, project, monkeypatch):
     if "outputs/vit-base" in block.text:
         pipeline.run("vit-base", data="images")
     Path("example.py").write_text(block.text)
-    assert runpy.run_path("example.py").keys() - runpy.run_path("/dev/null").keys()
+    before = set(model_zoo)
+    with user_script(Path("example.py").absolute()):
+        scope, hooks = vars(*script_modules()), {n for c in CATALOGS.values() for n in c.added}
+    registered = hooks | (set(model_zoo) - before)
+    assert {
+        "architecture": lambda: len(registered & {"rating", "prune", "older_cpu"}) == 1,
+        "hooks": lambda: "mirrored" in registered,
+        "recipes": lambda: scope["report"].stages[-1].metrics["top1"].value > 0.7,
+        "reports": lambda: scope["logits"].shape == (1, 10) and scope["logits"].std() > 0.1,
+    }[block.page]()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))])

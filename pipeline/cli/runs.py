@@ -61,14 +61,15 @@ def run(
     from pipeline.cluster import use_cluster
     from pipeline.recipe.text import read_setting
     from pipeline.report.publish import Publisher
-    from pipeline.runner import Request
+    from pipeline.runner import run_checked
+    from pipeline.runner.request import Request
     from pipeline.runner.several import run_each
 
     overrides = dict(map(read_setting, settings or ()))
     request = Request(data, samples, output, cache, provider, overrides, baseline)
     with reporting(verbose), Publisher(as_json, markdown, junit) as publisher, use_cluster(cluster):
         if len(recipes) == 1:
-            publisher.add(recipes[0].stem, request.check(recipes[0]).run())
+            publisher.add(recipes[0].stem, run_checked(request.check(recipes[0])))
         else:
             for name, result in run_each(recipes, request):
                 publisher.add(name, result)

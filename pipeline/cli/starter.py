@@ -51,7 +51,7 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     model = find_model(recipe.model, recipe.task)
     with TemporaryDirectory() as scratch:
         signature = model.signature(Cache(Path(scratch)))
-    takes_images = signature.task == "image-classification" and model.image_processor is not None
+    takes_images = signature.inputs[0].role == "image" and model.image_processor is not None
     data: dict[str, Any]
     if recipe.data.source:
         data, advice = {"source": _relative(recipe.data.source, folder)}, []

@@ -10,10 +10,11 @@ from typing import Any
 
 from pipeline.compat.conventions import as_tensors
 from pipeline.compat.handlers import OnnxHandler, TorchHandler
+from pipeline.compat.hooks import marked
 from pipeline.compat.shim import lend_model
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.hooks.faults import fault, place, user_code
-from pipeline.hooks.hook import Foreign, Function
+from pipeline.hooks.hook import Function
 from pipeline.hooks.registry import register
 from pipeline.hooks.scripts import run_script
 from pipeline.models.zoo.registry import Pretrained, ZooEntry
@@ -113,7 +114,7 @@ def custom_metric(
         def of_model(model_path: Path, provider: str) -> float:
             return pick(evaluate(model_path, provider), sub_type)
 
-        return Foreign(frozenset({"model_path"})).mark(of_model) if evaluate_func else of_outputs
+        return marked(of_model, ["model_path"]) if evaluate_func else of_outputs
 
     for sub_type in sub_types:
         register("metric", f"{name}-{sub_type}", hook(sub_type))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pipeline.compat.hooks import marked
 from pipeline.data.columns import require_column
-from pipeline.hooks.hook import Foreign
 from pipeline.tasks.columns import as_text
 
 
@@ -63,10 +63,10 @@ def no_auto_batch_dataloader(rows: Any) -> Any:
 
 COMPONENTS = {
     "dataset": [huggingface_dataset],
-    # As foreign hooks, they fall back on the source's own numbers for labels that do not match.
+    # As Olive's hooks do, they fall back on the source's own numbers for labels that do not match.
     "pre_process": [
-        Foreign(frozenset({"processor"})).mark(huggingface_pre_process),
-        Foreign().mark(skip_pre_process),
+        marked(huggingface_pre_process, ["processor"]),
+        marked(skip_pre_process),
     ],
-    "dataloader": [Foreign().mark(no_auto_batch_dataloader)],
+    "dataloader": [marked(no_auto_batch_dataloader)],
 }

@@ -6,7 +6,8 @@ from functools import wraps
 from inspect import Parameter
 from typing import Any
 
-from pipeline.hooks.hook import Foreign, Function
+from pipeline.compat.hooks import marked
+from pipeline.hooks.hook import Function
 
 # Olive hands these to every pre-process hook of a Hugging Face model.
 _ABOUT_THE_MODEL = ("model_name", "task", "trust_remote_code")
@@ -41,7 +42,7 @@ def adapted(kind: str, function: Function) -> Function:
         asks_for.add("size")
     if kind == "dataloader" and "batch_size" in required:
         asks_for.add("batch_size")
-    return Foreign(frozenset(asks_for)).mark(call)
+    return marked(call, asks_for)
 
 
 def as_tensors(output: Any) -> Any:

@@ -9,16 +9,11 @@ from pydantic import BaseModel
 from pipeline.core.batching import Arrays, jagged_pairs
 from pipeline.core.errors import PipelineError, listing
 
-TaskName = Literal[
-    "image-classification",
-    "text-classification",
-    "token-classification",
-    "question-answering",
-    "embeddings",
-    "fill-mask",
-    "click-prediction",
-    "tensors",
-]
+DEFAULT_TASK = "tensors"
+"""For a model that no other task recognizes."""
+
+Role = Literal["unknown", "image", "class_scores", "token_scores", "values", "embedding"]
+"""What a tensor's numbers mean."""
 
 
 class TensorSpec(BaseModel, frozen=True):
@@ -26,6 +21,7 @@ class TensorSpec(BaseModel, frozen=True):
     dtype: str
     shape: tuple[int | str, ...]
     """A string names a dynamic axis."""
+    role: Role = "unknown"
     padding: int = 0
     id_limits: tuple[int, ...] = ()
     """Where known, the rows of the table that its ids index; one for each jagged feature."""
@@ -33,7 +29,7 @@ class TensorSpec(BaseModel, frozen=True):
 
 class Signature(BaseModel, frozen=True):
     inputs: tuple[TensorSpec, ...]
-    task: TaskName = "tensors"
+    task: str = DEFAULT_TASK
     class_count: int | None = None
     class_names: tuple[str, ...] | None = None
 

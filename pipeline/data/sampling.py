@@ -11,9 +11,9 @@ import numpy as np
 from pipeline.core.errors import PipelineError, listing, suggestion
 from pipeline.data.options import DataOptions
 
-Role = Literal["calibration", "evaluation"]
+Subset = Literal["calibration", "evaluation"]
 
-PREFERRED_SPLITS: dict[Role, tuple[str, ...]] = {
+PREFERRED_SPLITS: dict[Subset, tuple[str, ...]] = {
     "calibration": ("calibration", "train", "training"),
     "evaluation": ("evaluation", "eval", "validation", "val", "valid", "dev", "test", "testing"),
 }
@@ -40,7 +40,7 @@ def covering_order(classes: Sequence[Hashable], seed: Sequence[int]) -> list[int
 
 
 def select_rows(
-    classes: Sequence[Hashable], role: Role, options: DataOptions, shared_split: bool
+    classes: Sequence[Hashable], role: Subset, options: DataOptions, shared_split: bool
 ) -> list[int]:
     """In a shared split, calibration takes at most half and evaluation draws from the rest."""
     size = options.calibration.size
@@ -57,14 +57,14 @@ def select_rows(
 
 
 def choose_splits(
-    names: Sequence[str], options: DataOptions, lenient: bool, only: Role | None = None
-) -> dict[Role, str]:
+    names: Sequence[str], options: DataOptions, lenient: bool, only: Subset | None = None
+) -> dict[Subset, str]:
     """``lenient`` drops the recipe's split names when a replacement source lacks them.
 
     ``only`` is the one role that this source serves, if the other has its own.
     """
     by_lower_case = {name.lower(): name for name in names}
-    chosen: dict[Role, str] = {}
+    chosen: dict[Subset, str] = {}
     for role, preferred in PREFERRED_SPLITS.items():
         if only not in (None, role):
             continue

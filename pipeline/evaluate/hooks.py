@@ -7,21 +7,20 @@ import numpy as np
 
 from pipeline.core.batching import Arrays
 from pipeline.core.errors import PipelineError
-from pipeline.core.signature import TaskName
 from pipeline.data.store import Batch
 from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
-from pipeline.tasks import TASKS
-from pipeline.tasks.task import PREDICTION, Statistic, first
+from pipeline.tasks.base import Task
+from pipeline.tasks.scores import PREDICTION, Statistic, first
 
 
-def post_processed(hook: Hook, outputs: Arrays, batch: Batch, name: TaskName) -> Arrays:
+def post_processed(hook: Hook, outputs: Arrays, batch: Batch, task: Task) -> Arrays:
     """The outputs that count. A classifier's keep their scores beside the hook's prediction."""
-    task, size = TASKS[name], len(batch.labels)
+    size = len(batch.labels)
     # The hook may work in place.
     copies = {key: array.copy() for key, array in outputs.items()}
     result = hook(copies if len(copies) > 1 else first(copies))
-    each, rank = task.outputs or ("a class index or a row of scores", None)
+    each, rank = task.hook_result or ("a class index or a row of scores", None)
     expected = f"{each}, for each of the {size} samples"
     named = result if rank and isinstance(result, Mapping) else {PREDICTION: result}
     with hook.locating_errors():
@@ -32,9 +31,9 @@ def post_processed(hook: Hook, outputs: Arrays, batch: Batch, name: TaskName) ->
     if np.isnan(main).all() and np.isfinite(first(outputs)).all():
         raise hook.fault(f"expected {expected}, but got NaN from finite outputs")
     if rank is None:
-        if not _is_prediction(main, first(outputs), name):
+        if not _is_prediction(main, first(outputs), task):
             raise hook.returned(main, expected)
-        is_index = main.size == size and name != "click-prediction"
+        is_index = main.size == size and not task.predicts_score
         return {
             **task.keep(outputs, batch),
             PREDICTION: main.astype(np.int64) if is_index else main,
@@ -48,9 +47,9 @@ def post_processed(hook: Hook, outputs: Arrays, batch: Batch, name: TaskName) ->
     return kept
 
 
-def _is_prediction(result: np.ndarray, scores: np.ndarray, task: TaskName) -> bool:
+def _is_prediction(result: np.ndarray, scores: np.ndarray, task: Task) -> bool:
     if result.size == len(result):
-        return result.ndim <= 2 and (task == "click-prediction" or not (result % 1).any())
+        return result.ndim <= 2 and (task.predicts_score or not (result % 1).any())
     # The best few classes, as topk gives them, would be read as the scores of classes 0, 1, ...
     is_ranking = result.dtype.kind == "i" and scores.dtype.kind == "f" and result.max() > 1
     return result.ndim == 2 and not (is_ranking and result.shape[1] < scores.shape[-1])

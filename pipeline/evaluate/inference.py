@@ -12,8 +12,7 @@ from pipeline.core.signature import Signature
 from pipeline.data.store import Batch
 from pipeline.evaluate.metrics import Scorer
 from pipeline.hooks.faults import noting
-from pipeline.tasks import TASKS
-from pipeline.tasks.task import first
+from pipeline.tasks.scores import first
 
 
 class Runnable(Protocol):
@@ -31,7 +30,7 @@ def run_over_data(model: Runnable, scorer: Scorer) -> Iterator[Batch]:
 
 def counted_outputs(model: Runnable, scorer: Scorer) -> Iterator[np.ndarray]:
     """Batch by batch, the array on which fidelity is measured, before any post-process hook."""
-    keep = TASKS[scorer.model.task].keep
+    keep = scorer.task.keep
     return (first(keep(run_batch(model, batch, scorer.model), batch)) for batch in scorer.data)
 
 

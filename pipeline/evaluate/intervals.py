@@ -25,6 +25,9 @@ class Estimate(BaseModel, frozen=True):
     def exact(cls, value: float, n: int = 1) -> "Estimate":
         return cls(value=value, low=value, high=value, n=n)
 
+    def __neg__(self) -> "Estimate":
+        return Estimate(value=-self.value, low=-self.high, high=-self.low, n=self.n)
+
 
 def rate(hits: np.ndarray) -> Estimate:
     """Wilson's score interval, which stays honest at 0% and 100%."""

@@ -1,17 +1,21 @@
 """Timing models in turn, so that a change in the machine's load touches all of them alike."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from pydantic import BaseModel
 
+from pipeline.core.artifact import Artifact
 from pipeline.core.batching import Arrays, batch_size
 from pipeline.core.progress import track
 from pipeline.evaluate.intervals import Estimate, median
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.profile import profile
 from pipeline.runtime.session import Session
+from pipeline.runtime.settings import Settings
 
 _BUDGET_SECONDS = 5
 _FEWEST_RUNS, _MOST_RUNS = 15, 200
@@ -89,6 +93,18 @@ def measure_latency(
         )
 
     return [summarize(index) for index in range(len(sessions))]
+
+
+def time_models(
+    models: Mapping[Artifact, Settings],
+    batches: Sequence[Sequence[Arrays]],
+    options: LatencyOptions,
+) -> dict[Artifact, list[Latency]]:
+    """At each batch size. A session profiles once, so only the first has operator times."""
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        sessions = [Session(a.model_path, s, profile_in=Path(folder)) for a, s in models.items()]
+        timings = [measure_latency(sessions, sized, options) for sized in batches]
+    return {artifact: [row[index] for row in timings] for index, artifact in enumerate(models)}
 
 
 def median_ratio(slow: np.ndarray, fast: np.ndarray) -> Estimate:

@@ -25,7 +25,8 @@ from pipeline.evaluate.intervals import (
 from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
 from pipeline.tasks import TASKS
-from pipeline.tasks.task import PREDICTION, Scores, Statistic, first
+from pipeline.tasks.base import Task
+from pipeline.tasks.scores import PREDICTION, Scores, Statistic, first
 
 Metrics = dict[str, Estimate]
 
@@ -41,7 +42,7 @@ class Comparison:
     broken_samples: int
     """Samples whose final output is NaN or infinite where the reference's is not."""
     scores: tuple[Scores, Scores] = (Scores(), Scores())
-    measures: tuple[Mapping[str, Statistic], Mapping[str, Statistic]] = ({}, {})
+    statistics: tuple[Mapping[str, Statistic], Mapping[str, Statistic]] = ({}, {})
     """The task's and the hooks', for the reference and the final model."""
 
 
@@ -53,12 +54,16 @@ class Scorer:
     post_process: Hook | None = None
     custom: Sequence[Hook] = ()
 
+    @property
+    def task(self) -> Task:
+        return TASKS[self.model.task]
+
     def to_store(self, outputs: Arrays, batch: Batch) -> Arrays:
         """Only what counts is stored, unless a hook has yet to see the outputs whole."""
-        return outputs if self.post_process else TASKS[self.model.task].keep(outputs, batch)
+        return outputs if self.post_process else self.task.keep(outputs, batch)
 
     def compare(self, reference: Store, final: Store) -> Comparison:
-        task = TASKS[self.model.task]
+        task, main = self.task, self.task.main_metric.name
         # Outputs that are not classes are scored as the hook leaves them.
         hook = None if task.class_labels else self.post_process
         with hook.locating_errors() if hook else nullcontext():
@@ -67,15 +72,18 @@ class Scorer:
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
             near = {"agreement": rate((before.predictions == after.predictions)[real]), **near}
-        if not self.uses_labels or task.main_metric not in before.measures:
+        if not self.uses_labels or main not in before.statistics:
             return Comparison({}, near, None, broken, (before, after))
-        drop = measure_drop(before.measures[task.main_metric], after.measures[task.main_metric])
-        measures = self._measures(before, reference, True), self._measures(after, final, False)
-        old, new = ({name: estimate(m) for name, m in side.items()} for side in measures)
-        return Comparison(old, new | near, drop, broken, (before, after), measures)
+        drop = as_loss(measure_drop(before.statistics[main], after.statistics[main]), task)
+        statistics = (
+            self._statistics(before, reference, True),
+            self._statistics(after, final, False),
+        )
+        old, new = ({name: estimate(m) for name, m in side.items()} for side in statistics)
+        return Comparison(old, new | near, drop, broken, (before, after), statistics)
 
     def _fidelity(self, reference: Store, final: Store) -> tuple[Metrics, int]:
-        is_distribution = TASKS[self.model.task].class_labels or self.model.task == "fill-mask"
+        is_distribution = self.task.class_labels or self.task.predicts_class
         pairs = zip(self._counted(reference), self._counted(final), strict=True)
         both = (Batch({"a": first(a.arrays), "b": first(b.arrays)}, a.labels) for a, b in pairs)
         try:
@@ -98,7 +106,7 @@ class Scorer:
             batch = next(masked) if masked else Batch({}, labels[done : done + size])
             if hook:
                 with noting(partial(self.batch_name, done, size)):
-                    outputs = post_processed(hook, outputs, batch, self.model.task)
+                    outputs = post_processed(hook, outputs, batch, self.task)
             counted = {next(iter(outputs)), PREDICTION}
             yield Batch({name: x for name, x in outputs.items() if name in counted}, batch.labels)
             done += size
@@ -106,18 +114,18 @@ class Scorer:
     def batch_name(self, start: int, size: int) -> str:
         return ("a batch that starts with " if size > 1 else "") + self.data.name_of(start)
 
-    def _measures(self, scores: Scores, store: Store, is_reference: bool) -> dict[str, Statistic]:
-        measures = dict(scores.measures)
+    def _statistics(self, scores: Scores, store: Store, is_reference: bool) -> dict[str, Statistic]:
+        statistics = dict(scores.statistics)
         for hook in self.custom:
-            if hook.name in measures:
+            if hook.name in statistics:
                 raise PipelineError(f"metrics: {hook.name!r} is reported already")
             assert scores.labelled is not None
             outputs = self._labelled_outputs(store, hook) if hook.asks_for("scores") else None
-            measures[hook.name] = custom_statistic(hook, *scores.labelled, outputs, is_reference)
-        return measures
+            statistics[hook.name] = custom_statistic(hook, *scores.labelled, outputs, is_reference)
+        return statistics
 
     def _labelled_outputs(self, store: Store, hook: Hook) -> np.ndarray:
-        if not TASKS[self.model.task].class_labels:
+        if not self.task.class_labels:
             raise hook.fault("it asks for scores, which only classifiers have")
         known = [label is not None for label in self.data.store.labels]
         return np.concatenate([first(batch.arrays) for batch in store])[known]
@@ -151,3 +159,8 @@ def measure_drop(before: Statistic, after: Statistic) -> Estimate:
     # Constant outputs have no correlation, which counts as 0.
     drop = bootstrap(lambda chosen: before.of(chosen) - np.nan_to_num(after.of(chosen)), before.n)
     return drop if before.kind == "smooth" else allow_for_unseen_flips(drop)
+
+
+def as_loss(fall: Estimate, task: Task) -> Estimate:
+    """A fall in the main metric, signed so that more is worse."""
+    return fall if task.main_metric.higher_is_better else -fall

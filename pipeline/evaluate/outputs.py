@@ -18,7 +18,6 @@ from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.remote import remote_outputs
 from pipeline.runtime.session import VERSION, Session
 from pipeline.runtime.settings import Settings
-from pipeline.tasks import TASKS
 
 
 def model_outputs(artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> Store:
@@ -59,12 +58,12 @@ def cached_outputs(
 
 
 def _key(model_key: Any, scorer: Scorer) -> dict[str, Any]:
-    task = scorer.model.task
+    task = scorer.task
     return {
         "model": model_key,
         "data": scorer.data.fingerprint,
-        "kept": [task, scorer.post_process is None, code_digest()],
-        "positions": TASKS[task].class_labels or scorer.data.store.labels,
+        "kept": [task.fingerprint, scorer.post_process is None, code_digest()],
+        "positions": task.class_labels or scorer.data.store.labels,
         # Kernels differ between CPUs, and so can their results.
         "runtime": [VERSION, cpu_name()],
     }

@@ -16,7 +16,7 @@ from pipeline.evaluate.machine import integer_features
 from pipeline.evaluate.metrics import Scorer
 from pipeline.runtime.session import Session
 from pipeline.runtime.settings import Settings
-from pipeline.tasks import TASKS
+from pipeline.tasks.base import Task
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers
@@ -35,7 +35,7 @@ def remote_outputs(
         integer_features(),
         one_thread,
     )
-    calls = ((*model, s.model, list(s.data), s.post_process is not None) for s in shards)
+    calls = ((*model, s.model, list(s.data), None if s.post_process else s.task) for s in shards)
     title = f"Evaluating the {artifact.name} stage on the cluster"
     return track(workers.map(_evaluate, calls), title, len(shards))
 
@@ -47,7 +47,7 @@ def _evaluate(
     settings: Settings,
     signature: Signature,
     batches: list[Batch],
-    keeps_all: bool,
+    task: Task | None,
 ) -> list[Batch]:
     if features != integer_features():
         raise PipelineError(
@@ -60,5 +60,4 @@ def _evaluate(
             write_files(files, Path(folder))
             _session[key] = Session(Path(folder, MODEL_FILE), settings)
     outputs = ((run_batch(_session[key], batch, signature), batch) for batch in batches)
-    keep = TASKS[signature.task].keep
-    return [Batch(arrays if keeps_all else keep(arrays, batch), []) for arrays, batch in outputs]
+    return [Batch(task.keep(arrays, batch) if task else arrays, []) for arrays, batch in outputs]

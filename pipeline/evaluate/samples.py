@@ -11,8 +11,7 @@ from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, arrays_digest
 from pipeline.evaluate.metrics import Comparison, Scorer
-from pipeline.tasks import TASKS
-from pipeline.tasks.task import Case, Scores, first
+from pipeline.tasks.scores import Case, Scores, first
 
 KEY_LENGTH = 12
 _SKETCH_WIDTH = 8
@@ -95,7 +94,7 @@ def record_samples(
 
 def _results(scores: Scores, scorer: Scorer, is_measured: bool) -> Results:
     cases = cases_of(scores, scorer.data)
-    table = scores.measures[TASKS[scorer.model.task].main_metric].table if is_measured else ()
+    table = scores.statistics[scorer.task.main_metric.name].table if is_measured else ()
     rows = ([*map(_short, row)] for row in np.asarray(table, np.float64))
     return Results(
         predictions=[

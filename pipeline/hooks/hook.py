@@ -17,21 +17,6 @@ _ALSO_GIVEN_TO_KWARGS = {"size", "batch_size"}
 
 
 @dataclass(frozen=True)
-class Foreign:
-    """Marks a function, as its ``foreign`` attribute, that was written for another tool.
-
-    It gets what the hook before it returned, untouched, and so the source's own labels.
-    """
-
-    asks_for: frozenset[str] = frozenset()
-    """Its own parameters' names may mean something else than they do here."""
-
-    def mark(self, function: Function) -> Function:
-        vars(function)["foreign"] = self
-        return function
-
-
-@dataclass(frozen=True)
 class Hook:
     """A function bound to the options that the recipe gave it."""
 
@@ -39,10 +24,6 @@ class Hook:
     function: Function
     options: Mapping[str, Any] = field(default_factory=dict)
     fingerprint: str = ""
-
-    @property
-    def foreign(self) -> Foreign | None:
-        return getattr(self.function, "foreign", None)
 
     @cached_property
     def place(self) -> str | None:
@@ -58,9 +39,12 @@ class Hook:
     def __str__(self) -> str:
         return f"{self.title} at {self.place}" if self.place else self.title
 
+    @property
+    def runs_model(self) -> bool:
+        """For a metric: whether it takes the model's path instead of its predictions."""
+        return False
+
     def asks_for(self, name: str) -> bool:
-        if self.foreign:
-            return name in self.foreign.asks_for
         parameters = inspect.signature(self.function).parameters
         if name == "scores":
             # A metric hook is free to give its predictions that name.

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from pipeline.core.errors import PipelineError, nearest, summary
 from pipeline.core.progress import step
-from pipeline.core.signature import TaskName
 from pipeline.models import vision
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.pretrained import PretrainedModel, download
@@ -12,15 +11,18 @@ from pipeline.models.registered import RegisteredModel
 from pipeline.models.spec import ModelSpec
 from pipeline.models.zoo import model_zoo
 from pipeline.models.zoo.registry import Pretrained
+from pipeline.tasks import TASKS
 
 
 def find_model(
     name: str,
-    task: TaskName | None = None,
+    task: str | None = None,
     checkpoint: Checkpoint | None = None,
     trusts_code: bool = False,
 ) -> ModelSpec:
     """``name`` is a zoo name, a hub id, or the absolute path of a folder or an ONNX file."""
+    if task:
+        TASKS.find(task, "task")
     path, entry = Path(name), model_zoo.get(name)
     declared = (
         entry.model_fn if entry and isinstance(entry.model_fn, Pretrained) else Pretrained(name)

@@ -5,18 +5,19 @@ from pathlib import Path
 
 from pipeline.core.errors import PipelineError, summary
 from pipeline.core.fingerprint import content_digest, digest
-from pipeline.core.signature import Signature, TaskName
+from pipeline.core.signature import Signature
 from pipeline.graph.files import external_files, input_spec, load_model
 from pipeline.models.architectures import infer_task
 from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import ModelSpec, class_names
+from pipeline.tasks import TASKS
 
 
 class OnnxModel(ModelSpec):
     folder: Path
     is_pytorch = False
 
-    def __init__(self, path: Path, task: TaskName | None, trusts_code: bool) -> None:
+    def __init__(self, path: Path, task: str | None, trusts_code: bool) -> None:
         self.name, self.task, self.folder, self._path = str(path), task, path.parent, path
         self.trusts_code = trusts_code
         try:
@@ -43,7 +44,7 @@ class OnnxModel(ModelSpec):
         architecture = next(iter(config.get("architectures") or ()), "")
         width = last if rank == 2 and isinstance(last, int) else None
         task = self.task or infer_task(self._inputs, width, architecture)
-        count = last if task == "token-classification" and isinstance(last, int) else width
+        count = last if TASKS[task].is_per_token and isinstance(last, int) else width
         with loading(f"id2label in {self.folder / 'config.json'}"):
             names = class_names(config.get("id2label"))
         if names and count not in (None, len(names)):

@@ -6,21 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from pipeline.core.errors import PipelineError, listing
 from pipeline.core.fingerprint import content_digest, digest
-from pipeline.core.signature import Signature, TaskName
+from pipeline.core.signature import Signature
 from pipeline.core.verbosity import is_verbose, quiet_streams
-from pipeline.models.architectures import HEADS, task_of_class
+from pipeline.models.architectures import task_of_class
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.text import sentence_encoder, sentence_pooling
 from pipeline.models.zoo.registry import Pretrained
+from pipeline.tasks import TASKS
 
 _WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
-_EXAMPLE_TOKENS = 16
 
 
 def download(
@@ -43,13 +41,13 @@ def download(
 
 class PretrainedModel(ModelSpec):
     folder: Path
-    task: TaskName
+    task: str
 
     def __init__(
         self,
         name: str,
         folder: Path,
-        task: TaskName | None,
+        task: str | None,
         checkpoint: Checkpoint | None,
         declared: Pretrained,
         trusts_code: bool,
@@ -63,22 +61,24 @@ class PretrainedModel(ModelSpec):
         if not self._weights and not checkpoint:
             raise PipelineError(f"model: {name} holds no weights ({listing(_WEIGHT_PATTERNS)})")
         self.task = self._choose_task(task, config)
-        self._pooling = sentence_pooling(folder) if self.task == "embeddings" else None
+        self._task = TASKS[self.task]
+        self._pooling = sentence_pooling(folder) if self._task.role == "embedding" else None
 
-    def _choose_task(self, named: TaskName | None, config: dict[str, Any]) -> TaskName:
+    def _choose_task(self, named: str | None, config: dict[str, Any]) -> str:
         architecture = next(iter(config.get("architectures") or ()), "model of unknown class")
-        task = named or task_of_class(architecture)
-        if not named and "pretrained_cfg" in config:
-            task = "image-classification"
-        elif not named and (self.folder / "modules.json").is_file():
-            task = "embeddings"
-        if task not in HEADS or (task == "embeddings" and "vocab_size" not in config):
+        loadable = {name: task for name, task in TASKS.items() if task.head is not None}
+        declared = (
+            name for name, task in loadable.items() if task.fits_folder(self.folder, config)
+        )
+        name = named or next(declared, None) or task_of_class(architecture) or ""
+        # Every bare encoder has a class without a head, whatever it encodes.
+        if name not in loadable or not (loadable[name].head or "vocab_size" in config):
             raise PipelineError(
                 f"task: {self.name} is a {architecture}. Hub ids and folders can be used for "
-                f"{listing(HEADS)} (of text). Name one of those, or bring the model as an .onnx "
-                "file or with model_zoo.register."
+                f"{listing(loadable, limit=20)}, with embeddings of text only. Name one of those, "
+                "or bring the model as an .onnx file or with model_zoo.register."
             )
-        return task
+        return name
 
     @cached_property
     def fingerprint(self) -> str:
@@ -89,7 +89,7 @@ class PretrainedModel(ModelSpec):
             [
                 self.preprocessing_fingerprint,
                 weights,
-                self.task,
+                self._task.fingerprint,
                 self._pooling,
                 self._inputs,
                 self._outputs,
@@ -97,14 +97,16 @@ class PretrainedModel(ModelSpec):
         )
 
     @cached_property
-    def _config(self) -> Any:
+    def config(self) -> Any:
         from transformers import AutoConfig
 
         with loading(self.name):
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
 
     def _example(self) -> dict[str, Any]:
-        usual = self._usual_example()
+        import torch
+
+        usual = self._task.modality.example(self, torch.Generator().manual_seed(0))
         if "input_ids" in usual and "token_type_ids" in self._inputs:
             usual["token_type_ids"] = usual["input_ids"] * 0
         if unknown := [name for name in self._inputs if name not in usual]:
@@ -113,45 +115,19 @@ class PretrainedModel(ModelSpec):
             )
         return {name: usual[name] for name in self._inputs} or usual
 
-    def _usual_example(self) -> dict[str, Any]:
-        import torch
-
-        random = torch.Generator().manual_seed(0)
-        if self.task != "image-classification":
-            return self._text_example(random)
-        if self.image_processor:
-            shape = self.image_processor(Image.new("RGB", (256, 256))).shape
-        else:
-            size = getattr(self._config, "image_size", 224)
-            sides = (size, size) if isinstance(size, int) else size
-            shape = (getattr(self._config, "num_channels", 3), *sides)
-        return {"pixel_values": torch.randn(1, *shape, generator=random)}
-
-    def _text_example(self, random: Any) -> dict[str, Any]:
-        import torch
+    def takes(self, name: str) -> bool:
         from transformers import MODEL_MAPPING
 
-        if not hasattr(self._config, "vocab_size"):
-            raise PipelineError(
-                f"task: {self.task!r} needs a text model, and {self.name} is not one"
-            )
-        ids = torch.randint(self._config.vocab_size, (2, _EXAMPLE_TOKENS), generator=random)
-        lengths = torch.tensor([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS // 2]])
-        mask = (torch.arange(_EXAMPLE_TOKENS) < lengths).long()
-        example = {"input_ids": ids, "attention_mask": mask}
-        kind = MODEL_MAPPING.get(type(self._config), None) or self._loaded()
-        takes = inspect.signature(kind.forward).parameters
-        if "token_type_ids" in takes and self.tokenizer and "token_type_ids" in self.tokenizer("a"):
-            example["token_type_ids"] = torch.zeros_like(ids)
-        return example
+        kind = MODEL_MAPPING.get(type(self.config), None) or self._loaded()
+        return name in inspect.signature(kind.forward).parameters
 
     def _read_signature(self) -> Signature:
-        classifies = self.task.endswith("classification")
+        classifies = self._task.has_named_classes
         return Signature(
-            inputs=input_specs(self._example(), self._config),
+            inputs=input_specs(self._example(), self.config),
             task=self.task,
-            class_count=self._config.num_labels if classifies else None,
-            class_names=class_names(self._config.id2label) if classifies else None,
+            class_count=self.config.num_labels if classifies else None,
+            class_names=class_names(self.config.id2label) if classifies else None,
         )
 
     def load(self) -> TorchModel:
@@ -178,13 +154,13 @@ class PretrainedModel(ModelSpec):
         import torch
         import transformers
 
-        loader = getattr(transformers, f"AutoModel{HEADS[self.task]}")
+        loader = getattr(transformers, f"AutoModel{self._task.head}")
         options = {"dtype": torch.float32, "trust_remote_code": self.trusts_code}
-        if self.task != "image-classification":
+        if self._task.modality.is_padded:
             # With SDPA, PyTorch and ONNX Runtime disagree on a fully masked row.
             options["attn_implementation"] = "eager"
         if self._checkpoint:
-            module = loader.from_config(self._config, **options)
+            module = loader.from_config(self.config, **options)
             self._checkpoint.load_into(module)
             return module
         module, outcome = loader.from_pretrained(

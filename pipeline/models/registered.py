@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import described, digest, source_digest
-from pipeline.core.signature import Signature, TaskName, TensorSpec
+from pipeline.core.signature import Signature, TensorSpec
 from pipeline.hooks.faults import user_code
 from pipeline.models import images
 from pipeline.models.architectures import infer_task
@@ -19,13 +19,14 @@ from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.structured import Tensors, flatten, table_rows
 from pipeline.models.text import tokenizer_in_folder
 from pipeline.models.zoo.registry import Untrained, ZooEntry
+from pipeline.tasks import TASKS
 
 _TORCH_STATE = {"_modules", "_parameters", "_buffers"}
 
 
 class RegisteredModel(ModelSpec):
     def __init__(
-        self, name: str, entry: ZooEntry, task: TaskName | None, checkpoint: Checkpoint | None
+        self, name: str, entry: ZooEntry, task: str | None, checkpoint: Checkpoint | None
     ) -> None:
         import torch
 
@@ -91,7 +92,7 @@ class RegisteredModel(ModelSpec):
         return Signature(
             inputs=inputs,
             task=task,
-            class_count=scores.shape[-1] if task == "token-classification" else width,
+            class_count=scores.shape[-1] if TASKS[task].is_per_token else width,
             class_names=class_names(getattr(config, "id2label", None)),
         )
 

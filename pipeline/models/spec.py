@@ -12,10 +12,12 @@ from pipeline.core.batching import jagged_pairs
 from pipeline.core.cache import Cache
 from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest, content_digest
-from pipeline.core.signature import Signature, TaskName, TensorSpec
+from pipeline.core.signature import Signature, TensorSpec
+from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.structured import Tensors, is_keyed
-from pipeline.models.text import TOKENIZER_FILES, tokenizer_in_folder
+from pipeline.models.text import tokenizer_in_folder
+from pipeline.tasks import TASKS
 
 COMPANION_FILES = (
     *("config.json", "preprocessor_config.json", "processor_config.json"),
@@ -52,7 +54,7 @@ class TorchModel:
 
 class ModelSpec(ABC):
     name: str
-    task: TaskName | None = None
+    task: str | None = None
     """As the recipe names it; the signature has the inferred one."""
     folder: Path | None = None
     """Where the model's Hugging Face config and processor files are, if it has any."""
@@ -78,11 +80,11 @@ class ModelSpec(ABC):
 
         def build(folder: Path) -> None:
             signature = self._read_signature()
-            if signature.task == "click-prediction":
-                signature = signature.model_copy(update={"class_count": 2})
+            signature = TASKS[signature.task].complete(signature)
             (folder / "signature.json").write_bytes(signature.model_dump_json().encode())
 
-        key = [self.fingerprint, self.task, code_digest(*TORCH_LIBRARIES)]
+        named = self.task and TASKS[self.task].fingerprint
+        key = [self.fingerprint, named, sorted(TASKS), code_digest(*TORCH_LIBRARIES)]
         entry = cache.entry("signature", key, build)
         return Signature.model_validate_json((entry / "signature.json").read_bytes())
 

@@ -5,13 +5,9 @@ from typing import Any
 
 from pipeline.core.cache import read_json
 from pipeline.core.errors import PipelineError
+from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.configs import loading, read_config
 
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "spm.model"),
-    *("sentencepiece.bpe.model", "sentence_bert_config.json"),
-)
 _LONGEST = 512
 
 

@@ -1,6 +1,6 @@
 """The hooks and passes that a recipe names, looked up once its user script has run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,31 +31,27 @@ class Hooks:
     calibration_dataloader: Hook | None = None
     model_metrics: Sequence[Hook] = ()
     """Metric hooks that run the model themselves."""
-    notes: Sequence[str] = ()
-    """How the recipe differs from the one that it was translated from."""
 
 
-def find_hooks(recipe: Recipe, notes: Sequence[str] = ()) -> Hooks:
+def find_hooks(recipe: Recipe, find: Callable[..., Hook] = find_hook) -> Hooks:
     def data_hook(kind: str, section: Any = recipe.data, where: str = "data") -> Hook | None:
         choice: HookOptions | None = getattr(section, kind, None)
-        return find_hook(kind, choice.name, choice.arguments, f"{where}.{kind}") if choice else None
+        return find(kind, choice.name, choice.arguments, f"{where}.{kind}") if choice else None
 
     other = recipe.data.calibration.data, "data.calibration.data"
-    metrics = [find_hook("metric", m.name, m.arguments, "metrics") for m in recipe.metrics]
-    runs_model = [m for m in metrics if m.foreign and m.asks_for("model_path")]
+    metrics = [find("metric", m.name, m.arguments, "metrics") for m in recipe.metrics]
 
     return Hooks(
         dataset=data_hook("dataset"),
         pre_process=data_hook("pre_process"),
         dataloader=data_hook("dataloader"),
         post_process=data_hook("post_process"),
-        metrics=[metric for metric in metrics if metric not in runs_model],
+        metrics=[metric for metric in metrics if not metric.runs_model],
         passes=_find_passes(recipe.passes),
         calibration_dataset=data_hook("dataset", *other),
         calibration_pre_process=data_hook("pre_process", *other),
         calibration_dataloader=data_hook("dataloader", *other),
-        model_metrics=runs_model,
-        notes=notes,
+        model_metrics=[metric for metric in metrics if metric.runs_model],
     )
 
 

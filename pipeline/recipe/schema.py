@@ -15,7 +15,6 @@ from pydantic import (
 )
 
 from pipeline.core.options import Count, HookChoice, Options, Positive, Text
-from pipeline.core.signature import TaskName
 from pipeline.data.options import DataOptions
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.models.checkpoints.options import WeightsChoice
@@ -26,11 +25,13 @@ from pipeline.passes.order import in_order
 from pipeline.recipe.goals import Goals
 from pipeline.targets import TargetName
 from pipeline.targets.base import DEFAULT_TARGET
+from pipeline.tasks import TaskName
+from pipeline.tasks.metrics import FIDELITY
 
 OVERRIDABLE = PASSES.built_in.keys() - DEFAULT_PASSES
 """A script's pass keeps its name when a later release adds one of the same."""
 
-_BUILT_IN_METRICS = {"cosine", "agreement", "kl", "snr_db"}
+_BUILT_IN_METRICS = {metric.name for metric in FIDELITY}
 
 
 def _also_by_name(schema: dict[str, Any]) -> None:

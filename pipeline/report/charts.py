@@ -8,8 +8,9 @@ import numpy as np
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.report import tables
-from pipeline.report.figures import METRICS, figure, interval, metric_title
+from pipeline.report.figures import figure, interval
 from pipeline.report.model import Report, Search, Stage
+from pipeline.tasks.metrics import Metric
 
 _BINS = 48
 _OPERATORS, _LAYERS = 8, 15
@@ -40,10 +41,10 @@ def bars(title: str, values: Mapping[str, float], unit: str, top: float | None =
     return Chart(title, marks)
 
 
-def intervals(metric: str, stages: Mapping[str, Stage]) -> Chart:
-    _, factor, style = METRICS[metric]
+def intervals(metric: Metric, stages: Mapping[str, Stage]) -> Chart:
+    factor, style = metric.factor, metric.style
     found: dict[str, Estimate] = {
-        k: s.metrics[metric] for k, s in stages.items() if metric in s.metrics
+        k: s.metrics[metric.name] for k, s in stages.items() if metric.name in s.metrics
     }
     low, high = min(e.low for e in found.values()), max(e.high for e in found.values())
 
@@ -55,7 +56,7 @@ def intervals(metric: str, stages: Mapping[str, Stage]) -> Chart:
         for name, e in found.items()
     ]
     axis = format(low * factor, style), format(high * factor, style)
-    return Chart(metric_title(metric, with_unit=True), marks, axis)
+    return Chart(metric.title_with_unit, marks, axis)
 
 
 def latencies(stages: Mapping[str, Stage]) -> list[Chart]:

@@ -5,10 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pipeline.core.signature import TaskName
 from pipeline.evaluate.samples import Results, Samples
 from pipeline.report.model import ClassLoss, Differences, Flip
-from pipeline.tasks import TASKS
+from pipeline.tasks.base import Task
 
 _CLASSES_SHOWN = 10
 _ORDER = ("lost", "changed", "gained")
@@ -34,7 +33,7 @@ def outcomes(samples: Samples, results: Results) -> list[Outcome]:
 
 
 def find_differences(
-    pairs: Pairs, task: TaskName, gallery: int, pictured: Collection[str] = ()
+    pairs: Pairs, task: Task, gallery: int, pictured: Collection[str] = ()
 ) -> Differences | None:
     """``None`` if the task predicts nothing. The gallery prefers the ``pictured`` keys."""
     if all(after.prediction is None for _, after in pairs):
@@ -96,24 +95,24 @@ def merit(evidence: Sequence[float]) -> float:
     return evidence[0] if len(evidence) == 1 else evidence[0] / evidence[1] if evidence[1] else 1
 
 
-def _label(before: Outcome, after: Outcome, task: TaskName) -> str | None:
+def _label(before: Outcome, after: Outcome, task: Task) -> str | None:
     texts = (_shown(side.label, side, task) for side in (before, after) if side.label is not None)
     return " → ".join(dict.fromkeys(texts)) or None
 
 
-def _shown(value: Any, side: Outcome, task: TaskName) -> str:
+def _shown(value: Any, side: Outcome, task: Task) -> str:
     if isinstance(value, list):
         tags = (side.class_names.get(tag, str(tag)) for tag in value)
         return " ".join(tag for tag in tags if tag not in ("O", "0")) or "no entity"
     if isinstance(value, float):
         return f"{value:.4g}"
-    if isinstance(value, int) and TASKS[task].main_metric in ("top1", "accuracy"):
+    if isinstance(value, int) and task.predicts_class:
         return "no class" if value < 0 else side.class_names.get(value, f"class {value}")
     return str(value)
 
 
-def _class_losses(pairs: Pairs, task: TaskName) -> list[ClassLoss]:
-    if TASKS[task].main_metric not in ("top1", "accuracy"):
+def _class_losses(pairs: Pairs, task: Task) -> list[ClassLoss]:
+    if not task.predicts_class:
         return []
     hits = defaultdict(list)
     for before, after in pairs:

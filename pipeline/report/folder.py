@@ -57,9 +57,9 @@ def check_output_folder(folder: Path, model: Path, searches: bool = False) -> No
 
 
 def _refuse_to_overwrite(folder: Path, names: Collection[str], writer: str) -> None:
-    if foreign := [name for name in sorted(names) if (folder / name).exists()]:
+    if others := [name for name in sorted(names) if (folder / name).exists()]:
         raise PipelineError(
-            f"output: {folder} holds {listing(foreign)}, which no earlier {writer} wrote. "
+            f"output: {folder} holds {listing(others)}, which no earlier {writer} wrote. "
             "Move them or choose another folder."
         )
     nearest = next(path for path in (folder, *folder.parents) if path.exists())

@@ -3,7 +3,6 @@
 from pipeline.report import charts, method, tables
 from pipeline.report.model import Comparison, Report
 from pipeline.report.previews import Previews
-from pipeline.tasks import TASKS
 
 _RUN_HEADLINES = {
     "pass": "The {} model meets its goals.",
@@ -35,13 +34,13 @@ def render(result: Report | Comparison, previews: Previews) -> str:
     }
     stages = tables.columns(result, every_stage=True)
     measured = {name for stage in stages.values() for name in stage.metrics}
-    charted = (TASKS[result.task].main_metric, "agreement", "cosine")
+    charted = (result.main_metric.name, "agreement", "cosine")
     template = "run.html" if isinstance(result, Report) else "comparison.html"
     return environment.get_template(template).render(
         result=result,
         headline=_headline(result),
         stages=stages,
-        metrics=[name for name in charted if name in measured][:2],
+        metrics=[result.metric(name) for name in charted if name in measured][:2],
     )
 
 

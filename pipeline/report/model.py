@@ -6,7 +6,6 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from pipeline.core.artifact import Precision
-from pipeline.core.signature import TaskName
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
@@ -14,6 +13,8 @@ from pipeline.evaluate.samples import Samples
 from pipeline.evaluate.settings import SettingsTrial
 from pipeline.runtime.settings import Settings
 from pipeline.targets.base import DEFAULT_TARGET
+from pipeline.tasks import TASKS
+from pipeline.tasks.metrics import Metric, find_metric
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Cause = Literal["labels", "preprocessing", "weights", "post_process", "passes"]
@@ -167,14 +168,26 @@ class Side(BaseModel, frozen=True):
     final: Stage
 
 
-class Comparison(BaseModel, frozen=True):
+class _OfATask(BaseModel, frozen=True):
+    schema_version: Literal[1] = 1
+    task: str
+    task_metrics: list[Metric] = []
+    """The main one first. With them, pages need no script that registered the task."""
+
+    @property
+    def main_metric(self) -> Metric:
+        return (self.task_metrics or TASKS[self.task].metrics)[0]
+
+    def metric(self, name: str) -> Metric:
+        return find_metric(name, self.task_metrics or TASKS[self.task].metrics)
+
+
+class Comparison(_OfATask, frozen=True):
     """A new run against an old one."""
 
-    schema_version: Literal[1] = 1
     verdict: Verdict
     summary: str
     warnings: list[str]
-    task: TaskName
     shared_samples: int | None
     """``None`` if a report holds no results for single samples."""
     goals: list[Goal]
@@ -195,16 +208,14 @@ class Execution(BaseModel, frozen=True):
     """What ``tune_runtime`` tried."""
 
 
-class Report(BaseModel, frozen=True):
+class Report(_OfATask, frozen=True):
     """Everything that a run measured, and the verdict."""
 
-    schema_version: Literal[1] = 1
     verdict: Verdict
     summary: str
     """The reason for the verdict, in a sentence."""
     warnings: list[str]
     model: str
-    task: TaskName
     data: DataSummary
     goals: list[Goal]
     stages: list[Stage]

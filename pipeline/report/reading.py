@@ -8,31 +8,14 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from pipeline.core.cache import read_json
 from pipeline.core.errors import PipelineError, listing
 from pipeline.core.options import Count, Positive
-from pipeline.core.signature import TaskName
 from pipeline.evaluate.samples import Samples
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Report, Stage
+from pipeline.tasks import TASKS
+from pipeline.tasks.base import Task
+from pipeline.tasks.scores import evidence_row
 
-
-def _row(width: int, item: Any = FiniteFloat) -> Any:
-    return Annotated[list[item], Field(min_length=width, max_length=width)]
-
-
-_SHARE = Annotated[float, Field(ge=0, le=1)]
-# For each task: a prediction, a label, and a row of the main metric's table.
-_CLASS = (int, float, _row(1, Annotated[float, Field(ge=0, le=1, multiple_of=1)]))
-_SCORE = (FiniteFloat, float, _row(2))
-_COLUMNS = {
-    "image-classification": _CLASS,
-    "text-classification": _CLASS,
-    "fill-mask": _CLASS,
-    "tensors": _CLASS,
-    "token-classification": (list[int], list[int], _row(2)),
-    "question-answering": (str, str, _row(1, _SHARE)),
-    "embeddings": _SCORE,
-    "click-prediction": _SCORE,
-}
-_SKETCH = _row(8)
+_SKETCH = evidence_row(8)
 
 
 def load_report(path: Path) -> Report:
@@ -73,8 +56,11 @@ def _check_comparable(report: Report, *path: str) -> None:
     stored_recipe(report.recipe, {}, ".".join([*path, "recipe"]))
     _checked(report.stages, Annotated[list[Any], Field(min_length=1)], *path, "stages")
     _check_stage(report.stages[-1], *path, "stages", len(report.stages) - 1)
-    if report.samples:
-        _check_samples(report.samples, report.task, *path, "samples")
+    # A script's task is known only while the script runs.
+    if not report.task_metrics:
+        TASKS.find(report.task, ".".join([*path, "task"]))
+    if report.samples and report.task in TASKS:
+        _check_samples(report.samples, TASKS[report.task], *path, "samples")
     for provider, other in report.other_providers.items():
         _check_comparable(other, *path, "other_providers", provider)
 
@@ -92,8 +78,8 @@ def _check_stage(stage: Stage, *path: object) -> None:
             _checked(vars(timing.speedup), dict[str, Positive], *place, "speedup")
 
 
-def _check_samples(samples: Samples, task: TaskName, *path: object) -> None:
-    prediction, label, evidence = _COLUMNS[task]
+def _check_samples(samples: Samples, task: Task, *path: object) -> None:
+    prediction, label, evidence = task.stored_types
     columns = {"labels": (samples.labels, label), "sketches": (samples.sketches or [], _SKETCH)}
     for side, results in {"reference": samples.reference, "final": samples.final}.items():
         columns[f"{side}.predictions"] = results.predictions, prediction

@@ -4,11 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from pipeline.core.artifact import MODEL_FILE
-from pipeline.core.signature import TaskName
 from pipeline.evaluate.latency import Latency
-from pipeline.report.figures import METRICS, figure, interval, metric_title
+from pipeline.report.figures import figure, interval
 from pipeline.report.model import Comparison, Differences, Report, Search, Stage
-from pipeline.tasks import TASKS
 
 Result = Report | Comparison | str
 """A string is the error that stopped a run."""
@@ -54,7 +52,7 @@ def results(result: Report | Comparison) -> Table:
     """A column for the first model and one for the last, with 95% intervals in brackets."""
     titled = columns(result)
     stages = list(titled.values())
-    rows = list(_accuracy_rows(stages, result.task))
+    rows = list(_accuracy_rows(stages, result))
     rows.append(["Size, MB", *(_size(stage, stages[0]) for stage in stages)])
     for where, timings in timings_by_place(stages).items():
         rows += _timing_rows(where, timings)
@@ -77,7 +75,7 @@ def providers(report: Report) -> Table:
             "Accuracy measured on",
             *(r.execution.measured_on for r in reports.values() if r.execution),
         ],
-        *_accuracy_rows(finals, report.task),
+        *_accuracy_rows(finals, report),
         ["Size, MB", *(_size(stage, report.stages[0]) for stage in finals)],
     ]
     for size in dict.fromkeys(timing.batch_size for stage in finals for timing in stage.latency):
@@ -86,13 +84,12 @@ def providers(report: Report) -> Table:
     return Table(["", *reports], rows)
 
 
-def _accuracy_rows(stages: list[Stage], task: TaskName) -> Iterator[list[str]]:
-    if (main := TASKS[task].main_metric) not in stages[0].metrics | stages[-1].metrics:
-        yield [metric_title(main), *[_UNMEASURED] * len(stages)]
-    for name in stages[-1].metrics:
-        _, factor, style = METRICS.get(name, (name, 1, ".4g"))
-        cells = (interval(stage.metrics.get(name), factor, style) for stage in stages)
-        yield [metric_title(name, with_unit=True), *cells]
+def _accuracy_rows(stages: list[Stage], result: Report | Comparison) -> Iterator[list[str]]:
+    if result.main_metric.name not in stages[0].metrics | stages[-1].metrics:
+        yield [result.main_metric.title, *[_UNMEASURED] * len(stages)]
+    for metric in map(result.metric, stages[-1].metrics):
+        cells = (interval(s.metrics.get(metric.name), metric.factor, metric.style) for s in stages)
+        yield [metric.title_with_unit, *cells]
 
 
 def _timing_rows(

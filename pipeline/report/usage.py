@@ -1,28 +1,17 @@
 """The few lines that run a final model, from inside its output folder."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.core.artifact import MODEL_FILE, Artifact
-from pipeline.core.batching import MASK, jagged_pairs
+from pipeline.core.batching import MASK, Arrays, jagged_pairs
 from pipeline.core.cache import Cache, read_json, write_json
-from pipeline.models.text import TOKENIZER_FILES
+from pipeline.core.signature import Signature
 from pipeline.report.model import Execution
-from pipeline.runner.inputs import Inputs
 from pipeline.runtime.settings import LEVELS, Settings
-
-# Each task's class in Optimum, and the output that the class reads.
-_OPTIMUM = {
-    "image-classification": ("ORTModelForImageClassification", "logits"),
-    "text-classification": ("ORTModelForSequenceClassification", "logits"),
-    "token-classification": ("ORTModelForTokenClassification", "logits"),
-    "question-answering": ("ORTModelForQuestionAnswering", "start_logits"),
-    "fill-mask": ("ORTModelForMaskedLM", "logits"),
-    "embeddings": ("ORTModelForFeatureExtraction", "last_hidden_state"),
-}
-_TOKENS = {"input_ids", MASK, "token_type_ids"}
+from pipeline.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -32,14 +21,20 @@ class _Interface:
 
 
 def usage(
-    final: Artifact, execution: Execution, inputs: Inputs, sets_threads: bool, cache: Cache
+    final: Artifact,
+    execution: Execution,
+    signature: Signature,
+    batch: Arrays,
+    companions: Sequence[Path],
+    sets_threads: bool,
+    cache: Cache,
 ) -> dict[str, str]:
-    """Under the name of each library that can run it."""
+    """Under the name of each library that can run it. ``batch`` shows the inputs' shapes."""
     model, settings = _interface(final, cache), execution.settings
     setup = list(_setup(settings, sets_threads or bool(execution.trials)))
     snippets = {
-        "onnxruntime": _plain(model, settings, setup, inputs),
-        "optimum": _optimum(model, settings, setup, inputs),
+        "onnxruntime": _plain(model, settings, setup, batch),
+        "optimum": _optimum(model, settings, setup, signature, {f.name: f for f in companions}),
     }
     return {library: text for library, lines in snippets.items() if (text := "\n".join(lines))}
 
@@ -76,9 +71,7 @@ def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
         yield "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL"
 
 
-def _plain(
-    model: _Interface, settings: Settings, setup: list[str], inputs: Inputs
-) -> Iterator[str]:
+def _plain(model: _Interface, settings: Settings, setup: list[str], batch: Arrays) -> Iterator[str]:
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
     providers = repr(settings.providers).replace("'", '"')
     yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
@@ -86,7 +79,6 @@ def _plain(
         # ONNX Runtime falls back to the CPU with no more than a line in its log.
         yield f'assert "{settings.target.execution_provider}" in session.get_providers()'
     yield "inputs = {  # stand-ins for your own"
-    batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
     jagged = jagged_pairs(batch)
     for name, array in batch.items():
         shape = (batch[jagged[name]].size,) if name in jagged else array.shape
@@ -96,33 +88,25 @@ def _plain(
 
 
 def _optimum(
-    model: _Interface, settings: Settings, setup: list[str], inputs: Inputs
+    model: _Interface,
+    settings: Settings,
+    setup: list[str],
+    signature: Signature,
+    files: dict[str, Path],
 ) -> Iterator[str]:
     """Nothing, unless the folder has the config, processor and names that the class needs."""
-    signature, files = inputs.signature, {file.name: file for file in inputs.model.companion_files}
-    name, output = _OPTIMUM.get(signature.task, ("", ""))
+    task = TASKS[signature.task]
+    name, output = task.optimum or ("", "")
     config = read_json(files["config.json"]) if "config.json" in files else {}
-    shape, is_image = signature.inputs[0].shape, signature.task == "image-classification"
-    if is_image:
-        fits = signature.names == ["pixel_values"] and "preprocessor_config.json" in files
-    else:
-        fits = set(signature.names) <= _TOKENS and not files.keys().isdisjoint(TOKENIZER_FILES)
+    call = task.modality.processor_call(signature, files)
     is_known = "model_type" in config and "pretrained_cfg" not in config
-    if not (fits and is_known and output in model.outputs):
+    if not (call and is_known and output in model.outputs):
         return
-    processor = "AutoImageProcessor" if is_image else "AutoTokenizer"
     yield from ("import onnxruntime as ort", f"from optimum.onnxruntime import {name}")
-    yield from ["from PIL import Image"] if is_image else []
-    yield from (f"from transformers import {processor}", "", *setup)
+    yield from (*call.imports, f"from transformers import {call.class_name}", "", *setup)
     flags = f", provider_options={settings.provider_options}" if settings.provider_options else ""
-    yield f"model = {name}.from_pretrained("
     provider = settings.target.execution_provider
+    yield f"model = {name}.from_pretrained("
     yield f'    ".", provider="{provider}", session_options=options{flags}'
-    yield from (")", f'processor = {processor}.from_pretrained(".")')
-    samples = '[Image.new("RGB", (256, 256))]' if is_image else '["Your text."]'
-    samples += f" * {signature.fixed_batch}" if (signature.fixed_batch or 1) > 1 else ""
-    if not is_image:
-        is_fixed = isinstance(shape[-1], int)
-        padding = f'"max_length", max_length={shape[-1]}' if is_fixed else "True"
-        samples += f", truncation=True, padding={padding}"
-    yield f'outputs = model(**processor({samples}, return_tensors="pt"))'
+    yield from (")", f'processor = {call.class_name}.from_pretrained(".")')
+    yield f'outputs = model(**processor({call.arguments}, return_tensors="pt"))'

@@ -19,6 +19,8 @@ class Build:
     target: Target
     is_present: bool
     """Whether it is measured on its target. If not, the CPU checks its accuracy."""
+    is_main: bool
+    """Whether it has the output folder itself."""
     folder: Path
     passes: Sequence[Pass]
     warnings: Sequence[str] = ()
@@ -35,7 +37,7 @@ class Build:
 
 
 def plan_builds(recipe: Recipe, passes: Sequence[Pass]) -> list[Build]:
-    """The first, which is the default target's if there is one, has the output folder itself."""
+    """The main one first, which is the default target's if there is one."""
     timed = [TARGETS.find(name, "providers") for name in recipe.providers]
     others = [TARGETS.find(name, "build_for") for name in recipe.build_for]
     for target in timed:
@@ -46,6 +48,7 @@ def plan_builds(recipe: Recipe, passes: Sequence[Pass]) -> list[Build]:
         Build(
             target,
             target.runs_anywhere or target in timed,
+            index == 0,
             root / target.name if index else root,
             *suited_to(target, passes),
         )

@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from pipeline.compat.preprocessor import rows_maker, suiting_hooks
 from pipeline.core.cache import Cache
 from pipeline.core.errors import PipelineError
 from pipeline.core.progress import say
 from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
-from pipeline.data.preprocessing.config import UNCHANGED, DataConfig
 from pipeline.data.preprocessing.prepare import DataPlan
+from pipeline.data.preprocessing.preprocessor import Preprocessor
 from pipeline.data.sources.find import builtin_sample, find_source, synthetic_source
 from pipeline.data.sources.source import Source, UnreachableError
 from pipeline.hooks.hook import Hook
@@ -18,8 +19,8 @@ from pipeline.models.processors import load_processor
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
-from pipeline.tasks import TASKS, default_pre_process
-from pipeline.tasks.task import Setting
+from pipeline.tasks import TASKS
+from pipeline.tasks.base import Setting
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class Rows:
         is_used = dataset and (dataset.asks_for("source") or not self.source_replaced)
         try:
             return find_source(
-                self.options, dataset if is_used else None, self.ignored, pre_process
+                self.options,
+                dataset if is_used else None,
+                self.ignored,
+                partial(rows_maker, dataset, pre_process),
             )
         except UnreachableError as error:
             raise PipelineError(f"{field}.source: {error}") from error
@@ -72,17 +76,13 @@ def plan_data(
 
     def config(
         options: DataOptions, source: Source | None, named: Hook | None, loader: Hook | None
-    ) -> DataConfig:
+    ) -> Preprocessor:
         source = source or synthetic_source(options.made_up or {}, fed)
-        pre_process = named or default_pre_process(Setting(fed, options))
-        is_among_foreign = any(hook and hook.foreign for hook in (source.hook, loader))
-        if source.is_pre_processed or (is_among_foreign and not named):
-            pre_process = replace(UNCHANGED, fingerprint=pre_process.fingerprint)
-        return DataConfig(
+        plain = Preprocessor(
             source=source,
             options=options,
             model=fed,
-            pre_process=pre_process,
+            pre_process=named or task.default_pre_process(Setting(fed, options)),
             dataloader=loader,
             label_rule=task.label_rule,
             processor=partial(load_processor, model, fed),
@@ -90,6 +90,7 @@ def plan_data(
             replaces_recipe_source=rows.source_replaced or rows.unreachable is not None,
             shares_source=not options.calibration.data,
         )
+        return suiting_hooks(plain, named is not None)
 
     evaluation = config(options, rows.source, hooks.pre_process, hooks.dataloader)
     if not (calibrate and options.calibration.data):

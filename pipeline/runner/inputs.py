@@ -1,6 +1,6 @@
 """The model and the data that a recipe names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,6 +13,7 @@ from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.prepare import DataPlan, Prepared
 from pipeline.data.sources.source import Source
 from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.options import LatencyOptions
 from pipeline.models.checkpoints import find_checkpoint
 from pipeline.models.find import find_model
 from pipeline.models.spec import ModelSpec
@@ -22,6 +23,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
 from pipeline.runner.data_plan import find_rows, plan_data
 from pipeline.tasks import TASKS
+from pipeline.verdict.accuracy import Basis
 
 _PROBED_TOKENS = 10
 _FEWEST_TO_CALIBRATE = 16
@@ -31,13 +33,13 @@ _FEWEST_TO_CALIBRATE = 16
 class Inputs:
     model: ModelSpec
     signature: Signature
+    """With any shapes that the passes fix: every stage, fp32 too, is fed those."""
     unreachable: str | None
     """Why the built-in sample stands in for the recipe's source, if it does."""
     calibration: Prepared | None
     evaluation: Prepared
     plan: DataPlan
     has_static_ranges: bool
-    notes: Sequence[str]
 
     @property
     def options(self) -> DataOptions:
@@ -77,6 +79,18 @@ class Inputs:
             return "the first output is not a row of class scores"
         return "the data has no labels for this task"
 
+    @property
+    def basis(self) -> Basis:
+        return Basis(self.signature, self.model.trained, self.is_real, self.why_unmeasured)
+
+    def batch_sizes(self, options: LatencyOptions) -> tuple[int, ...]:
+        """Those to time."""
+        fixed = self.signature.fixed_batch
+        sizes = options.batch_sizes or (fixed or 1,)
+        if fixed and set(sizes) != {fixed}:
+            raise PipelineError(f"latency.batch_sizes: the model takes only batches of {fixed}")
+        return sizes
+
     def scorer(self, hooks: Hooks) -> Scorer:
         data = self.evaluation.data
         return Scorer(self.signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
@@ -108,7 +122,6 @@ class Inputs:
         )
 
     def warnings(self) -> Iterator[str]:
-        yield from self.notes
         if self.calibration and self.options.for_calibration().made_up is not None:
             yield "The model was calibrated on synthetic inputs. Use --data before you ship it."
         if self.unreachable:
@@ -149,7 +162,7 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
     checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
     model = find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
     signature = model.signature(cache)
-    if rows.unreachable and signature.task != "image-classification":
+    if rows.unreachable and not TASKS[signature.task].modality.has_builtin_sample:
         raise PipelineError(
             f"data.source: {rows.unreachable}, and the fallback sample has only images"
         )
@@ -163,9 +176,7 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
     plan = plan_data(rows, model, fed, hooks, calibrate, cache)
     has_static_ranges = any(p.quantizer and p.quantizer.has_static_ranges for p in hooks.passes)
     prepared = plan.prepare(calibrate)
-    inputs = Inputs(
-        model, signature, rows.unreachable, *prepared, plan, has_static_ranges, hooks.notes
-    )
+    inputs = Inputs(model, fed, rows.unreachable, *prepared, plan, has_static_ranges)
     if inputs.uses_labels and TASKS[signature.task].class_labels and not hooks.post_process:
         _check_classes(inputs.evaluation.data, signature.class_count or 0)
     return inputs

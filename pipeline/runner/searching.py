@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.passes.base import Context, Pass, plain_passes
-from pipeline.recipe.hooks import Hooks
+from pipeline.passes.base import Pass, plain_passes
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Search
+from pipeline.runner.builds import Build
 from pipeline.runner.inputs import Inputs
-from pipeline.runner.timing import batch_sizes
+from pipeline.runner.job import Job
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,15 @@ class Tuned:
     warnings: Sequence[str] = ()
 
 
-def tune(recipe: Recipe, hooks: Hooks, inputs: Inputs, context: Context, threads: int) -> Tuned:
+def search_passes(job: Job, build: Build) -> Tuned:
+    recipe, inputs = job.recipe, job.inputs
     if recipe.tune is None:
-        return Tuned(hooks.passes)
+        return Tuned(build.passes)
+    if not build.target.is_default:
+        return Tuned(build.passes, warnings=["The search is for the CPU's model only."])
     if inputs.unreachable:
         return Tuned(
-            hooks.passes, warnings=["The built-in sample cannot guide a search; none ran."]
+            build.passes, warnings=["The built-in sample cannot guide a search; none ran."]
         )
     from pipeline.search import search
 
@@ -39,9 +42,9 @@ def tune(recipe: Recipe, hooks: Hooks, inputs: Inputs, context: Context, threads
             "Calibration and evaluation left too few samples, so the search used the calibration "
             "ones, on which a model looks better than it is."
         )
-    scorer = replace(inputs.scorer(hooks), data=data.data)
-    batches = data.samples.batches_to_time(batch_sizes(recipe, inputs)[0])
-    passes, found = search(recipe, hooks.passes, context, scorer, batches, threads)
+    scorer = replace(job.scorer, data=data.data)
+    batches = data.samples.batches_to_time(job.batch_sizes[0])
+    passes, found = search(recipe, build.passes, job.context, scorer, batches, job.threads)
     if not found.meets_goals:
         warnings.append("The search found no model that meets all the goals, and kept the safest.")
     return Tuned(passes, found, _plain_recipe(recipe, passes, inputs), warnings)

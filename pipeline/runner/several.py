@@ -1,18 +1,18 @@
 """Several recipes in one command."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cluster import current_workers
-from pipeline.core.cache import Cache
 from pipeline.core.errors import PipelineError, summary
 from pipeline.core.progress import track
 from pipeline.core.verbosity import quiet_datasets
 from pipeline.report.model import Report
-from pipeline.runner import Checked, Request
+from pipeline.runner import run_checked
+from pipeline.runner.request import Checked, Request
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers
@@ -25,7 +25,7 @@ def run_each(recipes: Sequence[Path], request: Request) -> Iterator[tuple[str, R
         _build_on(workers, runs.values())
     for name, checked in runs.items():
         try:
-            yield name, checked.run()
+            yield name, run_checked(checked)
         except Exception as error:
             yield name, str(error) if isinstance(error, PipelineError) else summary(error)
 
@@ -36,17 +36,13 @@ def _build_on(workers: "Workers", runs: Iterable[Checked]) -> None:
     An error is left for the run itself to meet again and report.
     """
     from pipeline.passes.remote import start_passes
-    from pipeline.runner.builds import plan_builds
-    from pipeline.runner.job import inputs_for
+    from pipeline.runner.job import prepare_job
 
-    started = []
+    started: list[Callable[[], None]] = []
     for run in runs:
         with suppress(Exception), quiet_datasets(), run.hooks() as hooks:
-            cache = Cache(Path(str(run.recipe.cache)))
-            builds = plan_builds(run.recipe, hooks.passes)
-            inputs = inputs_for(builds, run.recipe, hooks, run.source_replaced, cache)
-            for build in builds:
-                started.append(start_passes(workers, build.passes, inputs.context(cache)))
+            job = prepare_job(run, hooks)
+            started += (start_passes(workers, build.passes, job.context) for build in job.builds)
     for finish in track(started, "Building on the cluster", len(started)):
         with suppress(Exception):
             finish()

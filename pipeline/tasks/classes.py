@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.signature import Signature
 from pipeline.data.store import Batch
-from pipeline.tasks.task import PREDICTION, Case, Scores, Statistic, first
+from pipeline.tasks.scores import PREDICTION, Case, Scores, Statistic, first
 
 _NO_CLASS = -1
 
@@ -30,7 +29,7 @@ def are_scores(output: np.ndarray) -> bool:
     return output.ndim == 2 and output.shape[1] > 1
 
 
-def score_classes(batches: Iterable[Batch], model: Signature, name: str = "top1") -> Scores:
+def score_classes(batches: Iterable[Batch], name: str) -> Scores:
     """``name`` is what the share of right answers is called."""
     predicted, best_five, labels = [], [], []
     for batch in batches:
@@ -54,8 +53,8 @@ def score_classes(batches: Iterable[Batch], model: Signature, name: str = "top1"
     if not known.any():
         return Scores(predictions, cases=cases)
     truth = every_label[known]
-    measures = {name: Statistic.rate(predictions[known] == truth)}
+    statistics = {name: Statistic.rate(predictions[known] == truth)}
     if len(best_five) == len(predicted):
         among_five = (np.concatenate(best_five)[known] == truth[:, None]).any(axis=1)
-        measures["top5"] = Statistic.rate(among_five)
-    return Scores(predictions, measures, (predictions[known], truth), cases)
+        statistics["top5"] = Statistic.rate(among_five)
+    return Scores(predictions, statistics, (predictions[known], truth), cases)

@@ -1,55 +1,24 @@
 """The probability of a click, from Criteo-format rows: a label, counts, then categories."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from zlib import crc32
 
 import numpy as np
+from pydantic import FiniteFloat
 from scipy.special import expit
 
 from pipeline.core.batching import jagged_pairs
 from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
+from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.columns import LABEL_COLUMNS, find_column
 from pipeline.data.store import Batch
-from pipeline.tasks.task import PREDICTION, Case, Scores, Setting, Statistic, Task, first
+from pipeline.hooks.registry import Registry
+from pipeline.tasks.base import Setting, Task
+from pipeline.tasks.metrics import Metric
+from pipeline.tasks.scores import PREDICTION, Case, Scores, Statistic, evidence_row, first
 
 _SUREST = 1e-7
-
-
-def pre_process(rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-    model = setting.model
-    tables = [spec for spec in model.inputs if spec.id_limits]
-    if len(model.dense_inputs) != 1 or len(tables) != 1 or not jagged_pairs(model.names):
-        raise PipelineError(
-            "data.pre_process: name a hook. The default one needs a torchrec model with one dense "
-            "and one jagged input."
-        )
-    dense, ids = model.dense_inputs[0], tables[0]
-    named = setting.options.label_column
-    # ``label`` has been added beside the source's own label column.
-    own = [name for name in rows[0] if name != "label"]
-    label = find_column(own, [named] if named else LABEL_COLUMNS)
-    count = int(dense.shape[1])
-    is_a_feature = not named and len(own) == count + len(ids.id_limits)
-    columns = [name for name in own if is_a_feature or name != label]
-    if len(columns) != count + len(ids.id_limits):
-        raise PipelineError(
-            f"data: the model takes {count} counts and {len(ids.id_limits)} categories, but the "
-            f"source has {len(columns)} columns besides the label"
-        )
-    for row in rows:
-        cells = [row[name] for name in columns]
-        present = [cell not in (None, "") for cell in cells[count:]]
-        categories = zip(cells[count:], ids.id_limits, present, strict=True)
-        inputs = {
-            dense.name: np.log1p([max(float(cell or 0), 0) for cell in cells[:count]]),
-            ids.name: [
-                crc32(str(cell).encode()) % size for cell, size, there in categories if there
-            ],
-            jagged_pairs(model.names)[ids.name]: present,
-        }
-        yield inputs, row["label"]
 
 
 def area_under_curve(scores: np.ndarray, clicked: np.ndarray) -> float:
@@ -61,34 +30,85 @@ def area_under_curve(scores: np.ndarray, clicked: np.ndarray) -> float:
     return float(np.mean(below) / (2 * len(others)))
 
 
-def _auc(table: np.ndarray) -> Statistic:
-    """Each row holds a score, and 1 for a click."""
-    return Statistic(lambda rows: area_under_curve(rows[:, 0], rows[:, 1] == 1), table, "smooth")
+@Registry.register_task("click-prediction")
+class ClickPrediction(Task):
+    metrics = (
+        Metric(name="auc", title="AUC", style=".4f"),
+        Metric(name="log_loss", title="Log loss", style=".4f", higher_is_better=False),
+    )
+    predicts_class = False
+    predicts_score = True
+    stored_types = FiniteFloat, float, evidence_row(2)
 
+    def fits_graph(self, inputs: Sequence[TensorSpec], width: int | None) -> bool:
+        names = [spec.name for spec in inputs]
+        return width == 1 and bool(jagged_pairs(names)) and "input_ids" not in names
 
-def score(batches: Iterable[Batch], model: Signature) -> Scores:
-    outputs = []
-    labels: list[Any] = []
-    for batch in batches:
-        output = batch.arrays.get(PREDICTION, first(batch.arrays)).astype(np.float64)
-        columns = output.reshape(len(output), -1)
-        outputs.append(columns[:, 1] - columns[:, 0] if columns.shape[1] == 2 else columns[:, 0])
-        labels.extend(batch.labels)
-    known = np.array([label is not None for label in labels])
-    clicked = np.array([label == 1 for label in labels])[known]
-    if len(set(clicked)) < 2:
-        return Scores()
-    values = np.concatenate(outputs)[known]
-    # DeepFM ends in a sigmoid, and DLRM does not.
-    chances = values if ((values >= 0) & (values <= 1)).all() else expit(values)
-    losses = -np.log(np.where(clicked, chances, 1 - chances).clip(_SUREST))
-    measures = {
-        "auc": _auc(np.stack([values, clicked], axis=1)),
-        "log_loss": Statistic(np.mean, losses, "smooth"),
-    }
-    rows = zip(np.flatnonzero(known).tolist(), chances.tolist(), clicked.tolist(), strict=True)
-    cases = [Case((index,), chance, int(click)) for index, chance, click in rows]
-    return Scores(None, measures, (chances, clicked.astype(int)), cases)
+    def complete(self, model: Signature) -> Signature:
+        return model.model_copy(update={"class_count": 2})
 
+    def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
+        model = setting.model
+        tables = [spec for spec in model.inputs if spec.id_limits]
+        if len(model.dense_inputs) != 1 or len(tables) != 1 or not jagged_pairs(model.names):
+            raise PipelineError(
+                "data.pre_process: name a hook. The default one needs a torchrec model with one "
+                "dense and one jagged input."
+            )
+        dense, ids = model.dense_inputs[0], tables[0]
+        named = setting.options.label_column
+        # ``label`` has been added beside the source's own label column.
+        own = [name for name in rows[0] if name != "label"]
+        label = find_column(own, [named] if named else LABEL_COLUMNS)
+        count = int(dense.shape[1])
+        is_a_feature = not named and len(own) == count + len(ids.id_limits)
+        columns = [name for name in own if is_a_feature or name != label]
+        if len(columns) != count + len(ids.id_limits):
+            raise PipelineError(
+                f"data: the model takes {count} counts and {len(ids.id_limits)} categories, but "
+                f"the source has {len(columns)} columns besides the label"
+            )
+        for row in rows:
+            cells = [row[name] for name in columns]
+            present = [cell not in (None, "") for cell in cells[count:]]
+            categories = zip(cells[count:], ids.id_limits, present, strict=True)
+            inputs = {
+                dense.name: np.log1p([max(float(cell or 0), 0) for cell in cells[:count]]),
+                ids.name: [
+                    crc32(str(cell).encode()) % size for cell, size, there in categories if there
+                ],
+                jagged_pairs(model.names)[ids.name]: present,
+            }
+            yield inputs, row["label"]
 
-TASK = Task("auc", pre_process, score, main_statistic=_auc)
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        outputs = []
+        labels: list[Any] = []
+        for batch in batches:
+            output = batch.arrays.get(PREDICTION, first(batch.arrays)).astype(np.float64)
+            columns = output.reshape(len(output), -1)
+            outputs.append(
+                columns[:, 1] - columns[:, 0] if columns.shape[1] == 2 else columns[:, 0]
+            )
+            labels.extend(batch.labels)
+        known = np.array([label is not None for label in labels])
+        clicked = np.array([label == 1 for label in labels])[known]
+        if len(set(clicked)) < 2:
+            return Scores()
+        values = np.concatenate(outputs)[known]
+        # DeepFM ends in a sigmoid, and DLRM does not.
+        chances = values if ((values >= 0) & (values <= 1)).all() else expit(values)
+        losses = -np.log(np.where(clicked, chances, 1 - chances).clip(_SUREST))
+        statistics = {
+            "auc": self.main_statistic(np.stack([values, clicked], axis=1)),
+            "log_loss": Statistic(np.mean, losses, "smooth"),
+        }
+        rows = zip(np.flatnonzero(known).tolist(), chances.tolist(), clicked.tolist(), strict=True)
+        cases = [Case((index,), chance, int(click)) for index, chance, click in rows]
+        return Scores(None, statistics, (chances, clicked.astype(int)), cases)
+
+    def main_statistic(self, table: np.ndarray) -> Statistic:
+        """Each row holds a score, and 1 for a click."""
+        return Statistic(
+            lambda rows: area_under_curve(rows[:, 0], rows[:, 1] == 1), table, "smooth"
+        )

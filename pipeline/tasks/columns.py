@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.core.errors import PipelineError, listing
 from pipeline.data.columns import find_column, plain, require_column
 from pipeline.hooks.faults import kind_of
-from pipeline.tasks.task import Setting
+from pipeline.tasks.base import Setting
 
 _PAIRS = (
     *((f"{stem}1", f"{stem}2") for stem in ("sentence", "question", "text")),

@@ -6,30 +6,26 @@ Each text is a sample. Both texts of a pair have the label ``{"pair": number, "s
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import FiniteFloat
 
 from pipeline.core.batching import MASK, Arrays, zero_padding
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
+from pipeline.hooks.registry import Registry
+from pipeline.modalities.text import Texts
+from pipeline.tasks.base import Setting, Task, has_fields
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
-from pipeline.tasks.task import Case, Scores, Setting, Statistic, Task, first, has_fields
+from pipeline.tasks.metrics import SPEARMAN
+from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first
 
 _SCORE_COLUMNS = ("score", "similarity", "similarity_score", "label")
-
-
-def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-    columns = text_columns(rows, setting)
-    scores = label_column(rows, setting, _SCORE_COLUMNS, _looks_like_a_number)
-    for number, row in enumerate(rows):
-        known = _similarity(row[scores], scores) if scores and len(columns) == 2 else None
-        label = None if known is None else {"pair": number, "score": known}
-        for name in columns:
-            yield tokenize(tokenizer, setting, as_text(row[name])), label
 
 
 def _looks_like_a_number(cell: Any) -> bool:
@@ -51,47 +47,67 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
     return is_whole and math.isfinite(label["score"])
 
 
-def keep(outputs: Arrays, batch: Batch) -> Arrays:
-    """The model's own sentence vector, or else the mean of its real tokens."""
-    vectors = outputs.get("sentence_embedding", first(outputs))
-    if vectors.ndim == 3:
-        mask = batch.arrays.get(MASK, np.ones(vectors.shape[:2]))
-        vectors = zero_padding(vectors, mask).sum(axis=1) / mask.sum(axis=1, keepdims=True).clip(1)
-    return {"embedding": vectors}
+@Registry.register_task("embeddings")
+class Embeddings(Task):
+    modality = Texts()
+    metrics = (SPEARMAN,)
+    role = "embedding"
+    label_rule = LabelRule('{"pair": number, "score": number}', _is_label)
+    head = ""
+    optimum = "ORTModelForFeatureExtraction", "last_hidden_state"
+    hook_result = "a vector for each text or token", 2
+    predicts_class = False
+    can_be_cut = True
+    has_several_samples_a_case = True
+    stored_types = FiniteFloat, float, evidence_row(2)
 
+    def fits_class(self, name: str) -> bool:
+        return name.endswith("Model") and "Head" not in name
 
-def _spearman(table: np.ndarray) -> Statistic:
-    """Each row holds a pair's cosine and its known similarity."""
-    from scipy.stats import spearmanr
+    def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
+        return (folder / "modules.json").is_file()  # sentence-transformers'
 
-    return Statistic(lambda rows: spearmanr(rows[:, 0], rows[:, 1])[0], table, "smooth")
+    def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+        columns = text_columns(rows, setting)
+        scores = label_column(rows, setting, _SCORE_COLUMNS, _looks_like_a_number)
+        for number, row in enumerate(rows):
+            known = _similarity(row[scores], scores) if scores and len(columns) == 2 else None
+            label = None if known is None else {"pair": number, "score": known}
+            for name in columns:
+                yield tokenize(tokenizer, setting, as_text(row[name])), label
 
+    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
+        """The model's own sentence vector, or else the mean of its real tokens."""
+        vectors = outputs.get("sentence_embedding", first(outputs))
+        if vectors.ndim == 3:
+            mask = batch.arrays.get(MASK, np.ones(vectors.shape[:2]))
+            vectors = zero_padding(vectors, mask).sum(axis=1) / mask.sum(
+                axis=1, keepdims=True
+            ).clip(1)
+        return {"embedding": vectors}
 
-def score(batches: Iterable[Batch], model: Signature) -> Scores:
-    pairs: dict[tuple[int, float], dict[int, np.ndarray]] = defaultdict(dict)
-    samples = (row for b in batches for row in zip(first(b.arrays), b.labels, strict=True))
-    for index, (vector, label) in enumerate(samples):
-        if label is not None:
-            unit = vector / max(float(np.linalg.norm(vector)), 1e-30)
-            pairs[label["pair"], label["score"]][index] = unit
-    # A pair loses a text when calibration holds the same one.
-    cases = [
-        Case(tuple(both), float(np.dot(*both.values())), similarity)
-        for (_, similarity), both in pairs.items()
-        if len(both) == 2
-    ]
-    if len({case.label for case in cases}) < 2:
-        return Scores()
-    table = np.array([(case.prediction, case.label) for case in cases])
-    return Scores(None, {"spearman": _spearman(table)}, (table[:, 0], table[:, 1]), cases)
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        pairs: dict[tuple[int, float], dict[int, np.ndarray]] = defaultdict(dict)
+        samples = (row for b in batches for row in zip(first(b.arrays), b.labels, strict=True))
+        for index, (vector, label) in enumerate(samples):
+            if label is not None:
+                unit = vector / max(float(np.linalg.norm(vector)), 1e-30)
+                pairs[label["pair"], label["score"]][index] = unit
+        # A pair loses a text when calibration holds the same one.
+        cases = [
+            Case(tuple(both), float(np.dot(*both.values())), similarity)
+            for (_, similarity), both in pairs.items()
+            if len(both) == 2
+        ]
+        if len({case.label for case in cases}) < 2:
+            return Scores()
+        table = np.array([(case.prediction, case.label) for case in cases])
+        return Scores(
+            None, {"spearman": self.main_statistic(table)}, (table[:, 0], table[:, 1]), cases
+        )
 
+    def main_statistic(self, table: np.ndarray) -> Statistic:
+        """Each row holds a pair's cosine and its known similarity."""
+        from scipy.stats import spearmanr
 
-TASK = Task(
-    "spearman",
-    pre_process,
-    score,
-    keep,
-    LabelRule('{"pair": number, "score": number}', _is_label),
-    outputs=("a vector for each text or token", 2),
-    main_statistic=_spearman,
-)
+        return Statistic(lambda rows: spearmanr(rows[:, 0], rows[:, 1])[0], table, "smooth")

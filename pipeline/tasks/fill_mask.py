@@ -10,24 +10,12 @@ from pipeline.core.batching import Arrays
 from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
-from pipeline.tasks.classes import score_classes
+from pipeline.hooks.registry import Registry
+from pipeline.modalities.text import Texts
+from pipeline.tasks.base import Setting, Task, has_fields
 from pipeline.tasks.columns import as_text, text_columns, tokenize
-from pipeline.tasks.task import Scores, Setting, Task, first, has_fields
-
-
-def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-    column = text_columns(rows, setting)[0]
-    for row in rows:
-        text = as_text(row[column])
-        encoding = tokenize(tokenizer, setting, text, return_special_tokens_mask=True)
-        words = np.flatnonzero(np.array(encoding["special_tokens_mask"]) == 0)
-        if not len(words):
-            continue
-        # Chosen by the text, so that a text in both splits is still seen to be the same.
-        position = int(words[zlib.crc32(text.encode()) % len(words)])
-        label = {"position": position, "token": encoding["input_ids"][position]}
-        encoding["input_ids"][position] = tokenizer.mask_token_id
-        yield encoding, label
+from pipeline.tasks.metrics import ACCURACY, TOP5
+from pipeline.tasks.scores import Scores, first
 
 
 def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
@@ -35,22 +23,41 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
     return has_fields(label, position=int, token=int) and -length <= label["position"] < length
 
 
-def keep(outputs: Arrays, batch: Batch) -> Arrays:
-    """One position's logits. All of them would take gigabytes."""
-    positions = [label["position"] if label else 0 for label in batch.labels]
-    return {"logits": first(outputs)[np.arange(len(positions)), positions]}
+@Registry.register_task("fill-mask")
+class FillMask(Task):
+    modality = Texts()
+    metrics = (ACCURACY, TOP5)
+    label_rule = LabelRule('{"position": index of a token, "token": id}', _is_label)
+    head = "ForMaskedLM"
+    optimum = "ORTModelForMaskedLM", "logits"
+    hook_result = "a row of scores for each token", 2
 
+    def class_names(self, model: Signature, parts: Any, used: list[int]) -> dict[int, str]:
+        if not parts.tokenizer:
+            return super().class_names(model, parts, used)
+        return dict(zip(used, parts.tokenizer.convert_ids_to_tokens(used), strict=True))
 
-def score(batches: Iterable[Batch], model: Signature) -> Scores:
-    tokens = (Batch(b.arrays, [label and label["token"] for label in b.labels]) for b in batches)
-    return score_classes(tokens, model, "accuracy")
+    def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+        column = text_columns(rows, setting)[0]
+        for row in rows:
+            text = as_text(row[column])
+            encoding = tokenize(tokenizer, setting, text, return_special_tokens_mask=True)
+            words = np.flatnonzero(np.array(encoding["special_tokens_mask"]) == 0)
+            if not len(words):
+                continue
+            # Chosen by the text, so that a text in both splits is still seen to be the same.
+            position = int(words[zlib.crc32(text.encode()) % len(words)])
+            label = {"position": position, "token": encoding["input_ids"][position]}
+            encoding["input_ids"][position] = tokenizer.mask_token_id
+            yield encoding, label
 
+    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
+        """One position's logits. All of them would take gigabytes."""
+        positions = [label["position"] if label else 0 for label in batch.labels]
+        return {"logits": first(outputs)[np.arange(len(positions)), positions]}
 
-TASK = Task(
-    "accuracy",
-    pre_process,
-    score,
-    keep,
-    LabelRule('{"position": index of a token, "token": id}', _is_label),
-    outputs=("a row of scores for each token", 2),
-)
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        tokens = (
+            Batch(b.arrays, [label and label["token"] for label in b.labels]) for b in batches
+        )
+        return super().score(tokens, model)

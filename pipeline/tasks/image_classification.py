@@ -1,28 +1,18 @@
 """Images, prepared the way the model's own config says."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
 
 from pipeline.core.errors import PipelineError, listing
+from pipeline.core.signature import TensorSpec
 from pipeline.data.columns import require_column
 from pipeline.hooks.faults import kind_of
-from pipeline.tasks.classes import score_classes
-from pipeline.tasks.task import Setting, Task
-
-
-def pre_process(rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-    input_name, column = setting.model.names[0], setting.options.image_column
-    for row in rows:
-        if not isinstance(row, Mapping) and not (isinstance(row, tuple | list) and len(row) == 2):
-            raise PipelineError(f"data: expected a dict or (image, label), but got {kind_of(row)}")
-        content, label = (row, row.get("label")) if isinstance(row, Mapping) else row
-        image = _image_in(content, input_name, column) if isinstance(content, Mapping) else content
-        if isinstance(image, Image.Image):
-            # An image that a dataset hook opened has not been turned upright yet.
-            image = processor(ImageOps.exif_transpose(image))
-        yield image, label
+from pipeline.hooks.registry import Registry
+from pipeline.modalities.image import Images
+from pipeline.tasks.base import Setting, Task
 
 
 def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> Any:
@@ -42,4 +32,33 @@ def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> An
     return row[images[0]]
 
 
-TASK = Task("top1", pre_process, score_classes)
+@Registry.register_task("image-classification")
+class ImageClassification(Task):
+    modality = Images()
+    head = "ForImageClassification"
+    has_named_classes = True
+    optimum = "ORTModelForImageClassification", "logits"
+
+    def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
+        return "pretrained_cfg" in config  # timm's
+
+    def fits_graph(self, inputs: Sequence[TensorSpec], width: int | None) -> bool:
+        return len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].name != "input_ids"
+
+    def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
+        input_name, column = setting.model.names[0], setting.options.image_column
+        for row in rows:
+            if not isinstance(row, Mapping) and not (
+                isinstance(row, tuple | list) and len(row) == 2
+            ):
+                raise PipelineError(
+                    f"data: expected a dict or (image, label), but got {kind_of(row)}"
+                )
+            content, label = (row, row.get("label")) if isinstance(row, Mapping) else row
+            image = (
+                _image_in(content, input_name, column) if isinstance(content, Mapping) else content
+            )
+            if isinstance(image, Image.Image):
+                # An image that a dataset hook opened has not been turned upright yet.
+                image = processor(ImageOps.exif_transpose(image))
+            yield image, label

@@ -8,51 +8,25 @@ import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from pipeline.core.batching import MASK, Arrays, zero_padding
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
+from pipeline.hooks.registry import Registry
+from pipeline.modalities.text import Texts
+from pipeline.tasks.base import Setting, Task, has_fields
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
-from pipeline.tasks.task import Case, Scores, Setting, Statistic, Task, first, has_fields, objects
+from pipeline.tasks.metrics import F1, Metric
+from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first, objects
 
 _WINDOW = 384
 _LONGEST_ANSWER = 30
-
-
-def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-    columns = text_columns(rows, setting)
-    answers = label_column(rows, setting, ("answers", "answer"), lambda value: True)
-    window = setting.options.max_length or min(_WINDOW, tokenizer.model_max_length)
-    for number, row in enumerate(rows):
-        if len(columns) == 1:
-            yield tokenize(tokenizer, setting, as_text(row[columns[0]])), None
-            continue
-        question, context = (as_text(row[name]) for name in columns)
-        windows = tokenize(
-            tokenizer,
-            setting,
-            question.strip(),
-            context,
-            truncation="only_second",
-            max_length=window,
-            stride=window // 3,
-            return_overflowing_tokens=True,
-            return_offsets_mapping=True,
-        )
-        for index, offsets in enumerate(windows["offset_mapping"]):
-            parts = zip(offsets, windows.sequence_ids(index), strict=True)
-            label = {
-                "question": number,
-                "context": context,
-                "spans": [span if part == 1 else None for span, part in parts],
-                "answers": _texts(row[answers]) if answers else [],
-            }
-            yield {name: windows[name][index] for name in setting.model.names}, label
 
 
 def _texts(answers: Any) -> list[str]:
@@ -72,14 +46,6 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
         )
         and not any(label["spans"][first(sample).shape[-1] :])
     )
-
-
-def keep(outputs: Arrays, batch: Batch) -> Arrays:
-    if len(outputs) < 2:
-        raise PipelineError("task: question-answering needs two outputs, for the start and the end")
-    start, end, *_ = outputs.values()
-    logits = np.stack([start, end], axis=-1)
-    return {"logits": zero_padding(logits, batch.arrays[MASK]) if MASK in batch.arrays else logits}
 
 
 def _best_span(logits: np.ndarray, label: dict[str, Any]) -> tuple[float, str]:
@@ -103,48 +69,88 @@ def word_f1(answer: str, reference: str) -> float:
     return 2 * (said & meant).total() / max(said.total() + meant.total(), 1)
 
 
-def _mean_f1(table: np.ndarray) -> Statistic:
-    """Each row holds one answer's F1."""
-    return Statistic(np.mean, table)
-
-
-def score(batches: Iterable[Batch], model: Signature) -> Scores:
-    best: dict[int, tuple[float, str]] = {}
-    accepted, windows = {}, defaultdict(list)
-    samples = (row for b in batches for row in zip(b.arrays["logits"], b.labels, strict=True))
-    for index, (logits, label) in enumerate(samples):
-        if label is not None:
-            found, number = _best_span(logits, label), label["question"]
-            best[number] = max(found, best.get(number, found))
-            accepted[number] = label["answers"]
-            windows[number].append(index)
-    cases = [
-        Case(tuple(windows[number]), answer, next(iter(accepted[number]), None))
-        for number, (_, answer) in best.items()
-    ]
-    if not cases:
-        return Scores()
-    predictions = objects([case.prediction for case in cases])
-    pairs = [(best[number][1], answers) for number, answers in accepted.items() if answers]
-    if not pairs:
-        return Scores(predictions, cases=cases)
-    exact = np.array([_words(said) in map(_words, answers) for said, answers in pairs])
-    overlap = np.array([[max(word_f1(said, a) for a in answers)] for said, answers in pairs])
-    said, meant = zip(*pairs, strict=True)
-    measures = {"exact_match": Statistic.rate(exact), "f1": _mean_f1(overlap)}
-    return Scores(predictions, measures, (objects(said), objects(meant)), cases)
-
-
-TASK = Task(
-    "f1",
-    pre_process,
-    score,
-    keep,
-    LabelRule(
+@Registry.register_task("question-answering")
+class QuestionAnswering(Task):
+    modality = Texts()
+    metrics = (F1, Metric(name="exact_match", title="Exact match", is_percentage=True, style=".2f"))
+    role = "token_scores"
+    label_rule = LabelRule(
         '{"question": number, "context": text, "spans": a range or None for each token, '
         '"answers": texts}',
         _is_label,
-    ),
-    outputs=("a dict of the start and the end score of each token", 3),
-    main_statistic=_mean_f1,
-)
+    )
+    head = "ForQuestionAnswering"
+    optimum = "ORTModelForQuestionAnswering", "start_logits"
+    hook_result = "a dict of the start and the end score of each token", 3
+    predicts_class = False
+    has_several_samples_a_case = True
+    stored_types = str, str, evidence_row(1, Annotated[float, Field(ge=0, le=1)])
+
+    def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+        columns = text_columns(rows, setting)
+        answers = label_column(rows, setting, ("answers", "answer"), lambda value: True)
+        window = setting.options.max_length or min(_WINDOW, tokenizer.model_max_length)
+        for number, row in enumerate(rows):
+            if len(columns) == 1:
+                yield tokenize(tokenizer, setting, as_text(row[columns[0]])), None
+                continue
+            question, context = (as_text(row[name]) for name in columns)
+            windows = tokenize(
+                tokenizer,
+                setting,
+                question.strip(),
+                context,
+                truncation="only_second",
+                max_length=window,
+                stride=window // 3,
+                return_overflowing_tokens=True,
+                return_offsets_mapping=True,
+            )
+            for index, offsets in enumerate(windows["offset_mapping"]):
+                parts = zip(offsets, windows.sequence_ids(index), strict=True)
+                label = {
+                    "question": number,
+                    "context": context,
+                    "spans": [span if part == 1 else None for span, part in parts],
+                    "answers": _texts(row[answers]) if answers else [],
+                }
+                yield {name: windows[name][index] for name in setting.model.names}, label
+
+    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
+        if len(outputs) < 2:
+            raise PipelineError(f"task: {self.name} needs two outputs, for the start and the end")
+        start, end, *_ = outputs.values()
+        logits = np.stack([start, end], axis=-1)
+        return {
+            "logits": zero_padding(logits, batch.arrays[MASK]) if MASK in batch.arrays else logits
+        }
+
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        best: dict[int, tuple[float, str]] = {}
+        accepted, windows = {}, defaultdict(list)
+        samples = (row for b in batches for row in zip(b.arrays["logits"], b.labels, strict=True))
+        for index, (logits, label) in enumerate(samples):
+            if label is not None:
+                found, number = _best_span(logits, label), label["question"]
+                best[number] = max(found, best.get(number, found))
+                accepted[number] = label["answers"]
+                windows[number].append(index)
+        cases = [
+            Case(tuple(windows[number]), answer, next(iter(accepted[number]), None))
+            for number, (_, answer) in best.items()
+        ]
+        if not cases:
+            return Scores()
+        predictions = objects([case.prediction for case in cases])
+        pairs = [(best[number][1], answers) for number, answers in accepted.items() if answers]
+        if not pairs:
+            return Scores(predictions, cases=cases)
+        exact = np.array([_words(said) in map(_words, answers) for said, answers in pairs])
+        overlap = np.array([[max(word_f1(said, a) for a in answers)] for said, answers in pairs])
+        said, meant = zip(*pairs, strict=True)
+        statistics = {"exact_match": Statistic.rate(exact), "f1": self.main_statistic(overlap)}
+        return Scores(predictions, statistics, (objects(said), objects(meant)), cases)
+
+    def main_statistic(self, table: np.ndarray) -> Statistic:
+        """Each row holds one answer's F1."""
+        return Statistic(np.mean, table)

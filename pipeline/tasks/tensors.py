@@ -1,23 +1,13 @@
 """Rows that already hold the model's inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pipeline.core.batching import MASK, Arrays, zero_padding
+from pipeline.core.signature import DEFAULT_TASK, Signature
 from pipeline.data.store import Batch
-from pipeline.tasks.classes import score_classes
-from pipeline.tasks.task import Setting, Task
-
-
-def pre_process(rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-    per_token = setting.model.task == "token-classification"
-    for row in rows:
-        if not isinstance(row, Mapping):
-            yield row
-        elif setting.model.class_count or setting.model.task == "tensors":
-            yield row, row.get("labels" if per_token and "labels" in row else "label")
-        else:
-            yield row, None
+from pipeline.hooks.registry import Registry
+from pipeline.tasks.base import Task
 
 
 def real_tokens(outputs: Arrays, batch: Batch) -> Arrays:
@@ -31,4 +21,13 @@ def real_tokens(outputs: Arrays, batch: Batch) -> Arrays:
     }
 
 
-TASK = Task("top1", pre_process, score_classes, real_tokens)
+@Registry.register_task(DEFAULT_TASK)
+class Tensors(Task):
+    role = "unknown"
+    can_be_cut = True
+
+    def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
+        return row.get("label")
+
+    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
+        return real_tokens(outputs, batch)

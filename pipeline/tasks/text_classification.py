@@ -1,41 +1,59 @@
 """A class for a text or a pair of texts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.signature import Signature
+from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.store import Batch
-from pipeline.tasks.classes import score_classes
+from pipeline.hooks.registry import Registry
+from pipeline.modalities.text import Texts
+from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.columns import as_text, text_columns, tokenize
-from pipeline.tasks.task import Scores, Setting, Statistic, Task
+from pipeline.tasks.metrics import ACCURACY, F1, TOP5
+from pipeline.tasks.scores import Scores, Statistic
 
 
-def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-    columns = text_columns(rows, setting)
-    for row in rows:
-        yield tokenize(tokenizer, setting, *(as_text(row[name]) for name in columns)), row["label"]
+@Registry.register_task("text-classification")
+class TextClassification(Task):
+    modality = Texts()
+    metrics = (ACCURACY, TOP5, F1)
+    head = "ForSequenceClassification"
+    has_named_classes = True
+    optimum = "ORTModelForSequenceClassification", "logits"
+    can_be_cut = True
 
+    def fits_graph(self, inputs: Sequence[TensorSpec], width: int | None) -> bool:
+        return bool(width) and any(spec.name == "input_ids" for spec in inputs)
 
-def score(batches: Iterable[Batch], model: Signature) -> Scores:
-    scores = score_classes(batches, model, "accuracy")
-    if scores.labelled is None:
-        return scores
-    predicted, truth = scores.labelled
-    classes, numbered = np.unique([predicted, truth], return_inverse=True)
-    said, meant = numbered.reshape(2, -1)
-    # Of class 1 when there are two classes; otherwise the mean over those that occur.
-    counted = (classes == 1) | (model.class_count != 2)
+    def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+        columns = text_columns(rows, setting)
+        for row in rows:
+            yield (
+                tokenize(tokenizer, setting, *(as_text(row[name]) for name in columns)),
+                row["label"],
+            )
 
-    def f1(chosen: np.ndarray) -> float:
-        a, b = said[chosen], meant[chosen]
-        totals, right = (np.bincount(x, minlength=len(classes)) for x in (np.r_[a, b], a[a == b]))
-        occur = counted & (totals > 0)
-        return float(np.mean(2 * right[occur] / totals[occur])) if occur.any() else 0.0
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        scores = super().score(batches, model)
+        if scores.labelled is None:
+            return scores
+        predicted, truth = scores.labelled
+        classes, numbered = np.unique([predicted, truth], return_inverse=True)
+        said, meant = numbered.reshape(2, -1)
+        # Of class 1 when there are two classes; otherwise the mean over those that occur.
+        counted = (classes == 1) | (model.class_count != 2)
 
-    return replace(scores, measures={**scores.measures, "f1": Statistic(f1, np.arange(len(truth)))})
+        def f1(chosen: np.ndarray) -> float:
+            a, b = said[chosen], meant[chosen]
+            totals, right = (
+                np.bincount(x, minlength=len(classes)) for x in (np.r_[a, b], a[a == b])
+            )
+            occur = counted & (totals > 0)
+            return float(np.mean(2 * right[occur] / totals[occur])) if occur.any() else 0.0
 
-
-TASK = Task("accuracy", pre_process, score)
+        return replace(
+            scores, statistics={**scores.statistics, "f1": Statistic(f1, np.arange(len(truth)))}
+        )

@@ -3,7 +3,7 @@
 A sample's label has a class for each token: the word's on its first token, and -100 elsewhere.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,12 @@ from pipeline.data.columns import find_column
 from pipeline.data.labels.matching import Labels, match_labels
 from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.store import Batch
+from pipeline.hooks.registry import Registry
+from pipeline.modalities.text import Texts
+from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.columns import as_text, columns_with, label_column, text_columns, tokenize
-from pipeline.tasks.task import Case, Scores, Setting, Statistic, Task, first, objects
+from pipeline.tasks.metrics import F1
+from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first, objects
 from pipeline.tasks.tensors import real_tokens
 
 _IGNORED = -100
@@ -26,32 +30,6 @@ _TAG_COLUMNS = ("ner_tags", "tags", "labels", "label", "ner")
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list)
-
-
-def pre_process(rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-    listed = not setting.options.text_columns and find_column(
-        columns_with(rows, _is_list), ("tokens", "words")
-    )
-    text = listed or text_columns(rows, setting)[0]
-    tags = label_column(rows, setting, _TAG_COLUMNS, _is_list)
-    if tags is None:
-        yield from ((tokenize(tokenizer, setting, as_text(row[text])), None) for row in rows)
-        return
-    feature = getattr(rows, "features", {}).get(tags)
-    names = getattr(getattr(feature, "feature", None), "names", None)
-    every_tag = Labels([tag for row in rows for tag in row[tags] or ()], names)
-    classes = iter(match_labels(every_tag, setting.model, setting.options)[0].values)
-    for row in rows:
-        words = row[text] if _is_list(row[text]) else as_text(row[text]).split()
-        if row[tags] is None:
-            yield tokenize(tokenizer, setting, as_text(words)), None
-            continue
-        if len(words) != len(row[tags]):
-            raise PipelineError(f"data: {len(row[tags])} tags for the {len(words)} words {words}")
-        by_word = dict(enumerate(next(classes) for _ in words))
-        encoding = tokenize(tokenizer, setting, words, is_split_into_words=True)
-        popped = (by_word.pop(word, None) for word in encoding.word_ids())
-        yield encoding, [_IGNORED if label is None else label for label in popped]
 
 
 def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
@@ -78,50 +56,83 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     return set(found)
 
 
-def keep(outputs: Arrays, batch: Batch) -> Arrays:
-    logits = first(outputs)
-    if logits.ndim == 2:
-        # A post-process hook has picked each token's class already.
-        logits = np.eye(_MOST_TAGS, dtype=np.float32)[logits.astype(int)]
-    return real_tokens({"logits": logits}, batch)
+@Registry.register_task("token-classification")
+class TokenClassification(Task):
+    modality = Texts()
+    metrics = (F1,)
+    role = "token_scores"
+    label_rule = LabelRule(
+        "a list with one of the model's classes, or -100, for each token", _is_label
+    )
+    head = "ForTokenClassification"
+    has_named_classes = True
+    optimum = "ORTModelForTokenClassification", "logits"
+    hook_result = "a class or a row of scores for each token", 3
+    predicts_class = False
+    is_per_token = True
+    stored_types = list[int], list[int], evidence_row(2)
 
+    def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
+        return row.get("labels", row.get("label")) if model.class_count else None
 
-def _entity_f1(table: np.ndarray) -> Statistic:
-    """Each row holds twice a sentence's right entities, and its predicted plus its true ones."""
-    return Statistic(lambda rows: rows[:, 0].sum() / max(rows[:, 1].sum(), 1), table)
+    def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+        listed = not setting.options.text_columns and find_column(
+            columns_with(rows, _is_list), ("tokens", "words")
+        )
+        text = listed or text_columns(rows, setting)[0]
+        tags = label_column(rows, setting, _TAG_COLUMNS, _is_list)
+        if tags is None:
+            yield from ((tokenize(tokenizer, setting, as_text(row[text])), None) for row in rows)
+            return
+        feature = getattr(rows, "features", {}).get(tags)
+        names = getattr(getattr(feature, "feature", None), "names", None)
+        every_tag = Labels([tag for row in rows for tag in row[tags] or ()], names)
+        classes = iter(match_labels(every_tag, setting.model, setting.options)[0].values)
+        for row in rows:
+            words = row[text] if _is_list(row[text]) else as_text(row[text]).split()
+            if row[tags] is None:
+                yield tokenize(tokenizer, setting, as_text(words)), None
+                continue
+            if len(words) != len(row[tags]):
+                raise PipelineError(
+                    f"data: {len(row[tags])} tags for the {len(words)} words {words}"
+                )
+            by_word = dict(enumerate(next(classes) for _ in words))
+            encoding = tokenize(tokenizer, setting, words, is_split_into_words=True)
+            popped = (by_word.pop(word, None) for word in encoding.word_ids())
+            yield encoding, [_IGNORED if label is None else label for label in popped]
 
+    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
+        logits = first(outputs)
+        if logits.ndim == 2:
+            # A post-process hook has picked each token's class already.
+            logits = np.eye(_MOST_TAGS, dtype=np.float32)[logits.astype(int)]
+        return real_tokens({"logits": logits}, batch)
 
-def score(batches: Iterable[Batch], model: Signature) -> Scores:
-    every_token, predicted, truth = [], [], []
-    cases: list[Case] = []
-    for batch in batches:
-        for logits, label in zip(first(batch.arrays), batch.labels, strict=True):
-            every_token.append(logits.argmax(axis=1) + np.where(logits.any(axis=1), 0, np.nan))
-            if label is not None:
-                positions = [index for index, value in enumerate(label) if value >= 0]
-                predicted.append(logits[positions].argmax(axis=1).tolist())
-                truth.append([label[index] for index in positions])
-            tags = logits.argmax(axis=1)[logits.any(axis=1)].tolist()
-            cases.append(Case((len(cases),), tags, None if label is None else truth[-1]))
-    # Padded positions were zeroed, and do not count.
-    tokens = np.concatenate(every_token)
-    if not truth:
-        return Scores(tokens, cases=cases)
-    names = model.class_names or ("O", *map(str, range(1, model.class_count or 0)))
-    counts = []
-    for sentence in zip(predicted, truth, strict=True):
-        said, meant = (entities([names[index] for index in classes]) for classes in sentence)
-        counts.append((2 * len(said & meant), len(said) + len(meant)))
-    measures = {"f1": _entity_f1(np.array(counts))}
-    return Scores(tokens, measures, (objects(predicted), objects(truth)), cases)
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        every_token, predicted, truth = [], [], []
+        cases: list[Case] = []
+        for batch in batches:
+            for logits, label in zip(first(batch.arrays), batch.labels, strict=True):
+                every_token.append(logits.argmax(axis=1) + np.where(logits.any(axis=1), 0, np.nan))
+                if label is not None:
+                    positions = [index for index, value in enumerate(label) if value >= 0]
+                    predicted.append(logits[positions].argmax(axis=1).tolist())
+                    truth.append([label[index] for index in positions])
+                tags = logits.argmax(axis=1)[logits.any(axis=1)].tolist()
+                cases.append(Case((len(cases),), tags, None if label is None else truth[-1]))
+        # Padded positions were zeroed, and do not count.
+        tokens = np.concatenate(every_token)
+        if not truth:
+            return Scores(tokens, cases=cases)
+        names = model.class_names or ("O", *map(str, range(1, model.class_count or 0)))
+        counts = []
+        for sentence in zip(predicted, truth, strict=True):
+            said, meant = (entities([names[index] for index in classes]) for classes in sentence)
+            counts.append((2 * len(said & meant), len(said) + len(meant)))
+        statistics = {"f1": self.main_statistic(np.array(counts))}
+        return Scores(tokens, statistics, (objects(predicted), objects(truth)), cases)
 
-
-TASK = Task(
-    "f1",
-    pre_process,
-    score,
-    keep,
-    LabelRule("a list with one of the model's classes, or -100, for each token", _is_label),
-    outputs=("a class or a row of scores for each token", 3),
-    main_statistic=_entity_f1,
-)
+    def main_statistic(self, table: np.ndarray) -> Statistic:
+        """A row holds twice a sentence's right entities, and its predicted plus its true ones."""
+        return Statistic(lambda rows: rows[:, 0].sum() / max(rows[:, 1].sum(), 1), table)

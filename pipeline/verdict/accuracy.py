@@ -1,32 +1,74 @@
-"""A run's goals, and the warnings that go with its result."""
+"""A run's goals on accuracy."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from pipeline.core.signature import Signature
-from pipeline.evaluate.intervals import Estimate, median
+from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
 from pipeline.recipe.goals import Goals
-from pipeline.report.figures import metric_title
-from pipeline.report.model import Goal, Stage
+from pipeline.recipe.schema import Recipe
+from pipeline.report.model import Goal
 from pipeline.tasks import TASKS
-from pipeline.tasks.task import Scores
+from pipeline.tasks.metrics import find_metric
+from pipeline.tasks.scores import Scores
 from pipeline.verdict import goals as judging
 from pipeline.verdict.goals import complement, describe, judge
 
 PROVES_NOTHING = "that proves nothing"
 
-_LOW_AGREEMENT = 0.9
 _FEWEST_PAIRS = 20
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a verdict rests on, besides the outputs."""
+
+    signature: Signature
+    is_trained: bool
+    is_real: bool
+    """Whether the evaluation data can pass or fail a model."""
+    why_unmeasured: str
+    """If the task's metric turns out not to be."""
+
+
+def judge_accuracy(comparison: Comparison, goals: Goals, basis: Basis) -> list[Goal]:
+    if comparison.drop:
+        judged = [judge_drop(comparison, goals, basis.signature)]
+    else:
+        names = fidelity_goals(comparison, basis.signature, basis.is_trained)
+        judged = [judge_fidelity(comparison, goals, n, basis.is_real) for n in names]
+    if goals.max_disagreement is not None and basis.is_real:
+        judged.append(judge_disagreement(comparison.final.get("agreement"), goals.max_disagreement))
+    if count := comparison.broken_samples:
+        summary = f"The final model gives NaN or infinity on {count} samples."
+        failure = {"verdict": "fail", "summary": summary, "samples_needed": None}
+        return [goal.model_copy(update=failure) for goal in judged]
+    return judged
+
+
+def why_unmeasured(comparison: Comparison, recipe: Recipe, basis: Basis) -> Iterator[str]:
+    if not comparison.drop and not comparison.broken_samples:
+        metric = TASKS[basis.signature.task].main_metric.title
+        yield f"{metric} was not measured: {basis.why_unmeasured}."
+        if recipe.metrics:
+            yield "Metric hooks need labels too."
+
+
+def unused_goals(comparison: Comparison, goals: Goals) -> Iterator[str]:
+    if comparison.drop and goals.min_agreement != Goals().min_agreement:
+        yield (
+            "goals.min_agreement applies only to data without labels. To judge agreement on this "
+            "data, set goals.max_disagreement."
+        )
 
 
 def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
     assert comparison.drop is not None
     task, doubt = TASKS[model.task], None
-    fp32, scores = comparison.reference[task.main_metric], comparison.scores[0]
+    fp32, scores = comparison.reference[task.main_metric.name], comparison.scores[0]
     classes = model.class_count if task.class_labels else None
     if scores.predictions is not None and classes and _looks_shuffled(scores, fp32):
         doubt = (
@@ -34,14 +76,14 @@ def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
             "each label one class. The labels look shuffled. Check data.label_map and the "
             "model's class names."
         )
-    elif fp32.low <= 1 / (classes or fp32.n):
+    elif task.main_metric.higher_is_better and fp32.low <= 1 / (classes or fp32.n):
         doubt = (
             f"{PROVES_NOTHING}: at {fp32.value:.1%}, fp32 itself may be no better than "
             "guessing. Check the labels, the preprocessing and the weights."
         )
-    measure = scores.measures.get(task.main_metric)
+    measure = scores.statistics.get(task.main_metric.name)
     unit = judging.SMOOTH_POINTS if measure and measure.kind == "smooth" else judging.POINTS
-    title = f"{metric_title(task.main_metric)} drop"
+    title = f"{task.main_metric.title} drop"
     return judge("max_drop", goals.max_drop, title, comparison.drop, unit, doubt=doubt)
 
 
@@ -65,17 +107,17 @@ def fidelity_goals(comparison: Comparison, model: Signature, is_trained: bool) -
     # Random weights give near ties, whose flips say nothing about the passes.
     names = ["agreement"] if is_trained and "agreement" in comparison.final else []
     # Plain tensors may be quantities rather than class scores.
-    return [*names, "cosine"] if not names or model.task == "tensors" else names
+    return [*names, "cosine"] if not names or TASKS[model.task].role == "unknown" else names
 
 
 def judge_fidelity(comparison: Comparison, goals: Goals, name: str, is_real_data: bool) -> Goal:
     """By ``agreement`` or ``cosine``. Stand-in data can neither pass nor fail a model."""
     measured, wanted = comparison.final[name], getattr(goals, f"min_{name}")
     unit = judging.SHARE if name == "agreement" else judging.COSINE
-    goal = judge(f"min_{name}", wanted, metric_title(name), measured, unit)
+    goal = judge(f"min_{name}", wanted, find_metric(name).title, measured, unit)
     if is_real_data:
         return goal
-    summary = f"{metric_title(name)}: {describe(measured, unit)}."
+    summary = f"{find_metric(name).title}: {describe(measured, unit)}."
     return goal.model_copy(
         update={"verdict": "inconclusive", "summary": summary, "samples_needed": None}
     )
@@ -93,30 +135,3 @@ def judge_disagreement(agreement: Estimate | None, wanted: float) -> Goal:
         )
     title = "Changed predictions"
     return judge("max_disagreement", wanted, title, complement(agreement), judging.SHARE)
-
-
-def judge_cost(final: Stage, goals: Goals) -> Iterator[Goal]:
-    """Time, at every provider and batch size, and size."""
-    for timing in final.latency:
-        where = timing.where
-        if wanted := goals.min_speedup:
-            ratio = timing.speedup or Estimate.exact(1, timing.runs)
-            yield judge("min_speedup", wanted, "Speed-up", ratio, judging.RATIO, where)
-        if wanted := goals.max_latency_ms:
-            time = median(np.array(timing.times_ms))
-            yield judge("max_latency_ms", wanted, "Median time", time, judging.MILLISECONDS, where)
-    if wanted := goals.max_size_mb:
-        size = Estimate.exact(final.size_bytes / 1e6)
-        yield judge("max_size_mb", wanted, "Size", size, judging.MEGABYTES)
-
-
-def result_warnings(final: Stage) -> Iterator[str]:
-    """Results that may meet the goal on paper, and that nobody would want to ship unawares."""
-    if (agreement := final.metrics.get("agreement")) and agreement.high < _LOW_AGREEMENT:
-        yield f"The final model agrees with fp32 on only {agreement.value:.1%} of the samples."
-    for timing in final.latency:
-        if timing.speedup and timing.speedup.value < 1:
-            yield (
-                f"The final model {'is' if timing.speedup.high < 1 else 'may be'} slower than fp32 "
-                f"at batch {timing.batch_size} on {timing.provider}: {timing.speedup.value:.2f}×."
-            )

@@ -1,21 +1,18 @@
-"""``goals.limits``, and the metrics of hooks that run a model themselves."""
+"""``goals.limits``: bounds on any metric."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.core.artifact import Artifact
 from pipeline.core.errors import listing
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import Comparison, estimate, measure_drop
-from pipeline.hooks.hook import Hook
 from pipeline.recipe.goals import COSTS, Limit
-from pipeline.report.figures import is_percentage, metric_title
 from pipeline.report.model import Goal, Stage
-from pipeline.runner.inputs import Inputs
-from pipeline.tasks import TASKS
-from pipeline.tasks.task import Statistic
+from pipeline.tasks.base import Task
+from pipeline.tasks.metrics import Metric, find_metric
+from pipeline.tasks.scores import Statistic
 from pipeline.verdict.goals import Quantity, judge
 
 _PERCENTILES = {
@@ -30,27 +27,16 @@ _PERCENTILES = {
 }
 
 
-def with_model_metrics(
-    stages: list[Stage], artifacts: Sequence[Artifact], hooks: Sequence[Hook], provider: str
-) -> list[Stage]:
-    """Measures the first and the last stage. One number is all there is, so it has no interval."""
-    measured = list(stages)
-    for index in {0, len(stages) - 1}:
-        values = {hook.name: hook(artifacts[index].model_path, provider) for hook in hooks}
-        metrics = stages[index].metrics | {name: Estimate.exact(v) for name, v in values.items()}
-        measured[index] = stages[index].model_copy(update={"metrics": metrics})
-    return measured
-
-
 def judge_limits(
-    limits: Sequence[Limit], comparison: Comparison, stages: Sequence[Stage], inputs: Inputs
+    limits: Sequence[Limit], comparison: Comparison, stages: Sequence[Stage], task: Task
 ) -> Iterator[Goal]:
     first, last = stages[0], stages[-1]
     for limit in limits:
-        name = TASKS[inputs.signature.task].main_metric if limit.metric == "main" else limit.metric
+        name = task.main_metric.name if limit.metric == "main" else limit.metric
+        metric = find_metric(name, task.metrics)
         if name == "size_bytes":
             base, final = (Estimate.exact(stage.size_bytes) for stage in (first, last))
-            yield _judge(limit, name, base, final, Quantity(" MB", 1e-6, None, style=".4g"))
+            yield _judge(limit, metric, base, final, Quantity(" MB", 1e-6, None, style=".4g"))
         elif name in COSTS and last.latency:
             for before, after in zip(first.latency, last.latency, strict=True):
                 is_time = name.startswith("latency")
@@ -61,16 +47,19 @@ def judge_limits(
                 )
                 times = _time(name, before), _time(name, after)
                 base, final = map(estimate, times)
-                yield _judge(limit, name, base, final, unit, measure_drop(*times), after.where)
+                yield _judge(limit, metric, base, final, unit, measure_drop(*times), after.where)
         elif name in last.metrics and (name in first.metrics or limit.of == "value"):
             final = last.metrics[name]
-            base, pair = first.metrics.get(name, final), [m.get(name) for m in comparison.measures]
+            base, pair = (
+                first.metrics.get(name, final),
+                [m.get(name) for m in comparison.statistics],
+            )
             drop = measure_drop(pair[0], pair[1]) if pair[0] and pair[1] else None
             unit = Quantity("", counts="samples" if final.n > 1 else None, style=".4g")
-            if is_percentage(name):
+            if metric.is_percentage:
                 sign = " points" if limit.of == "change" else "%"
                 unit = Quantity(sign, 100, unit.counts)
-            yield _judge(limit, name, base, final, unit, drop)
+            yield _judge(limit, metric, base, final, unit, drop)
         else:
             yield _unjudged(
                 limit, name, f"it was not measured. The metrics are {listing(last.metrics)}"
@@ -92,14 +81,14 @@ def _time(name: str, timing: Latency) -> Statistic:
 
 def _judge(
     limit: Limit,
-    name: str,
+    metric: Metric,
     base: Estimate,
     final: Estimate,
     unit: Quantity,
     drop: Estimate | None = None,
     where: str | None = None,
 ) -> Goal:
-    measured, title = final, metric_title(name)
+    measured, name, title = final, metric.name, metric.title
     if limit.of != "value":
         drop = drop or Estimate.exact(base.value - final.value)
         ends = [-drop.high, -drop.value, -drop.low]
@@ -109,7 +98,7 @@ def _judge(
                 return _unjudged(limit, name, "fp32's value is 0")
             ends, title = (
                 sorted(1 + end / base.value for end in ends),
-                f"{metric_title(name)}, relative to fp32",
+                f"{metric.title}, relative to fp32",
             )
             unit = Quantity("%", 100, unit.counts)
         measured = Estimate(low=ends[0], value=ends[1], high=ends[2], n=drop.n)

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Report, worst
 from pipeline.verdict.baseline import compare_reports
+from pipeline.verdict.cost import untimed_goals
 from pipeline.verdict.goals import summarize
-from pipeline.verdict.providers import untimed_goals
 
 
-def against_baseline(report: Report, baseline: Report, goals: Goals, is_main: bool) -> Report:
+def against_baseline(
+    report: Report, baseline: Report | None, goals: Goals, is_main: bool
+) -> Report:
     """Each model meets the baseline's for the same provider; the main ones meet in any case."""
+    if baseline is None:
+        return report
     earlier = baseline.by_provider.get(report.provider) or (baseline if is_main else None)
     if earlier is None:
         warning = f"The baseline has no model for {report.provider}, so this one is not compared."

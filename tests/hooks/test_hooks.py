@@ -4,7 +4,7 @@ import pytest
 
 from pipeline import PipelineError, Registry
 from pipeline.compat import bridge
-from pipeline.data.preprocessing import samples as preprocess
+from pipeline.data.preprocessing import preprocessor
 from pipeline.hooks.catalog import CATALOGS
 from pipeline.hooks.registry import find_hook
 from pipeline.hooks.scripts import user_script
@@ -217,7 +217,7 @@ def test_a_full_disk_is_not_blamed_on_the_data_or_a_hook(small, monkeypatch, fil
             copy.write("x")
         return ((processor(row["image"]), 0) for row in rows)
     """
-    make = preprocess.TemporaryDirectory
+    make = preprocessor.TemporaryDirectory
 
     def on_a_full_disk(dir, **options):
         scratch = make(dir=dir, **options)
@@ -225,7 +225,7 @@ def test_a_full_disk_is_not_blamed_on_the_data_or_a_hook(small, monkeypatch, fil
             Path(folder, file).symlink_to("/dev/full")
         return scratch
 
-    monkeypatch.setattr(preprocess, "TemporaryDirectory", on_a_full_disk)
+    monkeypatch.setattr(preprocessor, "TemporaryDirectory", on_a_full_disk)
     with pytest.raises(OSError, match=r"^cannot write to .*No space left"):
         small.inputs({"pre_process": {"name": "saving", "file": str(small.folder / "own")}}, script)
 

@@ -196,15 +196,40 @@ def test_the_reports_lines_run_the_model(recipe, tmp_path, monkeypatch, passes):
         assert (scope["options"].execution_mode.name == "ORT_PARALLEL") == settings.parallel
 
 
-@pytest.mark.parametrize("vary_threads", [True, False])
-def test_settings_change_only_on_a_clear_gain(recipe, vary_threads):
+@pytest.mark.parametrize(
+    ("vary_threads", "milliseconds", "change"),
+    [
+        (True, lambda s: 10 - 3 * (s.threads == 1), {"threads": 1}),
+        (False, lambda s: 10 - 3 * (s.threads == 1), {}),
+        (True, lambda s: 10 - 0.2 * s.parallel, {}),
+        (
+            True,
+            lambda s: 10 - s.parallel - (s.optimization == "basic"),
+            {"parallel": True, "optimization": "basic"},
+        ),
+        (True, lambda s: np.where(s.parallel, np.resize([5, 11], 21), 10), {}),
+    ],
+    ids=["faster", "threads are set", "narrowly faster", "two gains", "faster by chance"],
+)
+def test_settings_change_only_on_a_clear_gain(
+    recipe, monkeypatch, vary_threads, milliseconds, change
+):
+    """Real sessions, whose times are given."""
+
+    class Opened(Session):
+        def __init__(self, model, settings):
+            super().__init__(model, settings)
+            self.times = np.broadcast_to(milliseconds(settings), 21)
+
+    monkeypatch.setattr("pipeline.evaluate.settings.Session", Opened)
+    monkeypatch.setattr(
+        "pipeline.evaluate.settings.time_in_turn", lambda sessions, *_: [s.times for s in sessions]
+    )
     start, batches = Settings.suiting("cpu", 2), [{"x": normal(1, 64)}]
     best, trials = fastest_settings(Path(recipe["model"]), start, batches, vary_threads)
-    assert any(trial.settings.threads == 1 for trial in trials) == vary_threads
+    assert best == start.model_copy(update=change)
+    assert sum(trial.kept for trial in trials) == len(change)
     assert {trial.settings.optimization for trial in trials} == {"all", "extended", "basic", "off"}
-    assert any(trial.settings.parallel for trial in trials)
-    assert best == [start, *(trial.settings for trial in trials if trial.kept)][-1]
-    assert all(trial.speedup.low > 1 for trial in trials if trial.kept)
 
 
 @pytest.mark.parametrize(

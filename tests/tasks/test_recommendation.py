@@ -24,7 +24,7 @@ def test_auc_and_log_loss_equal_scikit_learns():
     random = np.random.default_rng(0)
     logits, labels = random.normal(size=(200, 1)).round(1), random.integers(0, 2, 200)
     scores = TASKS["click-prediction"].score([Batch({"y": logits}, labels)], Signature(inputs=()))
-    auc, loss = (scores.measures[name].of(np.arange(200)) for name in ("auc", "log_loss"))
+    auc, loss = (scores.statistics[name].of(np.arange(200)) for name in ("auc", "log_loss"))
     assert auc == pytest.approx(metrics.roc_auc_score(labels, logits))
     assert loss == pytest.approx(metrics.log_loss(labels, 1 / (1 + np.exp(-logits))))
 

@@ -197,7 +197,7 @@ def test_f1_equals_scikit_learns(classes, average):
     draw = np.random.default_rng(0)
     logits, labels = draw.normal(size=(90, classes)), draw.integers(0, classes, 90)
     model = Signature(inputs=(), class_count=classes)
-    f1 = TASKS["text-classification"].score([Batch({"y": logits}, labels)], model).measures["f1"]
+    f1 = TASKS["text-classification"].score([Batch({"y": logits}, labels)], model).statistics["f1"]
     assert f1.of(np.arange(90)) == pytest.approx(
         metrics.f1_score(labels, logits.argmax(1), average=average)
     )

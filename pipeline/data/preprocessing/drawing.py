@@ -1,16 +1,15 @@
 """The rows for calibration or evaluation, with their labels matched to the model's classes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import PipelineError, summary
-from pipeline.data.labels.matching import Labels, are_synsets, match_labels
-from pipeline.data.labels.raw import matched_classes, named_rows
+from pipeline.data.labels.matching import Labels
 from pipeline.data.preprocessing.config import DataConfig
-from pipeline.data.sampling import Role, choose_splits, select_rows
+from pipeline.data.sampling import Subset, choose_splits, select_rows
 from pipeline.data.sources.image_columns import ImageColumns
 from pipeline.data.sources.source import Source
 
@@ -22,13 +21,20 @@ class Drawn:
     label_match: str
     label_column: str | None
     images: ImageColumns
-    classes: dict[Any, int] | None
-    """For rows that kept the source's own labels: the model's class for each."""
-    own_labels: Sequence[Any]
+    dataset_name: str | None
+    own: Labels
+    """The whole split's labels, as the source has them."""
+    numbers: Sequence[int]
+    """The rows' places in the split."""
 
 
-def draw(config: DataConfig, role: Role, scratch: Path) -> Drawn:
-    options, is_foreign = config.options, bool(config.pre_process.foreign)
+def draw(
+    config: DataConfig,
+    role: Subset,
+    scratch: Path,
+    match: Callable[[Labels], tuple[Labels | None, str]],
+) -> Drawn:
+    options = config.options
     with _reading(config.source):
         splits = config.source.open(scratch)
         only = None if config.shares_source else role
@@ -40,28 +46,18 @@ def draw(config: DataConfig, role: Role, scratch: Path) -> Drawn:
             raise PipelineError(f"data: split {name!r} has no rows")
         shared = config.shares_source and chosen["calibration"] == chosen["evaluation"]
         numbers = select_rows([*map(str, own.values)], role, options, shared)
-        labels, classes, method = None, None, "none"
-        if is_foreign:
-            classes, method = matched_classes(own, config.model, options)
-        elif config.label_rule.is_class:
-            wanted = Labels([None] * len(own.values)) if options.labels == "none" else own
-            labels, method = match_labels(wanted, config.model, options)
+        labels, method = match(own)
     images = _image_columns(config)
     with _reading(config.source):
         rows = split.take(numbers, labels, column, images, scratch)
-    if is_foreign:
-        is_settled = method == "synset" or options.labels == "none"
-        rows = named_rows(rows, split.dataset_name, is_settled and are_synsets(own.names))
-    return Drawn(rows, name, method, column, images, classes, [own.values[n] for n in numbers])
+    return Drawn(rows, name, method, column, images, split.dataset_name, own, numbers)
 
 
 def _image_columns(config: DataConfig) -> ImageColumns:
     """A model with other channels may need what a conversion would lose."""
     shape = config.model.inputs[0].shape
     channels = {axis for axis in (*shape[1:2], shape[-1]) if isinstance(axis, int)}
-    is_usual = config.model.task == "image-classification" and bool(
-        channels & {1, 3} or not channels
-    )
+    is_usual = config.model.inputs[0].role == "image" and bool(channels & {1, 3} or not channels)
     return ImageColumns(config.options.skip_unreadable, is_usual)
 
 

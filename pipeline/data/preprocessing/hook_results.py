@@ -92,7 +92,7 @@ def _is_whole_input(value: Any, model: Signature, batched: bool) -> bool:
 def _refuse_nan(arrays: Arrays, model: Signature) -> None:
     """Outside images, some NaN may be padding, or missing values that the model fills in."""
     name, array = next(iter(arrays.items()))
-    if model.task == "image-classification" and not np.isfinite(array).all():
+    if model.inputs[0].role == "image" and not np.isfinite(array).all():
         raise PipelineError(f"expected finite numbers, but input {name!r} holds NaN or infinity")
     if array.size > 1 and all(np.isnan(values).all() for values in arrays.values()):
         raise PipelineError(f"expected numbers, but input {name!r} is all NaN")

@@ -11,10 +11,9 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.data.batches import Data, Samples
 from pipeline.data.origins import read_origins
-from pipeline.data.preprocessing.config import DataConfig
 from pipeline.data.preprocessing.hook_results import checked_batches
-from pipeline.data.preprocessing.samples import FACTS_FILE, preprocess
-from pipeline.data.sampling import Role
+from pipeline.data.preprocessing.preprocessor import FACTS_FILE, Preprocessor
+from pipeline.data.sampling import Subset
 from pipeline.data.store import Store, write_batches
 
 
@@ -37,8 +36,8 @@ class Prepared:
 
 @dataclass(frozen=True)
 class DataPlan:
-    evaluation: DataConfig
-    calibration: DataConfig
+    evaluation: Preprocessor
+    calibration: Preprocessor
     """The same config, unless calibration has data of its own."""
     cache: Cache
 
@@ -77,11 +76,11 @@ class DataPlan:
             return None
         return self._batches(config, "evaluation", samples, seen)
 
-    def _samples(self, config: DataConfig, role: Role) -> Path:
-        return self.cache.entry("samples", config.key(role), partial(preprocess, config, role))
+    def _samples(self, config: Preprocessor, role: Subset) -> Path:
+        return self.cache.entry("samples", config.key(role), partial(config.write, role))
 
     def _batches(
-        self, config: DataConfig, role: Role, samples: Path, excluded: Collection[str]
+        self, config: Preprocessor, role: Subset, samples: Path, excluded: Collection[str]
     ) -> Prepared:
         everything, model, size = Store(samples), config.model, config.options.batch_size
         store = everything.without(excluded)
@@ -94,7 +93,7 @@ class DataPlan:
         group = 1 if role == "calibration" and MASK in model.names else size
         padding = {spec.name: spec.padding for spec in model.inputs if spec.padding}
         data = unbatched = Data(store, model.fixed_batch or group, padding, config.maker)
-        if (hook := config.dataloader) and not hook.foreign:
+        if hook := config.batcher:
 
             def build(folder: Path) -> None:
                 batches = hook(Samples(store), batch_size=size)

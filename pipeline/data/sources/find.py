@@ -15,7 +15,7 @@ from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
 from pipeline.data.sources.files import files_fingerprint, visible_files
-from pipeline.data.sources.hook import hook_source
+from pipeline.data.sources.hook import RowsMaker, hook_source
 from pipeline.data.sources.image_folder import image_splits, image_suffixes
 from pipeline.data.sources.npz import NpzSplit
 from pipeline.data.sources.sample import sample_splits
@@ -40,11 +40,11 @@ def synthetic_source(shapes: Mapping[str, tuple[int, ...]], model: Signature) ->
 
 
 def find_source(
-    options: DataOptions, hook: Hook | None, ignored: set[Path], pre_process: Hook | None = None
+    options: DataOptions, hook: Hook | None, ignored: set[Path], rows_maker: RowsMaker | None = None
 ) -> Source:
     """``ignored`` holds folders that the run itself writes in."""
     if hook:
-        return hook_source(options, hook, ignored, pre_process)
+        return hook_source(options, hook, ignored, rows_maker)
     path = Path(options.source or "")
     return _local_source(path, options, ignored) if path.is_absolute() else _hub_source(options)
 

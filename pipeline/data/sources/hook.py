@@ -1,6 +1,6 @@
 """The rows that a dataset hook returns."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,13 @@ from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
 
 _TABLES = (datasets.Dataset, datasets.IterableDataset)
+RowsMaker = Callable[[Any], Hook | None]
+"""Gives the hook that has to make rows of a dataset hook's result, if one has to."""
 _EXPECTED = "a dataset, a sequence or iterable of rows, or a dict of those by split"
 
 
 def hook_source(
-    options: DataOptions, hook: Hook, ignored: Collection[Path], pre_process: Hook | None
+    options: DataOptions, hook: Hook, ignored: Collection[Path], rows_maker: RowsMaker | None
 ) -> Source:
     """The hook runs every time, because only its result shows whether the data changed."""
     maker = hook
@@ -28,10 +30,8 @@ def hook_source(
         parts = {name: hook(source=options.source, split=name) for name in dict.fromkeys(names)}
     else:
         result = hook(source=options.source)
-        is_known = isinstance(result, (*_TABLES, list, tuple))
-        if hook.foreign and pre_process and pre_process.foreign and not is_known:
-            # Only the pre-process hook knows what this is, so rows are drawn from its result.
-            result, maker = pre_process(result), pre_process
+        if other := rows_maker and rows_maker(result):
+            result, maker = other(result), other
         parts = dict(result) if isinstance(result, Mapping) else {"all": result}
     if not parts:
         raise maker.fault(f"expected {_EXPECTED}, but the dict is empty")

@@ -8,18 +8,19 @@ import numpy as np
 from pipeline.core.batching import MASK, Arrays
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.signature import Signature, TensorSpec
+from pipeline.tasks import TASKS
 
 _UNNAMED = "any"
-# The other tasks' labels point at tokens, which cutting would take away.
-_CAN_BE_CUT = ("text-classification", "embeddings", "tensors")
 
 
 class FixedSignature(Signature, frozen=True):
+    can_be_cut: bool
+
     def conform(self, inputs: Mapping[str, Any], batched: bool) -> Arrays:
         """Also pads or cuts masked sequences, which a hook or a file may hold at any length."""
         length = next((spec.shape[-1] for spec in self.inputs if spec.name == MASK), None)
         shape = np.shape(inputs.get(MASK, 0))
-        if shape and isinstance(length, int) and (shape[-1] < length or self.task in _CAN_BE_CUT):
+        if shape and isinstance(length, int) and (shape[-1] < length or self.can_be_cut):
             widths = [(0, 0)] * (len(shape) - 1) + [(0, max(length - shape[-1], 0))]
             inputs = dict(inputs) | {
                 s.name: np.pad(inputs[s.name], widths, constant_values=s.padding)[..., :length]
@@ -51,7 +52,11 @@ def fixed_signature(
         shape = tuple(sizes.get(str(axis), axis) for axis in spec.shape)
         return spec.model_copy(update={"shape": inputs.get(spec.name, shape)})
 
-    return FixedSignature(**{**vars(signature), "inputs": tuple(map(fixed, signature.inputs))})
+    own = {
+        "inputs": tuple(map(fixed, signature.inputs)),
+        "can_be_cut": TASKS[signature.task].can_be_cut,
+    }
+    return FixedSignature(**vars(signature) | own)
 
 
 def _take_sizes(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:

@@ -7,10 +7,9 @@ import numpy as np
 
 from pipeline.evaluate.intervals import FEWEST_FOR_MEDIAN, Estimate, median
 from pipeline.evaluate.latency import Latency
+from pipeline.evaluate.metrics import as_loss
 from pipeline.recipe.goals import Goals
-from pipeline.report.figures import metric_title
 from pipeline.report.model import Goal
-from pipeline.tasks import TASKS
 from pipeline.verdict import goals as judging
 from pipeline.verdict.accuracy import PROVES_NOTHING, judge_disagreement
 from pipeline.verdict.baseline.pairing import Pairing
@@ -20,7 +19,7 @@ _NOTABLE = 0.25
 
 
 def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
-    task, limit = TASKS[pairing.new.task], goals.max_drop / 100
+    task, limit = pairing.task, goals.max_drop / 100
     if pairing.is_identical:
         summary = "The model is the same, and so is its result on every shared sample."
         same = Estimate.exact(0, len(pairing.finals) or pairing.new.data.evaluation.n)
@@ -30,7 +29,7 @@ def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
         doubt = "the built-in sample cannot pass a model."
     agreement, judged = pairing.agreement(pairing.finals), []
     if drop := pairing.drop(pairing.finals) if pairing.indices else _unpaired_drop(pairing):
-        title = f"{metric_title(task.main_metric)} drop from the old run"
+        title = f"{task.main_metric.title} drop from the old run"
         unit = judging.POINTS if agreement else judging.SMOOTH_POINTS
         goal = judge("max_drop", goals.max_drop, title, drop, unit, doubt=_guessing(pairing))
         if not pairing.indices and goal.samples_needed:
@@ -44,7 +43,7 @@ def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
             judged.append(
                 judge("min_agreement", wanted, title, agreement, judging.SHARE, None, doubt)
             )
-        if (not agreement or pairing.new.task == "tensors") and (cosine := pairing.cosine()):
+        if (not agreement or task.role == "unknown") and (cosine := pairing.cosine()):
             title, wanted = "Cosine to the old run", goals.min_cosine
             judged.append(judge("min_cosine", wanted, title, cosine, judging.COSINE, None, doubt))
     if not judged:
@@ -68,9 +67,9 @@ def _guessing(pairing: Pairing) -> str | None:
 
 
 def _unpaired_drop(pairing: Pairing) -> Estimate | None:
-    metric = TASKS[pairing.new.task].main_metric
+    metric = pairing.task.main_metric.name
     old, new = (report.stages[-1].metrics.get(metric) for report in (pairing.old, pairing.new))
-    return _difference(old, new) if old and new else None
+    return as_loss(_difference(old, new), pairing.task) if old and new else None
 
 
 def _difference(first: Estimate, second: Estimate) -> Estimate:

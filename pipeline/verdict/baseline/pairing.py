@@ -8,10 +8,11 @@ import numpy as np
 
 from pipeline.core.errors import PipelineError
 from pipeline.evaluate.intervals import Estimate, mean, rate
-from pipeline.evaluate.metrics import measure_drop
+from pipeline.evaluate.metrics import as_loss, measure_drop
 from pipeline.report.differences import Pairs, outcomes
 from pipeline.report.model import DataSummary, Report
 from pipeline.tasks import TASKS
+from pipeline.tasks.base import Task
 
 Keys = Sequence[str | None]
 
@@ -24,6 +25,10 @@ class Pairing:
     """Empty if either report holds no results for single samples."""
     finals: Pairs
     references: Pairs
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.new.task]
 
     @property
     def has_same_model(self) -> bool:
@@ -64,7 +69,11 @@ class Pairing:
     def drop(self, pairs: Pairs) -> Estimate | None:
         rows = [(a.evidence, b.evidence) for a, b in pairs if a.evidence and b.evidence]
         tables = (np.array(side, np.float64) for side in zip(*rows, strict=True))
-        return measure_drop(*map(TASKS[self.new.task].main_statistic, tables)) if rows else None
+        return (
+            as_loss(measure_drop(*map(self.task.main_statistic, tables)), self.task)
+            if rows
+            else None
+        )
 
     def agreement(self, pairs: Pairs) -> Estimate | None:
         if any(isinstance(after.prediction, float | None) for _, after in pairs):
@@ -137,6 +146,10 @@ def check_task(old: Report, task: str) -> None:
     if old.task != task:
         raise PipelineError(
             f"cannot compare: the old run's task is {old.task}, the new one's {task}"
+        )
+    if task not in TASKS:
+        raise PipelineError(
+            f"cannot compare: the task {task!r} comes from a script. Use run --baseline."
         )
 
 

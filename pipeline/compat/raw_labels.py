@@ -1,4 +1,4 @@
-"""Rows for a foreign hook, which expects the source's own labels and may map them itself."""
+"""Rows for an Olive hook, which expects the source's own labels and may map them itself."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,29 +1,24 @@
-"""What a report says about where, and in what precision, its model ran."""
+"""What a report warns of in its final model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pipeline.core.errors import listing
-from pipeline.recipe.goals import Goals
-from pipeline.report.model import Execution, Goal, Stage
+from pipeline.report.model import Execution, Stage
 from pipeline.targets import TARGETS
 
-TIME_GOALS = ("min_speedup", "max_latency_ms")
+_LOW_AGREEMENT = 0.9
 
 
-def untimed_goals(final: Stage, provider: str, goals: Goals, names: Sequence[str]) -> list[Goal]:
-    """Those of the named goals that the recipe sets, if the model was not timed."""
-    return [
-        Goal(
-            name=name,
-            limit=wanted / 100 if name == "max_slowdown" else wanted,
-            measured=None,
-            verdict="inconclusive",
-            summary=f"goals.{name} cannot be judged: latency was not measured on {provider}.",
-            where=provider,
-        )
-        for name in names
-        if not final.latency and (wanted := getattr(goals, name)) is not None
-    ]
+def result_warnings(final: Stage) -> Iterator[str]:
+    """Results that may meet the goal on paper, and that nobody would want to ship unawares."""
+    if (agreement := final.metrics.get("agreement")) and agreement.high < _LOW_AGREEMENT:
+        yield f"The final model agrees with fp32 on only {agreement.value:.1%} of the samples."
+    for timing in final.latency:
+        if timing.speedup and timing.speedup.value < 1:
+            yield (
+                f"The final model {'is' if timing.speedup.high < 1 else 'may be'} slower than fp32 "
+                f"at batch {timing.batch_size} on {timing.provider}: {timing.speedup.value:.2f}×."
+            )
 
 
 def provider_warnings(final: Stage, execution: Execution) -> Iterator[str]:

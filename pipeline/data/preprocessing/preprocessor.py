@@ -1,0 +1,136 @@
+"""Drawn rows, through the pre-process hook, into a folder of samples."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from pipeline.core.cache import write_json
+from pipeline.core.errors import PipelineError
+from pipeline.core.fingerprint import code_digest
+from pipeline.core.progress import track
+from pipeline.data.labels.matching import Labels, match_labels
+from pipeline.data.origins import Tracer, write_origins
+from pipeline.data.preprocessing.config import DataConfig
+from pipeline.data.preprocessing.drawing import Drawn, draw
+from pipeline.data.preprocessing.hook_results import checked_samples
+from pipeline.data.preprocessing.value_range import range_warning
+from pipeline.data.sampling import Subset
+from pipeline.data.store import Batch, Store, write_batches
+from pipeline.hooks.faults import noting
+from pipeline.hooks.hook import Hook
+
+FACTS_FILE = "facts.json"
+_LIBRARIES = ("datasets", "pillow", "numpy", "transformers", "timm", "torchvision")
+_SELECTION_OPTIONS = {
+    "seed",
+    "image_column",
+    "text_columns",
+    "max_length",
+    "label_column",
+    "labels",
+    "label_map",
+    "label_offset",
+    "skip_unreadable",
+}
+
+
+class Preprocessor(DataConfig):
+    @property
+    def batcher(self) -> Hook | None:
+        """The hook that makes batches of the stored samples."""
+        return self.dataloader
+
+    @property
+    def last_hook(self) -> Hook:
+        """The one that the stored samples come from."""
+        return self.pre_process
+
+    @property
+    def maker(self) -> str:
+        """What a faulty sample is put down to."""
+        return str(self.last_hook if self.last_hook.place else self.source)
+
+    def key(self, role: Subset) -> list[Any]:
+        options = self.options
+        return [
+            [role, options.calibration.split, options.evaluation.split],
+            [options.calibration.size, role == "evaluation" and options.evaluation.size],
+            [self.source.fingerprint, self.replaces_recipe_source, self.shares_source],
+            options.model_dump(include=_SELECTION_OPTIONS),
+            [self.model.model_dump(), self.processor_fingerprint],
+            [self.pre_process.name, self.pre_process.fingerprint],
+            code_digest(*_LIBRARIES),
+        ]
+
+    def write(self, role: Subset, folder: Path) -> None:
+        with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+            drawn = draw(self, role, Path(scratch), self.match)
+            rows, processor = self.rows_for_hook(drawn), self.processor()
+            tracer = Tracer(drawn.label_column or self.options.label_column, len(rows))
+
+            def write(rows: Any) -> None:
+                samples = self._through_hook(role, rows, processor, tracer)
+                write_batches(folder, track(samples, f"Preprocessing {role} data", len(rows)))
+
+            try:
+                write(tracer.watched(rows))
+            except PipelineError as error:
+                # A dataset that is watched cannot be turned into a stream.
+                if not isinstance(error.__cause__, NotImplementedError):
+                    raise
+                write(rows)
+        facts = {
+            "split": drawn.split,
+            "label_match": self.settle_labels(drawn, tracer, folder),
+            "skipped": drawn.images.skipped,
+            "warnings": [
+                *self.hook_warnings(drawn, tracer, folder),
+                *self._image_warnings(drawn, folder),
+            ],
+        }
+        write_origins(folder, tracer.origins())
+        write_json(folder / FACTS_FILE, facts)
+
+    def _through_hook(
+        self, role: Subset, rows: Any, processor: Any, tracer: Tracer
+    ) -> Iterator[Batch]:
+        with noting(lambda: f"{role} data from {self.source}{tracer.last_row()}"):
+            result = self.pre_process(rows, size=len(rows), processor=processor)
+        with noting(lambda: f"{role} data from {self.source}, {tracer.next_sample()}"):
+            yield from tracer.noted(self.samples_in(result))
+
+    def match(self, own: Labels) -> tuple[Labels | None, str]:
+        """The labels that replace the rows' own, if any do, and how they were matched."""
+        if not self.label_rule.is_class:
+            return None, "none"
+        wanted = Labels([None] * len(own.values)) if self.options.labels == "none" else own
+        return match_labels(wanted, self.model, self.options)
+
+    def rows_for_hook(self, drawn: Drawn) -> Any:
+        return drawn.rows
+
+    def samples_in(self, result: Any) -> Iterator[Batch]:
+        """``result`` is the pre-process hook's."""
+        return checked_samples(self.pre_process, result, self.model, self.label_rule)
+
+    def settle_labels(self, drawn: Drawn, tracer: Tracer, folder: Path) -> str:
+        """How the stored samples' labels were matched."""
+        return drawn.label_match
+
+    def hook_warnings(self, drawn: Drawn, tracer: Tracer, folder: Path) -> Iterator[str]:
+        hook = self.pre_process
+        if hook.place and (count := len(Store(folder))) < len(drawn.rows):
+            yield f"Hook {hook.name!r} gave only {count} samples for {len(drawn.rows)} rows."
+
+    def _image_warnings(self, drawn: Drawn, folder: Path) -> Iterator[str]:
+        hook, main = self.pre_process, self.model.inputs[0]
+        is_hooked = main.role == "image" and self.options.pre_process
+        if is_hooked and (text := range_warning(Store(folder), self.processor(), main.name)):
+            yield text
+        if drawn.images.deep and hook.place:
+            yield (
+                f"Hook {hook.name!r} got images with more than 8 bits, such as "
+                f"{drawn.images.deep}. The processor and convert() scale their values, but "
+                "np.asarray() does not."
+            )

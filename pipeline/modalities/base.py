@@ -1,0 +1,59 @@
+"""What a run asks about the kind of its samples. The defaults are those of plain tensors."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Role, Signature
+
+
+class ModelParts(Protocol):
+    """What a modality may need of a hub or folder model."""
+
+    name: str
+
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def image_processor(self) -> Any: ...
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    def takes(self, name: str) -> bool: ...
+
+
+@dataclass(frozen=True)
+class ProcessorCall:
+    """Python that turns a stand-in sample into the model's inputs."""
+
+    class_name: str
+    arguments: str
+    imports: tuple[str, ...] = ()
+
+
+class Modality:
+    input_role: Role = "unknown"
+    """That of the model's first input."""
+    has_builtin_sample = False
+    is_padded = False
+    may_hold_inputs = True
+    """Whether a row with a column named after the model's input needs no preprocessing."""
+
+    def example(self, model: ModelParts, random: Any) -> dict[str, Any]:
+        """Tensors to trace the model with. ``random`` is a ``torch.Generator``."""
+        raise PipelineError(
+            f"model: the inputs of {model.name} are unknown; register it in the zoo"
+        )
+
+    def thumbnail(self, sample: np.ndarray) -> str:
+        """For the gallery: a JPEG in base64, or nothing."""
+        return ""
+
+    def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:
+        """``None`` unless ``files`` hold a transformers processor that fits the model."""
+        return None

@@ -1,0 +1,43 @@
+"""Texts, as token ids with a mask."""
+
+from collections.abc import Collection
+from typing import Any
+
+from pipeline.core.batching import MASK
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature
+from pipeline.modalities.base import Modality, ModelParts, ProcessorCall
+
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "spm.model"),
+    *("sentencepiece.bpe.model", "sentence_bert_config.json"),
+)
+_INPUTS = {"input_ids", MASK, "token_type_ids"}
+_EXAMPLE_TOKENS = 16
+
+
+class Texts(Modality):
+    is_padded = True
+
+    def example(self, model: ModelParts, random: Any) -> dict[str, Any]:
+        import torch
+
+        if not hasattr(model.config, "vocab_size"):
+            raise PipelineError(f"task: it needs a text model, and {model.name} is not one")
+        ids = torch.randint(model.config.vocab_size, (2, _EXAMPLE_TOKENS), generator=random)
+        lengths = torch.tensor([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS // 2]])
+        example = {"input_ids": ids, MASK: (torch.arange(_EXAMPLE_TOKENS) < lengths).long()}
+        tokenizer = model.takes("token_type_ids") and model.tokenizer
+        if tokenizer and "token_type_ids" in tokenizer("a"):
+            example["token_type_ids"] = torch.zeros_like(ids)
+        return example
+
+    def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:
+        if not set(model.names) <= _INPUTS or set(files).isdisjoint(TOKENIZER_FILES):
+            return None
+        samples = '["Your text."]'
+        samples += f" * {model.fixed_batch}" if (model.fixed_batch or 1) > 1 else ""
+        length = model.inputs[0].shape[-1]
+        padding = f'"max_length", max_length={length}' if isinstance(length, int) else "True"
+        return ProcessorCall("AutoTokenizer", f"{samples}, truncation=True, padding={padding}")

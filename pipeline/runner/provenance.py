@@ -1,0 +1,55 @@
+"""Digests of what went into a run, to tell later what changed."""
+
+import hashlib
+from pathlib import Path
+
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.core.fingerprint import content_digest, digest
+from pipeline.hooks.hook import Hook
+from pipeline.recipe.hooks import Hooks
+from pipeline.report.model import Provenance
+from pipeline.runner.inputs import Inputs
+
+_DIGEST_LENGTH = 12
+
+
+def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: Cache) -> Provenance:
+    def build(folder: Path) -> None:
+        model = content_digest(artifacts[-1].model_files)
+        write_json(folder / "digests.json", [model, _weight_digests(artifacts[0])])
+
+    entry = cache.entry("digests", [artifacts[0].key, artifacts[-1].key], build)
+    model, weights = read_json(entry / "digests.json")
+    used = {
+        f"{kind} {hook.name}": hook.fingerprint[:_DIGEST_LENGTH]
+        for kind, found in vars(hooks).items()
+        for item in (found if isinstance(found, list) else [found])
+        if isinstance(hook := getattr(item, "hook", item), Hook)
+    }
+    files = [file for file in inputs.model.companion_files if file.name != "config.json"]
+    return Provenance(
+        model=model,
+        weights=weights,
+        classes=digest(inputs.signature.class_names),
+        preprocessing=content_digest(files) if files else None,
+        calibration=inputs.calibration.data.store.fingerprint if inputs.calibration else None,
+        hooks=used,
+    )
+
+
+def _weight_digests(export: Artifact) -> dict[str, str]:
+    """Under the name of its layer, since exporters give a transposed weight a number."""
+    from pipeline.graph.edit import is_op
+    from pipeline.graph.files import load_model
+
+    layers: dict[str, hashlib._Hash] = {}
+    for name, value in load_model(export.model_path).graph.initializers.items():
+        tensor = value.const_value
+        if tensor is not None and tensor.dtype.is_floating_point() and tensor.size > 1:
+            products = (n.name for n in value.consumers() if is_op(n, "MatMul", "Gemm", "Conv"))
+            own = name.removeprefix("model.").removesuffix(".weight").removesuffix(".bias")
+            layers.setdefault(next(products, None) or own, hashlib.sha256()).update(
+                tensor.tobytes()
+            )
+    return {name: content.hexdigest()[:_DIGEST_LENGTH] for name, content in layers.items()}

@@ -1,0 +1,95 @@
+"""From one target's measurements and goals to its report and its files."""
+
+from collections.abc import Iterator
+
+from pipeline.evaluate.machine import environment
+from pipeline.recipe.schema import Recipe
+from pipeline.report.differences import find_differences, outcomes
+from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
+from pipeline.report.model import Diagnosis, Goal, Report, Stage, worst
+from pipeline.report.usage import usage
+from pipeline.runner.builds import Build
+from pipeline.runner.measuring import Measurement
+from pipeline.runner.provenance import provenance
+from pipeline.runner.records import make_previews, named_samples
+from pipeline.runner.searching import Tuned
+from pipeline.verdict.accuracy import unused_goals, why_unmeasured
+from pipeline.verdict.goals import summarize
+from pipeline.verdict.warnings import provider_warnings, result_warnings
+
+
+def write_up(
+    measured: Measurement,
+    tuned: Tuned,
+    diagnosis: Diagnosis,
+    stages: list[Stage],
+    goals: list[Goal],
+) -> Report:
+    job, comparison, last = measured.job, measured.comparison, measured.artifacts[-1]
+    recipe, inputs, task = _own_recipe(job.recipe, measured.build), job.inputs, job.scorer.task
+    samples = named_samples(comparison, job.scorer, measured.outputs, inputs)
+    pairs = zip(outcomes(samples, samples.reference), outcomes(samples, samples.final), strict=True)
+    batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
+    files, sets_threads = inputs.model.companion_files, recipe.threads is not None
+    return Report(
+        task=task.name,
+        task_metrics=list(task.metrics),
+        verdict=worst(goal.verdict for goal in goals),
+        summary=" ".join([*why_unmeasured(comparison, recipe, inputs.basis), summarize(goals)]),
+        warnings=[
+            *job.notes,
+            *inputs.warnings(),
+            *tuned.warnings,
+            *_warnings(measured, stages[-1]),
+        ],
+        model=inputs.model.name,
+        data=inputs.summary(),
+        goals=goals,
+        stages=stages,
+        environment=environment(job.threads, measured.build.runs_on.is_gpu),
+        recipe=recipe.model_dump(mode="json", fallback=repr),
+        files=[],
+        diagnosis=diagnosis,
+        differences=find_differences(list(pairs), task, recipe.report.gallery),
+        search=tuned.search,
+        provenance=provenance(measured.artifacts, inputs, job.hooks, job.cache),
+        execution=measured.execution,
+        usage=usage(
+            last, measured.execution, inputs.signature, batch, files, sets_threads, job.cache
+        ),
+        samples=samples,
+    )
+
+
+def _warnings(measured: Measurement, final: Stage) -> Iterator[str]:
+    yield from (*measured.build.warnings, *measured.warnings)
+    if measured.reference.is_pytorch:
+        yield (
+            "On real samples the export differs from PyTorch by "
+            f"{measured.reference.export_error or 0:.2g} of the largest output, so the drop and "
+            "agreement are measured from PyTorch itself."
+        )
+    yield from unused_goals(measured.comparison, measured.job.recipe.goals)
+    for artifact in measured.artifacts:
+        yield from artifact.result.warnings(artifact.name)
+    yield from (*result_warnings(final), *provider_warnings(final, measured.execution))
+
+
+def _own_recipe(recipe: Recipe, build: Build) -> Recipe:
+    """As a subfolder's report records it."""
+    unmeasured = () if build.is_present else (build.target.name,)
+    own = {"providers": (build.runs_on.name,), "build_for": unmeasured, "output": str(build.folder)}
+    return recipe if build.is_main else recipe.model_copy(update=own)
+
+
+def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
+    job, previews = measured.job, {}
+    if job.recipe.report.gallery and report.samples:
+        found = (report.differences, report.baseline and report.baseline.differences)
+        shown = {flip.key for differences in found if differences for flip in differences.flips}
+        previews = make_previews(measured.comparison, report.samples, job.inputs, shown)
+    files = [*measured.artifacts[-1].model_files, *job.inputs.model.companion_files]
+    names = [*(file.name for file in files), *REPORT_FILES]
+    names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
+    report = report.model_copy(update={"files": names})
+    return Output(measured.build.folder, files, report, previews, tuned.recipe)

@@ -1,0 +1,134 @@
+"""What a run asks of a task. The defaults are those of a classifier of plain tensors."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from pipeline.core.batching import Arrays
+from pipeline.core.fingerprint import digest
+from pipeline.core.signature import Role, Signature, TensorSpec
+from pipeline.data.options import DataOptions
+from pipeline.data.preprocessing.hook_results import LabelRule
+from pipeline.data.store import Batch
+from pipeline.hooks.catalog import Named
+from pipeline.hooks.hook import Hook
+from pipeline.hooks.scripts import user_code_digest
+from pipeline.modalities.base import Modality
+from pipeline.tasks.classes import score_classes
+from pipeline.tasks.metrics import TOP1, TOP5, Metric
+from pipeline.tasks.scores import Scores, Statistic, evidence_row
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a default pre-process may need besides the rows."""
+
+    model: Signature
+    options: DataOptions
+
+
+class Task(Named):
+    modality = Modality()
+    metrics: tuple[Metric, ...] = (TOP1, TOP5)
+    """``goals.max_drop`` applies to the first."""
+    role: Role = "class_scores"
+    """That of the array which ``keep`` puts first."""
+    label_rule = LabelRule()
+
+    head: str | None = None
+    """What follows ``AutoModel`` in the transformers class that loads it, if one does."""
+    has_named_classes = False
+    """Whether the last axis of its output runs over the config's ``id2label``."""
+    optimum: tuple[str, str] | None = None
+    """Its class in Optimum, and the output that the class reads."""
+
+    hook_result: tuple[str, int] | None = None
+    """Unless labels are classes: what a post-process hook returns, and the axes ``keep`` leaves."""
+    predicts_class = True
+    predicts_score = False
+    is_per_token = False
+    can_be_cut = False
+    """Whether a sample's label still holds when its end is cut off."""
+    has_several_samples_a_case = False
+    stored_types: tuple[Any, Any, Any] = (
+        int,
+        float,
+        evidence_row(1, Annotated[float, Field(ge=0, le=1, multiple_of=1)]),
+    )
+    """Those of a prediction, a label and a row of evidence in ``report.json``."""
+
+    def fits_class(self, name: str) -> bool:
+        """Whether a transformers class of this name is for this task."""
+        return bool(self.head and self.head in name)
+
+    def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
+        """Whether a model's folder says so, whatever its class."""
+        return False
+
+    def fits_graph(self, inputs: Sequence[TensorSpec], width: int | None) -> bool:
+        """``width`` is the last axis of the first output, if that has two."""
+        return False
+
+    def complete(self, model: Signature) -> Signature:
+        """With what only the task knows of the model."""
+        main, *others = model.inputs
+        main = main.model_copy(update={"role": self.modality.input_role})
+        return model.model_copy(update={"inputs": (main, *others)})
+
+    def class_names(self, model: Signature, parts: Any, used: list[int]) -> dict[int, str]:
+        """Of the classes that occur. ``parts`` has the model's tokenizer."""
+        return dict(enumerate(model.class_names or ()))
+
+    def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
+        """``(inputs, label)`` pairs. ``processor`` is the model's own."""
+        return self.as_samples(rows, setting)
+
+    def as_samples(self, rows: Any, setting: Setting) -> Iterator[Any]:
+        """For rows that already hold the model's inputs."""
+        for row in rows:
+            yield (row, self.label_in(row, setting.model)) if isinstance(row, Mapping) else row
+
+    def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
+        return row.get("label") if model.class_count else None
+
+    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
+        """The part of the outputs that ``score`` needs."""
+        return outputs
+
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        """Takes batches of kept outputs with their labels."""
+        return score_classes(batches, self.main_metric.name)
+
+    def main_statistic(self, table: np.ndarray) -> Statistic:
+        """Rebuilds the main metric from its table, which reports store. Its columns are fixed."""
+        return Statistic.rate(table)
+
+    @property
+    def main_metric(self) -> Metric:
+        return self.metrics[0]
+
+    @property
+    def class_labels(self) -> bool:
+        """Whether each row has one class as its label, to be matched to the model's."""
+        return self.label_rule.is_class
+
+    @property
+    def fingerprint(self) -> list[str]:
+        return [self.name, user_code_digest(type(self))]
+
+    def default_pre_process(self, setting: Setting) -> Hook:
+        def pre_process(rows: Any, processor: Any) -> Iterator[Any]:
+            holds_inputs = isinstance(rows[0], Mapping) and setting.model.names[0] in rows[0]
+            if holds_inputs and self.modality.may_hold_inputs:
+                return self.as_samples(rows, setting)
+            return self.pre_process(rows, processor, setting)
+
+        return Hook("data.source", pre_process, fingerprint=digest(self.fingerprint))
+
+
+def has_fields(label: Any, **types: Any) -> bool:
+    return isinstance(label, dict) and all(isinstance(label.get(k), t) for k, t in types.items())

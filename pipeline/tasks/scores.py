@@ -1,0 +1,68 @@
+"""What a task makes of a model's outputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field, FiniteFloat
+
+from pipeline.core.batching import Arrays
+
+PREDICTION = "post_process/prediction"
+"""Where a classifier's outputs hold what the post-process hook returned."""
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """A metric as a function of a table with a row for each case, so that it can be resampled."""
+
+    function: Callable[[np.ndarray], float]
+    table: np.ndarray
+    kind: Literal["rate", "stepped", "smooth"] = "stepped"
+    """A stepped metric moves only when a prediction flips; a smooth one, with every score."""
+
+    @classmethod
+    def rate(cls, hits: np.ndarray) -> "Statistic":
+        return cls(np.mean, hits.reshape(-1, 1).astype(bool), "rate")
+
+    @property
+    def n(self) -> int:
+        return len(self.table)
+
+    def of(self, chosen: np.ndarray) -> float:
+        return float(self.function(self.table[chosen]))
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """What gets one prediction: a sample, a question's windows, or a pair of texts."""
+
+    samples: tuple[int, ...]
+    prediction: Any = None
+    label: Any = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    predictions: np.ndarray | None = None
+    """What agreement compares."""
+    statistics: dict[str, Statistic] = field(default_factory=dict)
+    labelled: tuple[np.ndarray, np.ndarray] | None = None
+    """The predictions and labels that metric hooks get."""
+    cases: Sequence[Case] = ()
+    """Those with a label match the rows of the main metric's table, in order."""
+
+
+def first(outputs: Arrays) -> np.ndarray:
+    return next(iter(outputs.values()))
+
+
+def objects(items: Sequence[Any]) -> np.ndarray:
+    """An array of lists or texts that NumPy does not try to stack."""
+    return np.fromiter(items, dtype=object, count=len(items))
+
+
+def evidence_row(width: int, item: Any = FiniteFloat) -> Any:
+    """The type of a row in a ``Statistic``'s table, as ``report.json`` stores it."""
+    return Annotated[list[item], Field(min_length=width, max_length=width)]

@@ -1,0 +1,43 @@
+"""Goals on time and size."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pipeline.evaluate.intervals import Estimate, median
+from pipeline.recipe.goals import Goals
+from pipeline.report.model import Goal, Stage
+from pipeline.verdict import goals as judging
+from pipeline.verdict.goals import judge
+
+
+def judge_cost(final: Stage, goals: Goals, provider: str) -> Iterator[Goal]:
+    """Time, at every provider and batch size, and size."""
+    for timing in final.latency:
+        where = timing.where
+        if wanted := goals.min_speedup:
+            ratio = timing.speedup or Estimate.exact(1, timing.runs)
+            yield judge("min_speedup", wanted, "Speed-up", ratio, judging.RATIO, where)
+        if wanted := goals.max_latency_ms:
+            time = median(np.array(timing.times_ms))
+            yield judge("max_latency_ms", wanted, "Median time", time, judging.MILLISECONDS, where)
+    if wanted := goals.max_size_mb:
+        size = Estimate.exact(final.size_bytes / 1e6)
+        yield judge("max_size_mb", wanted, "Size", size, judging.MEGABYTES)
+    yield from untimed_goals(final, provider, goals, ("min_speedup", "max_latency_ms"))
+
+
+def untimed_goals(final: Stage, provider: str, goals: Goals, names: Sequence[str]) -> list[Goal]:
+    """Those of the named goals that the recipe sets, if the model was not timed."""
+    return [
+        Goal(
+            name=name,
+            limit=wanted / 100 if name == "max_slowdown" else wanted,
+            measured=None,
+            verdict="inconclusive",
+            summary=f"goals.{name} cannot be judged: latency was not measured on {provider}.",
+            where=provider,
+        )
+        for name in names
+        if not final.latency and (wanted := getattr(goals, name)) is not None
+    ]
