@@ -1,12 +1,15 @@
 """The examples in the README and the docs, on the tiny ViT. It also stands in for hub models."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 import typer
 import yaml
 
@@ -14,7 +17,7 @@ import pipeline
 from pipeline import model_zoo
 from pipeline.cli import app
 from pipeline.hooks.catalog import CATALOGS
-from pipeline.hooks.scripts import script_modules, user_script
+from pipeline.hooks.scripts import user_script
 from pipeline.recipe.load import load_recipe
 from pipeline.recipe.shipped import shipped_recipes
 from tests.graphs import normal
@@ -119,16 +122,26 @@ def test_python_runs(block, project, monkeypatch):
     if "outputs/vit-base" in block.text:
         pipeline.run("vit-base", data="images")
     Path("example.py").write_text(block.text)
-    before = set(model_zoo)
-    with user_script(Path("example.py").absolute()):
-        scope, hooks = vars(*script_modules()), {n for c in CATALOGS.values() for n in c.added}
-    registered = hooks | (set(model_zoo) - before)
-    assert {
-        "architecture": lambda: len(registered & {"rating", "prune", "older_cpu"}) == 1,
-        "hooks": lambda: "mirrored" in registered,
-        "recipes": lambda: scope["report"].stages[-1].metrics["top1"].value > 0.7,
-        "reports": lambda: scope["logits"].shape == (1, 10) and scope["logits"].std() > 0.1,
-    }[block.page]()
+    # What an example registers must not outlive it.
+    Path("empty.py").touch()
+    with patch.dict(model_zoo), user_script(Path("empty.py").absolute()):
+        before, scope = set(model_zoo), runpy.run_path("example.py")
+        added = {n for c in CATALOGS.values() for n in c.added} | (set(model_zoo) - before)
+        for entry in (model_zoo[name] for name in added & model_zoo.keys()):
+            with torch.device("meta"):
+                assert (
+                    entry.output_transform_fn(entry.model_fn()(**entry.data_gen_fn()))[
+                        "logits"
+                    ].ndim
+                    == 2
+                )
+    if "report" in scope:
+        assert scope["report"].stages[-1].metrics["top1"].value > 0.9
+    elif "logits" in scope:
+        assert (scope["logits"].shape, scope["logits"].std() > 0.1) == ((1, 10), True)
+    else:
+        (name,) = added
+        assert name in block.text
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))])

@@ -42,7 +42,7 @@ def recipe(tmp_path):
         "model": str(tmp_path / "net.onnx"),
         "task": "rating",
         "data": {"source": str(tmp_path / "rows.npz"), "batch_size": 50},
-        "passes": ["optimize", {"prune": {"below": 1}}, "quantize"],
+        "passes": ["optimize", {"prune": {"below": 0.1}}, "quantize"],
         "build_for": ["older_cpu"],
         "latency": {"runs": 2},
         "report": {"diagnose": "never"},
@@ -55,7 +55,7 @@ def assert_all_three_took_effect(out):
     report = pipeline.Report.model_validate_json((out / "report.json").read_bytes())
     first, _, pruned, last = report.stages
     source = onnx.load(out.parent / "net.onnx").graph.initializer
-    small = sum(int((abs(onnx.numpy_helper.to_array(w)) < 1).sum()) for w in source)
+    small = sum(int((abs(onnx.numpy_helper.to_array(w)) < 0.1).sum()) for w in source)
     assert pruned.steps == [("weights set to zero", str(small))]
     assert first.metrics["stars_off"].value == 0
     # More stars off is a loss, although the number rises.
@@ -88,7 +88,7 @@ def test_from_a_script(recipe, tmp_path, cli):
     code, out, _ = cli("run", "r.json")
     assert (code, "Stars off" in out) == (1, True)
     assert_all_three_took_effect(tmp_path / "out")
-    worse = ["--set", "passes.prune.below=2", "--output", "worse", "--json"]
+    worse = ["--set", "passes.prune.below=0.3", "--output", "worse", "--json"]
     _, out, _ = cli("run", "r.json", "--baseline", "out", *worse)
     assert json.loads(out)["baseline"]["verdict"] == "fail"
     code, _, err = cli("compare", "out", "worse")

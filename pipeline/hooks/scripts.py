@@ -81,4 +81,6 @@ def _own_modules(ignored: set[str]) -> dict[str, Path]:
 
 def user_code_digest(code: Callable[..., Any]) -> str:
     """Covers a function or a class, and the script and modules that it may draw on."""
+    if isinstance(code, type) and code.__module__.startswith("pipeline."):
+        return ""  # code_digest covers ours
     return digest([source_digest(code), content_digest(_script_helpers)])
