@@ -17,7 +17,6 @@ import pipeline
 from pipeline import model_zoo
 from pipeline.cli import app
 from pipeline.hooks.catalog import CATALOGS
-from pipeline.hooks.scripts import user_script
 from pipeline.recipe.load import load_recipe
 from pipeline.recipe.shipped import shipped_recipes
 from tests.graphs import normal
@@ -123,8 +122,9 @@ def test_python_runs(block, project, monkeypatch):
         pipeline.run("vit-base", data="images")
     Path("example.py").write_text(block.text)
     # What an example registers must not outlive it.
-    Path("empty.py").touch()
-    with patch.dict(model_zoo), user_script(Path("empty.py").absolute()):
+    for catalog in CATALOGS.values():
+        monkeypatch.setattr(catalog, "added", {})
+    with patch.dict(model_zoo):
         before, scope = set(model_zoo), runpy.run_path("example.py")
         added = {n for c in CATALOGS.values() for n in c.added} | (set(model_zoo) - before)
         for entry in (model_zoo[name] for name in added & model_zoo.keys()):
