@@ -17,8 +17,7 @@ import pipeline
 from pipeline import model_zoo
 from pipeline.cli import app
 from pipeline.hooks.catalog import CATALOGS
-from pipeline.recipe.load import load_recipe
-from pipeline.recipe.shipped import shipped_recipes
+from pipeline.recipe.load import load_recipe, shipped_recipes
 from tests.graphs import normal
 
 ROOT = Path(__file__).parents[1]

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.core.errors import PipelineError
-
 if TYPE_CHECKING:
     from pipeline.core.cache.upkeep import Entry
 
@@ -69,6 +67,7 @@ def _holdings(root: Path, entries: Sequence["Entry"]) -> str:
 
 def _root(folder: Path) -> Path:
     from pipeline.core.disk import from_home
+    from pipeline.core.errors import PipelineError
 
     root = from_home(folder).absolute()
     if not root.is_dir() and (root.exists() or folder != _DEFAULT):
@@ -78,6 +77,8 @@ def _root(folder: Path) -> Path:
 
 def _bytes(size: str) -> int:
     from pydantic import ByteSize, TypeAdapter
+
+    from pipeline.core.errors import PipelineError
 
     try:
         count = TypeAdapter(ByteSize).validate_python(size)

@@ -9,9 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.core.errors import PipelineError, summary
-from pipeline.core.verbosity import verbosity
-
 # Python's own exit code for a crash is 1, which would read as a failed goal.
 GOAL_FAILED, BAD_INPUT, INCONCLUSIVE = 1, 2, 3
 _STOPS = (signal.SIGINT, signal.SIGTERM)
@@ -24,6 +21,8 @@ Verbose = Annotated[
 
 @contextmanager
 def reporting(verbose: bool) -> Iterator[None]:
+    from pipeline.core.verbosity import verbosity
+
     with verbosity(verbose):
         try:
             yield
@@ -63,6 +62,8 @@ def exiting() -> Iterator[None]:
 
 
 def _message(error: Exception) -> str:
+    from pipeline.core.errors import PipelineError, summary
+
     if isinstance(error, PipelineError | OSError):
         return str(error)
     return f"{summary(error)}. This was not expected; --verbose shows where it happened."

@@ -9,9 +9,8 @@ from pipeline.core.cache import Cache
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError
 from pipeline.core.verbosity import quiet_libraries
-from pipeline.recipe.load import load_recipe
+from pipeline.recipe.load import load_recipe, shipped_recipes
 from pipeline.recipe.schema import Recipe
-from pipeline.recipe.shipped import shipped_recipes
 from pipeline.recipe.text import SUFFIXES, read_recipe_file
 from pipeline.recipe.writing import as_yaml, refuse_existing, write_new
 

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.exits import GOAL_FAILED, Verbose, reporting
-from pipeline.core.verbosity import quiet_libraries
 
 app = typer.Typer(help="The models that recipes can name.", no_args_is_help=True)
 
@@ -54,6 +53,7 @@ def check_zoo(
 @contextmanager
 def _running(script: Path | None) -> Iterator[None]:
     from pipeline.core.disk import from_home
+    from pipeline.core.verbosity import quiet_libraries
     from pipeline.hooks.scripts import user_script
 
     with quiet_libraries(), user_script(script and from_home(script).absolute()):

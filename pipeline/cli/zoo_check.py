@@ -1,7 +1,6 @@
 """Taking a zoo model through every pass, and comparing each result with PyTorch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,18 +35,6 @@ _CALIBRATION_BATCHES = 16
 _UNTRACED = ((1, 5), (5, 2), (7, 0))
 
 
-@dataclass(frozen=True)
-class Checked:
-    export_error: float
-    optimize_error: float
-    int8_snr_db: float
-
-    @property
-    def is_right(self) -> bool:
-        exact = max(self.export_error, self.optimize_error) <= _TOLERANCE
-        return exact and self.int8_snr_db >= _LEAST_SNR_DB
-
-
 def check_rows(pattern: str | None) -> Iterator[tuple[str, bool]]:
     """A line for each matching model, and whether nothing was wrong with it."""
     if pattern:
@@ -65,16 +52,17 @@ def check_rows(pattern: str | None) -> Iterator[tuple[str, bool]]:
             continue
         try:
             with silenced():
-                result = check_model(name)
+                export, optimized, snr_db = _check_model(name)
         except PipelineError as error:
             yield f"{start}  FAILED  {error}", False
             continue
-        errors = f"export {result.export_error:.1e}, optimized {result.optimize_error:.1e}"
-        status = "ok" if result.is_right else "FAILED"
-        yield f"{start}  {status}  {errors}, int8 {result.int8_snr_db:.1f} dB", result.is_right
+        is_right = max(export, optimized) <= _TOLERANCE and snr_db >= _LEAST_SNR_DB
+        figures = f"export {export:.1e}, optimized {optimized:.1e}, int8 {snr_db:.1f} dB"
+        yield f"{start}  {'ok' if is_right else 'FAILED'}  {figures}", is_right
 
 
-def check_model(name: str) -> Checked:
+def _check_model(name: str) -> tuple[float, float, float]:
+    """The relative errors of the export and of the optimized model, and int8's SNR in dB."""
     import torch
 
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -83,11 +71,11 @@ def check_model(name: str) -> Checked:
         signature, source = spec.signature(cache), spec.load()
         assert isinstance(source, TorchModel)
         shapes = {key: tuple(tensor.shape[1:]) for key, tensor in source.example.items()}
-        made_up = (
+        synthetic = (
             synthetic_inputs(signature.inputs, shapes, 4, seed=seed + 1)
             for seed in range(_CALIBRATION_BATCHES)
         )
-        write_batches(folder, (Batch(arrays, [None] * 4) for arrays in made_up))
+        write_batches(folder, (Batch(arrays, [None] * 4) for arrays in synthetic))
         context = Context(spec, signature, shapes, Data(Store(folder)), cache)
         artifacts = apply_passes([Export(), Optimize(), Quantize()], context)
         sessions = [Session(artifact.model_path) for artifact in artifacts]
@@ -103,7 +91,7 @@ def check_model(name: str) -> Checked:
         outputs = [{k: v.numpy() for k, v in tensors.items()}, *(s.run(inputs) for s in sessions)]
         results.append([real_tokens(output, Batch(inputs, [])) for output in outputs])
     export, optimize = (max(relative_error(row[0], row[i]) for row in results) for i in (1, 2))
-    return Checked(export, optimize, min(_snr_db(results, key) for key in results[0][0]))
+    return export, optimize, min(_snr_db(results, key) for key in results[0][0])
 
 
 def _snr_db(results: list[list[Arrays]], output: str) -> float:

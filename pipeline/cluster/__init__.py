@@ -1,17 +1,24 @@
 """Sharing work out over a Ray cluster. Ray is imported only when one is asked for."""
 
+import logging
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
-from pipeline.core.errors import PipelineError
+from pipeline.core.errors import PipelineError, failing_as
+from pipeline.core.progress import step
+from pipeline.runtime.settings import default_threads
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers
 
 _workers: ContextVar["Workers | None"] = ContextVar("workers", default=None)
+LOCAL = "local"
 
 
 def current_workers() -> "Workers | None":
@@ -20,17 +27,39 @@ def current_workers() -> "Workers | None":
 
 @contextmanager
 def use_cluster(address: str | None) -> Iterator[None]:
-    """``local`` starts one for the length of the block."""
-    if address is None:
+    """``local`` starts one for the length of the block, which talks to no other machine."""
+    with ExitStack() as stack:
+        if address is not None:
+            _connect(address, stack)
+            from pipeline.cluster.workers import Workers
+
+            stack.callback(_workers.reset, _workers.set(Workers()))
         yield
-        return
+
+
+def _connect(address: str, stack: ExitStack) -> None:
+    from unittest.mock import patch
+
     if find_spec("ray") is None:
         raise PipelineError("--cluster needs Ray. Install this package with its 'ray' extra.")
-    from pipeline.cluster.connection import connect
+    environment = {"RAY_USAGE_STATS_ENABLED": "0"}
+    options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+    if address == LOCAL:
+        environment |= _private_environment(Path(stack.enter_context(TemporaryDirectory())))
+        options |= {"num_cpus": default_threads(), "include_dashboard": False}
+    with patch.dict(os.environ, environment), step("Connecting to Ray"):
+        import ray
 
-    with connect(address) as workers:
-        token = _workers.set(workers)
-        try:
-            yield
-        finally:
-            _workers.reset(token)
+        # A program that has joined a cluster already keeps its connection.
+        if not ray.is_initialized():
+            with failing_as(f"--cluster {address}", (ConnectionError, ValueError, RuntimeError)):
+                ray.init(address, **options)
+            stack.callback(ray.shutdown)
+
+
+def _private_environment(home: Path) -> dict[str, str]:
+    # Even with usage reporting off, Ray asks the clouds' metadata services where it runs, unless
+    # it finds a launcher's file in the home folder.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    # Despite its name, this switch keeps Ray on the loopback address on every platform.
+    return {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

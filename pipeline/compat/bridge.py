@@ -8,14 +8,13 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from pipeline.compat.conventions import as_tensors
 from pipeline.compat.handlers import OnnxHandler, TorchHandler
-from pipeline.compat.hooks import marked
+from pipeline.compat.hooks import as_tensors, marked
 from pipeline.compat.shim import lend_model
 from pipeline.core.errors import PipelineError, suggestion
+from pipeline.hooks.catalog import CATALOGS
 from pipeline.hooks.faults import fault, place, user_code
 from pipeline.hooks.hook import Function
-from pipeline.hooks.registry import register
 from pipeline.hooks.scripts import run_script
 from pipeline.models.zoo.registry import Pretrained, ZooEntry
 from pipeline.targets import TARGETS
@@ -29,11 +28,10 @@ def built_in_hooks() -> None:
     from pipeline.compat.components import COMPONENTS
     from pipeline.compat.surgeries import PASSES
 
-    for kind, functions in {**COMPONENTS, "pass": PASSES}.items():
-        for function in functions:  # type: ignore[attr-defined]
-            register(kind, function.__name__, function)
-    for name, metric in METRICS.items():
-        register("metric", name, metric)
+    passes = {function.__name__: function for function in PASSES}
+    for kind, functions in {**COMPONENTS, "pass": passes, "metric": METRICS}.items():
+        for name, function in functions.items():
+            CATALOGS[kind].add(name, function)
 
 
 def script(path: Path, script_dir: Path | None = None) -> ModuleType:
@@ -117,7 +115,7 @@ def custom_metric(
         return marked(of_model, ["model_path"]) if evaluate_func else of_outputs
 
     for sub_type in sub_types:
-        register("metric", f"{name}-{sub_type}", hook(sub_type))
+        CATALOGS["metric"].add(f"{name}-{sub_type}", hook(sub_type))
 
 
 def _function(module: ModuleType, name: str) -> Function:

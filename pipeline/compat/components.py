@@ -5,6 +5,7 @@ from typing import Any
 
 from pipeline.compat.hooks import marked
 from pipeline.data.columns import require_column
+from pipeline.hooks.hook import Function
 from pipeline.tasks.columns import as_text
 
 
@@ -53,20 +54,12 @@ def huggingface_pre_process(
     return samples
 
 
-def skip_pre_process(rows: Any) -> Any:
-    return rows
-
-
-def no_auto_batch_dataloader(rows: Any) -> Any:
-    return rows
-
-
-COMPONENTS = {
-    "dataset": [huggingface_dataset],
+COMPONENTS: dict[str, dict[str, Function]] = {
+    "dataset": {"huggingface_dataset": huggingface_dataset},
     # As Olive's hooks do, they fall back on the source's own numbers for labels that do not match.
-    "pre_process": [
-        marked(huggingface_pre_process, ["processor"]),
-        marked(skip_pre_process),
-    ],
-    "dataloader": [marked(no_auto_batch_dataloader)],
+    "pre_process": {
+        "huggingface_pre_process": marked(huggingface_pre_process, ["processor"]),
+        "skip_pre_process": marked(lambda rows: rows),
+    },
+    "dataloader": {"no_auto_batch_dataloader": marked(lambda rows: rows)},
 }

@@ -1,6 +1,7 @@
 """The model objects that Olive hands to a script's functions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -52,20 +53,15 @@ class OnnxHandler(ModelHandler):
         return session.run(None, dict(inputs))
 
 
+@dataclass(eq=False)
 class TorchHandler(ModelHandler):
     """A ``PyTorchModel``: the three functions of a zoo entry, and what its script's own get."""
 
     framework = Framework.PYTORCH
-
-    def __init__(
-        self,
-        model_path: str | None,
-        loader: Callable[[Any], Any],
-        io_config: Mapping[str, Any] | Callable[[Any], Any] | None,
-        dummy_inputs: Callable[[Any], Any] | None,
-    ) -> None:
-        self.model_path, self._loader = model_path, loader
-        self._io_config, self._dummy_inputs = io_config, dummy_inputs
+    model_path: str | None
+    _loader: Callable[[Any], Any]
+    _io_config: Mapping[str, Any] | Callable[[Any], Any] | None
+    _dummy_inputs: Callable[[Any], Any] | None
 
     @cached_property
     def io_config(self) -> Mapping[str, Any]:

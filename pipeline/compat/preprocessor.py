@@ -1,6 +1,10 @@
-"""Passing data from hook to hook as Olive does, where any of them was written for it."""
+"""Passing data from hook to hook as Olive does, where any of them was written for it.
 
-from collections.abc import Iterator
+Such a hook expects the source's own labels, and may map them itself.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +12,8 @@ from typing import Any
 import datasets
 
 from pipeline.compat.hooks import OliveHook, is_olives, marked
-from pipeline.compat.raw_labels import are_unchanged, matched_classes, named_rows
-from pipeline.data.labels.matching import Labels, are_synsets
+from pipeline.core.errors import PipelineError
+from pipeline.data.labels.matching import Labels, are_synsets, match_labels
 from pipeline.data.origins import Tracer
 from pipeline.data.preprocessing.drawing import Drawn
 from pipeline.data.preprocessing.hook_results import checked_batches, checked_samples, one_by_one
@@ -32,11 +36,9 @@ def suiting_hooks(plain: Preprocessor, names_pre_process: bool) -> Preprocessor:
     if not any(map(is_olives, (plain.source.hook, plain.pre_process, plain.dataloader))):
         return plain
     own = OlivePreprocessor(**vars(plain))
-    if plain.source.is_pre_processed or not names_pre_process:
-        return replace(
-            own, pre_process=replace(_UNCHANGED, fingerprint=own.pre_process.fingerprint)
-        )
-    return own
+    if names_pre_process and not plain.source.is_pre_processed:
+        return own
+    return replace(own, pre_process=replace(_UNCHANGED, fingerprint=own.pre_process.fingerprint))
 
 
 class OlivePreprocessor(Preprocessor):
@@ -62,17 +64,32 @@ class OlivePreprocessor(Preprocessor):
         return [*super().key(role), loader]
 
     def match(self, own: Labels) -> tuple[Labels | None, str]:
-        if not self._has_raw_labels:
-            return super().match(own)
-        return None, matched_classes(own, self.model, self.options)[1]
+        return (None, self._classes(own)[1]) if self._has_raw_labels else super().match(own)
+
+    def _classes(self, labels: Labels) -> tuple[dict[Any, int] | None, str]:
+        """The model's class for each label, to apply if the hook hands the labels on unchanged."""
+        if self.options.labels == "none":
+            return None, "none"
+        try:
+            matched, method = match_labels(labels, self.model, self.options)
+        except PipelineError:
+            if self.options.label_map:
+                raise
+            return None, "none"  # the hook knows best
+        pairs = zip(labels.values, matched.values, strict=True)
+        return {own: index for own, index in pairs if index is not None}, method
 
     def rows_for_hook(self, drawn: Drawn) -> Any:
-        if not self._has_raw_labels:
-            return drawn.rows
-        is_settled = drawn.label_match == "synset" or self.options.labels == "none"
-        return named_rows(
-            drawn.rows, drawn.dataset_name, is_settled and are_synsets(drawn.own.names)
-        )
+        """Hooks tell by the dataset's name whether its labels need mapping.
+
+        For ImageNet's synsets they would download a table to do what is done here without one, so
+        such data goes under another name.
+        """
+        if self._has_raw_labels and isinstance(drawn.rows, datasets.Dataset) and drawn.dataset_name:
+            is_settled = drawn.label_match == "synset" or self.options.labels == "none"
+            suffix = "-rows" if is_settled and are_synsets(drawn.own.names) else ""
+            drawn.rows.info.dataset_name = drawn.dataset_name + suffix
+        return drawn.rows
 
     def samples_in(self, result: Any) -> Iterator[Batch]:
         hook, loader = self.pre_process, self.last_hook
@@ -88,7 +105,7 @@ class OlivePreprocessor(Preprocessor):
         given = Store(folder).labels if self._has_raw_labels else []
         if all(label is None for label in given):
             return drawn.label_match
-        classes = matched_classes(drawn.own, self.model, self.options)[0]
+        classes = self._classes(drawn.own)[0]
         own = [drawn.own.values[number] for number in drawn.numbers]
         if not classes or not are_unchanged(given, tracer.labels_read(), own, classes):
             return "hook"
@@ -103,3 +120,16 @@ class OlivePreprocessor(Preprocessor):
                 f"Hook {self.pre_process.name!r} read none of the rows that it was given. If it "
                 "keeps a cache of its own, the samples may be those of an earlier run."
             )
+
+
+def are_unchanged(
+    given: Sequence[Any], read: Sequence[str] | None, drawn: Sequence[Any], classes: dict[Any, int]
+) -> bool:
+    """Whether a hook's labels are still the source's. ``read`` has those of the samples' rows."""
+    if read:
+        return all(new is None or str(new) == old for new, old in zip(given, read, strict=True))
+    # Without the rows, only the counts tell. Where they fit both ways, the hook is trusted.
+    counts = Counter(label for label in given if label is not None)
+    as_classes = Counter(map(classes.get, drawn))
+    is_identity = all(own == index for own, index in classes.items())
+    return counts <= Counter(drawn) and (is_identity or not counts <= as_classes)

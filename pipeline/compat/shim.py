@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pipeline.compat.conventions import adapted
 from pipeline.compat.handlers import Framework, ModelHandler, OnnxHandler, TorchHandler
+from pipeline.compat.hooks import adapted
 from pipeline.hooks.registry import hook_decorator
 from pipeline.hooks.scripts import user_script
 from pipeline.models.zoo import model_zoo

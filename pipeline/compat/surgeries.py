@@ -7,6 +7,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass
 
+from pipeline.hooks.hook import Function
+
 
 def replace_attention_mask_value(
     model: onnx.ModelProto, threshold: float = -3e30, replacement: float = -1e4
@@ -29,17 +31,17 @@ def replace_attention_mask_value(
 def matmul_add_to_gemm(model: onnx.ModelProto) -> onnx.ModelProto:
     """MatMul(x, w) + b = Gemm(x, w, b), where x and w are matrices and b is a row."""
     inferred = ir.from_proto(infer_shapes(model))
-    for product in [node for node in inferred.graph if node.op_type == "MatMul"]:
-        result, users = product.outputs[0], product.outputs[0].consumers()
+    for matmul in [node for node in inferred.graph if node.op_type == "MatMul"]:
+        result, users = matmul.outputs[0], matmul.outputs[0].consumers()
         if result.is_graph_output() or [user.op_type for user in users] != ["Add"]:
             continue
         bias = next((value for value in users[0].inputs if value is not result), None)
-        shapes = [value.shape if value is not None else None for value in (*product.inputs, bias)]
+        shapes = [value.shape if value is not None else None for value in (*matmul.inputs, bias)]
         if [shape and len(shape) for shape in shapes] != [2, 2, 1] or shapes[1][1] != shapes[2][0]:  # type: ignore[index]
             continue
         if result.dtype == ir.DataType.FLOAT:
-            gemm = ir.node("Gemm", [*product.inputs, bias], name=product.name)
-            old = [product, users[0]]
+            gemm = ir.node("Gemm", [*matmul.inputs, bias], name=matmul.name)
+            old = [matmul, users[0]]
             ir.convenience.replace_nodes_and_values(
                 inferred.graph, users[0], old, [gemm], users[0].outputs, gemm.outputs
             )
@@ -68,7 +70,7 @@ def add_metadata(
     return model
 
 
-PASSES = [
+PASSES: list[Function] = [
     replace_attention_mask_value,
     matmul_add_to_gemm,
     infer_shapes,

@@ -1,7 +1,9 @@
 """The one exception that users see, and helpers that word it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 
 class PipelineError(Exception):
@@ -32,3 +34,14 @@ def summary(error: BaseException) -> str:
     """The first line of a library's error, which is all that fits in one message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+@contextmanager
+def failing_as(problem: str, kinds: Any = Exception) -> Iterator[None]:
+    """A library's error, if it is of these ``kinds``, becomes ours. Ours passes unchanged."""
+    try:
+        yield
+    except PipelineError:
+        raise
+    except kinds as error:
+        raise PipelineError(f"{problem}: {summary(error)}") from error

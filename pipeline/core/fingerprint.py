@@ -24,12 +24,13 @@ def digest(ingredients: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def content_digest(paths: Iterable[Path]) -> str:
-    parts = []
-    for path in paths:
-        with path.open("rb") as file:
-            parts.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
-    return digest(parts)
+    return digest([(path.name, checksum(path)) for path in paths])
 
 
 def listing_digest(paths: Iterable[Path]) -> str:

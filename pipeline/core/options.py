@@ -32,10 +32,12 @@ class HookOptions(Options):
         return dict(self.model_extra or {})
 
 
-HookChoice = Annotated[
-    HookOptions,
-    BeforeValidator(
-        lambda value: {"name": value} if isinstance(value, str) else value,
-        json_schema_input_type=str | HookOptions,
-    ),
-]
+def shorthand(section: type[Options], field: str) -> BeforeValidator:
+    """Lets a text stand for the section with only this field."""
+    return BeforeValidator(
+        lambda value: {field: value} if isinstance(value, str) else value,
+        json_schema_input_type=str | section,
+    )
+
+
+HookChoice = Annotated[HookOptions, shorthand(HookOptions, "name")]

@@ -5,14 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from rich import progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeElapsedColumn,
-)
 
 Item = TypeVar("Item")
 
@@ -33,14 +27,14 @@ def silenced() -> Iterator[None]:
 
 
 @contextmanager
-def _bar(description: str, total: int | None) -> Iterator[Progress]:
+def step(description: str, total: int | None = None) -> Iterator[progress.Progress]:
     started = time.perf_counter()
-    count = [MofNCompleteColumn()] if total else []
-    with Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
+    count = [progress.MofNCompleteColumn()] if total else []
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
         *count,
-        TimeElapsedColumn(),
+        progress.TimeElapsedColumn(),
         console=_console,
         transient=True,
         refresh_per_second=2,
@@ -51,14 +45,8 @@ def _bar(description: str, total: int | None) -> Iterator[Progress]:
     say(f"{description}: {time.perf_counter() - started:.1f} s", style="dim")
 
 
-@contextmanager
-def step(description: str) -> Iterator[None]:
-    with _bar(description, None):
-        yield
-
-
 def track(items: Iterable[Item], description: str, total: int | None) -> Iterator[Item]:
-    with _bar(description, total) as bar:
+    with step(description, total) as bar:
         for item in items:
             yield item
             bar.advance(bar.task_ids[0])

@@ -42,7 +42,7 @@ def synthetic_inputs(
 
 
 def synthetic_ids(spec: TensorSpec, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """So many for each feature of a jagged input, each inside its feature's table."""
+    """So many for each feature of a jagged input, each inside its feature's embedding."""
     return random.integers(np.broadcast_to(spec.id_limits or 2, len(counts)).repeat(counts))
 
 

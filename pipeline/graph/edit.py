@@ -1,11 +1,13 @@
 """Small questions about a graph, and edits to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+
+Use = tuple[ir.Node, int]
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
@@ -63,7 +65,22 @@ def with_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
     return None
 
 
-def replace(old: ir.Value, new: ir.Value) -> None:
+def nodes_behind(
+    values: Iterable[ir.Value | None],
+    includes: Callable[[ir.Node], bool],
+    passes: Callable[[ir.Node], bool] = lambda node: True,
+) -> set[ir.Node]:
+    """The nodes that make the values, and so on backwards through those that it ``passes``."""
+    pending, found = list(values), set()
+    while pending:
+        node = value.producer() if (value := pending.pop()) is not None else None
+        if node is not None and node not in found and includes(node):
+            found.add(node)
+            pending += node.inputs if passes(node) else ()
+    return found
+
+
+def replace(old: ir.Value, new: ir.Value, except_for: Sequence[Use] = ()) -> None:
     """Make ``new`` stand wherever ``old`` did, under its name if it is a graph output."""
     if old.is_graph_output():
         if new.producer() is None or new.is_graph_output():
@@ -71,6 +88,8 @@ def replace(old: ir.Value, new: ir.Value) -> None:
         name, old.name = old.name, f"{old.name}_replaced"
         new.name, new.shape, new.type = name, old.shape, old.type
     old.replace_all_uses_with(new, replace_graph_outputs=True)
+    for node, index in except_for:
+        node.replace_input_with(index, old)
 
 
 class Builder:

@@ -45,7 +45,7 @@ class Linear:
 
     def replace(self, result: ir.Value) -> None:
         replace(self.output, result)
-        # A Shape that reads the product before its bias would keep the old weight alive.
+        # A Shape that reads the MatMul before its bias would keep the old weight alive.
         self.node.outputs[0].replace_all_uses_with(result)
 
 
@@ -77,9 +77,9 @@ def _weight(value: ir.Value) -> np.ndarray | None:
     """Constant folding leaves the Transpose of a large or tied weight in place."""
     transpose = produced_by(value, "Transpose")
     array = constant(transpose.inputs[0] if transpose else value)
-    return (
-        array.transpose(attribute(transpose, "perm")) if transpose and array is not None else array
-    )
+    if transpose is None or array is None:
+        return array
+    return array.transpose(attribute(transpose, "perm"))
 
 
 def find_linears(graph: ir.Graph) -> list[Linear]:
@@ -89,8 +89,8 @@ def find_linears(graph: ir.Graph) -> list[Linear]:
 def build_linear(
     builder: Builder, source: ir.Value, weight: np.ndarray, bias: np.ndarray, name: str
 ) -> ir.Value:
-    product = builder.node("MatMul", [source, builder.constant(weight, f"{name}.weight")], 1)
-    product.name = name
+    matmul = builder.node("MatMul", [source, builder.constant(weight, f"{name}.weight")], 1)
+    matmul.name = name
     if not bias.any():
-        return product.outputs[0]
-    return builder.op("Add", product.outputs[0], builder.constant(bias, f"{name}.bias"))
+        return matmul.outputs[0]
+    return builder.op("Add", matmul.outputs[0], builder.constant(bias, f"{name}.bias"))

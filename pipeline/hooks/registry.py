@@ -30,7 +30,7 @@ def hook_decorator(
             own_name = name if isinstance(name, str) else function.__name__
             if isinstance(function, type) and issubclass(function, Named):
                 function.name = own_name
-            register(kind, own_name, adapt(kind, function))
+            CATALOGS[kind].add(own_name, adapt(kind, function))
             return function
 
         return add(name) if callable(name) else add
@@ -55,10 +55,6 @@ class Registry:
     register_pass = staticmethod(hook_decorator("pass"))
     register_task = staticmethod(hook_decorator("task", _instance))
     register_target = staticmethod(hook_decorator("target", _instance))
-
-
-def register(kind: str, name: str, function: Function) -> None:
-    CATALOGS[kind].add(name, function)
 
 
 def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> Hook:

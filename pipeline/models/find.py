@@ -1,17 +1,19 @@
 """Finding the model that a recipe names."""
 
 from pathlib import Path
+from typing import Any
 
-from pipeline.core.errors import PipelineError, nearest, summary
+from pipeline.core.errors import PipelineError, nearest, suggestion, summary
 from pipeline.core.progress import step
-from pipeline.models import vision
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.pretrained import PretrainedModel, download
 from pipeline.models.registered import RegisteredModel
 from pipeline.models.spec import ModelSpec
 from pipeline.models.zoo import model_zoo
-from pipeline.models.zoo.registry import Pretrained
+from pipeline.models.zoo.registry import Pretrained, ZooEntry
 from pipeline.tasks import TASKS
+
+_TORCHVISION = "torchvision/"
 
 
 def find_model(
@@ -33,8 +35,8 @@ def find_model(
 
             return OnnxModel(file, task, trusts_code)
         return PretrainedModel(name, path, task, checkpoint, declared, trusts_code)
-    if entry is None and name.startswith(vision.PREFIX):
-        entry = vision.torchvision_entry(name, with_weights=checkpoint is None)
+    if entry is None and name.startswith(_TORCHVISION):
+        entry = _torchvision_entry(name, with_weights=checkpoint is None)
     if entry and not isinstance(entry.model_fn, Pretrained):
         return RegisteredModel(name, entry, task, checkpoint)
     hub_id = declared.hub_id
@@ -67,3 +69,26 @@ def _onnx_file(path: Path, checkpoint: Checkpoint | None) -> Path | None:
     if checkpoint:
         raise PipelineError("weights: an ONNX file holds its own weights")
     return path
+
+
+def _torchvision_entry(name: str, with_weights: bool) -> ZooEntry:
+    """The model with its default weights, and the preprocessing that belongs to those."""
+    import torch
+    from torchvision import models
+
+    name = name.removeprefix(_TORCHVISION)
+    if name not in (names := models.list_models(module=models)):
+        raise PipelineError(f"model: torchvision has no {name!r}. {suggestion(name, names)}")
+    weights = models.get_model_weights(name).DEFAULT
+    preset = weights.transforms()
+
+    def build() -> Any:
+        module = models.get_model(name, weights=weights if with_weights else None)
+        # Not as a submodule, which would put it in the export.
+        vars(module)["image_transform"] = preset
+        return module
+
+    def example() -> dict[str, Any]:
+        return {"x": torch.randn(1, 3, preset.crop_size[0], preset.crop_size[0])}
+
+    return ZooEntry(build, example, lambda logits: {"logits": logits}, None, None)

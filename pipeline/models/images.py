@@ -28,10 +28,7 @@ def processor_in_folder(folder: Path, trusts_code: bool = False) -> ImageProcess
 
 
 def transformers_processor(processor: Any, channels: int) -> ImageProcessor:
-    def process(image: Image.Image) -> np.ndarray:
-        return np.asarray(processor(with_channels(image, channels))["pixel_values"][0])
-
-    return process
+    return lambda image: np.asarray(processor(with_channels(image, channels))["pixel_values"][0])
 
 
 def timm_processor(pretrained_cfg: dict[str, Any]) -> ImageProcessor:

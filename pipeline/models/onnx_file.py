@@ -3,7 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
-from pipeline.core.errors import PipelineError, summary
+from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.fingerprint import content_digest, digest
 from pipeline.core.signature import Signature
 from pipeline.graph.files import external_files, input_spec, load_model
@@ -20,10 +20,8 @@ class OnnxModel(ModelSpec):
     def __init__(self, path: Path, task: str | None, trusts_code: bool) -> None:
         self.name, self.task, self.folder, self._path = str(path), task, path.parent, path
         self.trusts_code = trusts_code
-        try:
+        with failing_as(f"model: {path} is not an ONNX file"):
             model = load_model(path)
-        except Exception as error:
-            raise PipelineError(f"model: {path} is not an ONNX file: {summary(error)}") from error
         graph = model.graph
         inputs = [value for value in graph.inputs if not value.is_initializer()]
         if not inputs or not graph.outputs:

@@ -42,6 +42,7 @@ def download(
 class PretrainedModel(ModelSpec):
     folder: Path
     task: str
+    loads_anew = True
 
     def __init__(
         self,
@@ -82,19 +83,9 @@ class PretrainedModel(ModelSpec):
 
     @cached_property
     def fingerprint(self) -> str:
-        weights = (
-            self._checkpoint.fingerprint if self._checkpoint else content_digest(self._weights)
-        )
-        return digest(
-            [
-                self.preprocessing_fingerprint,
-                weights,
-                self._task.fingerprint,
-                self._pooling,
-                self._inputs,
-                self._outputs,
-            ]
-        )
+        own = self._checkpoint.fingerprint if self._checkpoint else content_digest(self._weights)
+        interface = [self._task.fingerprint, self._pooling, self._inputs, self._outputs]
+        return digest([self.preprocessing_fingerprint, own, *interface])
 
     @cached_property
     def config(self) -> Any:

@@ -16,7 +16,7 @@ from pipeline.models.architectures import infer_task
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.pretrained import download
 from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_specs
-from pipeline.models.structured import Tensors, flatten, table_rows
+from pipeline.models.structured import Tensors, embedding_rows, flatten
 from pipeline.models.text import tokenizer_in_folder
 from pipeline.models.zoo.registry import Untrained, ZooEntry
 from pipeline.tasks import TASKS
@@ -55,7 +55,7 @@ class RegisteredModel(ModelSpec):
             return dict(zip(parameters, by_name(inputs).values(), strict=True))
 
         self._built = TorchModel(module, tensors, entry.output_transform_fn, arguments)
-        self._table_rows = table_rows(module, example)
+        self._embedding_rows = embedding_rows(module, example)
 
     def load(self) -> TorchModel:
         return self._built
@@ -86,7 +86,7 @@ class RegisteredModel(ModelSpec):
         with user_code(f"model {self.name!r}", type(model.module).forward), torch.no_grad():
             scores = next(iter(model.call(model.example).values()))
         config = getattr(model.module, "config", None)
-        inputs = self._with_real_lengths(input_specs(model.example, config, self._table_rows))
+        inputs = self._with_real_lengths(input_specs(model.example, config, self._embedding_rows))
         width = scores.shape[1] if scores.ndim == 2 else None
         task = self.task or infer_task(inputs, width, type(model.module).__name__)
         return Signature(

@@ -59,6 +59,8 @@ class ModelSpec(ABC):
     folder: Path | None = None
     """Where the model's Hugging Face config and processor files are, if it has any."""
     is_pytorch = True
+    loads_anew = False
+    """Whether each ``load`` reads the weights from their files again."""
     trained = True
     trusts_code = False
     """Whether the Python files in its folder may run."""
@@ -101,6 +103,19 @@ class ModelSpec(ABC):
     def tokenizer(self) -> Any:
         return tokenizer_in_folder(self.folder, self.trusts_code) if self.folder else None
 
+    def processor(self, signature: Signature) -> Any:
+        """For hooks: a text model's tokenizer, or a function from one image to the inputs."""
+        is_text = "input_ids" in signature.names
+        if is_text and self.tokenizer is not None:
+            return self.tokenizer
+        if not is_text and (process := self.image_processor):
+            return lambda image: {signature.names[0]: process(image)}
+        files = "tokenizer files" if is_text else "preprocessor_config.json"
+        return _MissingProcessor(
+            f"model: {self.name} has no preprocessing config. Put its {files} beside it, "
+            "or name a hook in data.pre_process."
+        )
+
     @property
     def preprocessing_fingerprint(self) -> str:
         if not self.folder:
@@ -110,14 +125,14 @@ class ModelSpec(ABC):
 
 
 def input_specs(
-    example: Tensors, config: Any, table_rows: Mapping[str, tuple[int, ...]] | None = None
+    example: Tensors, config: Any, embedding_rows: Mapping[str, tuple[int, ...]] | None = None
 ) -> tuple[TensorSpec, ...]:
     """The batch axis is dynamic, and so is the length of token ids, sequences and id lists."""
     jagged, specs = jagged_pairs(example), []
     for name, tensor in example.items():
         array = tensor.detach().numpy()
         shape: list[int | str] = ["batch", *array.shape[1:]]
-        facts: dict[str, Any] = {"id_limits": (table_rows or {}).get(name, ())}
+        facts: dict[str, Any] = {"id_limits": (embedding_rows or {}).get(name, ())}
         if name in jagged or name in jagged.values():
             shape = [f"{name}_count"] if name in jagged else [len(array), "batch"]
         elif array.dtype.kind == "i" and array.ndim > 1:
@@ -134,3 +149,18 @@ def class_names(id2label: dict[Any, str] | None) -> tuple[str, ...] | None:
     """The names in class order, unless they are the placeholders of an unnamed head."""
     names = [str(name) for _, name in sorted((int(k), v) for k, v in (id2label or {}).items())]
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else tuple(names)
+
+
+class _MissingProcessor:
+    """Fails only when it is used: many hooks and sources need no processor."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        raise PipelineError(self._message)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise PipelineError(self._message)

@@ -38,7 +38,7 @@ def flatten(example: Mapping[str, Any]) -> tuple[Tensors, Callable[[Tensors], Te
     return flat, lambda tensors: {n: argument(n, like, tensors) for n, like in example.items()}
 
 
-def table_rows(module: Any, example: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+def embedding_rows(module: Any, example: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """For each jagged input's values, the size of each feature's embedding table."""
     rows = {
         feature: table.num_embeddings

@@ -16,13 +16,13 @@ from pipeline.models.zoo import model_zoo
 from pipeline.passes import DEFAULT_PASSES
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import Recipe
-from pipeline.recipe.shipped import shipped_recipes
 from pipeline.recipe.text import SUFFIXES, read_recipe_file
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _FILE_SUFFIXES = {".onnx", ".npz", ".parquet", ".csv", ".tsv", ".json", ".jsonl"}
 _HOOK_FIELDS = {"dataset", "pre_process", "dataloader", "post_process"}
+_PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ class Document:
     name: str = "recipe"
     folder: Path | None = None
     """What its paths are relative to, if not the working directory."""
+
+
+def shipped_recipes() -> dict[str, Path]:
+    # A wheel has them inside the package, and a checkout beside it.
+    home = _PACKAGE if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent
+    return {file.stem: file for file in sorted(home.glob("recipes/*.json")) if "." not in file.stem}
 
 
 def read_document(source: RecipeSource) -> Document:

@@ -130,24 +130,20 @@ class Plot:
 
 
 def frontier(search: Search) -> Plot:
-    speeds = [item.speedup.value for item in search.candidates]
+    candidates = search.candidates
+    speeds = [item.speedup.value for item in candidates]
     left, right = min(0.9 * min(speeds), 1), max(1.05 * max(speeds), 1)
     # A ruined candidate sits at the top edge, so that the others can be told apart.
-    worst = min(max(item.loss for item in search.candidates), 4 * search.budget or 1)
+    worst = min(max(item.loss for item in candidates), 4 * search.budget or 1)
     top = 1.15 * max(worst, search.budget) or 0.01
 
     def down(loss: float) -> float:
         return round(100 - 100 * float(np.clip(loss / top, 0, 1)), 1)
 
-    dots = [
-        Dot(
-            item.name,
-            item.outcome,
-            round(100 * (speed - left) / (right - left), 1),
-            down(item.loss),
-        )
-        for item, speed in zip(search.candidates, speeds, strict=True)
-    ]
+    def across(speed: float) -> float:
+        return round(100 * (speed - left) / (right - left), 1)
+
+    dots = [Dot(c.name, c.outcome, across(c.speedup.value), down(c.loss)) for c in candidates]
     best = [dot for dot in dots if not any(d.x > dot.x and d.y >= dot.y for d in dots)]
     shares = (0, 0.25, 0.5, 0.75, 1)
     return Plot(

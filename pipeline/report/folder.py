@@ -16,8 +16,8 @@ from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, listing
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
+from pipeline.report.html import Previews
 from pipeline.report.model import Comparison, Report
-from pipeline.report.previews import Previews
 from pipeline.report.reading import load_report
 from pipeline.report.replacing import finish_replacing, replacing
 from pipeline.targets import TARGETS

@@ -1,8 +1,11 @@
 """``report.html``: one file with no scripts and nothing to fetch."""
 
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
 from pipeline.report import charts, method, tables
 from pipeline.report.model import Comparison, Report
-from pipeline.report.previews import Previews
 
 _RUN_HEADLINES = {
     "pass": "The {} model meets its goals.",
@@ -16,6 +19,17 @@ _COMPARISON_HEADLINES = {
 }
 
 
+class Preview(BaseModel, frozen=True):
+    """What the gallery shows of a sample."""
+
+    caption: str
+    jpeg: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] = ""
+    """In base64."""
+
+
+Previews = dict[str, Preview]
+
+
 def render(result: Report | Comparison, previews: Previews) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -26,12 +40,7 @@ def render(result: Report | Comparison, previews: Previews) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {
-        "tables": tables,
-        "charts": charts,
-        "method": method,
-        "previews": previews,
-    }
+    environment.globals.update(tables=tables, charts=charts, method=method, previews=previews)
     stages = tables.columns(result, every_stage=True)
     measured = {name for stage in stages.values() for name in stage.metrics}
     charted = (result.main_metric.name, "agreement", "cosine")

@@ -37,9 +37,7 @@ def _tests(result: Result) -> Iterator[tuple[str, str, str]]:
         return
     for goal in result.goals:
         yield goal.name + (f" ({goal.where})" if goal.where else ""), goal.verdict, goal.summary
-    if isinstance(result, Report) and result.baseline:
-        for title, verdict, message in _tests(result.baseline):
-            yield f"baseline {title}", verdict, message
-    for provider, other in result.other_providers.items() if isinstance(result, Report) else ():
-        for title, verdict, message in _tests(other):
-            yield f"{provider} {title}", verdict, message
+    if isinstance(result, Report):
+        for name, other in (("baseline", result.baseline), *result.other_providers.items()):
+            for title, verdict, message in _tests(other) if other else ():
+                yield f"{name} {title}", verdict, message

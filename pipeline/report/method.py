@@ -19,16 +19,13 @@ def setting(report: Report) -> list[str]:
         parts.append(f"labels matched by {data.label_match}")
     runs = min((timing.runs for timing in report.stages[0].latency), default="no")
     gpus = {r.environment.gpu: None for r in report.by_provider.values() if r.environment.gpu}
+    tuned = [_settings(run.settings)] if run and run.trials else []
     return [
         f"Data: {data.source}; {', '.join(parts)}.",
         f"Machine: {machine.cpu}, {_threads(machine.threads)}, "
         f"ONNX Runtime {machine.versions['onnxruntime']}; {runs} timed runs.",
         *(f"GPU: {gpu}. Its fp32 products may use TF32, as they do by default." for gpu in gpus),
-        *(
-            [f"Tuned for the final model only: {_settings(run.settings)}."]
-            if run and run.trials
-            else []
-        ),
+        *(f"Tuned for the final model only: {settings}." for settings in tuned),
         "Brackets hold 95% confidence intervals. The lower KL is, and the higher cosine and SNR "
         "are, the closer a model is to fp32.",
     ]

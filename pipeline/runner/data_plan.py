@@ -15,7 +15,6 @@ from pipeline.data.preprocessing.preprocessor import Preprocessor
 from pipeline.data.sources.find import builtin_sample, find_source, synthetic_source
 from pipeline.data.sources.source import Source, UnreachableError
 from pipeline.hooks.hook import Hook
-from pipeline.models.processors import load_processor
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
@@ -85,7 +84,7 @@ def plan_data(
             pre_process=named or task.default_pre_process(Setting(fed, options)),
             dataloader=loader,
             label_rule=task.label_rule,
-            processor=partial(load_processor, model, fed),
+            processor=partial(model.processor, fed),
             processor_fingerprint=model.preprocessing_fingerprint,
             replaces_recipe_source=rows.source_replaced or rows.unreachable is not None,
             shares_source=not options.calibration.data,

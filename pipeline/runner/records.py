@@ -17,8 +17,8 @@ from pipeline.evaluate.samples import (
     single_samples,
 )
 from pipeline.report.differences import merit
+from pipeline.report.html import Preview, Previews
 from pipeline.report.model import Report
-from pipeline.report.previews import Preview, Previews
 from pipeline.runner.inputs import Inputs
 from pipeline.tasks import TASKS
 from pipeline.verdict.baseline.pairing import check_selection, check_task, shared_samples

@@ -54,7 +54,7 @@ def _plain_recipe(recipe: Recipe, passes: Sequence[Pass], inputs: Inputs) -> dic
     left_out = {"tune", "output", "cache"}
     plain = recipe.model_dump(mode="json", exclude_defaults=True, exclude=left_out, fallback=repr)
     plain["passes"], data = plain_passes(passes), plain["data"]
-    if inputs.plan.replaces_recipe_source:
+    if inputs.plan.evaluation.replaces_recipe_source:
         # What --data dropped or inferred has to be written out.
         for role in ("calibration", "evaluation"):
             data.setdefault(role, {})["split"] = getattr(inputs, role).split

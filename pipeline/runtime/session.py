@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError, summary
+from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.verbosity import is_verbose
 from pipeline.runtime.settings import LEVELS, Settings
 from pipeline.targets.base import DEFAULT_TARGET
@@ -39,12 +39,10 @@ class Session:
         options.enable_profiling = self.is_profiling = profile_in is not None
         if profile_in:
             options.profile_file_prefix = str(profile_in / str(id(self)))
-        try:
+        with failing_as("ONNX Runtime cannot load the model"):
             self._session = ort.InferenceSession(
                 model, options, providers=settings.providers, enable_fallback=False
             )
-        except Exception as error:
-            raise PipelineError(f"ONNX Runtime cannot load the model: {summary(error)}") from error
         if self.target.execution_provider not in self._session.get_providers():
             raise PipelineError(f"provider {settings.provider!r} is installed but did not start")
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()

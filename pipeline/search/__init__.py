@@ -13,7 +13,6 @@ from pipeline.evaluate.latency import median_ratio, time_in_turn
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.passes.base import Context, Pass, plain_passes
-from pipeline.passes.quantize import Quantize as Quantize
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Candidate, Search
 from pipeline.runtime.session import Session

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.core.artifact import Artifact
 from pipeline.core.cache import read_json, write_json
 from pipeline.passes.base import Pass
 from pipeline.passes.reduce_tokens import ReduceTokens
@@ -27,15 +26,14 @@ def token_schedules(trials: Trials, start: Trial) -> dict[float, tuple[int, ...]
     """By share. Empty if the model is no vision transformer, or the recipe has a schedule."""
     if any(item.merges_tokens for item in start.passes):
         return {}
-    parent: Artifact = start.artifacts[start.quantizer[0] - 1]
+    parent = start.artifacts[start.quantizer[0] - 1]
     data = trials.context.calibration or trials.scorer.data
 
     def build(folder: Path) -> None:
         trials.require_time()
         seconds = min(_MOST_SECONDS, _TIME_SHARE * trials.seconds_left)
-        write_json(
-            folder / "keep.json", propose_schedules(parent.model_path, data, _SHARES, seconds)
-        )
+        proposed = propose_schedules(parent.model_path, data, _SHARES, seconds)
+        write_json(folder / "keep.json", proposed)
 
     key = [parent.key, data.fingerprint, _SHARES]
     schedules = read_json(trials.context.cache.entry("schedules", key, build) / "keep.json")

@@ -25,7 +25,7 @@ def stamp(model):
 
 @pytest.fixture(scope="module")
 def workers():
-    with patch("pipeline.cluster.connection.default_threads", lambda: 2), use_cluster("local"):
+    with patch("pipeline.cluster.default_threads", lambda: 2), use_cluster("local"):
         yield current_workers()
 
 

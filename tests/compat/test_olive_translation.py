@@ -8,7 +8,7 @@ import pytest
 from pipeline import PipelineError
 from pipeline.compat import surgeries
 from pipeline.compat.components import huggingface_dataset, huggingface_pre_process
-from pipeline.compat.raw_labels import are_unchanged
+from pipeline.compat.preprocessor import are_unchanged
 from pipeline.compat.recipes import load_olive
 from pipeline.compat.shim import any_script
 from pipeline.compat.translate import translate

@@ -23,7 +23,7 @@ from torch import nn
 from pipeline import PipelineError
 from pipeline.core.cache import Cache
 from pipeline.models.checkpoints import find_checkpoint
-from pipeline.models.checkpoints.download import _fetch
+from pipeline.models.checkpoints.files import _fetch
 from pipeline.models.checkpoints.options import WeightsChoice, WeightsOptions
 from tests.parallel_worker import fused_vit
 

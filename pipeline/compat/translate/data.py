@@ -146,9 +146,7 @@ class DataConfigs:
         names = section.take("input_names", Names, [])
         shapes = section.take("input_shapes", Shapes, [])
         if len(names) < len(shapes):
-            self._draft.notes.append(
-                f"{section.path('input_shapes')}: those without one of input_names are not used."
-            )
+            section.note("input_shapes", "those without one of input_names are not used.")
         config.source["made_up"] = {n: s[1:] for n, s in zip(names, shapes, strict=False)}
         config.batch_size = shapes[0][0] if shapes else None
         if size := section.take("max_samples", Whole):
@@ -216,19 +214,12 @@ class DataConfigs:
             section.idle("padding", "is_split_into_words")
             section.only("truncation", True)
             return
-        options = {
-            key: value
-            for key, kind in _TOKENIZER_OPTIONS.items()
-            if (value := section.take(key, kind)) is not None
-        }
+        given = {key: section.take(key, kind) for key, kind in _TOKENIZER_OPTIONS.items()}
+        options = {key: value for key, value in given.items() if value is not None}
         self._draft.use_built_in_hooks()
         config.has_labels = config.has_labels and name != "tokenizer_pre_process"
-        config.source["pre_process"] = {
-            "name": "huggingface_pre_process",
-            "input_cols": columns,
-            **({"label_col": label} if label else {}),
-            **options,
-        }
+        hook = {"name": "huggingface_pre_process", "input_cols": columns}
+        config.source["pre_process"] = hook | ({"label_col": label} if label else {}) | options
 
     def _dataloader(self, section: Section, config: _Config) -> None:
         name = section.take("type", str, "default_dataloader")

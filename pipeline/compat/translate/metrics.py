@@ -1,6 +1,7 @@
 """``evaluators``: metrics, and their goals."""
 
 from ast import literal_eval
+from functools import partial
 from typing import Any
 
 from pipeline.compat.translate.data import DataConfigs, Measured
@@ -30,17 +31,12 @@ _ANY_DROP = 100
 def translate_metrics(top: Section, configs: DataConfigs) -> Measured:
     evaluator, quality, time = named(top, "evaluator", "evaluators"), None, None
     evaluator.only("type", "OliveEvaluator")
-    kinds = {
-        "accuracy": _accuracy,
-        "latency": _latency,
-        "throughput": _throughput,
-        "size_on_disk": _size,
-        "custom": _custom,
-    }
+    timed = {kind: partial(_latency, kind) for kind in ("latency", "throughput")}
+    kinds = {"accuracy": _accuracy, **timed, "size_on_disk": _size, "custom": _custom}
     for metric in evaluator.items("metrics", nested="user_config"):
         translate = metric.choice("type", kinds) or metric.require("type")
         config = configs.name_in(metric)
-        if translate in (_latency, _throughput):
+        if translate in timed.values():
             time = time or config
         elif config and translate is not _size:
             if quality not in (None, config):
@@ -77,7 +73,7 @@ def _accuracy(metric: Section, sub_types: list[Section]) -> None:
         _goal(sub_type, "top5" if top_k == 5 else name, higher_is_better=True, is_share=True)
 
 
-def _latency(metric: Section, sub_types: list[Section], kind: str = "latency") -> None:
+def _latency(kind: str, metric: Section, sub_types: list[Section]) -> None:
     for sub_type in sub_types:
         name = sub_type.choice("name", {n: n for n in TIME_STATISTICS}) or sub_type.require("name")
         config = sub_type.inner("metric_config")
@@ -89,10 +85,6 @@ def _latency(metric: Section, sub_types: list[Section], kind: str = "latency") -
         config.only("sleep_num", 0)
         config.finish()
         _goal(sub_type, f"{kind}_{name}", higher_is_better=kind == "throughput")
-
-
-def _throughput(metric: Section, sub_types: list[Section]) -> None:
-    _latency(metric, sub_types, "throughput")
 
 
 def _size(metric: Section, sub_types: list[Section]) -> None:
@@ -148,9 +140,7 @@ def _goal(sub_type: Section, metric: str, higher_is_better: bool, is_share: bool
     if value < 0 and towards_better:
         raise goal.refusal("value", f"it cannot be negative, got {value:g}")
     if is_share and of != "ratio" and value > 1:
-        goal.draft.notes.append(
-            f"{goal.path('value')}: this metric runs from 0 to 1, so {value:g} means {value:.0%}."
-        )
+        goal.note("value", f"this metric runs from 0 to 1, so {value:g} means {value:.0%}.")
     step = value * towards_better * (1 if is_higher else -1)
     bound = round({"value": value, "change": step, "ratio": 1 + step / 100}[of], 12)
     goals = sub_type.draft.section("goals")

@@ -137,9 +137,10 @@ def _io_config(
                 if axis == "0" or (axis == "1" and len(shapes.get(name, ())) < 4):
                     axes[label] = "batch" if axis == "0" else "sequence"
                 else:
-                    section.draft.notes.append(
-                        f"{section.path(key)}: axis {axis} of {name!r} stays fixed. Only the batch "
-                        "and a sequence's length can be dynamic."
+                    section.note(
+                        key,
+                        f"axis {axis} of {name!r} stays fixed. Only the batch "
+                        "and a sequence's length can be dynamic.",
                     )
     section.idle("output_shapes", "output_types")
     section.finish()

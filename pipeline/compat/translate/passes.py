@@ -108,14 +108,11 @@ class _Passes:
         return chosen
 
     def _vendors(self, section: Section, kind: str) -> None:
+        what = f"the vendor's pass {kind}"
         if "quantization" not in kind.lower() or "quantize" in self.native:
-            section.leave_out("type", f"the vendor's pass {kind}")
+            section.leave_out("type", what)
             return
-        section.leave_out(
-            "type",
-            f"the vendor's pass {kind}",
-            "Our int8 pass takes its place, without its options",
-        )
+        section.leave_out("type", what, "Our int8 pass takes its place, without its options")
         self.calibration = self._configs.name_in(section)
         self._use("optimize")
         self._use("quantize", mode=None if self.calibration else "dynamic")
@@ -125,9 +122,10 @@ class _Passes:
             possible = min(max(opset, _OLDEST_OPSET), _NEWEST_OPSET)
             self._use("export", opset=possible)
             if possible != opset:
-                section.draft.notes.append(
-                    f"{section.path('target_opset')}: the export uses opset {possible}, as "
-                    f"PyTorch's exporter does not write {opset}."
+                section.note(
+                    "target_opset",
+                    f"the export uses opset {possible}, as "
+                    f"PyTorch's exporter does not write {opset}.",
                 )
         halves = {"float32": False, "torch.float32": False, "float16": True, "torch.float16": True}
         if section.choice("torch_dtype", halves):

@@ -52,18 +52,19 @@ def _static_options(section: Section, extra: Section) -> dict[str, Any]:
     if section.take("prepare_qnn_config", bool):
         section.leave_out("prepare_qnn_config", "QNN's configuration")
     if form == "QOperator":
-        section.draft.notes.append(
-            f"{section.path('quant_format')}: each layer takes the form that suits it, which is "
-            "not always QOperator."
+        section.note(
+            "quant_format",
+            "each layer takes the form that suits it, which is not always QOperator.",
         )
     needs_qdq = symmetric or activations not in (None, "uint8") or method not in (None, "minmax")
     if form == "QDQ" or needs_qdq:
         options = {"activation_type": activations, "symmetric": symmetric, "calibration": method}
         return {"mode": "static", **options}
     if method:
-        section.draft.notes.append(
-            f"{section.path('calibrate_method')}: each layer gets the ranges that suit it, which "
-            "may be clipped or found at run time. For MinMax throughout, set quant_format to QDQ."
+        section.note(
+            "calibrate_method",
+            "each layer gets the ranges that suit it, which "
+            "may be clipped or found at run time. For MinMax throughout, set quant_format to QDQ.",
         )
     return {"activation_type": activations}
 
@@ -71,9 +72,7 @@ def _static_options(section: Section, extra: Section) -> dict[str, Any]:
 def _operators(section: Section) -> list[str] | None:
     wanted, excluded = (_op_types(section, f"op_types_to_{v}") for v in ("quantize", "exclude"))
     if others := [name for name in wanted if name not in _OPERATORS]:
-        section.draft.notes.append(
-            f"{section.path('op_types_to_quantize')}: {listing(others, 20)} stay in float."
-        )
+        section.note("op_types_to_quantize", f"{listing(others, 20)} stay in float.")
     chosen = [
         name for name in _OPERATORS if name in (wanted or _OPERATORS) and name not in excluded
     ]

@@ -73,7 +73,7 @@ class Section:
 
     def first(self, key: str, alternatives: list[Any]) -> Any:
         if len(alternatives) > 1:
-            self.draft.notes.append(f"{self.path(key)}: only the first alternative is used.")
+            self.note(key, "only the first alternative is used.")
         return alternatives[0]
 
     def choice(self, key: str, choices: Mapping[str, Any]) -> Any:
@@ -113,6 +113,9 @@ class Section:
             given, *choices = (json.dumps(item, default=str) for item in (value, *allowed))
             raise self.refusal(key, f"{given:.80} is not supported, only {' or '.join(choices)}")
 
+    def note(self, key: str, text: str) -> None:
+        self.draft.notes.append(f"{self.path(key)}: {text}")
+
     def idle(self, *keys: str) -> None:
         self.draft.idle += [key for key in keys if self.take(key) is not None]
 
@@ -149,7 +152,7 @@ class Section:
             raise self.refusal(
                 key, f"{what} is not supported. Use --provider cpu to run the recipe without it."
             )
-        self.draft.notes.append(f"{self.path(key)}: {what} is not supported. {instead}.")
+        self.note(key, f"{what} is not supported. {instead}.")
 
 
 def _unknown(meant: str | None) -> str:

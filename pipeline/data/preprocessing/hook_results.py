@@ -28,19 +28,12 @@ class LabelRule:
         return self.fits is None
 
 
-def checked_samples(
-    hook: Hook, result: Any, model: Signature, rule: LabelRule | None
-) -> Iterator[Batch]:
-    """A hook's ``(inputs, label)`` items, as batches of one. Without a rule, labels are ignored."""
-    return _checked(hook, result, model, rule, batched=False)
-
-
 def checked_batches(
     hook: Hook, result: Any, model: Signature, rule: LabelRule | None
 ) -> Iterator[Batch]:
     number = 0
     with noting(lambda: f"batch {number}"):
-        for batch in _checked(hook, result, model, rule, batched=True):
+        for batch in checked_samples(hook, result, model, rule, batched=True):
             yield batch
             number += 1
 
@@ -51,9 +44,10 @@ def one_by_one(batches: Iterable[Batch]) -> Iterator[Batch]:
             yield Batch(sample_at(batch.arrays, index), [label])
 
 
-def _checked(
-    hook: Hook, result: Any, model: Signature, rule: LabelRule | None, batched: bool
+def checked_samples(
+    hook: Hook, result: Any, model: Signature, rule: LabelRule | None, batched: bool = False
 ) -> Iterator[Batch]:
+    """A hook's ``(inputs, label)`` items, a batch each. Without a rule, labels are ignored."""
     batch = None
     for item in hook.items(result):
         with user_code(hook.title, hook.function):

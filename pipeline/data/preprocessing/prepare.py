@@ -8,7 +8,6 @@ from pathlib import Path
 from pipeline.core.batching import MASK
 from pipeline.core.cache import Cache, read_json
 from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.data.batches import Data, Samples
 from pipeline.data.origins import read_origins
 from pipeline.data.preprocessing.hook_results import checked_batches
@@ -40,14 +39,6 @@ class DataPlan:
     calibration: Preprocessor
     """The same config, unless calibration has data of its own."""
     cache: Cache
-
-    @property
-    def model(self) -> Signature:
-        return self.evaluation.model
-
-    @property
-    def replaces_recipe_source(self) -> bool:
-        return self.evaluation.replaces_recipe_source
 
     def prepare(self, calibrate: bool) -> tuple[Prepared | None, Prepared]:
         """The calibration data, if it is needed, and evaluation data that shares none of it."""

@@ -5,16 +5,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from PIL import Image
+
 from pipeline.core.cache import write_json
 from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.progress import track
 from pipeline.data.labels.matching import Labels, match_labels
 from pipeline.data.origins import Tracer, write_origins
-from pipeline.data.preprocessing.config import DataConfig
-from pipeline.data.preprocessing.drawing import Drawn, draw
+from pipeline.data.preprocessing.drawing import DataConfig, Drawn, draw
 from pipeline.data.preprocessing.hook_results import checked_samples
-from pipeline.data.preprocessing.value_range import range_warning
 from pipeline.data.sampling import Subset
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.hooks.faults import noting
@@ -33,6 +33,9 @@ _SELECTION_OPTIONS = {
     "label_offset",
     "skip_unreadable",
 }
+_RANGE_SAMPLES = 64
+# Resampling overshoots a little, and dark or washed-out images do not fill the range.
+_OVERSHOOT, _LEAST_COVER = 0.1, 0.6
 
 
 class Preprocessor(DataConfig):
@@ -126,7 +129,7 @@ class Preprocessor(DataConfig):
     def _image_warnings(self, drawn: Drawn, folder: Path) -> Iterator[str]:
         hook, main = self.pre_process, self.model.inputs[0]
         is_hooked = main.role == "image" and self.options.pre_process
-        if is_hooked and (text := range_warning(Store(folder), self.processor(), main.name)):
+        if is_hooked and (text := _range_warning(Store(folder), self.processor(), main.name)):
             yield text
         if drawn.images.deep and hook.place:
             yield (
@@ -134,3 +137,22 @@ class Preprocessor(DataConfig):
                 f"{drawn.images.deep}. The processor and convert() scale their values, but "
                 "np.asarray() does not."
             )
+
+
+def _range_warning(samples: Store, processor: Any, input_name: str) -> str | None:
+    """Catches an image hook that normalizes differently from the model's own config."""
+    try:
+        ends = [processor(Image.new("RGB", (64, 64), c))[input_name] for c in ("black", "white")]
+    except PipelineError:
+        return None  # the model has no config to compare with
+    arrays = (sample.arrays[input_name] for sample in samples.part(slice(_RANGE_SAMPLES)))
+    lows, highs = zip(*((array.min(), array.max()) for array in arrays), strict=True)
+    low, high = float(min(lows)), float(max(highs))
+    black, white = float(ends[0].min()), float(ends[1].max())
+    span = white - black
+    if max(black - low, high - white) <= _OVERSHOOT * span and high - low >= _LEAST_COVER * span:
+        return None
+    return (
+        f"The images' values run from {low:.3g} to {high:.3g}, but the model's own preprocessing "
+        f"gives {black:.3g} to {white:.3g}. Check the normalization."
+    )

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 from pipeline.core.errors import PipelineError, summary
 from pipeline.models.checkpoints.files import require_shards
-from pipeline.models.checkpoints.wrappers import model_state
+from pipeline.models.checkpoints.keys import model_state
 
 _RECORDS = {
     "torch": {"Size", *(name for name, item in vars(torch).items() if type(item) is torch.dtype)},

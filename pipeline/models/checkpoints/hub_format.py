@@ -11,7 +11,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from pipeline.core.errors import PipelineError, summary
+from pipeline.core.errors import PipelineError, failing_as
 from pipeline.models.checkpoints.keys import renamed
 
 
@@ -37,10 +37,8 @@ def from_hub_format(tensors: dict[str, Any], model: Any, wanted: dict[str, Any])
             converter.add_tensor(name, key, pattern, tensors[key])
     result = renamed(tensors, names.get)
     for name, converter in pending.items():
-        try:
+        with failing_as(f"weights: cannot assemble {name!r}"):
             converted = converter.convert(name, model=model, config=model.config)
-        except Exception as error:
-            raise PipelineError(f"weights: cannot assemble {name!r}: {summary(error)}") from error
         for key, value in converted.items():
             if key in result:
                 raise PipelineError(f"weights: {key!r} is there in two layouts")

@@ -3,9 +3,9 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from pipeline.core.options import Options, Text
+from pipeline.core.options import Options, Text, shorthand
 
 
 class WeightsOptions(Options):
@@ -46,10 +46,4 @@ class WeightsOptions(Options):
         return self
 
 
-WeightsChoice = Annotated[
-    WeightsOptions,
-    BeforeValidator(
-        lambda value: {"source": value} if isinstance(value, str) else value,
-        json_schema_input_type=str | WeightsOptions,
-    ),
-]
+WeightsChoice = Annotated[WeightsOptions, shorthand(WeightsOptions, "source")]

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from pipeline.core.errors import PipelineError, listing
 from pipeline.models.checkpoints.files import DISTRIBUTED_INDEX, reading
-from pipeline.models.checkpoints.wrappers import model_state
+from pipeline.models.checkpoints.keys import model_state
 
 
 def read_tensors(files: list[Path]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.memory import discard, release_memory
 from pipeline.core.signature import Signature
 from pipeline.graph.files import load_model, save_model
-from pipeline.models.pretrained import PretrainedModel
 from pipeline.models.spec import ModelSpec
 from pipeline.passes.export import ExportResult
 from pipeline.runtime.session import Session
@@ -30,7 +29,7 @@ def export(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> E
     from pipeline.passes.export.from_torch import export_module, verify
 
     checks = export_module(source, signature, opset, target)
-    if isinstance(spec, PretrainedModel):
+    if spec.loads_anew:
         # The exporter never lets go of the weights. These can be loaded again from their files.
         for weight in source.module.parameters():
             discard(weight.detach().numpy())

@@ -117,7 +117,7 @@ def _name_dynamic_axes(model: ir.Model, signature: Signature) -> dict[str, list[
 
 
 def _name_layers(model: ir.Model) -> None:
-    """Name each weight product after its PyTorch module, for reports."""
+    """Name each linear layer and convolution after its PyTorch module, for reports."""
     taken = set()
     for node in model.graph:
         scopes = node.metadata_props.get("namespace", "").split("/")

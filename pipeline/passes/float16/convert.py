@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.errors import PipelineError
-from pipeline.graph.edit import attribute, constant, is_op, operand, produced_by, replace
+from pipeline.graph.edit import Use, attribute, constant, is_op, operand, produced_by, replace
 from pipeline.passes.float16.operators import data_inputs
 from pipeline.passes.float16.ranges import LARGEST, Ranges
 
@@ -27,15 +27,14 @@ def convert(graph: ir.Graph, nodes: Sequence[ir.Node], floats: set[ir.Value]) ->
             # Shape reads either precision.
             readers = [u for u in value.uses() if u.node in chosen or is_op(u.node, "Shape")]
             if value.is_graph_output() or len(readers) < len(value.uses()):
-                _cast_for_others(graph, value, _SINGLE, readers)
+                _single_for_others(graph, value, readers)
             value.type = ir.TensorType(_HALF)
 
 
 def convert_ends(graph: ir.Graph, ranges: Ranges) -> None:
     """Makes the model's float32 inputs and outputs float16."""
-    inputs, outputs = (
-        [v for v in vs if v.dtype == _SINGLE] for vs in (graph.inputs, graph.outputs)
-    )
+    inputs = [value for value in graph.inputs if value.dtype == _SINGLE]
+    outputs = [value for value in graph.outputs if value.dtype == _SINGLE]
     for value in (*inputs, *outputs):
         if (peak := ranges.peaks[str(value.name)]) > LARGEST:
             raise PipelineError(
@@ -51,7 +50,7 @@ def convert_ends(graph: ir.Graph, ranges: Ranges) -> None:
         half.name, half.shape, value.name = value.name, value.shape, f"{value.name}_fp32"
     for value in inputs:
         casts = [n for n in value.consumers() if is_op(n, "Cast") and attribute(n, "to") == _HALF]
-        _cast_for_others(graph, value, _SINGLE, [u for n in casts for u in n.outputs[0].uses()])
+        _single_for_others(graph, value, [u for n in casts for u in n.outputs[0].uses()])
         value.type = ir.TensorType(_HALF)
 
 
@@ -75,15 +74,7 @@ def _cast(graph: ir.Graph, value: ir.Value, to: ir.DataType) -> ir.Value:
     return node.outputs[0]
 
 
-def _cast_for_others(
-    graph: ir.Graph, value: ir.Value, to: ir.DataType, direct: Sequence[tuple[ir.Node, int]]
-) -> None:
-    """Everything but the ``direct`` uses reads the value through a Cast."""
-    cast = _cast(graph, value, to)
-    uses: list[tuple[ir.Node, int]] = [
-        *direct,
-        *(use for use in value.uses() if use.node is cast.producer()),
-    ]
-    replace(value, cast)
-    for node, index in uses:
-        node.replace_input_with(index, value)
+def _single_for_others(graph: ir.Graph, value: ir.Value, direct: Sequence[Use]) -> None:
+    """Everything but the ``direct`` uses reads the value through a Cast to float32."""
+    cast = _cast(graph, value, _SINGLE)
+    replace(value, cast, [*direct, *(use for use in value.uses() if use.node is cast.producer())])

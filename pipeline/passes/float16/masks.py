@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.data.batches import Data
-from pipeline.graph.edit import attribute, constant, is_op
+from pipeline.graph.edit import attribute, constant, is_op, nodes_behind
 from pipeline.graph.probe import open_session, relative_error
-from pipeline.passes.float16.operators import is_product, nodes_behind
-from pipeline.passes.float16.ranges import LARGEST, feeds
+from pipeline.passes.float16.operators import is_matmul_like
+from pipeline.passes.float16.ranges import LARGEST, model_inputs
 
 _MASKED = np.float32(-1e4)
 _CHECKED_SAMPLES = 16
@@ -26,7 +26,7 @@ def with_small_masks(model: ir.Model, data: Data) -> tuple[ir.Model, int]:
     count = sum(_shrink(node) for node in _mask_nodes(changed.graph))
     if not count:
         return model, 0
-    samples = list(feeds(model, data.head(_CHECKED_SAMPLES)))
+    samples = list(model_inputs(model, data.head(_CHECKED_SAMPLES)))
     before, after = ([*map(open_session(m, [], False).run, samples)] for m in (model, changed))
     is_same = max(map(relative_error, before, after)) <= _TOLERANCE
     return (changed, count) if is_same else (model, 0)
@@ -36,7 +36,7 @@ def _mask_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     attentions = [node for node in graph if is_op(node, "Attention")]
     ends = [node.inputs[0] for node in graph if is_op(node, "Softmax")]
     ends += [mask for node in attentions for mask in node.inputs[3:4]]
-    behind = nodes_behind(ends, lambda node: not is_product(node) and not is_op(node, "Shape"))
+    behind = nodes_behind(ends, lambda node: not is_matmul_like(node) and not is_op(node, "Shape"))
     return (node for node in list(graph) if node in behind or node in attentions)
 
 

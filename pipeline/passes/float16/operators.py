@@ -1,7 +1,5 @@
 """What the pass knows about operators."""
 
-from collections.abc import Callable, Iterable
-
 import onnx_ir as ir
 
 from pipeline.graph.edit import is_op
@@ -29,7 +27,7 @@ def can_be_half(node: ir.Node) -> bool:
     return is_op(node, *_IN_HALF) or (node.domain, node.op_type) == ("com.microsoft", "MatMulNBits")
 
 
-def is_product(node: ir.Node) -> bool:
+def is_matmul_like(node: ir.Node) -> bool:
     return any(word in node.op_type for word in ("MatMul", "Gemm", "Conv", "Einsum", "Attention"))
 
 
@@ -37,18 +35,3 @@ def data_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
     """With their places. Resize's scales are float32 at any precision."""
     inputs = node.inputs[:1] if is_op(node, "Resize") else node.inputs
     return [(index, value) for index, value in enumerate(inputs) if value is not None]
-
-
-def nodes_behind(
-    values: Iterable[ir.Value | None],
-    includes: Callable[[ir.Node], bool],
-    passes: Callable[[ir.Node], bool] = lambda node: True,
-) -> set[ir.Node]:
-    """The nodes that make the values, and so on backwards through those that it ``passes``."""
-    pending, found = list(values), set()
-    while pending:
-        node = value.producer() if (value := pending.pop()) is not None else None
-        if node is not None and node not in found and includes(node):
-            found.add(node)
-            pending += node.inputs if passes(node) else ()
-    return found

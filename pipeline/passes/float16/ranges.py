@@ -29,7 +29,7 @@ class Ranges:
     """Under each fused attention's name, a bound on ``q · k``: the longest q by the longest k."""
 
 
-def feeds(model: ir.Model, data: Data) -> Iterator[Arrays]:
+def model_inputs(model: ir.Model, data: Data) -> Iterator[Arrays]:
     fixed = fixed_batch(model) or 0
     return (repeat_to(b.arrays, max(fixed, batch_size(b.arrays))) for b in data)
 
@@ -51,7 +51,9 @@ def measure_ranges(model: ir.Model, floats: set[ir.Value], data: Data) -> Ranges
     tensors, scores = _watch(watched, {str(v.name) for v in floats} - weights.keys())
     names = [str(value.name) for value in (*tensors.values(), *scores.values())]
     session, largest = open_session(watched, [], optimize=False), np.zeros(len(names))
-    for inputs in track(feeds(model, data), "Measuring ranges", data.batch_count) if names else ():
+    for inputs in (
+        track(model_inputs(model, data), "Measuring ranges", data.batch_count) if names else ()
+    ):
         largest = np.fmax(largest, list(session.run(inputs, names).values()))
     found = iter(largest.tolist())
     peaks |= {name: next(found) for name in tensors}

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from pipeline.core.errors import PipelineError, suggestion
-from pipeline.graph.edit import constant, is_op, operand, produced_by
+from pipeline.graph.edit import constant, is_op, nodes_behind, operand, produced_by
 from pipeline.graph.names import is_named
 from pipeline.passes.float16.operators import (
     NORMALIZATIONS,
     can_be_half,
     data_inputs,
-    is_product,
-    nodes_behind,
+    is_matmul_like,
 )
 from pipeline.passes.float16.ranges import LARGEST, SMALLEST, Ranges
 
@@ -47,8 +46,8 @@ def _risk(node: ir.Node, floats: set[ir.Value], ranges: Ranges) -> str | None:
         return "the squares that it adds up come near float16's largest"
     if ranges.scores.get(str(node.name), 0) > LARGEST:
         return "its attention scores may come near float16's largest"
-    # A product's third input is a bias, which may vanish unnoticed.
-    factors = [*peaks[:2], peaks[-1]] if is_product(node) else peaks
+    # A Gemm's or a Conv's third input is a bias, which may vanish unnoticed.
+    factors = [*peaks[:2], peaks[-1]] if is_matmul_like(node) else peaks
     if any(0 < peak < SMALLEST for peak in factors) and not is_op(node, *NORMALIZATIONS):
         return "its values are too small for float16"
     return None
@@ -62,7 +61,7 @@ def _divisions(nodes: list[ir.Node], floats: set[ir.Value]) -> set[ir.Node]:
 
     def has_one_source(node: ir.Node) -> bool:
         sources = {v for v in node.inputs if v in floats and constant(v) is None}
-        return len(sources) == 1 and not is_product(node)
+        return len(sources) == 1 and not is_matmul_like(node)
 
     divisions = [n for n in nodes if is_op(n, "Div") and constant(n.inputs[1]) is None]
     divisors = [node.inputs[1] for node in divisions]
@@ -82,7 +81,9 @@ def _counting(graph: ir.Graph, floats: set[ir.Value]) -> set[ir.Node]:
             ends.append(operand(node, 0))
         elif is_op(node, "Resize", "Range"):
             ends += node.inputs[is_op(node, "Resize") :]
-    return nodes_behind(ends, lambda n: not is_product(n) and bool(floats.intersection(n.outputs)))
+    return nodes_behind(
+        ends, lambda n: not is_matmul_like(n) and bool(floats.intersection(n.outputs))
+    )
 
 
 def _named(pattern: str, nodes: list[ir.Node]) -> list[ir.Node]:

@@ -62,9 +62,8 @@ class OptimizeResult(PassResult, frozen=True):
         for item in self.rewrites:
             said = [f"left {count} alone: {why}" for why, count in item.declined.items()]
             if item.applied:
-                said.insert(
-                    0, f"applied {item.applied}, largest relative error {item.max_error:.2g}"
-                )
+                error = f"largest relative error {item.max_error:.2g}"
+                said.insert(0, f"applied {item.applied}, {error}")
             yield item.name, "; ".join(said) or "nothing to do"
 
 
@@ -80,9 +79,8 @@ class Optimize(Pass):
 
     def for_target(self, target: Target) -> tuple[Pass, list[str]]:
         too_new = (r.name for r in REWRITES if r.opset > (target.max_opset or r.opset))
-        return Optimize(
-            skip=tuple(dict.fromkeys((*self.skip, *too_new, *target.skipped_rewrites)))
-        ), []
+        skip = dict.fromkeys((*self.skip, *too_new, *target.skipped_rewrites))
+        return Optimize(skip=tuple(skip)), []
 
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.passes.optimize.apply import optimize

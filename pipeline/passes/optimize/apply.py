@@ -25,9 +25,7 @@ def optimize(
 ) -> OptimizeResult:
     rewriter = Rewriter(load_model(source), sample_shapes)
     rewrites = [rewrite for rewrite in REWRITES if rewrite.name not in options.skip]
-    records = [
-        rewriter.attempt(rewrite) for rewrite in track(rewrites, "Optimizing", len(rewrites))
-    ]
+    records = list(map(rewriter.attempt, track(rewrites, "Optimizing", len(rewrites))))
     save_model(rewriter.model, target)
     return OptimizeResult(rewrites=records)
 
@@ -107,10 +105,4 @@ def _at_real_tokens(outputs: list[Arrays], masks: list[np.ndarray]) -> list[Arra
     """The runs' outputs, with zeros at the padded positions of those that have such positions."""
     runs = list(zip(outputs, masks, strict=True))
     per_token = {n for n in outputs[0] if all(y[n].shape[:2] == mask.shape for y, mask in runs)}
-    return [
-        {
-            name: zero_padding(array, mask) if name in per_token else array
-            for name, array in y.items()
-        }
-        for y, mask in runs
-    ]
+    return [y | {name: zero_padding(y[name], mask) for name in per_token} for y, mask in runs]

@@ -29,15 +29,15 @@ def _rewrite(join: ir.Node) -> bool:
         raise Decline("the loop is not a sum or mean of bags without a padding index")
     offsets, rows = outer
     lookup, weights = _lookup(rows)
-    table = constant(lookup.inputs[0])
-    if table is None or table.ndim != 2 or table.dtype != np.float32:
+    embedding = constant(lookup.inputs[0])
+    if embedding is None or embedding.ndim != 2 or embedding.dtype != np.float32:
         raise Decline("the table is not a constant float32 matrix")
 
     op = Builder(loop).op
     ids = op("Cast", operand(lookup, 1), to=ir.DataType.INT64)
     offsets = op("Cast", offsets, to=ir.DataType.INT64)
     # Gather rejects an id past the end, but would count a negative one back from it.
-    ids = op("Where", op("Less", ids, np.int64(0)), np.int64(len(table)), ids)
+    ids = op("Where", op("Less", ids, np.int64(0)), np.int64(len(embedding)), ids)
     rows = op("Gather", lookup.inputs[0], ids)
     if weights is not None:
         rows = op("Mul", rows, weights)
@@ -47,15 +47,15 @@ def _rewrite(join: ir.Node) -> bool:
     bags = op("Slice", op("CumSum", marks, np.int64(0)), ints(0), ints(-1))
     bags = op("Expand", op("Unsqueeze", bags, ints(1)), op("Shape", rows))
     # A spare bag at each end takes any ids before the first offset or after the last.
-    shape = op("Concat", op("Add", op("Shape", offsets), np.int64(1)), ints(table.shape[1]), axis=0)
+    count = op("Add", op("Shape", offsets), np.int64(1))
+    shape = op("Concat", count, ints(embedding.shape[1]), axis=0)
     sums = op("ScatterElements", op("Expand", np.float32(0), shape), bags, rows, reduction="add")
     pooled = op("Slice", sums, ints(1), ints(-1))
     if "ReduceMean" in kinds:
         ends = op("Slice", offsets, ints(1), op("Shape", offsets))
         sizes = op("Max", op("Sub", ends, op("Slice", offsets, ints(0), ints(-1))), np.int64(1))
-        pooled = op(
-            "Div", pooled, op("Cast", op("Unsqueeze", sizes, ints(1)), to=ir.DataType.FLOAT)
-        )
+        sizes = op("Cast", op("Unsqueeze", sizes, ints(1)), to=ir.DataType.FLOAT)
+        pooled = op("Div", pooled, sizes)
     replace(join.outputs[0], pooled)
     return True
 

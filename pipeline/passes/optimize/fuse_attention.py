@@ -54,15 +54,15 @@ def fuse_attention(model: ir.Model, probes: Probes) -> Outcome:
 
 def _fuse(softmax: ir.Node, probes: Probes) -> bool:
     scores, masks = _without_masks(operand(softmax, 0))
-    if not (found := _scores_product(scores)) or len(probes[0].shape(scores)) != 4:
+    if not (found := _scores_matmul(scores)) or len(probes[0].shape(scores)) != 4:
         return False
-    product, scale = found
+    matmul, scale = found
     if attribute(softmax, "axis", -1) not in (-1, 3):
         raise Decline("the softmax is not over the keys")
     mix = sole_reader(softmax.outputs[0], "MatMul")
     if mix is None or mix.inputs[0] is not softmax.outputs[0]:
         raise Decline("the attention weights are used for more than mixing the values")
-    parts = (operand(product, 0), operand(product, 1), operand(mix, 1))
+    parts = (operand(matmul, 0), operand(matmul, 1), operand(mix, 1))
     if any(
         len(p.shape(part)) != 4 or p.shape(part)[:2] != p.shape(softmax.outputs[0])[:2]
         for p in probes
@@ -96,7 +96,7 @@ def _without_masks(value: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
     if add := produced_by(value, "Add"):
         for index in (0, 1):
             scores, masks = _without_masks(operand(add, index))
-            if _scores_product(scores):
+            if _scores_matmul(scores):
                 return scores, [*masks, operand(add, 1 - index)]
     return value, []
 
@@ -111,12 +111,12 @@ def _unscaled(value: ir.Value) -> tuple[ir.Value, float] | None:
     return None
 
 
-def _scores_product(value: ir.Value) -> tuple[ir.Node, float] | None:
+def _scores_matmul(value: ir.Value) -> tuple[ir.Node, float] | None:
     scale = 1.0
     while found := _unscaled(value):
         value, scale = found[0], scale * found[1]
-    product = produced_by(value, "MatMul")
-    return (product, scale) if product else None
+    matmul = produced_by(value, "MatMul")
+    return (matmul, scale) if matmul else None
 
 
 def _projection(heads: ir.Value, order: tuple[int, ...], probes: Probes) -> _Projection:

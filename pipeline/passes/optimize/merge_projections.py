@@ -1,4 +1,4 @@
-"""One product for all the projections of an input, such as Q, K and V.
+"""One MatMul for all the projections of an input, such as Q, K and V.
 
 ``x @ [W₁ | W₂ | W₃] = [x @ W₁ | x @ W₂ | x @ W₃]``
 """

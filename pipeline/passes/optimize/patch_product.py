@@ -1,8 +1,8 @@
-"""Write a patch-embedding convolution as a matrix product.
+"""Write a patch-embedding convolution as a MatMul.
 
 When the stride equals the kernel, patches do not overlap, and the convolution is
 ``patches[batch, tokens, channels · height · width] @ W``. That is already the token layout that
-follows, and it can be quantized like any other weight product.
+follows, and it can be quantized like any other linear layer.
 """
 
 import numpy as np
@@ -47,26 +47,23 @@ def _rewrite(conv: ir.Node, probes: Probes) -> bool:
     rows, columns = probes[0].shape(conv.outputs[0])[2:]
     if probes[0].shape(image)[2:] != (rows * tall, columns * wide):
         raise Decline("the image is not a whole number of patches")
-    tokens = next(
-        (
-            path[-1]
-            for path in paths_from(conv.outputs[0])
-            if all(_has_channels_last(conv.outputs[0], path, probe) for probe in probes)
-        ),
-        None,
-    )
-    if tokens is None:
-        raise Decline("the result is used as an image, not as tokens")
+    tokens = _as_tokens(conv.outputs[0], probes)
 
     builder = Builder(conv)
     grid = builder.op("Reshape", image, ints(0, channels, rows, tall, columns, wide))
     patches = builder.op("Transpose", grid, perm=[0, 2, 4, 1, 3, 5])
     positions = probes[0].shape(tokens)[1:-1]
     patches = builder.op("Reshape", patches, ints(0, *positions, channels * tall * wide))
-    replace(
-        tokens, build_linear(builder, patches, weight.reshape(width, -1).T, bias, str(conv.name))
-    )
+    matrix = weight.reshape(width, -1).T
+    replace(tokens, build_linear(builder, patches, matrix, bias, str(conv.name)))
     return True
+
+
+def _as_tokens(features: ir.Value, probes: Probes) -> ir.Value:
+    for path in paths_from(features):
+        if all(_has_channels_last(features, path, probe) for probe in probes):
+            return path[-1]
+    raise Decline("the result is used as an image, not as tokens")
 
 
 def _has_channels_last(features: ir.Value, path: list[ir.Value], probe: Probe) -> bool:

@@ -8,7 +8,7 @@ Two kinds of masked token are kept, because outputs depend on them: the first of
 classifiers read even under left padding, and all those of a fully masked sample.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 import numpy as np
@@ -20,6 +20,7 @@ from pipeline.graph.edit import (
     constant,
     ints,
     is_op,
+    nodes_behind,
     operand,
     optional_operand,
     replace,
@@ -27,7 +28,7 @@ from pipeline.graph.edit import (
 from pipeline.graph.operators import ELEMENTWISE, NORMS
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention")
+_MATMULS = ("MatMul", "Gemm", "Conv", "Attention")
 
 
 def remove_padding(model: ir.Model, probes: Probes) -> Outcome:
@@ -37,8 +38,9 @@ def remove_padding(model: ir.Model, probes: Probes) -> Outcome:
 
 def attention_masks(graph: ir.Graph) -> list[ir.Value]:
     """The integer inputs whose content, and not only whose shape, is added to attention scores."""
-    inputs = _inputs_behind(_scores(graph).values())
-    return [v for v in inputs if v.dtype and not v.dtype.is_floating_point()]
+    inputs = (value for value in _behind(_scores(graph).values()) if value.is_graph_input())
+    masks = (value for value in inputs if value.dtype and not value.dtype.is_floating_point())
+    return sorted(masks, key=lambda value: str(value.name))
 
 
 def _scores(graph: ir.Graph) -> dict[ir.Node, ir.Value | None]:
@@ -47,23 +49,10 @@ def _scores(graph: ir.Graph) -> dict[ir.Node, ir.Value | None]:
     return {n: optional_operand(n, places[n.op_type]) for n in graph if is_op(n, *places)}
 
 
-def _behind(
-    values: Iterable[ir.Value | None], barriers: Sequence[str] = _PRODUCTS
-) -> set[ir.Value]:
-    """The values, and those whose content reaches them without passing a barrier."""
-    pending = list(values)
-    seen: set[ir.Value] = set()
-    while pending:
-        if (value := pending.pop()) is not None and value not in seen:
-            seen.add(value)
-            node = value.producer()
-            if node is not None and not is_op(node, "Shape", *barriers):
-                pending += node.inputs
-    return seen
-
-
-def _inputs_behind(values: Iterable[ir.Value | None]) -> list[ir.Value]:
-    return sorted((v for v in _behind(values) if v.is_graph_input()), key=lambda v: str(v.name))
+def _behind(values: Collection[ir.Value | None], stops: Sequence[str] = _MATMULS) -> set[ir.Value]:
+    """The values, and those whose content reaches them without passing one of ``stops``."""
+    nodes = nodes_behind(values, lambda node: not is_op(node, "Shape", *stops))
+    return {v for v in (*values, *(v for node in nodes for v in node.inputs)) if v is not None}
 
 
 def _other_sequences(graph: ir.Graph, mask: ir.Value) -> set[ir.Value]:
@@ -74,9 +63,9 @@ def _other_sequences(graph: ir.Graph, mask: ir.Value) -> set[ir.Value]:
     keys = [mask]
     for node, scores in _scores(graph).items():
         if mask in (terms := _behind([scores])):
-            products = (node, *(term.producer() for term in terms))
-            keys += [operand(n, 1) for n in products if n and is_op(n, "MatMul", "Attention")]
-    others = set(graph.inputs) - _behind(keys, barriers=())
+            matmuls = (node, *(term.producer() for term in terms))
+            keys += [operand(n, 1) for n in matmuls if n and is_op(n, "MatMul", "Attention")]
+    others = set(graph.inputs) - _behind(keys, stops=())
     for node in graph:
         if not is_op(node, "Shape") and others.intersection(node.inputs):
             others.update(node.outputs)
@@ -110,7 +99,7 @@ def _pack(graph: ir.Graph, masks: list[ir.Value], probes: Probes) -> None:
 
     nodes: list[ir.Node] = []
     for node in graph:
-        # Packing pays from a product or a normalization on, not for a lone multiplication.
+        # Packing pays from a MatMul or a normalization on, not for a lone multiplication.
         follows = any(value is not None and value.producer() in nodes for value in node.inputs)
         if (follows or is_op(node, "MatMul", "LayerNormalization")) and is_row_wise(node):
             nodes.append(node)
@@ -138,9 +127,8 @@ def _indices(builder: Builder, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
     op, one, shape = builder.op, np.int64(1), builder.op("Shape", mask)
     real = op("Cast", op("Cast", mask, to=ir.DataType.BOOL), to=ir.DataType.INT64)
     is_empty = op("Sub", one, op("ReduceMax", real, ints(1)))
-    first = op(
-        "Pad", ints(1), op("Concat", ints(0), op("Sub", op("Shape", mask, start=1), one), axis=0)
-    )
+    others = op("Sub", op("Shape", mask, start=1), one)
+    first = op("Pad", ints(1), op("Concat", ints(0), others, axis=0))
     keep = op("Reshape", op("Max", real, is_empty, first), ints(-1))
     positions = op("Reshape", op("Sub", op("CumSum", keep, np.int64(0)), one), shape)
     return op("Reshape", op("NonZero", keep), ints(-1)), positions
@@ -150,7 +138,6 @@ def _unpack_for_others(value: ir.Value, positions: ir.Value, row_wise: set[ir.No
     inside = [use for use in value.uses() if use.node in row_wise]
     if value.is_graph_output() or len(inside) < len(value.uses()):
         gather = Builder(value.producer()).node("Gather", [None, positions], 1)
-        replace(value, gather.outputs[0])
-        for node, index in (*inside, (gather, 0)):
-            node.replace_input_with(index, value)
+        replace(value, gather.outputs[0], except_for=inside)
+        gather.replace_input_with(0, value)
     value.shape = None

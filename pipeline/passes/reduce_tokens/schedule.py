@@ -67,9 +67,8 @@ def propose_schedules(
 def work_share(keep: Sequence[int], tokens: int) -> float:
     """The predicted time, merging included, as a share of that with every token."""
     left = np.minimum.accumulate([tokens, *keep[:-1]]) / tokens
-    return float(_OUTSIDE_BLOCKS + _work(left[:-1], left[1:]).sum()) / (
-        _OUTSIDE_BLOCKS + len(keep) - 1
-    )
+    work = float(_OUTSIDE_BLOCKS + _work(left[:-1], left[1:]).sum())
+    return work / (_OUTSIDE_BLOCKS + len(keep) - 1)
 
 
 def _work(before: np.ndarray, after: np.ndarray) -> np.ndarray:
