@@ -1,66 +1,48 @@
 """JSON and YAML text as plain values, within limits."""
 
 import json
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, SequenceNode
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
 
 from pipeline.core.errors import PipelineError
 
 SUFFIXES = (".json", ".yaml", ".yml")
 _LARGEST_MIB, _DEEPEST, _MOST_VALUES = 2, 64, 500_000
 _TOO_DEEP = f"it is nested more than {_DEEPEST} levels deep"
-
-_TAG = "tag:yaml.org,2002:"
-_YAML_1_1_ONLY = {_TAG + name for name in ("bool", "timestamp", "value")}
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads values as YAML 1.2 does: ``1e-3`` is a number, ``010`` ten, ``no`` and ``4:3`` text."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [(tag, pattern) for tag, pattern in resolvers if tag not in _YAML_1_1_ONLY]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        # An alias is one node until here, however much it stands for.
-        _check_extent(node, _parts_of_node)
-        return super().construct_document(node)
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=_twice(key.value), problem_mark=key.start_mark)
-            seen.add(key.value)
-        return node
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        if re.fullmatch(r"[-+]?\d+", node.value):
-            return int(node.value)
-        return node.value if ":" in node.value else self.construct_yaml_int(node)
+# ruamel.yaml asserts the version that a file declares, and hashes keys that are lists.
+_FAULTS = (ValueError, YAMLError, RecursionError, AssertionError, TypeError)
 
 
-_Loader.add_implicit_resolver(_TAG + "bool", re.compile("(?i)(true|false)$"), "tTfF")
-_Loader.add_implicit_resolver(
-    _TAG + "float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
-_Loader.add_constructor(_TAG + "int", _Loader.construct_integer)
+class _Constructor(SafeConstructor):
+    """A class of our own, so that other users of the library keep their dates."""
 
 
-def _twice(key: str) -> str:
-    return f"the key {key!r} appears twice"
+# ruamel.yaml keeps these from YAML 1.1. A split or a revision may look like a date.
+for _kind in ("timestamp", "value"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_kind}", _Constructor.construct_yaml_str)
+
+
+def _read_yaml(text: bytes | str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    if (root := yaml.compose(text)) is None:
+        return None
+    # An alias is one node until it is constructed, however much it stands for.
+    _check_extent(root, _parts_of_node)
+    return yaml.constructor.construct_document(root)
 
 
 def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping = {}
     for key, value in pairs:
         if key in mapping:
-            raise ValueError(_twice(key))
+            place = f": line {value.start_mark.line + 1}" if isinstance(value, Node) else ""
+            raise ValueError(f"the key {key!r} appears twice{place}")
         mapping[key] = value
     return mapping
 
@@ -80,10 +62,12 @@ def _check_extent(root: Any, parts: Callable[[Any], Iterable[Any]]) -> None:
         raise ValueError(_TOO_DEEP)
 
 
-def _parts_of_node(node: yaml.Node) -> Iterable[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
+def _parts_of_node(node: Node) -> Iterable[Node]:
+    if isinstance(node, MappingNode):
+        # The library's own check for repeats skips a mapping with a merge, and quotes the values.
+        _without_repeats((key.value, key) for key, _ in node.value if key.id == "scalar")
         return (part for pair in node.value for part in pair)
-    return node.value if isinstance(node, yaml.SequenceNode) else ()
+    return node.value if isinstance(node, SequenceNode) else ()
 
 
 def _parts_of_value(value: Any) -> Iterable[Any]:
@@ -100,12 +84,12 @@ def read_recipe_file(path: Path) -> Any:
         if len(text) > limit:
             raise ValueError(f"a recipe may be at most {_LARGEST_MIB} MiB")
         if suffix != ".json":
-            return yaml.load(text, _Loader)
+            return _read_yaml(text)
         content = json.loads(text, object_pairs_hook=_without_repeats)
         _check_extent(content, _parts_of_value)
     except OSError as error:
         raise PipelineError(f"cannot read the recipe {path}: {error.strerror}") from error
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
+    except _FAULTS as error:
         raise PipelineError(f"{path}: {_cause(error)}") from error
     return content
 
@@ -116,17 +100,17 @@ def read_setting(setting: str) -> tuple[str, Any]:
     if not equals or not key.strip():
         raise PipelineError(f"--set {setting}: expected KEY=VALUE, such as goals.max_drop=0.5")
     try:
-        return key.strip(), yaml.load(text, _Loader)
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        return key.strip(), _read_yaml(text)
+    except _FAULTS as error:
         raise PipelineError(f"--set {setting:.200}: {_cause(error)}") from error
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return _TOO_DEEP
-    if isinstance(error, UnicodeError | yaml.reader.ReaderError):
+    if isinstance(error, UnicodeError | ReaderError):
         return f"it is not UTF-8 text; save it as UTF-8 ({str(error).splitlines()[0]})"
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+    if isinstance(error, MarkedYAMLError) and error.problem_mark:
         mark = error.problem_mark
         return f"{error.problem}: line {mark.line + 1} column {mark.column + 1}"
     return " ".join(str(error).split())

@@ -1,31 +1,25 @@
 """Writing recipes for people to edit."""
 
+import io
 import os
-import re
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
 
 from pipeline.core.errors import PipelineError
-
-
-class _Dumper(yaml.SafeDumper):
-    """PyYAML would leave the text ``1e3`` bare, which a recipe reads as a number."""
-
-    def represent_text(self, text: str) -> yaml.Node:
-        is_plain = re.fullmatch(r"(?!(?i:true|false)$)(\.*/|[^\W\d])[\w./:-]*", text)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def as_yaml(recipe: Mapping[str, Any], remarks: Iterable[str]) -> str:
     lines = ("".join(c if c.isprintable() else " " for c in remark) for remark in remarks)
     heading = "".join(f"# {line}\n" for line in lines)
-    return heading + yaml.dump(recipe, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = False, sys.maxsize
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(recipe, text)
+    return heading + text.getvalue()
 
 
 def refuse_existing(files: Iterable[Path]) -> None:

@@ -9,6 +9,8 @@ import pytest
 import pipeline
 from pipeline import PipelineError
 from pipeline.recipe.load import load_recipe
+from pipeline.recipe.text import read_recipe_file
+from pipeline.recipe.writing import as_yaml
 
 ROOT = Path(__file__).parents[2]
 MINIMAL = {"model": "vit-base", "data": {"source": "owner/name"}}
@@ -55,6 +57,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
     [
         ("r.json", '{"model": "a",\n"model": "b"}', "'model' appears twice"),
         ("r.yaml", "model: a\nmodel: b", "'model' appears twice"),
+        ("r.yaml", "a: &a {x: 1}\nb: {<<: *a, y: 1, y: 2}", "'y' appears twice: line 2"),
         ("r.json", '{"model": "a"\n"data": 1}', "line 2"),
         ("r.yaml", "model: a\n\tdata: 1", "line 2"),
         ("r.yaml", "", "must be a mapping"),
@@ -129,6 +132,14 @@ def test_yaml_reads_as_it_was_meant(tmp_path):
     data = load_recipe(tmp_path / "r.yaml", {}).data
     assert (data.evaluation.size, data.evaluation.split) == (100, "no")
     assert data.pre_process.arguments == {"ratio": "4:3", "many": 1000, "nothing": None}
+
+
+def test_written_yaml_reads_back_and_dates_stay_text(tmp_path):
+    texts = ["1e3", "010", "no", "True", "~", "", "=", "<<", "a: b #c", " é\n\x1b", "a  b " * 40]
+    recipe = {"z": texts, "a": {0: None, "1": 1e-7}}
+    (tmp_path / "r.yaml").write_text(as_yaml(recipe, ["a\nb"]) + "day: 2024-05-01", "utf-8")
+    read = read_recipe_file(tmp_path / "r.yaml")
+    assert [*read.items()] == [*recipe.items(), ("day", "2024-05-01")]
 
 
 def test_paths_as_people_name_them(tmp_path, monkeypatch):
