@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import site
+import sys
 import sysconfig
 import threading
 import warnings
@@ -12,17 +13,20 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any
 
+# These set their logger's level as they load, from a variable.
+_VARIABLES = {
+    "transformers": "TRANSFORMERS_VERBOSITY",
+    "datasets": "DATASETS_VERBOSITY",
+    "huggingface_hub": "HF_HUB_VERBOSITY",
+}
+_LOGGERS = (*_VARIABLES, "torch", "timm", "torchrec", "onnx_ir", "onnxscript", "PIL", "httpx2")
 # Code that lies anywhere else is the user's own.
 _LIBRARY_FOLDERS = (
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    sysconfig.get_path("stdlib"),
-    f"{Path(__file__).parents[1]}{os.sep}",
-    "<frozen",
+    *(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")),
+    *(f"{Path(__file__).parents[1]}{os.sep}", "<frozen"),
 )
-_BELOW_EVERY_HANDLER = -1
 _verbose = False
-_lock, _filters, _quiet_blocks = threading.Lock(), ExitStack(), 0
+_lock, _undo, _quiet_blocks = threading.Lock(), ExitStack(), 0
 
 
 def is_verbose() -> bool:
@@ -41,47 +45,46 @@ def verbosity(verbose: bool) -> Iterator[None]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Runs in several threads share one filter, which the last to finish takes away."""
+    """Runs in several threads share the switches, which the last to finish sets back."""
     global _quiet_blocks
     with _lock:
-        if not _quiet_blocks:
-            _filters.enter_context(_filtering())
         _quiet_blocks += 1
+        if not _verbose:
+            _switch_off()
     try:
         yield
     finally:
         with _lock:
             _quiet_blocks -= 1
             if not _quiet_blocks:
-                _filters.close()
+                _undo.close()
 
 
-@contextmanager
-def _filtering() -> Iterator[None]:
-    """Goes by where a message comes from: libraries set filters and handlers as they load."""
-    make_record, show = logging.getLogRecordFactory(), warnings.showwarning
+def _switch_off() -> None:
+    for variable in set(_VARIABLES.values()) - set(os.environ):
+        os.environ[variable] = "critical"
+        _undo.callback(os.environ.pop, variable, None)
+    for logger in map(logging.getLogger, _LOGGERS):
+        _undo.callback(_set_back, logger, logger.level, logger.name in sys.modules)
+        logger.setLevel(logging.CRITICAL)
+    logging.root.addFilter(is_own := lambda log: not log.pathname.startswith(_LIBRARY_FOLDERS))
+    _undo.callback(logging.root.removeFilter, is_own)
+    # A warnings filter would lose to those that libraries put before it as they load.
+    _undo.enter_context(warnings.catch_warnings())
+    show = warnings.showwarning
 
-    def make_quiet_record(*arguments: Any, **options: Any) -> logging.LogRecord:
-        record = make_record(*arguments, **options)
-        if _is_hidden(record.pathname):
-            record.levelno = _BELOW_EVERY_HANDLER
-        return record
-
-    def show_unless_hidden(message: Any, category: Any, filename: str, *place: Any) -> None:
-        if not _is_hidden(filename):
+    def show_own(message: Any, category: Any, filename: str, *place: Any) -> None:
+        if not filename.startswith(_LIBRARY_FOLDERS):
             show(message, category, filename, *place)
 
-    logging.setLogRecordFactory(make_quiet_record)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show_unless_hidden  # type: ignore[assignment]
-            yield
-    finally:
-        logging.setLogRecordFactory(make_record)
+    warnings.showwarning = show_own  # type: ignore[assignment]
 
 
-def _is_hidden(file: str) -> bool:
-    return not _verbose and file.startswith(_LIBRARY_FOLDERS)
+def _set_back(logger: logging.Logger, level: int, was_loaded: bool) -> None:
+    """A library that has loaded meanwhile gets the level that it would have given itself."""
+    is_new = logger.name in _VARIABLES and logger.name in sys.modules and not was_loaded
+    if logger.level == logging.CRITICAL:
+        logger.setLevel(logging.WARNING if is_new else level)
 
 
 @contextmanager
@@ -89,18 +92,16 @@ def quiet_datasets() -> Iterator[None]:
     """Apart from the rest, because it has to load the library."""
     import datasets
 
-    with ExitStack() as stack:
+    with quiet_libraries():
         if not _verbose and not datasets.are_progress_bars_disabled():
             datasets.disable_progress_bars()
-            stack.callback(datasets.enable_progress_bars)
+            _undo.callback(datasets.enable_progress_bars)
         yield
 
 
 @contextmanager
 def quiet_streams() -> Iterator[None]:
-    """For a library that simply prints."""
-    with ExitStack() as stack:
-        if not _verbose:
-            stack.enter_context(redirect_stdout(io.StringIO()))
-            stack.enter_context(redirect_stderr(io.StringIO()))
+    """For a library that simply prints, or has loaded since the switches were set."""
+    out, err = (sys.stdout, sys.stderr) if _verbose else (io.StringIO(), io.StringIO())
+    with quiet_libraries(), redirect_stdout(out), redirect_stderr(err):
         yield

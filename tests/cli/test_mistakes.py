@@ -4,6 +4,9 @@ import json
 import logging
 import os
 import shutil
+import subprocess
+import sys
+import warnings
 from contextlib import ExitStack
 
 import pytest
@@ -107,10 +110,26 @@ def test_a_recipe_may_come_through_a_pipe():
 
 
 def test_overlapping_runs_give_a_program_its_logs_back():
-    before, first, second = logging.getLogRecordFactory(), ExitStack(), ExitStack()
+    def settings():
+        levels = [logging.getLogger(name).level for name in ("torch", "datasets", "onnxscript")]
+        variables = {name: value for name, value in os.environ.items() if "VERBOSITY" in name}
+        return levels, variables, [*logging.root.filters], warnings.showwarning
+
+    before, first, second = settings(), ExitStack(), ExitStack()
     for run in (first, second):
         run.enter_context(quiet_libraries())
     first.close()
-    assert logging.getLogRecordFactory() is not before
+    assert all(now != then for now, then in zip(settings(), before, strict=True))
     second.close()
-    assert logging.getLogRecordFactory() is before
+    assert settings() == before
+
+
+def test_a_library_that_loads_during_a_run_is_quiet_only_until_it_ends():
+    code = """
+from pipeline.core.verbosity import quiet_libraries
+with quiet_libraries():
+    from huggingface_hub import logging
+    logging.get_logger("huggingface_hub.files").warning("during")
+logging.get_logger("huggingface_hub.files").warning("after")"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stderr == "after\n"
