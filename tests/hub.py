@@ -11,7 +11,8 @@ COMMIT = "c" * 40
 
 
 @contextmanager
-def serving(name, root):
+def serving(name, root, refusing=None):
+    """``refusing`` maps a kind of request, such as ``resolve``, to the status that it gets."""
     entries = [
         {
             "type": "file" if path.is_file() else "directory",
@@ -39,7 +40,9 @@ def serving(name, root):
             address = urlsplit(self.path)
             kind, _, rest = unquote(address.path).partition(name)[2].strip("/").partition("/")
             path = rest.partition("/")[2]
-            if kind in ("", "revision"):
+            if refusing and kind in refusing:
+                self.reply(refusing[kind])
+            elif kind in ("", "revision"):
                 files = [{"rfilename": e["path"]} for e in entries if e["type"] == "file"]
                 self.reply(200, json.dumps({"id": name, "sha": COMMIT, "siblings": files}).encode())
             elif kind == "tree" and (root / path).is_dir():
@@ -71,7 +74,7 @@ def serving(name, root):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        Thread(target=server.serve_forever, daemon=True).start()
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:

@@ -1,5 +1,6 @@
 """A text model's own tokenizer and pooling."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.configs import loading, read_config
 
 _LONGEST = 512
+_AFTER_PADDING = re.compile("roberta|camembert|mpnet|longformer|luke|data2vec|xmod|^ibert|^esm")
 
 
 def tokenizer_in_folder(folder: Path, trusts_code: bool = False) -> Any:
@@ -19,13 +21,28 @@ def tokenizer_in_folder(folder: Path, trusts_code: bool = False) -> Any:
 
     with loading(f"the tokenizer in {folder}"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
-    limits = {
-        "config.json": "max_position_embeddings",
-        "sentence_bert_config.json": "max_seq_length",
-    }
-    lengths = (read_config(folder / file).get(key) for file, key in limits.items())
+    config = read_config(folder / "config.json")
+    tokenizer.position_limit = _position_limit(config)
+    lengths = (
+        tokenizer.position_limit or config.get("max_position_embeddings"),
+        read_config(folder / "sentence_bert_config.json").get("max_seq_length"),
+    )
     tokenizer.model_max_length = min(_LONGEST, tokenizer.model_max_length, *filter(None, lengths))
     return tokenizer
+
+
+def _position_limit(config: dict[str, Any]) -> int | None:
+    """The rows of the position embedding. Rotary and relative positions have no such end."""
+    rows = config.get("max_position_embeddings") or config.get("n_positions")
+    is_open = (
+        any(re.search("(^|_)(rope|rotary|alibi)|auto_map", key) for key in config)
+        or config.get("position_embedding_type") in ("rotary", "rope", "alibi")
+        or config.get("position_biased_input") is False
+    )
+    if is_open or not isinstance(rows, int) or rows < 1:
+        return None
+    counts_from_padding = _AFTER_PADDING.search(str(config.get("model_type")))
+    return rows - (config.get("pad_token_id", 1) or 0) - 1 if counts_from_padding else rows
 
 
 def sentence_pooling(folder: Path) -> tuple[str, bool]:

@@ -1,6 +1,7 @@
 """JSON and YAML text as plain values, within limits."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from pipeline.core.errors import PipelineError
 
 SUFFIXES = (".json", ".yaml", ".yml")
 _LARGEST_MIB, _DEEPEST, _MOST_VALUES = 2, 64, 500_000
+_MOST_YAML_ENTRIES = 25_000
 _TOO_DEEP = f"it is nested more than {_DEEPEST} levels deep"
 # ruamel.yaml asserts the version that a file declares, and hashes keys that are lists.
 _FAULTS = (ValueError, YAMLError, RecursionError, AssertionError, TypeError)
@@ -84,6 +86,10 @@ def read_recipe_file(path: Path) -> Any:
         if len(text) > limit:
             raise ValueError(f"a recipe may be at most {_LARGEST_MIB} MiB")
         if suffix != ".json":
+            # The parser takes a second for some thousands, so they are counted first.
+            entries = re.findall(rb"(?m)^[ \t]*[^\s#].*", text.replace(b"\r", b"\n"))
+            if len(entries) + sum(line.count(b",") for line in entries) > _MOST_YAML_ENTRIES:
+                raise ValueError(f"it has over {_MOST_YAML_ENTRIES:,} lines and commas; use JSON")
             return _read_yaml(text)
         content = json.loads(text, object_pairs_hook=_without_repeats)
         _check_extent(content, _parts_of_value)

@@ -27,6 +27,7 @@ _NEVER_TEXT = {
     "labels",
     "labeltext",
     "score",
+    "sentiment",
     "split",
     "answers",
 }
@@ -60,6 +61,11 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and {*map(type, value)} == {str})
 
 
+def _repeats(rows: Any, column: str) -> bool:
+    cells = [as_text(row.get(column)) for row in _some_rows(rows)]
+    return 2 * len(set(cells)) <= len(cells)
+
+
 def text_columns(rows: Any, setting: Setting) -> list[str]:
     """One column, or a pair."""
     row = _some_rows(rows)[0]
@@ -73,7 +79,8 @@ def text_columns(rows: Any, setting: Setting) -> list[str]:
     others = {*_NEVER_TEXT, plain(setting.options.label_column or "label")}
     candidates = [name for name in columns_with(rows, _is_text) if plain(name) not in others]
     prose = columns_with(rows, lambda value: _is_text(value) and " " in as_text(value))
-    # A column of single words beside one of sentences may be an id or a label in words.
+    # A few words that repeat are classes. Other single words may be ids, or half of a pair.
+    candidates = [c for c in candidates if c in prose or not _repeats(rows, c)] or candidates
     if len(candidates) == 1 or (len(candidates) == 2 and set(candidates) <= set(prose)):
         return candidates
     raise PipelineError(f"data.text_columns: cannot tell which of {listing(row)} hold the text")
@@ -96,4 +103,13 @@ def tokenize(tokenizer: Any, setting: Setting, *texts: Any, **options: Any) -> A
     if isinstance(length := setting.model.inputs[0].shape[-1], int):
         defaults |= {"max_length": length, "padding": "max_length"}
         options.pop("max_length", None)
-    return tokenizer(*texts, **defaults | options)
+    encoding = tokenizer(*texts, **defaults | options)
+    ids, limit = encoding["input_ids"], getattr(tokenizer, "position_limit", None)
+    # Of several windows, the first is the longest.
+    count = len(ids[0] if ids and isinstance(ids[0], list) else ids)
+    if limit and count > limit and not isinstance(length, int):
+        raise PipelineError(
+            f"data.max_length: the model takes at most {limit} tokens, but a text was cut to "
+            f"{count}. Set it to {limit} or less."
+        )
+    return encoding

@@ -45,6 +45,17 @@ def test_numbered_folders_go_by_number_not_by_position():
     assert matched([0, 1, 2], ["10", "2", "999"], 1000) == ([10, 2, 999], "index")
 
 
+def test_classes_that_are_named_by_numbers():
+    swapped = ["0", "1", "3", "2"]
+    with pytest.raises(PipelineError, match=r"names or positions.*\{2: 3, 3: 2\}"):
+        matched([0, 1, 2, 3], None, swapped)
+    assert matched([0, 1, 2, 3], None, swapped, label_map={2: 3, 3: 2})[0] == [0, 1, 3, 2]
+    assert matched([0, 1, 2, 3], None, swapped, labels="index")[0] == [0, 1, 2, 3]
+    assert matched([1, 3], None, ["1", "2", "3"]) == ([0, 2], "name")
+    assert matched([0, 2], None, ["1", "2", "3"]) == ([0, 2], "index")
+    assert matched([-1, 0, 1], None, ["-1", "0", "1"]) == ([0, 1, 2], "name")
+
+
 def test_names_ignore_case_separators_and_synonyms():
     classes = ["tabby, tabby cat", "Hot Dog", "car"]
     assert matched(["hot_dog", "Tabby-Cat", "CAR"], None, classes) == ([1, 0, 2], "name")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import datasets
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -14,6 +15,7 @@ import pipeline
 from pipeline import PipelineError
 from tests.conftest import NAMES
 from tests.hub import serving
+from tests.small import Small
 
 VIT_RECIPE = Path(__file__).parents[2] / "recipes/vit-base.json"
 FP32_ONLY = ["export"]
@@ -46,6 +48,23 @@ def test_the_hub_route(tmp_path, tiny_vit, hub_layout, shared_cache, streaming):
     assert report["data"]["calibration"] == {"split": "train", "n": 128}
     assert report["data"]["evaluation"] == {"split": "test", "n": 50}
     assert report["stages"][-1]["metrics"]["top1"]["value"] > 0.85
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "advice"),
+    [("", 403, "Ask for access"), ("", 401, "hf auth login"), ("resolve", 403, "Ask for access")],
+)
+def test_a_refusal_by_the_hub_says_what_to_do(tmp_path, monkeypatch, kind, status, advice):
+    (root := tmp_path / "hub").mkdir()
+    (root / "train.csv").write_text("text\na")
+    with serving("owner/closed", root, {kind: status}) as address:
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "files"))
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
+        with pytest.raises(PipelineError, match=f"owner/closed.*refused .*{status}.*{advice}"):
+            Small(tmp_path).inputs({"source": "owner/closed"})
 
 
 def test_a_stream_sorted_by_class_yields_every_class(run, hub_layout):

@@ -1,9 +1,11 @@
+import csv
 import json
 
 import pytest
 
 from pipeline import PipelineError
 from pipeline.data.options import DataOptions
+from pipeline.data.sources.delimited import Delimited
 from pipeline.data.sources.find import find_source
 from pipeline.data.sources.tables import read_rows
 
@@ -11,9 +13,9 @@ ROWS = [{"text": 'a "fine" day, truly', "label": 1}, {"text": "no; not so", "lab
 BODY = '"a ""fine"" day, truly",1\nno; not so,0'
 
 
-def read(tmp_path, name, content):
+def read(tmp_path, name, content, reader=None):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_rows(tmp_path / name)
+    return read_rows(tmp_path / name, reader)
 
 
 @pytest.mark.parametrize(
@@ -32,8 +34,11 @@ def read(tmp_path, name, content):
         ("a.csv", f"text,label\n{BODY}\nTotal,1"),
         ("a.csv", f"text,label\n{BODY}\nCount:,2"),
         ("a.csv", "text,label\n" + BODY.replace("\n", "\ntext,label\n")),
+        ("a.csv", 'text|label\na "fine" day, truly|1\nno; not so|0\n'),
         ("a.jsonl", "\n\n".join(map(json.dumps, ROWS))),
         ("a.json", json.dumps(ROWS)),
+        ("a.jsonl", json.dumps(ROWS, indent=1)),
+        ("a.json", "\n".join(map(json.dumps, ROWS))),
     ],
 )
 def test_every_spelling_gives_the_same_rows(tmp_path, name, content):
@@ -65,6 +70,8 @@ def test_columns_without_a_header(tmp_path):
         ("a.csv", "text,label\na,1\nb, c,0\nd,1", "line 3 has 3 fields"),
         ("a.csv", 'text,label\n"a,1\nb,0\n"c,1\nd,0', "a quote in line 2"),
         ("a.json", '{"data": [{"paragraphs": [{"qas": [{"question": "?"}]}]}]}', "no 'context'"),
+        ("a.csv", "text;score\na;1.400\nb;950", "1.400 in column 'score' may"),
+        ("a.csv", "said;price\na;2,5\nb;12.000", "12.000 in column 'price' may"),
         ("a.csv", "text,text\na,b", "two columns"),
         ("a.csv", "text\ncafé".encode("cp1252"), "UTF-8"),
         ("a.jsonl", '{"a": 1}\n{"a":', "line 2"),
@@ -87,6 +94,9 @@ def test_unusual_headers_and_numbers_are_not_misread(tmp_path):
     [
         ("text,label\ngood,1\nfine,1\nbad,0\ntotal,0", {"text": "total", "label": 0}, 4),
         ("text,label\ngood,1\nbad,0\nmean,0", {"text": "mean", "label": 0}, 3),
+        ("text,label\ngood,1\nbad,0\nmean,1", {"text": "mean", "label": 1}, 3),
+        ("text,label\ngood,1\nfine,1\nAverage,1", {"text": "Average", "label": 1}, 3),
+        ("text,label\ngood,2\nbad,0\ncount,2", {"text": "count", "label": 2}, 3),
         ("text,label\nso so,n/a\ngood,1\nodd,NaN", {"text": "odd", "label": None}, 3),
         ("text,label\n,0\ngood,1\nn/a,1", {"text": "n/a", "label": 1}, 3),
         ("text,\ngood,\nbad,", {"text": "bad"}, 2),
@@ -96,6 +106,47 @@ def test_unusual_headers_and_numbers_are_not_misread(tmp_path):
 def test_samples_are_not_taken_for_titles_units_or_totals(tmp_path, content, last, count):
     rows = read(tmp_path, "a.csv", content)
     assert (rows[-1], len(rows)) == (last, count)
+
+
+@pytest.mark.parametrize(
+    ("content", "first", "note"),
+    [
+        ("What the buyer said of it,Stars that were given\nok,1\nno,0", ["ok", 1], "for a header"),
+        ("A b.;C d.;4,5\nE f.;G.;1,0", ["A b.", "C d.", 4.5], None),
+        ("What the buyer said,Mood\na,up\nb,up\nc,down\nd,down", ["a", "up"], "for a header"),
+        ("good day,up\nbad,down\nfine,up", ["good day", "up"], None),
+        ("why,question\nso,reply\nhow,question", ["why", "question"], None),
+        ("good,0.5\nbad,0.25", ["good", 0.5], None),
+        ("good day\nbad day", ["bad day"], "['good day'], was taken for a header"),
+        ("What the buyer said\nbad day", ["What the buyer said"], "taken for data"),
+        ("good,\nbad,0\nfine,1", ["bad", 0], "taken for a title"),
+        ("text,label\na,1\nb,1\nc,0\nSum,2", ["a", 1], "['Sum', '2'], sums up"),
+        ("text,label\n007,01\n1.50,00", ["007", 1], None),
+        ("text,label\n1.50,1\n1e3,0\nnull,1", ["1.50", 1], None),
+        ("code,label\n007,1\n42,0", ["007", 1], None),
+        ("007,1\n042,0", ["007", 1], None),
+        ("text;score\na;1.400\nb;0.250", ["a", 1.4], None),
+        ("text;label;price\na;1;1.400", ["a", 1, 1.4], "read as a decimal"),
+        ('label, text\n1, "so, yes"\n0, no', [1, "so, yes"], None),
+    ],
+)
+def test_the_first_sample_is_right_or_the_doubt_is_noted(tmp_path, content, first, note):
+    reader = Delimited()
+    assert [*read(tmp_path, "a.csv", content, reader)[0].values()] == first
+    assert [note in text for text in reader.notes] == ([True] if note else [])
+
+
+def test_the_recipes_names_settle_the_header_and_the_text(tmp_path):
+    reader = Delimited(["what the buyer said"])
+    rows = read(tmp_path, "a.csv", "What the buyer said\n1.50\n2", reader)
+    assert (rows[0], reader.notes) == ({"What the buyer said": "1.50"}, [])
+
+
+def test_a_cell_may_be_long(tmp_path):
+    text, limit = "so, so\n" * 30_000 + "end", csv.field_size_limit()
+    rows = read(tmp_path, "a.csv", f'text,label\n"{text}",1\nb,0')
+    assert rows == [{"text": text, "label": 1}, {"text": "b", "label": 0}]
+    assert csv.field_size_limit() == limit
 
 
 def test_files_are_named_by_split_and_strays_are_ignored(tmp_path):

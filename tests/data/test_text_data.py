@@ -6,6 +6,7 @@ import pytest
 
 from pipeline import PipelineError
 from pipeline.data.origins import read_origins
+from pipeline.models.text import tokenizer_in_folder
 from tests.small import Small
 
 PAIRS = ["good day,very good day,", "good day,bad night,", "bad day,good day,", "night,day,"]
@@ -40,6 +41,64 @@ def test_spellings_of_one_table_give_the_same_samples(small):
         for n, (text, label) in enumerate(rows)
     ]
     assert samples(lines, "val.jsonl") == clean
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "labels"),
+    [
+        ("sentiment", ["yes", "No", "no", "YES"], [1, 0, 0, 1]),
+        ("mood,id", ["1,0", "0,1", "0,2", "1,3"], [1, 0, 0, 1]),
+        ("mood,stars", ["yes,5", "no,1", "no,1", ",5"], [1, 0, 0, None]),
+        ("mood,verified", ["yes,0", "no,1", "no,1", "yes,1"], [None] * 4),
+        ("mood", ["up", "down", "down", "up"], [None] * 4),
+        ("fold", ["0", "0", "0", "0"], [None] * 4),
+    ],
+)
+def test_the_one_column_of_the_models_classes_is_the_label(small, header, cells, labels):
+    def samples(header, cells):
+        rows = map(",".join, zip(["good day", "bad day", "bad", "very good"], cells, strict=True))
+        return set(small.samples(table(small, [header, *rows]), model=model))
+
+    model = str(small.text_model())
+    clean = samples("text,label", ["" if label is None else str(label) for label in labels])
+    assert samples(f"review,{header}", cells) == clean
+
+
+def test_a_hook_gets_an_unusual_label_column_as_it_is(small):
+    script = """
+    @Registry.register_pre_process
+    def hook(rows, processor):
+        return ((processor(row["review"]), ["yes", "no"].index(row["mood"])) for row in rows)
+    """
+    data = table(small, ["review,mood", "good,no", "bad,no"], pre_process="hook")
+    assert [s[1] for s in small.samples(data, script, model=str(small.text_model()))] == [1, 1]
+
+
+def test_a_row_that_is_left_out_is_named_in_the_report(small):
+    data = table(small, ["text,label", "good,1", "day,1", "bad,0", "Total,2"])
+    warnings = small.inputs(data, model=str(small.text_model())).warnings()
+    assert any("In val.csv, the last row, ['Total', '2']" in text for text in warnings)
+
+
+def test_max_length_may_not_pass_the_models_positions(small):
+    def length(words, max_length):
+        data = table(small, ["text", "good " * words], max_length=max_length)
+        store = small.inputs(data, model=str(model)).evaluation.data.store
+        return store[0].arrays["input_ids"].shape[-1]
+
+    model = small.text_model()
+    (model / "config.json").write_text('{"max_position_embeddings": 600}')
+    assert (length(700, None), length(700, 600), length(8, 1000)) == (512, 600, 10)
+    with pytest.raises(PipelineError, match=r"data\.max_length: .* at most 600 tokens"):
+        length(700, 601)
+    for config, limit in [
+        ({"model_type": "roberta", "pad_token_id": 1}, 512),
+        ({"model_type": "distilbert"}, 514),
+        ({"model_type": "deberta-v2", "position_biased_input": False}, None),
+        ({"model_type": "modernbert", "global_rope_theta": 160000.0}, None),
+    ]:
+        (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 514}))
+        assert tokenizer_in_folder(model).position_limit == limit
 
 
 def test_a_stray_label_is_named_with_its_file(small):

@@ -135,6 +135,20 @@ def test_stray_files_and_loops_change_nothing(small):
         small.inputs()
 
 
+def test_pictures_in_other_formats_are_named(small):
+    def left_out(**data):
+        return next(text for text in small.inputs(data).warnings() if "left out" in text)
+
+    small.path(1).rename(small.path(1).with_suffix(".HEIC"))
+    assert "'val/1/*.heic (1)'" in left_out()
+    small.path(7).rename(small.path(7).with_suffix(".heic"))
+    with pytest.raises(PipelineError, match=r"only images .*'val/1/\*\.heic \(2\)'.*Convert"):
+        small.inputs()
+    for index in (2, 8):
+        small.path(index).rename(small.path(index).with_suffix(".pdf"))
+    assert "'val/1/*.heic (2)', 'val/2/*.pdf (2)'" in left_out(skip_unreadable=True)
+
+
 def huge_header():
     """Says that it has 400 million pixels, and holds 16."""
     png = saved(picture(0))

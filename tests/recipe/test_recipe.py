@@ -73,6 +73,9 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("r.yaml", "a: &a [*a]", "64 levels"),
         pytest.param("r.yaml", aliases("[{}]"), "500,000 values", id="aliases"),
         pytest.param("r.yaml", aliases("{{<<: [{}]}}"), "500,000 values", id="merges"),
+        pytest.param("r.yaml", f"a: [{'1,' * 900_000}]", "25,000 lines and commas", id="wide"),
+        pytest.param("r.yaml", "- 1\n" * 450_000, "25,000 lines and commas", id="long"),
+        ("r.yaml", "%YAML 1.3\n---\na: 1", "version"),
         ("r.toml", "", r"\.json, \.yaml or \.yml"),
     ],
 )

@@ -35,7 +35,7 @@ def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tupl
         raise PipelineError("data: each label must be one class, but the source holds lists")
     declared = {_composed(label): target for label, target in options.label_map.items()}
     keys = [_key(value, labels.names) for value in labels.values]
-    if not labels.names and "-1" not in declared:
+    if not labels.names and "-1" not in {*declared, *(model.class_names or ())}:
         if set(keys) == {"-1", "1"}:
             raise PipelineError(
                 "data: the labels are -1 and 1, and -1 usually marks a missing label. "
@@ -56,6 +56,23 @@ def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tupl
         # Hooks that remap ImageNet labels themselves look the synset up here.
         names = names if _imagenet_offset(model, options) is None else tuple(_imagenet())
     return Labels([None if key is None else classes[key] for key in keys], names), method
+
+
+def are_classes(labels: Labels, model: Signature, options: DataOptions) -> bool:
+    """Whether a column holds the model's class names, or else most of its class numbers."""
+    count, distinct = model.class_count or 0, set(labels.values)
+    # A class has a few spellings at most.
+    if len(distinct) > 4 * count + len(options.label_map):
+        return False
+    try:
+        matched, method = match_labels(Labels([*distinct]), model, options)
+    except (PipelineError, TypeError):
+        return False
+    classes = set(matched.values) - {None}
+    if method != "index":
+        return bool(classes)
+    repeats = len(distinct) < len(labels.values)  # unlike ids
+    return repeats and classes <= set(range(count)) and len(classes) > count / 2
 
 
 def are_synsets(names: Sequence[str] | None) -> bool:
@@ -106,14 +123,33 @@ def _match(
         return "synset", _by_synset(synsets, model, options)
     lookup = _ClassLookup(model.class_names or ())
     by_name = {key: lookup.find([key]) for key in keys}
-    # A bare number is an index, even if some class happens to be called "3".
     if None not in by_name.values() and (names or not numbered):
         return "name", {key: index for key, index in by_name.items() if index is not None}
     if numbered:
+        if options.label_offset is None and (called := _by_numeric_name(keys, model)):
+            return "name", called
         return "index", _by_number(keys, model, options)
     unknown = [key for key, index in by_name.items() if index is None]
     # Among numbers, the few labels that are not are the cause.
     raise _unmatched([key for key in unknown if not _NUMBER.fullmatch(key)] or unknown, model)
+
+
+def _by_numeric_name(keys: list[str], model: Signature) -> dict[str, int] | None:
+    """Where every label is also the name of a class, and that differs from its position."""
+    names = model.class_names or ()
+    places = {float(name): index for index, name in enumerate(names) if _NUMBER.fullmatch(name)}
+    called = {key: places[float(key)] for key in keys if float(key) in places}
+    moved = {key: index for key, index in called.items() if float(key) != index}
+    if len(called) < len(keys) or not moved:
+        return None
+    if all(0 <= float(key) < len(names) for key in keys):
+        label_map = ", ".join(f"{key}: {index}" for key, index in moved.items())
+        raise PipelineError(
+            f"data: the labels {listing(moved, limit=5)} may be names or positions of the model's "
+            f"classes, which are {listing(names)}. Set data.labels to 'index' if they are "
+            f"positions, or data.label_map to {{{label_map}}} if they are names."
+        )
+    return called
 
 
 def _by_number(keys: list[str], model: Signature, options: DataOptions) -> dict[str, int]:

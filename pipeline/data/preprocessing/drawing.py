@@ -13,7 +13,7 @@ from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.hook_results import LabelRule
 from pipeline.data.sampling import Subset, choose_splits, select_rows
 from pipeline.data.sources.image_columns import ImageColumns
-from pipeline.data.sources.source import Source
+from pipeline.data.sources.source import Source, hub_refusal
 from pipeline.hooks.hook import Hook
 
 
@@ -47,6 +47,7 @@ class Drawn:
     """The whole split's labels, as the source has them."""
     numbers: Sequence[int]
     """The rows' places in the split."""
+    notes: Sequence[str]
 
 
 def draw(
@@ -62,6 +63,13 @@ def draw(
         chosen = choose_splits(list(splits), options, config.replaces_recipe_source, only)
         name, split = chosen[role], splits[chosen[role]]
         column = split.label_column(options.label_column) if config.label_rule.is_class else None
+        # A user's hook may read such a column as it is.
+        if (
+            not column
+            and config.label_rule.is_class
+            and not (options.pre_process or options.dataloader)
+        ):
+            column = split.column_of_classes(config.model, options)
         own = split.labels(column)
         if not own.values:
             raise PipelineError(f"data: split {name!r} has no rows")
@@ -71,7 +79,7 @@ def draw(
     images = _image_columns(config)
     with _reading(config.source):
         rows = split.take(numbers, labels, column, images, scratch)
-    return Drawn(rows, name, method, column, images, split.dataset_name, own, numbers)
+    return Drawn(rows, name, method, column, images, split.dataset_name, own, numbers, split.notes)
 
 
 def _image_columns(config: DataConfig) -> ImageColumns:
@@ -93,5 +101,5 @@ def _reading(source: Source) -> Iterator[None]:
             raise
         raise PipelineError(f"{error} (reading {source})") from error
     except Exception as error:
-        cause = summary(error.__cause__ or error)
+        cause = hub_refusal(error) or summary(error.__cause__ or error)
         raise PipelineError(f"data: cannot read {source}: {cause}") from error

@@ -88,6 +88,7 @@ class Preprocessor(DataConfig):
             "label_match": self.settle_labels(drawn, tracer, folder),
             "skipped": drawn.images.skipped,
             "warnings": [
+                *drawn.notes,
                 *self.hook_warnings(drawn, tracer, folder),
                 *self._image_warnings(drawn, folder),
             ],

@@ -16,10 +16,10 @@ from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
 from pipeline.data.sources.files import files_fingerprint, visible_files
 from pipeline.data.sources.hook import RowsMaker, hook_source
-from pipeline.data.sources.image_folder import image_splits, image_suffixes
+from pipeline.data.sources.image_folder import image_splits, image_suffixes, left_out
 from pipeline.data.sources.npz import NpzSplit
 from pipeline.data.sources.sample import sample_splits
-from pipeline.data.sources.source import Source, Splits, UnreachableError, as_splits
+from pipeline.data.sources.source import Source, Splits, UnreachableError, as_splits, hub_refusal
 from pipeline.data.sources.splits import ParquetSplit
 from pipeline.data.sources.synthetic import SyntheticRows
 from pipeline.data.sources.tables import TABLE_SUFFIXES, table_splits
@@ -60,9 +60,8 @@ def _hub_source(options: DataOptions) -> Source:
         if info.gated:
             HfApi().auth_check(name, repo_type="dataset")
     except Exception as error:
-        raise UnreachableError(
-            f"{name!r} is not a local path, and the hub did not serve it ({summary(error)})"
-        ) from error
+        cause = hub_refusal(error) or f"the hub did not serve it ({summary(error)})"
+        raise UnreachableError(f"{name!r} is not a local path, and {cause}") from error
     opener = partial(_load, name, options.streaming, name=options.subset, revision=info.sha)
     return Source(name, [name, info.sha, options.subset], lambda scratch: opener())
 
@@ -82,7 +81,7 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
     if not (any(counts.values()) or _is_saved_dataset(path)):
         raise PipelineError(
             f"data.source: {path} is not a csv, tsv, json, jsonl, parquet or npz file, "
-            "or a folder of those or of images"
+            f"or a folder of those or of images in a readable format; it holds {listing(found)}"
         )
     # Fewer images are plots beside the data.
     has_images = counts["image"] > counts["table"] + counts["npz"]
@@ -96,9 +95,10 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
         if counts["parquet"] or (has_images and any(file.stem == "metadata" for file in tables)):
             return _load(str(path), bool(counts["parquet"]), name=options.subset, cache_dir=scratch)
         if has_images:
-            return image_splits(path, files("image"), _named_splits(options))
+            notes = left_out(path, visible_files(path, ignored), options.skip_unreadable)
+            return image_splits(path, files("image"), _named_splits(options), notes)
         if not counts["npz"]:
-            return table_splits(_by_split(tables, _named_splits(options)))
+            return table_splits(_by_split(tables, _named_splits(options)), options)
         by_split = _by_split(list(files("npz")), _named_splits(options))
         for split, members in by_split.items():
             if len(members) > 1:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from huggingface_hub.errors import HfHubHTTPError
 
 from pipeline.core.errors import PipelineError
 from pipeline.data.sources.sequences import SequenceSplit
@@ -13,6 +14,13 @@ from pipeline.data.sources.splits import DatasetSplit, Split, StreamSplit
 from pipeline.hooks.hook import Hook
 
 Splits = Mapping[str, Split]
+
+_ADVICE = {
+    401: "Check the name. For a private or gated dataset, run `hf auth login` or set HF_TOKEN",
+    403: "Ask for access on its page, check that your token and any proxy or mirror allow "
+    "datasets, or name a local copy",
+    404: "Check the name and data.revision. For a private dataset, run `hf auth login`",
+}
 
 
 class UnreachableError(PipelineError):
@@ -31,6 +39,17 @@ class Source:
 
     def __str__(self) -> str:
         return str(self.hook or self.name)
+
+
+def hub_refusal(error: BaseException | None) -> str | None:
+    """What the hub's answer means and what to do, if that is behind the error."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__ or error.__context__
+    if not error:
+        return None
+    status = error.response.status_code
+    advice = _ADVICE.get(status, "Try again later, or name a local copy")
+    return f"the hub refused it with HTTP {status}. {advice}"
 
 
 def as_splits(loaded: Any) -> Splits:

@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.core.errors import PipelineError, listing
+from pipeline.core.signature import Signature
 from pipeline.data.columns import LABEL_COLUMNS, find_column, require_column
-from pipeline.data.labels.matching import Labels
+from pipeline.data.labels.matching import Labels, are_classes
+from pipeline.data.options import DataOptions
 from pipeline.data.sources.image_columns import ImageColumns
 
 _ROWS_AT_ONCE = 64
@@ -21,6 +23,8 @@ _ROWS_AT_ONCE = 64
 
 class Split(ABC):
     dataset_name: str | None = None
+    notes: Sequence[str] = ()
+    """What was left out or assumed in reading it, for the report."""
 
     @property
     @abstractmethod
@@ -53,6 +57,17 @@ class Split(ABC):
         if len(typed) > 1:
             raise PipelineError(f"data.label_column: name one of {listing(typed)}")
         return typed[0] if typed else None
+
+    def column_of_classes(self, model: Signature, options: DataOptions) -> str | None:
+        """The only column that plainly holds the model's classes, whatever its name."""
+        inputs = [*model.names, *(options.text_columns or ())]
+        found = [
+            name
+            for name, kind in self.columns.items()
+            if isinstance(kind, datasets.Value) and not find_column([name], inputs)
+            if are_classes(self.labels(name), model, options)
+        ]
+        return found[0] if len(found) == 1 < len(self.columns) else None
 
     def labels(self, column: str | None) -> Labels:
         return Labels(self._values(column), getattr(self.columns.get(column or ""), "names", None))
@@ -100,8 +115,9 @@ class _TableSplit(Split):
 
 
 class DatasetSplit(_TableSplit):
-    def __init__(self, dataset: datasets.Dataset) -> None:
+    def __init__(self, dataset: datasets.Dataset, notes: Sequence[str] = ()) -> None:
         self._dataset, self.dataset_name = dataset.with_format("arrow"), dataset.info.dataset_name
+        self.notes = notes
 
     @property
     def columns(self) -> Mapping[str, Any]:
@@ -125,6 +141,9 @@ class StreamSplit(_TableSplit):
         self._features = stream.features or datasets.Features.from_arrow_schema(
             next(self._chunks()).schema
         )
+
+    def column_of_classes(self, model: Signature, options: DataOptions) -> None:
+        """Each column would take a pass over the whole stream."""
 
     def _chunks(self) -> Iterator[pa.Table]:
         return self._stream.iter(_ROWS_AT_ONCE)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,21 @@ import datasets
 import pyarrow as pa
 
 from pipeline.core.errors import PipelineError
-from pipeline.data.sources.delimited import read_delimited
+from pipeline.data.options import DataOptions
+from pipeline.data.sources.delimited import Delimited
 from pipeline.data.sources.splits import DatasetSplit, Split
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".json"}
 
 
-def table_splits(files: Mapping[str, Sequence[Path]]) -> dict[str, Split]:
-    return {split: _split(members) for split, members in files.items()}
+def table_splits(files: Mapping[str, Sequence[Path]], options: DataOptions) -> dict[str, Split]:
+    return {split: _split(members, options) for split, members in files.items()}
 
 
-def _split(files: Sequence[Path]) -> Split:
-    rows = _spelled_alike([row for file in files for row in read_rows(file)])
+def _split(files: Sequence[Path], options: DataOptions) -> Split:
+    readers = {file: Delimited(options.text_columns or (), options.label_column) for file in files}
+    rows = _spelled_alike([row for file in files for row in read_rows(file, readers[file])])
+    notes = [f"In {file.name}, {note}." for file in files for note in readers[file].notes]
     columns = {}
     for column in dict.fromkeys(key for row in rows for key in row):
         cells = [row.get(column) for row in rows]
@@ -33,7 +37,7 @@ def _split(files: Sequence[Path]) -> Split:
         except (pa.ArrowException, OverflowError, UnicodeError) as error:
             names = ", ".join(map(str, files))
             raise PipelineError(f"data: {names}: column {column!r}: {error}") from error
-    return DatasetSplit(datasets.Dataset(pa.table(columns)))
+    return DatasetSplit(datasets.Dataset(pa.table(columns)), notes)
 
 
 def _spelled_alike(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -46,12 +50,15 @@ def _spelled_alike(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return rows
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path, reader: Delimited | None = None) -> list[dict[str, Any]]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() in (".csv", ".tsv"):
-            return read_delimited(text, "\t" if path.suffix.lower() == ".tsv" else ",")
-        return _json(text, one_per_line=path.suffix.lower() == ".jsonl")
+            usual = "\t" if path.suffix.lower() == ".tsv" else ","
+            return (reader or Delimited()).read(text, usual)
+        # ``datasets`` and pandas write either form under either suffix.
+        lines = r"(?!\s*\[)" if path.suffix.lower() == ".jsonl" else r"\s*\{.*\}\s*\n\s*\{"
+        return _json(text, one_per_line=bool(re.match(lines, text)))
     except UnicodeDecodeError as error:
         raise PipelineError(f"data: {path} is not UTF-8 text; save it as UTF-8") from error
     except KeyError as error:
