@@ -15,11 +15,12 @@ from typing import Any
 
 # These set their logger's level as they load, from a variable.
 _VARIABLES = {
-    "transformers": "TRANSFORMERS_VERBOSITY",
-    "datasets": "DATASETS_VERBOSITY",
-    "huggingface_hub": "HF_HUB_VERBOSITY",
+    "torch": ("TORCH_LOGS", "-all"),
+    "transformers": ("TRANSFORMERS_VERBOSITY", "critical"),
+    "datasets": ("DATASETS_VERBOSITY", "critical"),
+    "huggingface_hub": ("HF_HUB_VERBOSITY", "critical"),
 }
-_LOGGERS = (*_VARIABLES, "torch", "timm", "torchrec", "onnx_ir", "onnxscript", "PIL", "httpx2")
+_LOGGERS = ("timm", "torchrec", "onnx_ir", "onnxscript", "PIL", "httpx2")
 # Code that lies anywhere else is the user's own.
 _LIBRARY_FOLDERS = (
     *(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")),
@@ -49,7 +50,7 @@ def quiet_libraries() -> Iterator[None]:
     global _quiet_blocks
     with _lock:
         _quiet_blocks += 1
-        if not _verbose:
+        if _quiet_blocks == 1 and not _verbose:
             _switch_off()
     try:
         yield
@@ -61,12 +62,14 @@ def quiet_libraries() -> Iterator[None]:
 
 
 def _switch_off() -> None:
-    for variable in set(_VARIABLES.values()) - set(os.environ):
-        os.environ[variable] = "critical"
-        _undo.callback(os.environ.pop, variable, None)
-    for logger in map(logging.getLogger, _LOGGERS):
-        _undo.callback(_set_back, logger, logger.level, logger.name in sys.modules)
-        logger.setLevel(logging.CRITICAL)
+    for logger in map(logging.getLogger, (*_VARIABLES, *_LOGGERS)):
+        variable, value = _VARIABLES.get(logger.name, ("", ""))
+        if not variable or (logger.level and logger.name in sys.modules):
+            _undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        elif variable not in os.environ:
+            os.environ[variable] = value
+            _undo.callback(_unset, logger, variable)
     logging.root.addFilter(is_own := lambda log: not log.pathname.startswith(_LIBRARY_FOLDERS))
     _undo.callback(logging.root.removeFilter, is_own)
     # A warnings filter would lose to those that libraries put before it as they load.
@@ -80,11 +83,13 @@ def _switch_off() -> None:
     warnings.showwarning = show_own  # type: ignore[assignment]
 
 
-def _set_back(logger: logging.Logger, level: int, was_loaded: bool) -> None:
+def _unset(logger: logging.Logger, variable: str) -> None:
     """A library that has loaded meanwhile gets the level that it would have given itself."""
-    is_new = logger.name in _VARIABLES and logger.name in sys.modules and not was_loaded
-    if logger.level == logging.CRITICAL:
-        logger.setLevel(logging.WARNING if is_new else level)
+    os.environ.pop(variable, None)
+    if logger.level and logger.name in sys.modules:
+        logger.setLevel(logging.WARNING)
+        if logger.name == "torch":
+            sys.modules["torch"]._logging.set_logs()
 
 
 @contextmanager
@@ -101,7 +106,7 @@ def quiet_datasets() -> Iterator[None]:
 
 @contextmanager
 def quiet_streams() -> Iterator[None]:
-    """For a library that simply prints, or has loaded since the switches were set."""
+    """For a library that simply prints."""
     out, err = (sys.stdout, sys.stderr) if _verbose else (io.StringIO(), io.StringIO())
-    with quiet_libraries(), redirect_stdout(out), redirect_stderr(err):
+    with redirect_stdout(out), redirect_stderr(err):
         yield

@@ -112,8 +112,7 @@ def test_a_recipe_may_come_through_a_pipe():
 def test_overlapping_runs_give_a_program_its_logs_back():
     def settings():
         levels = [logging.getLogger(name).level for name in ("torch", "datasets", "onnxscript")]
-        variables = {name: value for name, value in os.environ.items() if "VERBOSITY" in name}
-        return levels, variables, [*logging.root.filters], warnings.showwarning
+        return levels, [*logging.root.filters], warnings.showwarning
 
     before, first, second = settings(), ExitStack(), ExitStack()
     for run in (first, second):
@@ -126,10 +125,15 @@ def test_overlapping_runs_give_a_program_its_logs_back():
 
 def test_a_library_that_loads_during_a_run_is_quiet_only_until_it_ends():
     code = """
+import logging, os
 from pipeline.core.verbosity import quiet_libraries
 with quiet_libraries():
-    from huggingface_hub import logging
-    logging.get_logger("huggingface_hub.files").warning("during")
-logging.get_logger("huggingface_hub.files").warning("after")"""
+    import huggingface_hub.utils.logging, torch
+    logs = [logging.getLogger(name) for name in ("huggingface_hub.files", "torch.fx.tracing")]
+    for log in logs:
+        log.warning("during")
+assert not {"TORCH_LOGS", "HF_HUB_VERBOSITY"} & set(os.environ)
+for log in logs:
+    log.warning("after")"""
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stderr == "after\n"
+    assert [line.split()[-1] for line in result.stderr.splitlines()] == ["after", "after"]

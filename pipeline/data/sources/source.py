@@ -45,7 +45,7 @@ def hub_refusal(error: BaseException | None) -> str | None:
     """What the hub's answer means and what to do, if that is behind the error."""
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__ or error.__context__
-    if not error:
+    if not isinstance(error, HfHubHTTPError):
         return None
     status = error.response.status_code
     advice = _ADVICE.get(status, "Try again later, or name a local copy")
