@@ -1,6 +1,6 @@
-"""CSV and TSV text as people and spreadsheets save it.
+"""CSV and TSV text: which rows are samples, and what the columns are called.
 
-The ``csv`` module splits it: pyarrow and pandas let a stray quote swallow rows without a word.
+``csv`` splits it, since pyarrow lets a stray quote swallow rows. pyarrow converts the numbers.
 """
 
 import csv
@@ -8,31 +8,32 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from math import isclose
 from typing import Any
 
+import pyarrow as pa
+from pyarrow.csv import ConvertOptions
+
 from pipeline.data.columns import LABEL_COLUMNS, plain
 
-_INTEGER = re.compile(r"[-+]?\d{1,18}")
-_DECIMAL = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_MISSING = {spelling.lower() for spelling in ConvertOptions().null_values}
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
-_MISSING = re.compile(r"(nan|#?n/?a|null)?", re.IGNORECASE)
 _UNIT = re.compile(r"[-–%#]?|\(.*\)|\[.*\]")
 _TOTAL = re.compile(r"((grand )?totals?|sum|count|average|mean):?", re.IGNORECASE)
 _TEXT_NAME = re.compile(r"(text|sentence|question|premise|hypothesis|query|passage)[ _]?[12ab]?")
 _LABEL_NAMES = (*LABEL_COLUMNS, "score", "sentiment")
 _USUAL_NAME = re.compile("|".join([_TEXT_NAME.pattern, "review", *_LABEL_NAMES]), re.IGNORECASE)
-_MOST_WORDS_IN_A_NAME, _MOST_LINES_ABOVE, _ROWS_TO_JUDGE_BY = 3, 10, 2000
 
 Row = list[str]
-Lines = list[tuple[int, Row]]
+Lines = dict[int, Row]
 
 
 @dataclass
 class Delimited:
-    """Reads one file. Raises ``ValueError`` or ``csv.Error`` where it is not a table."""
+    """Reads one file. Raises ``ValueError`` where it is not a table."""
 
     text_columns: Sequence[str] = ()
     label_column: str | None = None
@@ -40,98 +41,86 @@ class Delimited:
     """What was left out or assumed, where the file could also be read in another way."""
 
     def read(self, text: str, usual_separator: str) -> list[dict[str, Any]]:
-        limit = csv.field_size_limit(2**31 - 1)
-        try:
-            separator = self._separator(text, usual_separator)
-            lines = _lines(text, separator)
-        finally:
-            csv.field_size_limit(limit)
-        if not lines:
+        separator = self._separator(text, usual_separator)
+        if not (lines := _lines(text, separator)):
             return []
-        first, *rest = rows = self._table(lines)
+        rows = self._table(lines)
         # Files that were joined end to end repeat the header.
-        rest = [row for row in rest if len(row) == 1 or row != first]
-        if has_header := self._is_header(first, rest):
-            rows = _without_units(rest)
-        elif above := len(lines) - len(rows):
-            self.notes.append(f"the {above} top row(s) have one cell, and were taken for a title")
-        if rows and _is_total(rows[-1], rows[:-1]):
-            self.notes.append(f"the last row, {rows.pop()}, sums up the others and was left out")
-        names = first if has_header else [f"column_{n + 1}" for n in range(len(first))]
+        below = [row for row in rows[1:] if len(row) == 1 or row != rows[0]]
+        header = rows[0] if self._is_header(rows[0], below) else None
+        names = header or [f"column_{n + 1}" for n in range(len(rows[0]))]
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise ValueError(f"two columns are named {repeated[0]!r}")
+        if header:
+            rows = below[1:] if _starts_with_units(below) else below
+        elif above := len(lines) - len(rows):
+            self.notes.append(f"the {above} top row(s) have one cell, and were taken for a title")
+        if rows and _ends_with_total(rows):
+            self.notes.append(f"the last row, {rows.pop()}, sums up the others and was left out")
         columns = [self._typed(names, i, rows, separator) for i in range(len(names))]
-        names = names if has_header else _with_label(names, columns)
+        names = header or _with_label(names, columns)
         return [
             {name: cell for name, cell in zip(names, row, strict=True) if name}
             for row in zip(*columns, strict=True)
         ]
 
-    def _is_label(self, name: str) -> bool:
-        return plain(name) in ([plain(self.label_column)] if self.label_column else _LABEL_NAMES)
+    def _is_name(self, cell: str) -> bool:
+        named = [plain(name) for name in (*self.text_columns, self.label_column) if name]
+        return plain(cell) in named or bool(_USUAL_NAME.fullmatch(cell))
 
-    def _is_text(self, name: str) -> bool:
-        named = map(plain, self.text_columns)
-        return plain(name) in named or bool(_TEXT_NAME.fullmatch(plain(name)))
-
-    def _known_names(self, cells: Row) -> int:
-        named = {*map(plain, filter(None, [*self.text_columns, self.label_column]))}
-        return sum(plain(c) in named or bool(_USUAL_NAME.fullmatch(c)) for c in set(cells))
+    def _is_row_of_names(self, row: Row) -> bool:
+        names = set(filter(self._is_name, row))
+        return len(names) > 1 and not any(map(_is_data, set(row) - names))
 
     def _separator(self, text: str, usual: str) -> str:
         """The one that makes most rows equally wide. ``csv.Sniffer`` is misled by prose."""
         top = text.lstrip().partition("\n")[0].strip()
-        # With decimal commas, both fit.
-        usual = ";" if re.search(r"(^|;)-?\d+,\d+(;|$)", top) and ";" in top else usual
+        if re.search(r";-?\d+,\d+(;|$)|^-?\d+,\d+;", top):
+            usual = ";"  # with decimal commas, both fit
 
         def fit(separator: str) -> tuple[float, bool]:
-            widths = Counter(len(cells) for _, cells in _lines(text, separator, _ROWS_TO_JUDGE_BY))
+            widths = Counter(map(len, _lines(text, separator, most=2000).values()))
             width, count = widths.most_common(1)[0] if widths else (1, 0)
-            return (round(count / widths.total(), 1) if width > 1 else 0.55), separator == usual
+            # To count, a separator must fit more than half of the rows.
+            return round(count / widths.total(), 1) if width > 1 else 0.55, separator == usual
 
-        # A single column of sentences has commas in most rows too.
-        if usual == "," and not re.search("[,;|\t]", top) and self._known_names([top]):
-            return "\t"
-        return max("\t;,|" if "|" in top else "\t;,", key=fit)
+        best = max("\t;,|" if "|" in top else "\t;,", key=fit)
+        # Below a lone column name, commas belong to the sentences.
+        is_lone_name = self._is_name(top) and best not in top
+        has_names = any(map(self._is_row_of_names, _lines(text, best, most=10).values()))
+        return "\t" if is_lone_name and not has_names else best
 
     def _table(self, lines: Lines) -> list[Row]:
-        """From the header down, and all of one width."""
-        width = Counter(len(cells) for _, cells in lines).most_common(1)[0][0]
-        while width > 1 and not any(any(cells[width - 1 :]) for _, cells in lines):
+        """From the first row of known names, or else the first with more than a title's cell."""
+        width = Counter(map(len, lines.values())).most_common(1)[0][0]
+        while width > 1 and not any(any(row[width - 1 :]) for row in lines.values()):
             width -= 1  # a separator ends every line
-        # The header may stand below a row of names for groups of columns. A title has one cell.
-        top = [cells for _, cells in lines[:_MOST_LINES_ABOVE]]
-        start = next((i for i, cells in enumerate(top) if self._known_names(cells) > 1), 0)
-        if not start or any(_is_data(c) and not self._known_names([c]) for c in top[start]):
-            start = next((i for i, (_, c) in enumerate(lines) if width > 1 and any(c[1:])), 0)
-        for number, cells in lines[start:]:
-            if len(cells) < width or any(cells[width:]):
-                raise ValueError(
-                    f"line {number} has {len(cells)} fields where the others have {width}"
-                )
-        return [cells[:width] for _, cells in lines[start:]]
+        starts = [n for n in islice(lines, 10) if self._is_row_of_names(lines[n])]
+        starts += [n for n, row in lines.items() if width == 1 or any(row[1:])]
+        table = {n: row for n, row in lines.items() if n >= starts[0]}
+        for n, row in table.items():
+            if len(row) < width or any(row[width:]):
+                raise ValueError(f"line {n} has {len(row)} fields where the others have {width}")
+        return [row[:width] for row in table.values()]
 
-    def _is_header(self, first: Row, rest: list[Row]) -> bool:
-        """A name is unlike the cells below it, and a sample's cell is like them."""
-        is_unlike = is_like = is_rare = False
-        for cell, *below in zip(first, *rest[:_ROWS_TO_JUDGE_BY], strict=True):
-            counts = Counter(c for c in below if not _MISSING.fullmatch(c))
-            if cell in counts and len(first) > 1:
-                is_like = True
-            elif self._known_names([cell]):
-                is_unlike = True
-            elif counts and not _MISSING.fullmatch(cell):
-                if all(map(_DECIMAL.fullmatch, counts)):
-                    is_number = bool(_DECIMAL.fullmatch(cell))
-                    is_like, is_unlike = is_like or is_number, is_unlike or not is_number
-                is_rare |= min(counts.values()) > 1
-        is_known, has_data = self._known_names(first) > 0, any(map(_is_data, first))
-        if is_like != is_unlike:
-            is_header, is_sure = is_unlike, is_like or is_known or not has_data
-        else:
-            is_header = is_known or not has_data or (is_rare and not is_like)
-            is_sure = not has_data and (is_known or is_rare)
-        if not is_sure:
+    def _is_header(self, first: Row, below: list[Row]) -> bool:
+        """A sample's cell is like those below it. A name is known, or stands out from them."""
+        if len(first) == 1 and self._is_name(first[0]):
+            return True
+        columns = [(cell, cells) for cell, *cells in zip(first, *below[:2000], strict=True)]
+        alike = [cell for cell, cells in columns if _is_like(cell, cells)]
+        others = [
+            (c, cells) for c, cells in columns if c not in alike and c.lower() not in _MISSING
+        ]
+        is_known = any(self._is_name(cell) for cell, _ in others)
+        if is_known and not alike:
+            return True
+        if alike and not is_known and not any(_numbers(cells) for _, cells in others):
+            return False
+        stands_out = not alike and any(_are_labels(cells) for _, cells in others)
+        has_data = any(map(_is_data, first))
+        is_header = is_known or stands_out or not has_data
+        if has_data or not (is_known or stands_out):
             self.notes.append(
                 f"the first row, {first!r:.80}, was taken for {'a header' if is_header else 'data'}"
                 ". To settle that, name the header's columns in data.text_columns"
@@ -139,86 +128,120 @@ class Delimited:
         return is_header
 
     def _typed(self, names: Row, index: int, rows: list[Row], separator: str) -> list[Any]:
+        """Numbers, unless the column is text by its name or holds codes such as 007."""
         name, cells = names[index], [row[index] for row in rows]
-        given = [cell for cell in cells if not _MISSING.fullmatch(cell)]
-        if (any(cells) and not given) or not all(map(_DECIMAL.fullmatch, given)):
+        labels = {plain(self.label_column)} if self.label_column else set(_LABEL_NAMES)
+        is_label = plain(name) in labels
+        is_text = plain(name) in map(plain, self.text_columns) or _TEXT_NAME.fullmatch(plain(name))
+        if not any(cells):
+            return [None] * len(cells)
+        if not is_label and (is_text or any(re.match(r"0\d", cell) for cell in cells)):
             return cells
-        is_code = any(re.match(r"0\d", cell) for cell in given)
-        if given and not self._is_label(name) and (is_code or self._is_text(name)):
-            return cells
-        if separator != ";" and any("," in cell for cell in given):
+        if separator != ";" and any("," in cell for cell in cells):
             return cells  # "1,234" may be a thousand or a decimal
-        dotted = [cell for cell in given if "." in cell]
+        if not (numbers := _numbers(cells)):
+            return cells
+        dotted = [cell for cell in cells if "." in cell]
         if separator == ";" and dotted and all(map(_THOUSANDS.fullmatch, dotted)):
             doubt = f"{dotted[0]} in column {name!r} may have a decimal point or be thousands"
-            if self._is_label(name) or not any(map(self._is_label, names)):
+            if is_label or labels.isdisjoint(map(plain, names)):
                 raise ValueError(f"{doubt}. Write decimals with a comma, and thousands plainly")
             self.notes.append(f"{doubt}, and was read as a decimal")
-        kind = int if all(map(_INTEGER.fullmatch, given)) else float
-        return [None if _MISSING.fullmatch(c) else kind(c.replace(",", ".")) for c in cells]
+        return numbers
+
+
+def _split(text: str, separator: str, most: int | None, **dialect: Any) -> Lines:
+    """The rows that are not empty, by the number of their first line."""
+    top = text.lstrip().partition("\n")[0]
+    is_spaced = top.count(separator) == top.count(f"{separator} ") > 0
+    file, lines, number = io.StringIO(text), {}, 1
+    reader = csv.reader(file, delimiter=separator, skipinitialspace=is_spaced, **dialect)
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        for row in islice(reader, most):
+            lines[number] = [cell.strip() for cell in row]
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"a quote in line {number} is not closed properly") from error
+    finally:
+        csv.field_size_limit(limit)
+    return {number: row for number, row in lines.items() if any(row)}
 
 
 def _lines(text: str, separator: str, most: int | None = None) -> Lines:
-    """The rows that are not empty, each with the number of its last line."""
-    top = text.lstrip().partition("\n")[0]
-    is_spaced = top.count(separator) == top.count(f"{separator} ") > 0
-    passed = [0]
-
-    def read(**dialect: Any) -> Lines:
-        lines, file = [], io.StringIO(text)
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=is_spaced, **dialect)
-        for cells in islice(reader, most):
-            passed[0] = reader.line_num
-            if any(cells := [cell.strip() for cell in cells]):
-                lines.append((reader.line_num, cells))
-        return lines
-
-    # Most TSV files leave quotes as they are.
-    lenient = read(quoting=csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL)
+    """A stray quote may swallow no rows. Most TSV files leave quotes as they are."""
+    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    lenient = _split(text, separator, most, quoting=quoting)
     try:
-        passed[0] = 0
-        strict = read(strict=True)
-    except csv.Error as error:
-        if not most and any("\n" in cell for _, cells in lenient for cell in cells):
-            raise ValueError(f"a quote in line {passed[0] + 1} is not closed properly") from error
+        strict = _split(text, separator, most, strict=True)
+    except ValueError:
+        if not most and any("\n" in cell for row in lenient.values() for cell in row):
+            raise
         return lenient
-    is_regular = len({len(cells) for _, cells in lenient}) == 1
+    is_regular = len(set(map(len, lenient.values()))) == 1
     return lenient if is_regular and len(strict) != len(lenient) else strict
 
 
+def _numbers(cells: Sequence[str]) -> list[Any]:
+    """With ``None`` for a missing one. Empty unless there are numbers and nothing else."""
+    given = [None if cell.lower() in _MISSING else cell for cell in cells]
+    # pyarrow would also take "inf", and hashes such as 0x1f or 12e45678.
+    if any(given) and not any(cell and re.search(r"(?i)[xn]|e\d{3}|^,", cell) for cell in given):
+        column = pa.array([cell and _in_ascii(cell) for cell in given])
+        for kind in (pa.int64(), pa.float64()):
+            with suppress(pa.ArrowInvalid):
+                return column.cast(kind).to_pylist()
+    return []
+
+
+def _in_ascii(number: str) -> str:
+    """pyarrow takes no digits of other scripts, no decimal comma and no plus before an integer."""
+    number = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), number)
+    return number.replace(",", ".").removeprefix("+")
+
+
 def _is_data(cell: str) -> bool:
-    return bool(_DECIMAL.fullmatch(cell)) or len(cell.split()) > _MOST_WORDS_IN_A_NAME
+    """A number or a sentence, which few column names are."""
+    return bool(_numbers([cell])) or len(cell.split()) > 3
 
 
-def _numbers(rows: list[Row], column: int) -> list[float]:
-    """Empty unless the column holds nothing else."""
-    cells = [row[column].replace(",", ".") for row in rows if not _MISSING.fullmatch(row[column])]
-    return [*map(float, cells)] if all(map(_DECIMAL.fullmatch, cells)) else []
+def _is_like(cell: str, below: Row) -> bool:
+    """It recurs, is a number above numbers, or is a sentence with a full stop."""
+    if cell.lower() in _MISSING:
+        return False
+    is_sentence = _is_data(cell) and cell.endswith(".") and any(c.endswith(".") for c in below)
+    return cell in below or is_sentence or bool(_numbers([cell]) and _numbers(below))
 
 
-def _without_units(rows: list[Row]) -> list[Row]:
-    """A row of units stands above a column of numbers, and holds no text of its own."""
-    first, rest = rows[0] if rows else [], rows[1:]
-    units = {i for i, cell in enumerate(first) if cell and not _is_data(cell) and _numbers(rest, i)}
-    is_bare = all(i in units or _UNIT.fullmatch(cell) for i, cell in enumerate(first))
-    return rest if units and is_bare else rows
+def _are_labels(cells: Row) -> bool:
+    """Numbers, or classes that all recur."""
+    counts = Counter(cell for cell in cells if cell.lower() not in _MISSING)
+    return bool(_numbers(cells)) or min(counts.values(), default=0) > 1
 
 
-def _is_total(last: Row, rows: list[Row]) -> bool:
+def _starts_with_units(rows: list[Row]) -> bool:
+    """Words above columns of numbers, and no text of its own."""
+    columns = [(cell, below) for cell, *below in zip(*rows, strict=True)]
+    units = [cell for cell, below in columns if cell and not _is_data(cell) and _numbers(below)]
+    return bool(units) and all(cell in units or _UNIT.fullmatch(cell) for cell, _ in columns)
+
+
+def _ends_with_total(rows: list[Row]) -> bool:
     """The word could be a sample's text, so its figures must add up and look like no label."""
-    words = [cell for cell in last if not _DECIMAL.fullmatch(cell) and not _UNIT.fullmatch(cell)]
+    words = [cell for cell in rows[-1] if not _numbers([cell]) and not _UNIT.fullmatch(cell)]
     if len(words) != 1 or not _TOTAL.fullmatch(words[0]):
         return False
-    figures = [(x, _numbers(rows, i)) for i in range(len(last)) for x in _numbers([last], i)]
-    is_plain = words[0].startswith("Total") or any(x not in numbers for x, numbers in figures)
-    return bool(is_plain and figures) and all(
-        x == len(rows) > 1
-        or (
-            any(numbers)
-            and any(isclose(x * n, sum(numbers), rel_tol=0.01) for n in (1, len(numbers)))
-        )
-        for x, numbers in figures
-    )
+    columns = [_numbers(cells) for cells in zip(*rows, strict=True) if _numbers(cells[-1:])]
+    figures = [(column[-1], column[:-1]) for column in columns if column]
+    is_no_label = words[0].startswith("Total") or any(x not in above for x, above in figures)
+    return bool(figures) and is_no_label and all(_sums_up(x, above) for x, above in figures)
+
+
+def _sums_up(figure: float, above: list[Any]) -> bool:
+    """As their count, sum or mean."""
+    given = [number for number in above if number is not None]
+    results = [sum(given), sum(given) / len(given)] if any(given) else []
+    return figure == len(above) > 1 or any(isclose(figure, x, rel_tol=0.01) for x in results)
 
 
 def _with_label(names: Row, columns: list[list[Any]]) -> Row:

@@ -1,6 +1,5 @@
 """CSV, TSV, JSON Lines and SQuAD files, read into memory."""
 
-import csv
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -63,7 +62,7 @@ def read_rows(path: Path, reader: Delimited | None = None) -> list[dict[str, Any
         raise PipelineError(f"data: {path} is not UTF-8 text; save it as UTF-8") from error
     except KeyError as error:
         raise PipelineError(f"data: {path}: an entry in SQuAD's layout has no {error}") from error
-    except (ValueError, TypeError, csv.Error) as error:
+    except (ValueError, TypeError) as error:
         raise PipelineError(f"data: {path}: {error}") from error
 
 
