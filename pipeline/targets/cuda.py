@@ -1,5 +1,6 @@
 """ONNX Runtime's CUDA provider: int8 weights, and float16 for all else."""
 
+from pipeline.core.quant_spec import QuantSpec
 from pipeline.hooks.registry import Registry
 from pipeline.targets.base import Target
 from pipeline.targets.kernels import Kernels
@@ -20,17 +21,13 @@ class Cuda(Target):
     skipped_rewrites = ("single_query", "remove_padding")
     prefers_float16 = True
     kernels = Kernels(
-        layers=("MatMul", "Gemm", "Gather"),
-        is_weight_only=True,
-        summary="CUDA gets float activations, and int8 weights with a scale for each block",
-        limits={
-            "mode": ("auto", "dynamic"),
-            "activations": ({},),
-            "activation_type": (),
-            "symmetric": (),
-            "calibration": (),
-            "weight_type": ("int8",),
-            "per_channel": (True,),
-            "reduce_range": (False,),
-        },
+        emitter="weight_only",
+        # The one block size that all of its MatMulNBits kernels take.
+        weights=QuantSpec(signed=False, granularity="block", block_size=32),
+        static=None,
+        per_token=None,
+        saturates=False,
+        missing={"convolution": "CUDA has no int8 convolution kernel"},
+        only="CUDA gets float activations, and int8 weights with a scale for each block",
+        label="CUDA",
     )

@@ -1,16 +1,37 @@
-"""The integer kernels that a target has."""
+"""The integer kernels that a target has. The defaults are those of ONNX Runtime's CPU provider."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
+
+from pipeline.core.quant_spec import QuantSpec
+
+LayerKind = Literal["linear", "embedding", "convolution"]
+EmitterName = Literal["fused", "qdq", "qdq_inputs", "weight_only"]
+
+PER_TENSOR = QuantSpec(signed=False, symmetric=False, granularity="tensor")
+PER_TOKEN = QuantSpec(signed=False, symmetric=False, granularity="token", dynamic=True)
 
 
 @dataclass(frozen=True)
 class Kernels:
-    layers: tuple[str, ...] = ("MatMul", "Gemm", "Gather", "Conv")
-    is_static: bool = False
-    is_weight_only: bool = False
-    summary: str = ""
-    """Why the options are limited."""
-    limits: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    """The values that are left to some of the quantizer's options."""
+    emitter: EmitterName = "fused"
+    """The form that layers are written in: see ``passes/quantize/emit``."""
+    weights: QuantSpec = field(default_factory=QuantSpec)
+    static: QuantSpec | None = PER_TENSOR
+    """For an input whose range is calibrated. With none, inputs stay in float."""
+    per_token: QuantSpec | None = PER_TOKEN
+    saturates: bool = True
+    """Whether they may add two uint8 × int8 terms in 16 bits, as x86 does without VNNI."""
+    missing: Mapping[LayerKind, str] = field(default_factory=dict)
+    """The kinds of layer that stay in float, each with the reason that the report gives."""
+    only: str | None = None
+    """If a recipe cannot choose other types than these, the reason that its error gives."""
+    label: str = "the target"
+    """For messages."""
+
+    def __post_init__(self) -> None:
+        if (self.emitter == "fused") != (self.per_token is not None):
+            raise ValueError("per_token is for the emitter 'fused', and None for the others")
+        if (self.emitter == "weight_only") != (self.static is None):
+            raise ValueError("static is None for the emitter 'weight_only', and for no other")

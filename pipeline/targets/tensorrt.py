@@ -1,6 +1,7 @@
 """ONNX Runtime's TensorRT provider: static, signed, symmetric QDQ."""
 
 from pipeline.core.artifact import Precision
+from pipeline.core.quant_spec import QuantSpec
 from pipeline.hooks.registry import Registry
 from pipeline.targets.base import Target
 from pipeline.targets.cuda import Cuda
@@ -21,15 +22,13 @@ class TensorRT(Target):
     # Shapes that depend on the data would split its engine.
     skipped_rewrites = Cuda.skipped_rewrites
     kernels = Kernels(
-        layers=("MatMul", "Gemm", "Conv"),
-        is_static=True,
-        summary="TensorRT takes static, symmetric int8 only",
-        limits={
-            "mode": ("auto", "static"),
-            "activation_type": ("int8",),
-            "weight_type": ("int8",),
-            "symmetric": (True,),
-        },
+        emitter="qdq_inputs",
+        static=QuantSpec(granularity="tensor"),
+        per_token=None,
+        # It does not, but the CPU that checks its model may.
+        saturates=True,
+        missing={"embedding": "TensorRT's int8 weights are for products and convolutions"},
+        only="TensorRT takes static, symmetric int8 only",
     )
 
     def provider_options(self, precision: Precision) -> dict[str, bool]:

@@ -9,13 +9,13 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from pipeline.core.artifact import Artifact, PassResult, Precision
 from pipeline.core.errors import listing
-from pipeline.core.options import Options as Options
 from pipeline.core.options import Text
 from pipeline.evaluate.metrics import Scorer
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Context, Pass, PassRun, Quantizer
 from pipeline.targets import TARGETS, TargetName
 from pipeline.targets.base import DEFAULT_TARGET, Target
+from pipeline.targets.kernels import Kernels, LayerKind
 
 Operator = Literal[
     "MatMul",
@@ -34,9 +34,20 @@ Operator = Literal[
     "GlobalAveragePool",
     "ReduceMean",
 ]
+Method = Literal["minmax", "percentile", "entropy"]
+# The values that a choice leaves to other options.
+Limits = dict[str, tuple[Any, ...]]
 
-# A choice, its consequence, and the values that it leaves to other options.
-_LIMITS: list[tuple[str, str, str, dict[str, tuple[Any, ...]]]] = [
+EMBEDDING = "table"
+"""What reports give as an embedding's scheme."""
+
+_KINDS: dict[Operator, LayerKind] = {
+    "MatMul": "linear",
+    "Gemm": "linear",
+    "Gather": "embedding",
+    "Conv": "convolution",
+}
+_LIMITS: list[tuple[str, str, str, Limits]] = [
     (
         "mode",
         "dynamic",
@@ -52,6 +63,22 @@ _LIMITS: list[tuple[str, str, str, dict[str, tuple[Any, ...]]]] = [
 ]
 
 
+def _limits_of(kernels: Kernels) -> Limits:
+    limits: Limits = {}
+    if (static := kernels.static) is None:
+        limits |= {"mode": ("auto", "dynamic"), "activations": ({},)}
+        limits |= {"activation_type": (), "symmetric": (), "calibration": ()}
+    elif kernels.per_token is None:
+        limits["mode"] = ("auto", "static")
+    if kernels.only and static:
+        limits |= {"activation_type": (static.dtype,), "symmetric": (static.symmetric,)}
+    if kernels.only:
+        limits["weight_type"] = ("int8",)
+    if kernels.weights.block_size:
+        limits |= {"per_channel": (True,), "reduce_range": (False,)}
+    return limits
+
+
 class QuantizedLayer(BaseModel, frozen=True):
     name: str
     activations: str
@@ -64,7 +91,7 @@ class QuantizedLayer(BaseModel, frozen=True):
 
     @property
     def kind(self) -> str:
-        if self.activations == "table":
+        if self.activations == EMBEDDING:
             return "embeddings"
         elsewhere = f", run in {self.computes_in}" if self.computes_in != "int8" else ""
         return f"layers, {self.activations.replace('_', '-')} activations{elsewhere}"
@@ -109,7 +136,7 @@ class Quantize(Quantizer):
     keep_float: tuple[Text, ...] = ()
     """Layers to leave in float, by their own name, a parent module's, or a glob."""
     activations: dict[Text, Literal["static", "per_token"]] = Field(default_factory=dict)
-    """Weight products, named in the same way, whose activation scheme is not left to auto."""
+    """Linear layers, named in the same way, whose activation scheme is not left to auto."""
     target: TargetName = DEFAULT_TARGET
     """The provider whose kernels the int8 form is for."""
     activation_type: Literal["uint8", "int8", "uint16", "int16"] | None = None
@@ -117,22 +144,26 @@ class Quantize(Quantizer):
     weight_type: Literal["int8", "uint8"] | None = None
     """uint8 weights are int8 ones moved up by their zero point."""
     per_channel: bool | None = None
-    """false gives each weight or table one scale."""
+    """false gives each weight or embedding one scale."""
     reduce_range: bool | None = None
     """true holds weights to seven bits."""
     symmetric: bool | None = None
     """Whether activation ranges are centred on zero. Implies static mode."""
-    calibration: Literal["minmax", "percentile", "entropy"] | None = None
+    calibration: Method | None = None
     """How activation ranges are chosen. Implies static mode."""
     operators: tuple[Operator, ...] | None = None
     """Only operators of these types are quantized."""
+
+    @property
+    def kernels(self) -> Kernels:
+        return TARGETS[self.target].kernels
 
     @property
     def is_static(self) -> bool:
         """Whether the result is standard QDQ: by the mode, or because another option needs it."""
         return (
             self.mode == "static"
-            or TARGETS[self.target].kernels.is_static
+            or (self.kernels.static is not None and self.kernels.per_token is None)
             or self.activation_type not in (None, "uint8")
             or self.symmetric is not None
             or self.calibration is not None
@@ -142,8 +173,8 @@ class Quantize(Quantizer):
     def _can_be_combined(self) -> Self:
         if self.target not in TARGETS:
             return self  # a script's, which is checked once the script has run
-        kernels = TARGETS[self.target].kernels
-        own = "target", self.target, kernels.summary, kernels.limits
+        kernels = self.kernels
+        own = "target", self.target, kernels.only or "it has no such kernel", _limits_of(kernels)
         for option, choice, reason, limits in (own, *_LIMITS):
             for other, allowed in limits.items() if getattr(self, option) == choice else ():
                 if (value := getattr(self, other)) not in (None, *allowed):
@@ -153,7 +184,7 @@ class Quantize(Quantizer):
             raise ValueError(f"activations cannot be chosen in mode {self.mode!r}")
         if self.activations and self.is_static:
             raise ValueError("activations cannot be chosen: the other options imply mode 'static'")
-        layers = kernels.layers
+        layers = [name for name, kind in _KINDS.items() if kind not in kernels.missing]
         if self.operators is not None and not set(layers) & set(self.operators):
             raise ValueError(f"operators must hold one of {', '.join(layers)} for {self.target}")
         return self
@@ -164,14 +195,14 @@ class Quantize(Quantizer):
 
     @property
     def has_static_ranges(self) -> bool:
-        return self.needs_calibration and not TARGETS[self.target].kernels.is_weight_only
+        return self.needs_calibration and self.kernels.static is not None
 
     @property
     def chooses_schemes(self) -> bool:
         return self.mode == "auto" and not self.activations
 
     def key(self, context: Context) -> Any:
-        return [self.model_dump(), repr(TARGETS[self.target].kernels)]
+        return [self.model_dump(), repr(self.kernels)]
 
     def for_target(self, target: Target) -> tuple[Pass, list[str]]:
         """With those of its options that the target's kernels can honour."""

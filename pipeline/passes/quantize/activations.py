@@ -1,122 +1,80 @@
-"""The ways to turn a layer's input into integers. None looks beyond one row at run time."""
+"""How a tensor becomes integers at run time. No way looks beyond one row."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
-import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, ints, produced_by
-from pipeline.passes.quantize.formats import Format, Levels
-from pipeline.passes.quantize.statistics import Statistics
+from pipeline.core.quant_spec import QuantSpec
 
-_TOP = 255
-_TINY = 1e-20
-# The least value that each activation function can return.
-_LOWER_BOUNDS = {"Relu": 0.0, "Sigmoid": 0.0, "Softmax": 0.0, "Gelu": -0.171, "HardSwish": -0.375}
+TINY = 1e-20
 
 
 @dataclass(frozen=True)
-class Quantized:
-    values: ir.Value
-    scale: ir.Value
-    zero_point: ir.Value
+class Smoothing:
+    """``x @ W + b = ((x − shift) / scale) @ (scale · W) + (b + shift @ W)``, for each channel."""
 
-
-@dataclass(frozen=True)
-class Static:
-    """One step for every row, fixed by calibration. The fastest."""
-
-    name: ClassVar[str] = "static"
-    step: float
-    zero_point: int
-    dtype: str = "uint8"
-
-    @classmethod
-    def covering(cls, statistics: Statistics, levels: Levels, headroom: float = 1) -> "Static":
-        low, high = min(float(statistics.low.min()), 0), max(float(statistics.high.max()), 0)
-        return cls.spanning(low, high, levels, headroom)
-
-    @classmethod
-    def spanning(cls, low: float, high: float, levels: Levels, headroom: float = 1) -> "Static":
-        step = float(levels.step(low, high)) if high - low > _TINY else 1.0
-        return cls(step * headroom, levels.zero_point(low, step), levels.dtype)
-
-    def steps(self, rows: np.ndarray) -> np.ndarray:
-        return np.full(len(rows), self.step)
-
-    def build(self, builder: Builder, source: ir.Value, width: int) -> Quantized:
-        scale = builder.constant(np.float32(self.step))
-        zero_point = builder.constant(np.array(self.zero_point, self.dtype))
-        return Quantized(builder.op("QuantizeLinear", source, scale, zero_point), scale, zero_point)
-
-
-@dataclass(frozen=True)
-class PerToken:
-    """Each row's step follows its own extremes.
-
-    The kernel takes one zero point for all rows. When the input has a lower bound, as after GELU,
-    a low zero point leaves nearly all the levels to the positive side.
-    """
-
-    name: ClassVar[str] = "per_token"
-    zero_point: int = 128
-    lower_bound: float | None = None
+    shift: np.ndarray
+    scale: np.ndarray
+    needs_mul: bool = False
+    """Whether nothing before the layer can absorb the scale."""
 
     @property
-    def _least_step(self) -> float:
-        return max(-(self.lower_bound or 0) / max(self.zero_point, 1), _TINY)
+    def rescales(self) -> bool:
+        return bool((self.scale != 1).any())
 
-    def steps(self, rows: np.ndarray) -> np.ndarray:
-        largest = (np.abs(rows) if self.lower_bound is None else rows).max(axis=1)
-        return np.maximum(largest / (_TOP - self.zero_point), self._least_step)
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - self.shift) / self.scale
 
-    def build(self, builder: Builder, source: ir.Value, width: int) -> Quantized:
-        sizes = builder.op("Abs", source) if self.lower_bound is None else source
-        largest = builder.op("ReduceMax", sizes, ints(-1))
-        scale = builder.op("Mul", largest, np.float32(1 / (_TOP - self.zero_point)))
-        scale = builder.op("Max", scale, np.float32(self._least_step))
-        zero_point = builder.constant(np.uint8(self.zero_point))
-        zero_points = builder.op("Expand", zero_point, builder.op("Shape", scale))
-        # One block per row divides and rounds in a single pass over the tensor.
-        values = builder.op("QuantizeLinear", source, scale, zero_points, axis=-1, block_size=width)
-        return Quantized(values, scale, zero_point)
+    def absorb(self, matrix: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        bias = bias + self.shift @ matrix
+        return matrix * self.scale[:, np.newaxis] if self.rescales else matrix, bias
 
 
 @dataclass(frozen=True)
-class Unrounded:
-    """The input stays as it is, and only the weights are rounded."""
+class ActivationPlan:
+    spec: QuantSpec | None = None
+    """With none, the tensor stays in float."""
+    scale: float = 0
+    """Of a static spec. A dynamic one follows each row's largest value."""
+    zero_point: int = 0
+    lower_bound: float | None = None
+    """Of a tensor such as GELU's result. Per-token scales then cover the positive side alone."""
+    smoothing: Smoothing | None = None
+    noise: float | None = None
+    """What it and the weights' rounding add to the layer's output, as a share of its variance."""
 
-    name: ClassVar[str] = "float"
+    @classmethod
+    def static(
+        cls, spec: QuantSpec, low: float, high: float, headroom: float = 1
+    ) -> "ActivationPlan":
+        low, high = min(float(low), 0), max(float(high), 0)
+        scale = float(spec.scale(low, high)) if high - low > TINY else 1.0
+        return cls(spec, scale * headroom, spec.zero_point(low, scale))
 
-    def steps(self, rows: np.ndarray) -> np.ndarray:
-        return np.zeros(len(rows))
+    @classmethod
+    def per_token(cls, spec: QuantSpec, lower_bound: float | None = None) -> "ActivationPlan":
+        """Rows share a zero point. A low one leaves nearly all the levels to the positive side."""
+        if lower_bound is None:
+            return cls(spec, zero_point=spec.middle)
+        return cls(spec, zero_point=16 if lower_bound else 0, lower_bound=lower_bound)
 
+    @property
+    def scheme(self) -> str:
+        """Its name in recipes and reports."""
+        return "float" if self.spec is None else "per_token" if self.spec.dynamic else "static"
 
-Scheme = Static | PerToken | Unrounded
-SCHEMES: dict[str, type[Scheme]] = {kind.name: kind for kind in (Static, PerToken, Unrounded)}
+    @property
+    def positive_levels(self) -> int:
+        assert self.spec is not None
+        return self.spec.middle + self.spec.largest - self.zero_point
 
+    @property
+    def least_scale(self) -> float:
+        """At which the levels under the zero point still reach the lower bound."""
+        return max(-(self.lower_bound or 0) / max(self.zero_point, 1), TINY)
 
-def uncalibrated_scheme(source: ir.Value, form: Format) -> Scheme:
-    return Unrounded() if form.is_weight_only else _per_token(source)
-
-
-def _per_token(source: ir.Value) -> PerToken:
-    node = produced_by(source, *_LOWER_BOUNDS)
-    if node is None:
-        return PerToken()
-    bound = _LOWER_BOUNDS[node.op_type]
-    return PerToken(16 if bound else 0, bound)
-
-
-def per_token_schemes(statistics: Statistics, source: ir.Value) -> list[PerToken]:
-    """The symmetric scheme, and one-sided ones where the input has a floor."""
-    low = float(statistics.low.min())
-    floor = _per_token(source).lower_bound
-    # An activation spelled out in elementary operators shows as many channels with one minimum.
-    has_floor = np.mean(statistics.low < 0.99 * low) > 0.25 or low >= 0
-    if floor is None and not has_floor:
-        return [PerToken()]
-    bound = min(low, 0) * 1.01 if floor is None or low < 0 else floor
-    zero_points = (4, 8, 12, 16, 24, 32, 48, 64) if bound else (0,)
-    return [PerToken(), *(PerToken(zero_point, bound) for zero_point in zero_points)]
+    def row_scales(self, rows: np.ndarray) -> np.ndarray:
+        if self.spec is None or not self.spec.dynamic:
+            return np.full(len(rows), self.scale)
+        largest = (np.abs(rows) if self.lower_bound is None else rows).max(axis=1)
+        return np.maximum(largest / self.positive_levels, self.least_scale)

@@ -15,8 +15,9 @@ from pipeline.data.batches import Data
 from pipeline.evaluate.inference import counted_outputs
 from pipeline.evaluate.metrics import Scorer
 from pipeline.passes.quantize import Quantize
-from pipeline.passes.quantize.formats import Format
-from pipeline.passes.quantize.switchboard import Switch, Switchboard
+from pipeline.passes.quantize.config import Config
+from pipeline.passes.quantize.planner import make_plan
+from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
 # Stands in for the error of an output that is no longer finite.
 _RUINED = 1e6
@@ -30,28 +31,30 @@ def layer_effects(
     calibration: Data | None,
     scorer: Scorer,
     cache: Cache,
-    only: Collection[Switch] | None = None,
-) -> dict[Switch, float]:
+    only: Collection[Variant] | None = None,
+) -> dict[Variant, float]:
     """The squared error of the output, as a share of its energy, on the first few samples."""
-    calibration = calibration if options.mode != "dynamic" else None
+    calibration = calibration if options.needs_calibration else None
     # A dataloader hook's batches are stored whole, and have a group of one.
     singly = replace(scorer.data, group=min(scorer.data.group, scorer.model.fixed_batch or 1))
     count = _SAMPLES_IF_SMALL if parent.is_small else _SAMPLES_IF_LARGE
     scorer = replace(scorer, data=singly.head(count))
 
     def build(folder: Path) -> None:
-        board = Switchboard(parent, options, calibration, cache, lambda s: not only or s in only)
-        exact, rows = _flat_outputs(board, scorer), []
+        # Every layer, so that the result serves whichever ones a search goes on to keep in float.
+        plan = make_plan(parent, options.model_copy(update={"keep_float": ()}), bool(calibration))
+        model = SensitivityModel(plan, calibration, cache, lambda x: not only or x in only)
+        exact, rows = _flat_outputs(model, scorer), []
         usable = np.isfinite(exact)
         energy = max(np.square(exact[usable]).sum(), 1e-30)
-        for switch in track(board.switches, "Measuring layers", len(board.switches)):
-            board.switched = switch
-            error = np.square((_flat_outputs(board, scorer) - exact)[usable]).sum() / energy
-            rows.append([*switch, float(error) if error < _RUINED else _RUINED])
+        for variant in track(model.variants, "Measuring layers", len(model.variants)):
+            model.chosen = variant
+            error = np.square((_flat_outputs(model, scorer) - exact)[usable]).sum() / energy
+            rows.append([*variant, float(error) if error < _RUINED else _RUINED])
         write_json(folder / "effects.json", rows)
 
     key = [
-        [parent.key, repr(Format.of(options)), sorted(only or ())],
+        [parent.key, repr(Config.of(options)), sorted(only or ())],
         [calibration and calibration.fingerprint, scorer.data.fingerprint, scorer.model.task],
         code_digest(),
     ]
@@ -60,5 +63,5 @@ def layer_effects(
     return {(name, scheme): error for name, scheme, error in rows}
 
 
-def _flat_outputs(board: Switchboard, scorer: Scorer) -> np.ndarray:
-    return np.concatenate([x.ravel() for x in counted_outputs(board, scorer)], dtype=np.float64)
+def _flat_outputs(model: SensitivityModel, scorer: Scorer) -> np.ndarray:
+    return np.concatenate([x.ravel() for x in counted_outputs(model, scorer)], dtype=np.float64)

@@ -1,131 +1,137 @@
-"""The layers that read one tensor, with their statistics and the plans that they can share.
+"""The linear layers that read one tensor, and so share its smoothing and its scheme.
 
-Neither depends on which layers a recipe keeps in float or gives a scheme, so both are cached
-apart from the result.
+Neither the statistics nor the alternatives depend on which layers a recipe keeps in float or gives
+a scheme, so both are cached apart from the result.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
-from pipeline.graph.linear import Linear
-from pipeline.passes.quantize.activations import SCHEMES, Static
-from pipeline.passes.quantize.folding import Fold, find_fold, origin
-from pipeline.passes.quantize.formats import Format
-from pipeline.passes.quantize.histograms import Histogram, calibrated_range
-from pipeline.passes.quantize.planning import Plan, Planner
-from pipeline.passes.quantize.statistics import (
+from pipeline.passes.quantize.activations import ActivationPlan, Smoothing
+from pipeline.passes.quantize.algorithms.range_search import search_range
+from pipeline.passes.quantize.algorithms.smoothquant import SmoothQuant
+from pipeline.passes.quantize.calibration import Runs
+from pipeline.passes.quantize.calibration.covariance import Moments
+from pipeline.passes.quantize.calibration.histogram import Histogram
+from pipeline.passes.quantize.calibration.statistics import (
     Statistics,
-    calibrate,
     load_statistics,
-    observe,
     pooled,
+    save_statistics,
 )
+from pipeline.passes.quantize.config import Config
+from pipeline.passes.quantize.layers.folding import Fold, find_fold, origin
+from pipeline.passes.quantize.plan import LinearPlan, Plan
 
 
-@dataclass(frozen=True)
-class Calibration:
-    data: Data
-    cache: Cache
-    model_key: list[str]
-
-
-@dataclass(frozen=True)
+@dataclass
 class Group:
-    linears: list[Linear]
-    statistics: list[Statistics]
+    members: list[LinearPlan]
+    may_smooth: bool
     fold: Fold | None
-    plans: dict[str, Plan]
 
 
-def plan_groups(
-    model: ir.Model,
-    linears: list[Linear],
-    tied: Collection[ir.Node],
-    calibration: Calibration,
-    form: Format,
-) -> list[Group]:
-    """``tied`` holds the layers whose weight is stored once for several uses, and is not scaled."""
-    cache, data = calibration.cache, calibration.data
-    widths = {linear.input: len(linear.weight) for linear in linears}
-    key = [calibration.model_key, data.fingerprint, [str(value.name) for value in widths]]
-    observed = cache.entry("calibration", key, lambda to: calibrate(model, widths, data, to))
-    statistics = {value: load_statistics(observed, index) for index, value in enumerate(widths)}
+def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
+    """Gives each linear layer its input's moments and its alternatives."""
+    groups, config = _find_groups(plan), plan.config
+    widths = {linear.layer.input: linear.layer.width for linear in plan.linears}
+    key = [plan.model_key, data.fingerprint, [str(value.name) for value in widths]]
+    observed = cache.entry("calibration", key, partial(save_statistics, plan.model, widths, data))
+    places = {value: place for place, value in enumerate(widths)}
 
-    by_origin = defaultdict(list)
-    for linear in linears:
-        by_origin[origin(linear.input)].append(linear)
-    by_output = {linear.output: linear for linear in linears if linear.node not in tied}
-    if not form.weights.per_channel:
-        # Scaling a layer's columns is free only when each has a scale of its own.
-        by_output = {}
-    groups = list(by_origin.values())
-    may_smooth = [not any(linear.node in tied for linear in group) for group in groups]
-    folds = [find_fold(g, by_output) if may_smooth[i] else None for i, g in enumerate(groups)]
-    seen = [[statistics[linear.input] for linear in group] for group in groups]
+    def seen_by(linear: LinearPlan) -> Statistics:
+        return load_statistics(observed, places[linear.layer.input])
 
-    def plans_of(index: int) -> dict[str, Plan]:
-        weights = [linear.weight for linear in groups[index]]
-        weight = np.concatenate(weights, axis=1) if len(weights) > 1 else weights[0]
-        planner = Planner(groups[index][0].input, weight, pooled(seen[index]), form)
-        return planner.plans(folds[index], may_smooth[index])
+    def search(group: Group) -> list[ActivationPlan]:
+        first, seen = group.members[0], pooled([seen_by(member) for member in group.members])
+        matrices = [member.layer.matrix for member in group.members]
+        matrix = np.concatenate(matrices, axis=-1) if len(matrices) > 1 else matrices[0]
+        smoother = SmoothQuant(matrix, first.weights, seen, first.layer.lower_bound)
+        return smoother.plans(config, group.fold, group.may_smooth)
 
     def build(folder: Path) -> None:
-        plans = [plans_of(i) for i in track(range(len(groups)), "Choosing scales", len(groups))]
-        if form.calibration:
-            plans = _recalibrated(model, groups, [found["auto"] for found in plans], data, form)
-        for index, found in enumerate(plans):
-            _save(found, folder, index)
+        found = [search(group) for group in track(groups, "Choosing scales", len(groups))]
+        if config.method:
+            found = [[x] for x in _recalibrated(plan, groups, [best for best, *_ in found], data)]
+        for index, alternatives in enumerate(found):
+            _save(alternatives, folder, index)
 
-    folder = cache.entry("plans", [key, repr(form)], build)
-    return [Group(g, seen[i], folds[i], _load(folder, i)) for i, g in enumerate(groups)]
+    specs = [repr(linear.weights) for linear in plan.linears]
+    folder = cache.entry("plans", [key, repr(config), specs], build)
+    for index, group in enumerate(groups):
+        alternatives = _load(folder, index, config)
+        for member, seen in ((member, seen_by(member)) for member in group.members):
+            mean, variance = seen.mean.reshape(1, 1, -1), seen.variance.reshape(1, 1, -1)
+            member.moments = Moments(mean, variance, int(seen.row_count))
+            member.alternatives = alternatives
+    return groups
+
+
+def _find_groups(plan: Plan) -> list[Group]:
+    by_origin, producers = defaultdict(list), {}
+    for linear in plan.linears:
+        by_origin[origin(linear.layer.input)].append(linear)
+        # Scaling a layer's columns is free only when each has a scale of its own.
+        if not linear.tie and linear.weights.granularity != "tensor":
+            producers[linear.layer.linear.output] = linear.layer
+    groups = []
+    for members in by_origin.values():
+        may_smooth = not any(member.tie for member in members)
+        fold = find_fold([member.layer for member in members], producers) if may_smooth else None
+        groups.append(Group(members, may_smooth, fold))
+    return groups
 
 
 def _recalibrated(
-    model: ir.Model, groups: list[list[Linear]], plans: list[Plan], data: Data, form: Format
-) -> list[dict[str, Plan]]:
+    plan: Plan, groups: list[Group], inputs: list[ActivationPlan], data: Data
+) -> list[ActivationPlan]:
     """The recipe's method applies to the smoothed tensors, which takes a second pass."""
-    assert form.calibration is not None
+    spec, method = plan.config.static, plan.config.method
+    assert spec is not None
 
-    def record(histogram: Histogram, plan: Plan, tensor: np.ndarray) -> None:
-        histogram.observe((tensor.reshape(-1, len(plan.scale)) - plan.shift) / plan.scale)
+    def record(histogram: Histogram, smoothing: Smoothing | None, tensor: np.ndarray) -> None:
+        rows = tensor.reshape(-1, tensor.shape[-1])
+        histogram.observe(smoothing.apply(rows) if smoothing else rows)
 
     histograms = [Histogram() for _ in groups]
     observers = {
-        linear.input: partial(record, histogram, plan)
-        for group, histogram, plan in zip(groups, histograms, plans, strict=True)
-        for linear in group
+        member.layer.input: partial(record, histogram, input.smoothing)
+        for group, histogram, input in zip(groups, histograms, inputs, strict=True)
+        for member in group.members
     }
-    observe(model, observers, data)
-    ranges = (calibrated_range(seen, form.calibration, form.levels) for seen in histograms)
+    Runs(plan.model, data, list(observers)).show(list(observers.items()))
+    ranges = (ActivationPlan.static(spec, *search_range(h, spec, method)) for h in histograms)
     return [
-        dict.fromkeys((Static.name, "auto"), replace(p, scheme=Static.spanning(*r, form.levels)))
-        for p, r in zip(plans, ranges, strict=True)
+        replace(input, scale=found.scale, zero_point=found.zero_point)
+        for input, found in zip(inputs, ranges, strict=True)
     ]
 
 
-def _save(plans: dict[str, Plan], folder: Path, index: int) -> None:
-    np.save(folder / f"{index}.npy", [(plan.shift, plan.scale) for plan in plans.values()])
-    facts = {
-        name: [plan.scheme.name, asdict(plan.scheme), plan.noise, plan.multiplies]
-        for name, plan in plans.items()
-    }
+def _save(inputs: list[ActivationPlan], folder: Path, index: int) -> None:
+    arrays, facts = [], []
+    for x in inputs:
+        assert x.smoothing is not None
+        arrays.append((x.smoothing.shift, x.smoothing.scale))
+        facts.append(
+            [x.scheme, x.smoothing.needs_mul, x.noise, x.scale, x.zero_point, x.lower_bound]
+        )
+    np.save(folder / f"{index}.npy", arrays)
     write_json(folder / f"{index}.json", facts)
 
 
-def _load(folder: Path, index: int) -> dict[str, Plan]:
-    stored = zip(
-        read_json(folder / f"{index}.json").items(), np.load(folder / f"{index}.npy"), strict=True
-    )
-    return {
-        name: Plan(shift, scale, SCHEMES[kind](**scheme), *rest)
-        for (name, (kind, scheme, *rest)), (shift, scale) in stored
-    }
+def _load(folder: Path, index: int, config: Config) -> list[ActivationPlan]:
+    specs = {ActivationPlan(spec).scheme: spec for spec in (None, config.static, config.per_token)}
+    stored = zip(read_json(folder / f"{index}.json"), np.load(folder / f"{index}.npy"), strict=True)
+    return [
+        ActivationPlan(
+            specs[scheme], scale, zero, bound, Smoothing(shift, factor, needs_mul), noise
+        )
+        for (scheme, needs_mul, noise, scale, zero, bound), (shift, factor) in stored
+    ]

@@ -1,6 +1,5 @@
 """Where ``(x - shift) / scale`` per channel can be had for free, by changing x's producer."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,17 +17,36 @@ from pipeline.graph.edit import (
     sole_reader,
     with_constant,
 )
-from pipeline.graph.linear import Linear
 from pipeline.graph.operators import NORMS
+from pipeline.passes.quantize.activations import Smoothing
+from pipeline.passes.quantize.layers.linear import LinearLayer
 
 
 @dataclass(frozen=True)
-class Fold:
-    apply: Callable[[np.ndarray, np.ndarray], None]
-    """Takes the shift and the scale."""
+class NormFold:
+    places: list[tuple[ir.Node, int]]
+    """The inputs that hold the gain and, if there is one, the offset."""
+
+    @property
+    def can_shift(self) -> bool:
+        return len(self.places) == 2
+
+    def apply(self, smoothing: Smoothing) -> None:
+        shifts = np.float32(0), smoothing.shift
+        for (node, index), shift in zip(self.places, shifts, strict=False):
+            changed = (np.asarray(constant(node.inputs[index])) - shift) / smoothing.scale
+            node.replace_input_with(index, Builder(node).constant(changed, "smoothed"))
+
+
+@dataclass(frozen=True)
+class ColumnFold:
+    producer: LinearLayer
+    columns: slice
     can_shift: bool
-    producer: Linear | None = None
-    """The earlier layer whose columns it changes, if it is not into a normalization."""
+
+
+Fold = NormFold | ColumnFold
+Producers = dict[ir.Value, LinearLayer]
 
 
 def origin(value: ir.Value) -> ir.Value:
@@ -47,12 +65,12 @@ def _keeps_channels(node: ir.Node) -> bool:
     return axes is not None and bool((axes < -1).all())
 
 
-def find_fold(group: list[Linear], by_output: dict[ir.Value, Linear]) -> Fold | None:
-    """``group`` holds the layers that read one origin; ``by_output`` holds every layer."""
-    source, width = origin(group[0].input), len(group[0].weight)
-    if not _feeds_only(source, {linear.node for linear in group}):
+def find_fold(group: list[LinearLayer], producers: Producers) -> Fold | None:
+    """``group`` holds the layers that read one origin; ``producers`` those that may change."""
+    source, width = origin(group[0].input), group[0].width
+    if not _feeds_only(source, {layer.node for layer in group}):
         return None
-    return _into_norm(source, width) or _into_product(source, width, by_output)
+    return _into_norm(source, width) or _into_columns(source, width, producers)
 
 
 def _feeds_only(value: ir.Value, layers: set[ir.Node]) -> bool:
@@ -77,19 +95,13 @@ def _into_norm(value: ir.Value, width: int) -> Fold | None:
         places = [(node, int(constant(node.inputs[1]) is not None)) for node in nodes]
     if any(getattr(constant(n.inputs[index]), "shape", None) != (width,) for n, index in places):
         return None
-
-    def apply(shift: np.ndarray, scale: np.ndarray) -> None:
-        for (node, index), offset in zip(places, (np.float32(0), shift), strict=False):
-            changed = (np.asarray(constant(node.inputs[index])) - offset) / scale
-            node.replace_input_with(index, Builder(node).constant(changed, "smoothed"))
-
-    return Fold(apply, can_shift=len(places) == 2)
+    return NormFold(places)
 
 
-def _into_product(value: ir.Value, width: int, by_output: dict[ir.Value, Linear]) -> Fold | None:
+def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | None:
     """Columns of an earlier layer, reached through attention's values or a ReLU."""
     can_shift, start = True, 0
-    while value not in by_output:
+    while value not in producers:
         node = value.producer()
         if node is not None and is_op(node, "Attention") and _mixes_values_only(node):
             # Attention weights sum to one, so a shift passes too, unless a mask can zero a row.
@@ -107,14 +119,7 @@ def _into_product(value: ir.Value, width: int, by_output: dict[ir.Value, Linear]
             return None
         if not sole_reader(value) or sum(use.node is node for use in value.uses()) > 1:
             return None
-    producer, columns = by_output[value], slice(start, start + width)
-
-    def apply(shift: np.ndarray, scale: np.ndarray) -> None:
-        producer.weight, producer.bias = producer.weight.copy(), producer.bias.copy()
-        producer.weight[:, columns] /= scale
-        producer.bias[columns] = (producer.bias[columns] - shift) / scale
-
-    return Fold(apply, can_shift, producer)
+    return ColumnFold(producers[value], slice(start, start + width), can_shift)
 
 
 def _mixes_values_only(attention: ir.Node) -> bool:

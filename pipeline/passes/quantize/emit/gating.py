@@ -1,6 +1,6 @@
 """SiLU and HardSwish in integers.
 
-Both are ``x · gate(x)``, with a gate from 0 to 1. Once the gate is rounded too, the product is an
+Both are ``x · gate(x)``, with a gate from 0 to 1. Once the gate is rounded too, multiplying is an
 integer Mul and a sigmoid is a lookup. ``clip(ax + b, 0, 1)`` is ``x + b / a`` rounded to the range
 from 0 to ``1 / a``: an integer Add, whose saturation does the clipping.
 """
@@ -17,17 +17,18 @@ from pipeline.graph.edit import (
     replace,
     sole_reader,
 )
-from pipeline.passes.quantize.emit import RUNTIME_DOMAIN
+from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN
+from pipeline.targets.kernels import PER_TENSOR
 
-_STEP, _ZERO = np.float32(1 / 255), np.uint8(0)
+_SCALE, _ZERO = np.float32(PER_TENSOR.scale(0, 1)), np.uint8(0)
 
 
-def respell_gates(model: ir.Model) -> None:
+def respell_gates(model: ir.Model) -> bool:
     """Before opset 14, HardSwish is exported as an Add, a Clip, a Mul and a Div."""
     from onnxscript.rewriter.rules.common import fuse_hardswish_rules
 
-    if any(is_op(node, "Clip") for node in model.graph):
-        fuse_hardswish_rules().apply_to_model(model)
+    has_clip = any(is_op(node, "Clip") for node in model.graph)
+    return has_clip and bool(fuse_hardswish_rules().apply_to_model(model))
 
 
 def speed_up_gating(model: ir.Model) -> None:
@@ -59,12 +60,12 @@ def _gated(node: ir.Node) -> ir.Value | None:
 def _integer_gate(builder: Builder, node: ir.Node) -> ir.Value | None:
     op, source = builder.op, operand(node, 0)
     if is_op(node, "Sigmoid"):
-        levels = op("QuantizeLinear", op("Sigmoid", source), _STEP, _ZERO)
+        levels = op("QuantizeLinear", op("Sigmoid", source), _SCALE, _ZERO)
     else:
         alpha = 1 / 6 if is_op(node, "HardSwish") else attribute(node, "alpha", 0.2)
         beta = attribute(node, "beta", 0.5)
         if alpha <= 0 or beta <= 0:
             return None
         offset = op("DequantizeLinear", np.uint8(1), np.float32(beta / alpha), _ZERO)
-        levels = op("QuantizeLinear", op("Add", source, offset), np.float32(_STEP / alpha), _ZERO)
-    return op("DequantizeLinear", levels, _STEP, _ZERO)
+        levels = op("QuantizeLinear", op("Add", source, offset), np.float32(_SCALE / alpha), _ZERO)
+    return op("DequantizeLinear", levels, _SCALE, _ZERO)

@@ -1,18 +1,15 @@
-"""Per-channel statistics of activations, gathered in one pass and in fixed memory."""
+"""Per-channel statistics of a linear layer's input."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import batch_size, repeat_to
-from pipeline.core.errors import PipelineError
-from pipeline.core.memory import release_memory
-from pipeline.core.progress import track
 from pipeline.data.batches import Data
-from pipeline.graph.probe import fixed_batch, open_session
+from pipeline.passes.quantize.activations import Smoothing
+from pipeline.passes.quantize.calibration import Runs, never_finite
 
 _KEPT_ROWS = 256
 
@@ -27,19 +24,16 @@ class Statistics:
     """A uniform sample of the rows."""
     row_count: np.ndarray
 
-    def transformed(self, shift: np.ndarray, scale: np.ndarray) -> "Statistics":
-        """The statistics of ``(x - shift) / scale``."""
-        low, high, mean, rows = (
-            (part - shift) / scale for part in (self.low, self.high, self.mean, self.rows)
-        )
-        return Statistics(low, high, mean, self.variance / scale**2, rows, self.row_count)
+    def smoothed(self, smoothing: Smoothing) -> "Statistics":
+        low, high, mean, rows = map(smoothing.apply, (self.low, self.high, self.mean, self.rows))
+        return Statistics(low, high, mean, self.variance / smoothing.scale**2, rows, self.row_count)
 
 
 def pooled(parts: Sequence[Statistics]) -> Statistics:
     """Statistics that cover several views of one tensor. The fullest view speaks for the rest."""
     fullest = max(parts, key=lambda part: int(part.row_count))
     low, high = np.min([p.low for p in parts], 0), np.max([p.high for p in parts], 0)
-    return Statistics(low, high, fullest.mean, fullest.variance, fullest.rows, fullest.row_count)
+    return replace(fullest, low=low, high=high)
 
 
 class _Observer:
@@ -75,32 +69,13 @@ class _Observer:
         return Statistics(self._low, self._high, mean.astype(np.float32), variance, rows, count)
 
 
-def observe(
-    model: ir.Model, observers: Mapping[ir.Value, Callable[[np.ndarray], None]], data: Data
-) -> None:
-    """Show each value to its observer, a batch at a time."""
-    inside = [value for value in observers if not value.is_graph_input()]
-    session = open_session(model, inside, optimize=True)
-    fixed = fixed_batch(model) or 0
-    for batch in track(data, "Calibrating", data.batch_count):
-        inputs = repeat_to(batch.arrays, max(fixed, batch_size(batch.arrays)))
-        tensors = inputs | session.run(inputs, [str(value.name) for value in inside])
-        # Popped, or they would stay alive beside the next batch's.
-        for value, observer in observers.items():
-            observer(tensors.pop(str(value.name)))
-    del session
-    release_memory()
-
-
-def calibrate(model: ir.Model, widths: dict[ir.Value, int], data: Data, folder: Path) -> None:
+def save_statistics(model: ir.Model, widths: dict[ir.Value, int], data: Data, folder: Path) -> None:
     """Observe each value over the data, and save the statistics in the order of ``widths``."""
     observers = {value: _Observer(width) for value, width in widths.items()}
-    observe(model, {value: observer.observe for value, observer in observers.items()}, data)
+    Runs(model, data, list(widths)).show([(v, o.observe) for v, o in observers.items()])
     for index, (value, observer) in enumerate(observers.items()):
         if not observer.count:
-            raise PipelineError(
-                f"quantize: tensor {value.name!r} is NaN or infinite in every sample"
-            )
+            raise never_finite(value)
         np.savez(folder / f"{index}.npz", **vars(observer.result()))
 
 

@@ -16,15 +16,15 @@ from pipeline.graph.edit import (
     scalar,
     sole_reader,
 )
-from pipeline.passes.quantize.convolutions.layer import Convolution
-from pipeline.passes.quantize.formats import Format
+from pipeline.passes.quantize.config import Config
+from pipeline.passes.quantize.layers.convolution import Convolution
 
 _UNARY = ("MaxPool", "AveragePool", "GlobalAveragePool", "LeakyRelu")
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """One integer operator: it reads integer tensors and writes one."""
+class IntegerOp:
+    """It reads integer tensors and writes one."""
 
     node: ir.Node
     inputs: tuple[ir.Value, ...]
@@ -42,13 +42,13 @@ class Kernel:
         return scalar(optional_operand(self.rectifier, 2)) if self.rectifier else None
 
 
-def find_kernels(graph: ir.Graph, layers: list[Convolution], form: Format) -> list[Kernel]:
+def find_region(graph: ir.Graph, layers: list[Convolution], config: Config) -> list[IntegerOp]:
     """In the graph's order. A spatial mean on the way is respelled as pooling."""
     convolutions = {layer.node: layer.weight.ndim for layer in layers}
     # A squeeze-and-excite block is faster in integers even after a float activation.
     ranks = {x: rank for node, rank in convolutions.items() if (x := _excited_by(node))}
-    kernels = []
-    for node in [node for node in graph if form.allows(node.op_type)]:
+    region = []
+    for node in [node for node in graph if config.allows(node.op_type)]:
         if is_op(node, "ReduceMean") and node.inputs[0] in ranks:
             node = _as_pooling(node, ranks[operand(node, 0)])
         inputs = tuple(value for value in node.inputs if value is not None)
@@ -60,13 +60,13 @@ def find_kernels(graph: ir.Graph, layers: list[Convolution], form: Format) -> li
             continue
         # MaxPool keeps its input's range, so it cannot saturate at zero.
         rectifier = None if is_op(node, "MaxPool") else _rectifier(node.outputs[0])
-        kernels.append(Kernel(node, inputs, rank, rectifier))
-        ranks[kernels[-1].output] = rank
-    return kernels
+        region.append(IntegerOp(node, inputs, rank, rectifier))
+        ranks[region[-1].output] = rank
+    return region
 
 
-def tensors_of(kernels: list[Kernel]) -> list[ir.Value]:
-    return list(dict.fromkeys(v for kernel in kernels for v in (*kernel.inputs, kernel.output)))
+def tensors_of(region: list[IntegerOp]) -> list[ir.Value]:
+    return list(dict.fromkeys(v for op in region for v in (*op.inputs, op.output)))
 
 
 def is_gate(value: ir.Value) -> bool:

@@ -1,0 +1,57 @@
+"""How a tensor's numbers become integers: ``x ≈ scale · (q − zero point)``."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class QuantSpec:
+    bits: int = 8
+    signed: bool = True
+    symmetric: bool = True
+    """Whether the zero point is the middle level. Weights always are."""
+    granularity: Literal["tensor", "channel", "token", "block"] = "channel"
+    """What shares a scale."""
+    block_size: int | None = None
+    """How many of a channel's weights make a block."""
+    dynamic: bool = False
+    """Whether the scales are worked out at run time."""
+    pair_limit: int | None = None
+    """The most that weights ``2k`` and ``2k + 1`` of a channel may add up to, in magnitude."""
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.bits <= 16:
+            raise ValueError(f"bits must be from 2 to 16, not {self.bits}")
+        if (self.granularity == "block") != bool(self.block_size):
+            raise ValueError("block_size and the granularity 'block' go together")
+
+    @property
+    def dtype(self) -> str:
+        """The smallest NumPy type that holds the levels."""
+        return f"{'int' if self.signed else 'uint'}{8 if self.bits <= 8 else 16}"
+
+    @property
+    def intervals(self) -> int:
+        return 2**self.bits - 1
+
+    @property
+    def largest(self) -> int:
+        """How far a symmetric range reaches to either side of its zero point."""
+        return self.intervals // 2
+
+    @property
+    def middle(self) -> int:
+        return 0 if self.signed else self.largest + 1
+
+    def scale(self, low: Any, high: Any) -> Any:
+        """For a range that holds zero, or for arrays of them."""
+        if self.symmetric:
+            return np.maximum(-low, high) / self.largest
+        return (high - low) / self.intervals
+
+    def zero_point(self, low: float, scale: float) -> int:
+        if self.symmetric:
+            return self.middle
+        return self.middle - self.largest - 1 + min(round(-low / scale), self.intervals)

@@ -1,0 +1,30 @@
+"""From a layer's plan to its integers: scales, rounding and bias correction, for every kind."""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.passes.quantize.algorithms.bias_correction import mean_error
+from pipeline.passes.quantize.algorithms.gptq import gptq
+from pipeline.passes.quantize.algorithms.range_search import clipped_scales
+from pipeline.passes.quantize.algorithms.rounding import minmax_scales, round_to_nearest
+from pipeline.passes.quantize.calibration.covariance import Moments
+from pipeline.passes.quantize.plan import LayerPlan, QuantizedWeights
+
+
+def quantize_weights(plan: LayerPlan[Any], moments: Moments | None) -> QuantizedWeights:
+    spec, (matrix, bias) = plan.weights, plan.parameters()
+    if moments and plan.input.smoothing:
+        moments = moments.smoothed(plan.input.smoothing)
+    scales = minmax_scales(matrix, spec, plan.layer.least_scales(bias, plan.input.scale))
+    if moments and moments.covariance is not None and plan.rounding == "gptq":
+        values = gptq(matrix, scales, spec, moments, plan.input.scale)
+    else:
+        # The largest of a block's few weights is no outlier.
+        if moments and not plan.tie and not spec.block_size:
+            scales = clipped_scales(matrix, scales, spec, moments.variance)
+        values = round_to_nearest(matrix, scales, spec)
+    bias = bias.astype(np.float64)
+    if moments:
+        bias += mean_error(matrix, values, scales, moments.mean)
+    return QuantizedWeights(values, scales, bias)

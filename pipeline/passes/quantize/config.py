@@ -1,0 +1,52 @@
+"""The QuantSpecs that a recipe's options ask for, from those that its target's kernels take."""
+
+from dataclasses import dataclass, replace
+
+from pipeline.core.quant_spec import QuantSpec
+from pipeline.passes.quantize import Method, Quantize
+from pipeline.targets.kernels import EmitterName, Kernels
+
+# Two inputs of up to 255 times weights that add up to this fit in 16 bits: 255 × 128 < 2¹⁵. That
+# costs far less than halving every weight's range.
+_PAIR_LIMIT = 128
+
+
+@dataclass(frozen=True)
+class Config:
+    kernels: Kernels
+    emitter: EmitterName
+    weights: QuantSpec
+    static: QuantSpec | None
+    per_token: QuantSpec | None
+    method: Method | None
+    """How static ranges are chosen, if the recipe says."""
+    operators: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, options: Quantize) -> "Config":
+        kernels = options.kernels
+        emitter, weights = kernels.emitter, kernels.weights
+        static, per_token = kernels.static, kernels.per_token
+        if options.is_static and per_token:
+            emitter, per_token = "qdq", None
+        if static and (dtype := options.activation_type):
+            static = replace(static, bits=int(dtype.lstrip("uint")), signed=dtype[0] != "u")
+        if static and options.symmetric is not None:
+            static = replace(static, symmetric=options.symmetric)
+        if options.weight_type == "uint8":
+            weights = replace(weights, signed=False)
+        if options.reduce_range:
+            weights = replace(weights, bits=weights.bits - 1)
+        if options.per_channel is False:
+            weights = replace(weights, granularity="tensor")
+        # Signed inputs too: x86 moves them to uint8.
+        if kernels.saturates and weights.signed and static and static.bits <= 8:
+            weights = replace(weights, pair_limit=_PAIR_LIMIT)
+        operators = options.operators and tuple(sorted(set(options.operators)))
+        return cls(kernels, emitter, weights, static, per_token, options.calibration, operators)
+
+    def allows(self, op_type: str) -> bool:
+        # A spatial mean is respelled as pooling, so either name stands for both.
+        means = {"ReduceMean", "GlobalAveragePool"}
+        names = means if op_type in means else {op_type}
+        return self.operators is None or not names.isdisjoint(self.operators)

@@ -1,0 +1,72 @@
+"""ONNX Runtime's own operators, where they are faster than what it makes of the standard form."""
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import Builder, constant, ints, is_op, readers
+from pipeline.passes.quantize.emit import pairs, storage
+from pipeline.passes.quantize.emit.base import BLOCK_OPSET, RUNTIME_DOMAIN, Emitter, Operands
+from pipeline.passes.quantize.emit.gating import respell_gates, speed_up_gating
+from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
+
+
+class FusedEmitter(Emitter):
+    @property
+    def opset(self) -> int:
+        return BLOCK_OPSET
+
+    def respell(self, model: ir.Model) -> bool:
+        return respell_gates(model)
+
+    def _write_region(self, plan: Plan) -> None:
+        super()._write_region(plan)
+        speed_up_gating(plan.model)
+
+    def write_linears(self, plan: Plan) -> None:
+        super().write_linears(plan)
+        if quantized(plan.linears):
+            cheapen_gelu(plan.model.graph)
+
+    def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
+        """The kernel scales and adds the bias as it writes."""
+        (source, weight, scales, bias), spec = operands, plan.weights
+        if plan.input.spec and plan.input.spec.dynamic:
+            levels, scale, zero_point = _quantize_per_token(builder, source, plan)
+        else:
+            levels, scale, zero_point = pairs.build_quantize(builder, source, plan.input)
+        # It applies per-row scales after the bias, so there the bias needs its own Add.
+        takes_bias = constant(scale) is not None
+        zero_points = None if spec.signed else storage.zero_points(scales, spec)
+        inputs = [levels, weight, scale, storage.stored_scales(scales, spec), zero_point]
+        if takes_bias or not spec.signed:
+            inputs += [zero_points, bias] if takes_bias else [zero_points]
+        matmul = builder.node("MatMulIntegerToFloat", inputs, 1, domain=RUNTIME_DOMAIN)
+        matmul.name, result = plan.layer.name, matmul.outputs[0]
+        return result if takes_bias or not bias.any() else builder.op("Add", result, bias)
+
+
+def _quantize_per_token(
+    builder: Builder, source: ir.Value, plan: LinearPlan
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    op, input, width = builder.op, plan.input, plan.layer.width
+    assert input.spec is not None
+    largest = op("ReduceMax", op("Abs", source) if input.lower_bound is None else source, ints(-1))
+    scale = op("Mul", largest, np.float32(1 / input.positive_levels))
+    scale = op("Max", scale, np.float32(input.least_scale))
+    zero_point = builder.constant(np.array(input.zero_point, input.spec.dtype))
+    zero_points = op("Expand", zero_point, op("Shape", scale))
+    # One block per row divides and rounds in a single pass over the tensor.
+    levels = op("QuantizeLinear", source, scale, zero_points, axis=-1, block_size=width)
+    return levels, scale, zero_point
+
+
+def cheapen_gelu(graph: ir.Graph) -> None:
+    """Use GELU's faster tanh form where the result is only rounded to uint8 anyway.
+
+    The two forms differ by under 0.0005, a small fraction of one level.
+    """
+    for node in graph:
+        if is_op(node, "Gelu") and not node.outputs[0].is_graph_output():
+            uses = {reader.op_type for reader in readers(node.outputs[0])}
+            if "QuantizeLinear" in uses and uses <= {"QuantizeLinear", "ReduceMax"}:
+                node.attributes.add(ir.AttrString("approximate", "tanh"))

@@ -1,0 +1,54 @@
+"""Weights as they lie in the file, and looking rows up in them."""
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.core.quant_spec import QuantSpec
+from pipeline.graph.edit import Builder, constant, ints, operand, replace
+from pipeline.passes.quantize.layers.embedding import Embedding
+
+
+def stored_values(values: np.ndarray, spec: QuantSpec) -> np.ndarray:
+    return values if spec.signed else values.view(spec.dtype) + np.array(spec.middle, spec.dtype)
+
+
+def stored_scales(
+    scales: np.ndarray, spec: QuantSpec, shape: tuple[int, ...] = (-1,)
+) -> np.ndarray:
+    return np.asarray(scales.flat[0]) if spec.granularity == "tensor" else scales.reshape(shape)
+
+
+def zero_points(scales: np.ndarray, spec: QuantSpec) -> np.ndarray:
+    return np.full(stored_scales(scales, spec).shape, spec.middle, spec.dtype)
+
+
+def store_rows(
+    builder: Builder, name: str, values: np.ndarray, scales: np.ndarray, spec: QuantSpec
+) -> tuple[ir.Value, ir.Value]:
+    """``values`` is ``[rows, columns]``, or ``[rows, blocks, columns of a block]``."""
+    scales = stored_scales(scales[0].T, spec, (*values.shape[:-1], 1))
+    return builder.constant(values, name), builder.constant(scales, "row_scales")
+
+
+def write_lookups(
+    embedding: Embedding, values: np.ndarray, scales: np.ndarray, spec: QuantSpec
+) -> ir.Value:
+    """Returns the stored values."""
+    stored = store_rows(Builder(embedding.lookups[0]), embedding.name, values, scales, spec)
+    for lookup in embedding.lookups:
+        replace(lookup.outputs[0], build_lookup(Builder(lookup), *stored, operand(lookup, 1), spec))
+    return stored[0]
+
+
+def build_lookup(
+    builder: Builder, values: ir.Value, scales: ir.Value, ids: ir.Value, spec: QuantSpec
+) -> ir.Value:
+    """Only the rows that are looked up are turned back into floats."""
+    op, row = builder.op, np.asarray(constant(values)).shape[1:]
+    rows = op("Cast", op("Gather", values, ids), to=ir.DataType.FLOAT)
+    if spec.middle:
+        rows = op("Sub", rows, np.float32(spec.middle))
+    rows = op("Mul", rows, scales if spec.granularity == "tensor" else op("Gather", scales, ids))
+    if len(row) == 1:
+        return rows
+    return op("Reshape", rows, op("Concat", op("Shape", ids), ints(row[0] * row[1]), axis=0))

@@ -1,0 +1,77 @@
+"""Improving a plan with calibration data: which algorithms run, and in what order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.core.cache import Cache
+from pipeline.core.progress import track
+from pipeline.data.batches import Data
+from pipeline.graph.files import tidy, unmap_weights
+from pipeline.passes.quantize.algorithms.equalization import equalize
+from pipeline.passes.quantize.algorithms.range_search import region_ranges
+from pipeline.passes.quantize.algorithms.weights import quantize_weights
+from pipeline.passes.quantize.calibration import Runs
+from pipeline.passes.quantize.calibration.covariance import CovarianceObserver, observe_covariances
+from pipeline.passes.quantize.calibration.histogram import Histogram
+from pipeline.passes.quantize.calibration.region import observe_reach, region_runs
+from pipeline.passes.quantize.groups import calibrate_groups
+from pipeline.passes.quantize.layers.folding import ColumnFold
+from pipeline.passes.quantize.layers.region import find_region, tensors_of
+from pipeline.passes.quantize.plan import LayerPlan, Plan, quantized
+
+
+def improve_convolutions(plan: Plan, data: Data) -> None:
+    """Cross-layer equalization, range search, and then each layer's rounding."""
+    model, config, plans = plan.model, plan.config, quantized(plan.convolutions)
+    if not plans or not config.static:
+        return
+    layers = [convolution.layer for convolution in plans]
+    region = find_region(model.graph, layers, config)
+    changed = equalize(region, observe_reach(model, region, data))
+    unmap_weights(model)
+    tidy(model)
+    plan.model_key += [repr(config), *(layer.name for layer in layers)]
+    plan.region = find_region(model.graph, layers, config)
+
+    histograms = {value: Histogram() for value in tensors_of(plan.region)}
+    runs = region_runs(model, plan.region, data, raw=config.method is not None)
+    for seen in observe_covariances(runs, layers, [(v, h.observe) for v, h in histograms.items()]):
+        if not plan.ranges:
+            plan.ranges = region_ranges(plan.region, histograms, config.static, config.method)
+        for convolution in plans:
+            convolution.input = plan.ranges[convolution.layer.input]
+            convolution.equalized = convolution.layer.node in changed
+        _round(plans, seen)
+
+
+def improve_linears(plan: Plan, data: Data, cache: Cache) -> None:
+    """SmoothQuant, and each input's scheme."""
+    groups = calibrate_groups(plan, data, cache) if plan.linears else []
+    plan.linears = [member for group in groups for member in group.members]
+    plans = {linear.layer: linear for linear in plan.linears}
+    for group in (group for group in groups if quantized(group.members)):
+        first, asked = group.members[0], {member.asked_scheme for member in group.members}
+        # The layers share one scheme, and the safer one wins.
+        fitting = (x for x in first.alternatives if x.scheme in asked)
+        input = min(fitting, key=lambda x: x.scheme != "per_token", default=first.alternatives[0])
+        for member in group.members:
+            member.input = input
+        if not isinstance(group.fold, ColumnFold):
+            first.norm_fold = group.fold
+        elif input.smoothing:
+            plans[group.fold.producer].column_folds.append((group.fold.columns, input.smoothing))
+
+
+def round_with_gptq(plan: Plan, linears: Sequence[LayerPlan[Any]], data: Data) -> None:
+    """Those of these layers that ask for it, which takes further passes over the data."""
+    if plans := [x for x in quantized(linears) if x.rounding == "gptq" and not x.tie]:
+        layers = [linear.layer for linear in plans]
+        inputs = list(dict.fromkeys(layer.input for layer in layers))
+        for seen in observe_covariances(Runs(plan.model, data, inputs, singly=True), layers):
+            _round(plans, seen)
+
+
+def _round(plans: Sequence[LayerPlan[Any]], seen: dict[int, CovarianceObserver]) -> None:
+    """Covariances are several times the model's size, so each is dropped once it has served."""
+    for place in track(list(seen), "Rounding with GPTQ", len(seen)):
+        plans[place].rounded = quantize_weights(plans[place], seen.pop(place).result())

@@ -1,0 +1,73 @@
+"""MatMul and Gemm with a constant weight, and the weights that several of them share."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import produced_by, sole_reader
+from pipeline.graph.linear import Linear
+from pipeline.passes.quantize.layers import Layer
+from pipeline.passes.quantize.layers.embedding import Embedding
+
+# The least value that each activation function can return.
+_LOWER_BOUNDS = {"Relu": 0.0, "Sigmoid": 0.0, "Softmax": 0.0, "Gelu": -0.171, "HardSwish": -0.375}
+# With fewer, each layer gets a smoothed copy, and together they are still smaller than in float.
+_FEWEST_SHARERS = 4
+
+
+class LinearLayer(Layer):
+    def __init__(self, linear: Linear) -> None:
+        self.linear, self.node, self.name = linear, linear.node, linear.name
+        self.width = len(linear.weight)
+
+    @property
+    def input(self) -> ir.Value:
+        return self.linear.input
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return self.linear.weight[np.newaxis]
+
+    @property
+    def bias(self) -> np.ndarray:
+        return self.linear.bias.reshape(1, 1, -1)
+
+    @property
+    def lower_bound(self) -> float | None:
+        """Of its input, where the graph shows one."""
+        node = produced_by(self.input, *_LOWER_BOUNDS)
+        return _LOWER_BOUNDS[node.op_type] if node else None
+
+    @property
+    def is_head(self) -> bool:
+        last = sole_reader(self.linear.output, "Softmax", "LogSoftmax", "Sigmoid")
+        return (last.outputs[0] if last else self.linear.output).is_graph_output()
+
+
+@dataclass
+class Tie:
+    """A weight that is stored once for several uses, so that no use may adapt it to its input."""
+
+    embedding: Embedding | None = None
+    stored: ir.Value | None = None
+    """The integers, once the first layer has written them."""
+
+
+def find_ties(layers: list[LinearLayer], embeddings: list[Embedding]) -> dict[LinearLayer, Tie]:
+    ties: dict[LinearLayer, Tie] = {}
+    by_source = defaultdict(list)
+    for layer in layers:
+        by_source[layer.linear.weight_source].append(layer)
+    for sharers in by_source.values():
+        if len(sharers) >= _FEWEST_SHARERS:
+            ties |= dict.fromkeys(_holding(sharers[0].matrix, sharers), Tie())
+    for embedding in embeddings:
+        # Compared by content, because exporters copy tied weights.
+        ties |= dict.fromkeys(_holding(embedding.matrix, layers), Tie(embedding))
+    return ties
+
+
+def _holding(matrix: np.ndarray, layers: list[LinearLayer]) -> list[LinearLayer]:
+    return [layer for layer in layers if np.array_equal(layer.matrix, matrix)]

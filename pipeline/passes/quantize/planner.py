@@ -1,0 +1,139 @@
+"""The first draft of a plan: which layers are quantized and to what, and why the others are not."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.core.artifact import Artifact
+from pipeline.core.errors import PipelineError, suggestion
+from pipeline.graph.edit import is_op, with_constant
+from pipeline.graph.files import load_model, raise_opset, tidy
+from pipeline.graph.linear import find_linears
+from pipeline.graph.names import is_named
+from pipeline.passes.quantize import Quantize
+from pipeline.passes.quantize.activations import ActivationPlan
+from pipeline.passes.quantize.config import Config
+from pipeline.passes.quantize.emit import emitter_for
+from pipeline.passes.quantize.layers.convolution import Convolution, chained
+from pipeline.passes.quantize.layers.embedding import Embedding, find_embeddings
+from pipeline.passes.quantize.layers.linear import LinearLayer, find_ties
+from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, quantized
+from pipeline.targets.kernels import LayerKind
+
+# Nothing averages out an output layer's noise, so it stays exact while that costs little.
+_SMALL_HEAD = 0.01
+
+
+def make_plan(parent: Artifact, options: Quantize, calibrated: bool) -> Plan:
+    model, config = load_model(parent.model_path), Config.of(options)
+    emitter = emitter_for(config)
+    if not raise_opset(model, emitter.opset):
+        raise PipelineError(f"quantize: the model cannot be converted to opset {emitter.opset}")
+    tidy(model)
+    plan = _draft(Plan(model, [parent.key], config), options, calibrated)
+    if quantized(plan.convolutions) and emitter.respell(model):
+        return _draft(Plan(model, [parent.key], config), options, calibrated)
+    return plan
+
+
+def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:
+    graph = plan.model.graph
+    linears = [LinearLayer(linear) for linear in find_linears(graph)]
+    embeddings = find_embeddings(graph)
+    linear_weights = sum(layer.matrix.size for layer in linears)
+    plan.convolutions += _convolutions(plan, linear_weights, calibrated)
+    plan.linears += _linears(plan, linears, linear_weights)
+    plan.embeddings += _embeddings(plan, embeddings)
+
+    ties = find_ties([x.layer for x in plan.linears], [x.layer for x in plan.embeddings])
+    tied = {tie.embedding for tie in ties.values()}
+    plan.embeddings = [x for x in plan.embeddings if x.layer not in tied]
+    names = [layer.name for layer in linears]
+    names += [str(node.name) for node in graph if is_op(node, "Conv")]
+    names += [layer.name for layer in embeddings]
+    kept = [name for item in options.keep_float for name in _named(item, names, "keep_float")]
+    asked = {
+        name: scheme
+        for item, scheme in options.activations.items()
+        for name in _named(item, names, "activations")
+    }
+    for linear in plan.linears:
+        linear.tie, linear.asked_scheme = ties.get(linear.layer), asked.get(linear.layer.name)
+    plan.keep_float(kept, "the recipe keeps it in float")
+    return plan
+
+
+def _convolutions(
+    plan: Plan, linear_weights: int, calibrated: bool
+) -> Iterator[LayerPlan[Convolution]]:
+    config = plan.config
+    nodes = [node for node in plan.model.graph if is_op(node, "Conv", "ConvTranspose")]
+    linked = chained(nodes)
+    for layer in map(Convolution, nodes):
+        if reason := _refusal(config, "convolution", "Conv") or layer.obstacle:
+            _leave(plan, layer.name, reason)
+        elif config.static is None:
+            _leave(plan, layer.name, "a convolution has no kernel for float inputs")
+        elif not calibrated:
+            _leave(plan, layer.name, "a convolution needs calibration data")
+        elif layer.node not in linked and layer.weight.size < linear_weights:
+            _leave(plan, layer.name, "a lone convolution among matrix products gains too little")
+        else:
+            # The depthwise kernels widen before they add.
+            limit = None if layer.is_depthwise else config.weights.pair_limit
+            weights = replace(config.weights, pair_limit=limit)
+            yield LayerPlan(layer, weights, ActivationPlan(config.static), rounding="gptq")
+
+
+def _linears(plan: Plan, layers: list[LinearLayer], total: int) -> Iterator[LinearPlan]:
+    config, block = plan.config, plan.config.weights.block_size
+    for layer in layers:
+        if reason := _refusal(config, "linear", layer.node.op_type):
+            _leave(plan, layer.name, reason)
+        elif not np.isfinite(layer.matrix).all():
+            _leave(plan, layer.name, "its weights are not finite")
+        elif layer.is_head and layer.matrix.size <= _SMALL_HEAD * total:
+            _leave(plan, layer.name, "a small output layer is kept exact")
+        elif block and layer.width % block:
+            reason = f"{config.kernels.label}'s fused kernels need a multiple of {block} inputs"
+            _leave(plan, layer.name, reason)
+        elif config.per_token:
+            input = ActivationPlan.per_token(config.per_token, layer.lower_bound)
+            yield LayerPlan(layer, config.weights, input)
+        else:
+            yield LayerPlan(layer, config.weights, ActivationPlan(config.static))
+    matched = {layer.node for layer in layers}
+    for node in plan.model.graph:
+        if is_op(node, "MatMul", "Gemm") and node not in matched and with_constant(node):
+            _leave(plan, str(node.name), "it is not a float32 input times a weight matrix")
+
+
+def _embeddings(plan: Plan, layers: list[Embedding]) -> Iterator[LayerPlan[Embedding]]:
+    # Rows are looked up whole, and no kernel adds them.
+    weights = replace(plan.config.weights, pair_limit=None)
+    if weights.block_size:
+        weights = replace(weights, granularity="channel", block_size=None)
+    for layer in layers:
+        if reason := _refusal(plan.config, "embedding", "Gather"):
+            _leave(plan, layer.name, reason)
+        else:
+            yield LayerPlan(layer, weights)
+
+
+def _refusal(config: Config, kind: LayerKind, op_type: str) -> str | None:
+    if not config.allows(op_type):
+        return "its type is not among the recipe's operators"
+    return config.kernels.missing.get(kind)
+
+
+def _leave(plan: Plan, name: str, reason: str) -> None:
+    plan.left_in_float.setdefault(reason, []).append(name)
+
+
+def _named(pattern: str, names: list[str], option: str) -> list[str]:
+    if found := [name for name in names if is_named(name, pattern)]:
+        return found
+    raise PipelineError(
+        f"passes.quantize.{option}: no layer is named {pattern!r}. {suggestion(pattern, names)}"
+    )
