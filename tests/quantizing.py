@@ -14,11 +14,14 @@ from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.apply import quantize
+from pipeline.passes.quantize.config import Config
+from pipeline.passes.quantize.planner import make_plan
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 
 IMAGES, UNSEEN = normal(16, 8, 12, 12), normal(3, 8, 12, 12, seed=2)
 SAME = "<pads=[1, 1, 1, 1]>"
 DEPTHWISE = "<group=8, pads=[1, 1, 1, 1]>"
+DEFAULTS = Config.of(Quantize())
 
 
 def kernel(*shape, seed=0):
@@ -52,6 +55,12 @@ def stored(folder, batches):
     return Data(Store(folder))
 
 
+def planned(source, folder, **options):
+    """The first draft of the plan, for a test to edit."""
+    onnx.save(source, folder / "model.onnx")
+    return make_plan(Artifact("fp32", folder), Quantize(**options), calibrated=True)
+
+
 @pytest.fixture
 def quantized(tmp_path_factory):
     """The calls in one test share a cache, so a key that omits an option shows."""
@@ -63,11 +72,9 @@ def quantized(tmp_path_factory):
         onnx.save(model, folder / "model.onnx")
         data = None if mode == "dynamic" else stored(folder, batches)
         parent, target = Artifact("fp32", folder), folder / "int8.onnx"
-        details = quantize(parent, Quantize(mode=mode, **options), data, cache, target).model_dump(
-            exclude_unset=True
-        )
+        result = quantize(parent, Quantize(mode=mode, **options), data, cache, target)
         onnx.checker.check_model(target, full_check=True)
-        return onnx.load(target), details
+        return onnx.load(target), result.model_dump(exclude_unset=True)
 
     return quantized
 

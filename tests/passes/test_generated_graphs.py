@@ -34,20 +34,38 @@ EVERY = list(dict.fromkeys([*QUICK, *range(60)]))
 SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for seed in EVERY]
 # Batch sizes and lengthenings that the optimizer's probes do not have.
 UNPROBED = ((2, 3), (5, 7))
-# Each with the least signal-to-noise ratio in dB. Where only weights are coarse, it is high enough
-# to show a wrong scale or shift.
 FORMS = [
-    ({}, 12),
-    ({"mode": "static"}, 12),
-    ({"mode": "dynamic"}, 12),
-    ({"target": "tensorrt"}, 12),
-    ({"target": "cuda"}, 25),
-    ({"activation_type": "uint16"}, 22),
-    ({"target": "cuda", "mode": "dynamic"}, 25),
-    ({"symmetric": True, "weight_type": "uint8", "calibration": "percentile"}, 12),
-    ({"activation_type": "int8", "per_channel": False, "reduce_range": True}, 10),
-    ({"operators": ["Gemm", "Gather", "Conv"]}, 12),
+    {},
+    {"mode": "static"},
+    {"mode": "dynamic"},
+    {"target": "tensorrt"},
+    {"target": "cuda"},
+    {"activation_type": "uint16"},
+    {"target": "cuda", "mode": "dynamic"},
+    {"symmetric": True, "weight_type": "uint8", "calibration": "percentile"},
+    {"activation_type": "int8", "per_channel": False, "reduce_range": True},
+    {"operators": ["Gemm", "Gather", "Conv"]},
 ]
+# For each seed's three forms, the signal-to-noise ratio of the worst output, as measured and rounded
+# down. A form that leaves the whole graph in float has 99.
+MARGIN_DB = 1
+# fmt: off
+MEASURED_DB = {
+    0: (38, 35, 30), 1: (36, 45, 31), 2: (45, 47, 44), 3: (35, 41, 32), 4: (37, 99, 40),
+    5: (41, 46, 41), 6: (43, 52, 30), 7: (40, 38, 99), 8: (28, 28, 99), 9: (36, 31, 41),
+    10: (43, 44, 99), 11: (40, 40, 36), 12: (34, 48, 34), 13: (34, 34, 30), 14: (37, 99, 43),
+    15: (35, 40, 31), 16: (39, 33, 99), 17: (40, 25, 40), 18: (38, 36, 48), 19: (45, 42, 54),
+    20: (29, 27, 26), 21: (32, 38, 32), 22: (41, 38, 35), 23: (37, 45, 41), 24: (36, 43, 36),
+    25: (41, 34, 99), 26: (31, 31, 99), 27: (23, 23, 41), 28: (40, 41, 44), 29: (36, 37, 32),
+    30: (38, 48, 33), 31: (34, 33, 37), 32: (28, 99, 29), 33: (39, 49, 44), 34: (40, 42, 35),
+    35: (34, 32, 48), 36: (25, 25, 26), 37: (40, 34, 57), 38: (22, 33, 99), 39: (48, 47, 44),
+    40: (42, 99, 39), 41: (37, 34, 29), 42: (39, 50, 42), 43: (38, 50, 27), 44: (38, 39, 41),
+    45: (30, 30, 32), 46: (40, 40, 47), 47: (35, 40, 52), 48: (40, 39, 41), 49: (36, 32, 30),
+    50: (29, 41, 31), 51: (35, 99, 33), 52: (43, 43, 37), 53: (36, 47, 38), 54: (36, 41, 34),
+    55: (41, 49, 31), 56: (37, 39, 99), 57: (33, 28, 43), 58: (42, 37, 41), 59: (30, 33, 46),
+    62: (18, 17, 17), 66: (39, 38, 48), 75: (32, 33, 28), 130: (48, 45, 99),
+}
+# fmt: on
 
 
 def interface(model):
@@ -104,7 +122,7 @@ def test_every_rewrite_applies_to_some_graphs_and_declines_others():
 
 
 def quantized(case, source, options):
-    """Convolutions see one sample at a time; products need hundreds of rows to be smoothed."""
+    """Convolutions see one sample at a time; linear layers need 512 rows to be smoothed."""
     is_flat = all(len(shape) < 2 for shape in case.sample_shapes.values())
     size = 260 if is_flat and not case.fixed_batch and not case.lengths else 32
     with TemporaryDirectory() as name:
@@ -124,15 +142,15 @@ def test_quantized_graphs_load_and_stay_close(seed):
     inputs, turn = case.batches(24, 1, seed=2), 2 * EVERY.index(seed)
     expected = case.outputs(case.model, inputs)
     others = [FORMS[1 + (turn + step) % (len(FORMS) - 1)] for step in range(2)]
-    for source, (options, least_db) in zip(
-        (optimized, optimized, case.model), (FORMS[0], *others), strict=True
+    for source, options, measured_db in zip(
+        (optimized, optimized, case.model), (FORMS[0], *others), MEASURED_DB[seed], strict=True
     ):
         model = quantized(case, source, options)
         assert_is_sound(case, model)
         for name, actual in case.outputs(model, inputs).items():
             assert actual.shape == expected[name].shape
             if not np.array_equal(actual, expected[name]):
-                assert snr_db(expected[name], actual) > least_db, (options, name)
+                assert snr_db(expected[name], actual) > measured_db - MARGIN_DB, (options, name)
 
 
 def model_digests():

@@ -39,11 +39,13 @@ def layer_effects(
     singly = replace(scorer.data, group=min(scorer.data.group, scorer.model.fixed_batch or 1))
     count = _SAMPLES_IF_SMALL if parent.is_small else _SAMPLES_IF_LARGE
     scorer = replace(scorer, data=singly.head(count))
+    # So the result serves whichever layers a search goes on to keep in float.
+    every_layer = options.model_copy(update={"keep_float": ()})
 
     def build(folder: Path) -> None:
-        # Every layer, so that the result serves whichever ones a search goes on to keep in float.
-        plan = make_plan(parent, options.model_copy(update={"keep_float": ()}), bool(calibration))
-        model = SensitivityModel(plan, calibration, cache, lambda x: not only or x in only)
+        model = SensitivityModel(
+            make_plan(parent, every_layer, bool(calibration)), calibration, cache, only
+        )
         exact, rows = _flat_outputs(model, scorer), []
         usable = np.isfinite(exact)
         energy = max(np.square(exact[usable]).sum(), 1e-30)

@@ -4,7 +4,7 @@ Each layer's output goes through an ``If``, whose other branch holds the layer a
 emitter have it. So one session measures what every layer's rounding does to the model's output.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import count
 
@@ -32,10 +32,10 @@ _INPUT = "quantized_variant"
 
 class SensitivityModel:
     def __init__(
-        self, plan: Plan, data: Data | None, cache: Cache, wanted: Callable[[Variant], bool]
+        self, plan: Plan, data: Data | None, cache: Cache, only: Collection[Variant] | None = None
     ) -> None:
         """This uses up the plan."""
-        self._wanted, self._numbers, self.variants = wanted, count(), list[Variant]()
+        self._only, self._numbers, self.variants = only, count(), list[Variant]()
         self._choice = ir.val(_INPUT, ir.DataType.INT64, [])
         self.chosen: Variant | None = None
         self._add_variants(plan, data, cache)
@@ -74,7 +74,7 @@ class SensitivityModel:
     def _add(
         self, variant: Variant, output: ir.Value, build: Callable[[Builder], ir.Value]
     ) -> None:
-        if not self._wanted(variant):
+        if self._only and variant not in self._only:
             return
         if variant not in self.variants:
             self.variants.append(variant)

@@ -5,18 +5,18 @@ import pytest
 
 from pipeline import PipelineError
 from pipeline.graph.files import tidy
-from pipeline.passes.quantize.convolutions.calibration import observe_reach
-from pipeline.passes.quantize.convolutions.equalization import equalize
-from pipeline.passes.quantize.convolutions.layer import Convolution
-from pipeline.passes.quantize.convolutions.observers import Moments
-from pipeline.passes.quantize.convolutions.ranges import best_range
-from pipeline.passes.quantize.convolutions.region import find_kernels
-from pipeline.passes.quantize.convolutions.rounding import round_layer
-from pipeline.passes.quantize.convolutions.selection import select_convolutions
-from pipeline.passes.quantize.formats import Format, WeightFormat
-from pipeline.passes.quantize.histograms import Histogram
+from pipeline.passes.quantize.activations import ActivationPlan
+from pipeline.passes.quantize.algorithms.equalization import equalize
+from pipeline.passes.quantize.algorithms.range_search import search_range
+from pipeline.passes.quantize.algorithms.weights import quantize_weights
+from pipeline.passes.quantize.calibration.covariance import CovarianceObserver
+from pipeline.passes.quantize.calibration.histogram import Histogram
+from pipeline.passes.quantize.calibration.region import observe_reach
+from pipeline.passes.quantize.layers.convolution import Convolution
+from pipeline.passes.quantize.layers.region import find_region
 from tests.graphs import graph, normal, operators, outputs, snr_db
 from tests.quantizing import (
+    DEFAULTS,
     DEPTHWISE,
     IMAGES,
     SAME,
@@ -26,6 +26,7 @@ from tests.quantizing import (
     kernel,
     network,
     peak_bytes,
+    planned,
     residual,
     stored,
 )
@@ -34,14 +35,14 @@ from tests.quantizing import quantized as quantized
 UNEVEN = np.array([1, 1, 1, 1, 1, 1, 100, 0.5], "f").reshape(8, 1, 1, 1)
 
 
-def only_layer(model):
-    return Convolution(ir.from_proto(model).graph[0])
-
-
-def rounded(layer, x, input_step=0.01):
-    moments = Moments(layer, x.size)
-    moments.observe(x)
-    return round_layer(layer, moments, input_step, WeightFormat())
+def rounded(source, x, folder):
+    """The only layer's integers in the shape of its weight, and the whole result."""
+    (plan,) = planned(source, folder).convolutions
+    plan.input = ActivationPlan(DEFAULTS.static, scale=0.01)
+    observer = CovarianceObserver(plan.layer, x.size)
+    observer.observe(x)
+    result = quantize_weights(plan, observer.result())
+    return plan.layer.as_weight(result.values), result
 
 
 @pytest.mark.parametrize(("opset", "mode"), [(18, "static"), (20, "auto"), (23, "auto")])
@@ -53,7 +54,7 @@ def test_a_residual_network_runs_in_integers_throughout(quantized, tmp_path, ops
     fused = executed(model, tmp_path)
     assert (fused["QLinearConv"], fused["QLinearAdd"]) == (3, 1)
     assert (fused["QuantizeLinear"], fused["DequantizeLinear"]) == (1, 1)
-    assert fidelity(source, model) > 33
+    assert fidelity(source, model) > 48
 
 
 def integer_sums(x, weight, groups):
@@ -87,7 +88,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("level", ["ORT_DISABLE_ALL", "ORT_ENABLE_ALL"])
-def test_the_kernel_equals_an_int32_reference_at_the_extremes(layout, level):
+def test_the_kernel_equals_an_int32_reference_at_the_extremes(tmp_path, layout, level):
     channels, width, groups, size = LAYOUTS[layout]
     random = np.random.default_rng(0)
     shape = (width, channels // groups, size, size)
@@ -99,17 +100,17 @@ def test_the_kernel_equals_an_int32_reference_at_the_extremes(layout, level):
     signs[1:, 1::2] *= -1
     exact = (signs * random.uniform(0.95, 1, signs.shape)).astype("f")
     exact = np.moveaxis(exact.reshape(width, size, size, -1), -1, 1)
-    weight = rounded(only_layer(graph(head, k=exact)), normal(4, channels, 9, 9)).weight
+    weight, _ = rounded(graph(head, k=exact), normal(4, channels, 9, 9), tmp_path)
     assert np.abs(weight[1:]).max() > 120
     x = random.integers(253, 256, (1, channels, 12, 12), np.uint8)
     sums = integer_sums(x, weight, groups)
     bias = -sums.mean(axis=(0, 2, 3)).astype(np.int32)
-    # The output step is 64 units; one saturated pair would be off by hundreds of steps.
+    # The output's scale is 64; one saturated pair would be off by hundreds of levels.
     expected = np.rint((sums + bias[:, None, None]) / 64) + 128
     assert np.mean((expected > 0) & (expected < 255)) > 0.9
     text = f"""g (uint8[n, {channels}, 12, 12] x) => (uint8[n, o, p, q] y) {{
-        y = QLinearConv<group={groups}>(x, one, zero, k, one, signed, step, middle, b) }}"""
-    numbers = {"one": np.float32(1), "step": np.float32(64), "signed": np.int8(0)}
+        y = QLinearConv<group={groups}>(x, one, zero, k, one, signed, scale, middle, b) }}"""
+    numbers = {"one": np.float32(1), "scale": np.float32(64), "signed": np.int8(0)}
     model = graph(text, k=weight, b=bias, zero=np.uint8(0), middle=np.uint8(128), **numbers)
     options = ort.SessionOptions()
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
@@ -118,11 +119,12 @@ def test_the_kernel_equals_an_int32_reference_at_the_extremes(layout, level):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_compensation_never_breaks_the_pair_limit(seed):
+def test_gptq_never_breaks_the_pair_limit(tmp_path, seed):
     weight = 1 + 0.02 * normal(16, 3 + seed, 3, 3, seed=seed)
-    layer = only_layer(network("y = Conv(x, u)", u=weight))
+    text = "g (float[n, c, h, w] x) => (float[n, o, p, q] y) { y = Conv(x, u) }"
     x = normal(8, 1, 12, 12) * np.linspace(1, 9, 3 + seed, dtype="f")[:, None, None]
-    rows = np.moveaxis(rounded(layer, x).weight, 1, -1).reshape(16, -1).astype(int)
+    values, _ = rounded(graph(text, u=weight), x, tmp_path)
+    rows = np.moveaxis(values, 1, -1).reshape(16, -1).astype(int)
     pairs = np.pad(rows, [(0, 0), (0, rows.shape[1] % 2)]).reshape(16, -1, 2)
     assert np.abs(pairs.sum(axis=2)).max() == 128
 
@@ -136,27 +138,27 @@ def test_compensation_never_breaks_the_pair_limit(seed):
         ('auto_pad="VALID"', (6, 8, 3, 3)),
     ],
 )
-def test_patches_times_matrices_is_the_convolution(attributes, shape):
+def test_patches_times_the_matrix_is_the_convolution(attributes, shape):
     source = network(f"y = Conv<{attributes}>(x, u)", u=kernel(*shape))
-    layer = only_layer(source)
-    product = layer.patches(UNSEEN, UNSEEN.size, np.random.default_rng(0)) @ layer.matrices()
+    layer = Convolution(ir.from_proto(source).graph[0])
+    actual = layer.rows(UNSEEN, UNSEEN.size, np.random.default_rng(0)) @ layer.matrix
     expected = np.moveaxis(outputs(source, x=UNSEEN)[0], 1, -1).reshape(-1, shape[0])
-    np.testing.assert_allclose(np.hstack(product), expected, atol=1e-5)
+    np.testing.assert_allclose(np.hstack(actual), expected, atol=1e-5)
 
 
-def test_compensation_and_bias_correction_beat_plain_rounding():
+def test_gptq_and_bias_correction_beat_plain_rounding(tmp_path):
     source = network("y = Conv(x, u, b)")
     x = normal(32, 1, 12, 12) + 0.1 * normal(32, 8, 12, 12) + 3
-    layer, exact = only_layer(source), outputs(source, x=x)[0]
-    result = rounded(layer, x)
-    steps = result.scales.reshape(-1, 1, 1, 1)
+    layer, exact = Convolution(ir.from_proto(source).graph[0]), outputs(source, x=x)[0]
+    values, result = rounded(source, x, tmp_path)
+    scales = result.scales.reshape(-1, 1, 1, 1)
 
     def error(weight, bias):
-        model = network("y = Conv(x, u, b)", u=weight * steps, b=bias.astype("f"))
+        model = network("y = Conv(x, u, b)", u=weight * scales, b=bias.astype("f").ravel())
         return outputs(model, x=x)[0] - exact
 
-    plain = error(np.rint(layer.weight / steps), layer.bias)
-    ours = error(result.weight, result.bias * result.scales * 0.01)
+    plain = error(np.rint(layer.weight / scales), layer.bias)
+    ours = error(values, result.bias)
     assert ours.var(axis=(0, 2, 3)).sum() < 0.5 * plain.var(axis=(0, 2, 3)).sum()
     assert np.abs(ours.mean(axis=(0, 2, 3))).max() < 0.1 * ours.std()
 
@@ -173,22 +175,21 @@ def test_a_range_clips_rare_values_on_either_side():
     bulk, histogram = normal(64, 8, 64, 64), Histogram()
     bulk[0, 0, 0, :2] = -9, 9
     histogram.observe(bulk)
-    scheme = best_range(histogram, Format())
-    assert -8.5 < -scheme.zero_point * scheme.step < -4
-    assert 4 < (255 - scheme.zero_point) * scheme.step < 8.5
+    low, high = search_range(histogram, DEFAULTS.static)
+    assert -8.5 < low < -4 and 4 < high < 8.5
 
 
 def test_signed_activations_keep_the_negative_side(quantized):
     source = network("c = Conv(x, u, b)  y = Conv(c, v)", b=np.full(8, -3, "f"))
     model, _ = quantized(source, [-np.abs(IMAGES)])
-    assert fidelity(source, model, -np.abs(UNSEEN)) > 33
+    assert fidelity(source, model, -np.abs(UNSEEN)) > 42
 
 
 def equalized(source, folder):
-    model = ir.from_proto(source)
-    layers, _ = select_convolutions(model.graph, calibrated=True, form=Format())
-    kernels = find_kernels(model.graph, layers, Format())
-    changed = equalize(kernels, observe_reach(model, kernels, stored(folder, [IMAGES])))
+    plan = planned(source, folder)
+    model = plan.model
+    region = find_region(model.graph, [x.layer for x in plan.convolutions], DEFAULTS)
+    changed = equalize(region, observe_reach(model, region, stored(folder, [IMAGES])))
     tidy(model)
     return model, len(changed)
 
@@ -262,11 +263,11 @@ def test_whatever_lies_between_convolutions_is_kept(quantized, tmp_path, middle)
     source = network(body, u=3 * kernel(8, 8, 3, 3), wide=kernel(8, 16, 1, 1))
     model, _ = quantized(source)
     assert executed(model, tmp_path)["QLinearConv"] == operators(source)["Conv"]
-    assert fidelity(source, model) > 28
+    assert fidelity(source, model) > 29
 
 
-@pytest.mark.parametrize(("mode", "products"), [("static", 1), ("auto", 2)])
-def test_silu_then_squeeze_excite(quantized, tmp_path, mode, products):
+@pytest.mark.parametrize(("mode", "multiplications"), [("static", 1), ("auto", 2)])
+def test_silu_then_squeeze_excite(quantized, tmp_path, mode, multiplications):
     source = network(
         """c = Conv(x, u, b)  s = Sigmoid(c)  a = Mul(c, s)  p = GlobalAveragePool(a)
         e = Conv(p, v)  g = Sigmoid(e)  f = Mul(g, a)  y = Conv(f, d2)""",
@@ -275,8 +276,8 @@ def test_silu_then_squeeze_excite(quantized, tmp_path, mode, products):
     model, _ = quantized(source, mode=mode)
     assert {node.domain for node in model.graph.node} == {""}
     fused = executed(model, tmp_path)
-    assert (fused["QLinearGlobalAveragePool"], fused["QLinearMul"]) == (1, products)
-    assert fidelity(source, model) > 28
+    assert (fused["QLinearGlobalAveragePool"], fused["QLinearMul"]) == (1, multiplications)
+    assert fidelity(source, model) > 33
 
 
 GATED = {
@@ -305,7 +306,7 @@ def test_a_silu_that_is_read_in_float_stays_in_float(quantized, tmp_path):
     source = network("c = Conv(x, u, b)  s = Sigmoid(c)  y = Mul(c, s)")
     model, _ = quantized(source)
     assert executed(model, tmp_path)["QuickGelu"] == 1
-    assert fidelity(source, model) > 33
+    assert fidelity(source, model) > 34
 
 
 def test_one_dimension_with_batches_of_different_lengths(quantized):
@@ -359,7 +360,7 @@ def test_a_sample_does_not_depend_on_its_companions(quantized):
 @pytest.mark.parametrize("batch", [3, -1], ids=["fixed", "dynamic, as Paddle writes it"])
 def test_any_batch_axis_takes_any_calibration_batches(quantized, batch):
     source = residual(batch=batch)
-    assert fidelity(source, quantized(source, [IMAGES[:1], IMAGES[1:]])[0]) > 33
+    assert fidelity(source, quantized(source, [IMAGES[:1], IMAGES[1:]])[0]) > 47
 
 
 def test_the_same_inputs_give_the_same_bytes(quantized):

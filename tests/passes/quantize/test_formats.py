@@ -10,16 +10,16 @@ from pydantic import ValidationError
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
+from pipeline.core.quant_spec import QuantSpec
 from pipeline.graph.edit import constant, produced_by
-from pipeline.passes.quantize import Quantize, weights
-from pipeline.passes.quantize.apply import load_for_quantizing
-from pipeline.passes.quantize.convolutions import calibration
-from pipeline.passes.quantize.formats import Format, Levels
-from pipeline.passes.quantize.groups import Calibration
-from pipeline.passes.quantize.histograms import Histogram, calibrated_range
-from pipeline.passes.quantize.naming import Choices
-from pipeline.passes.quantize.products import quantize_products
-from pipeline.passes.quantize.switchboard import Switchboard
+from pipeline.passes.quantize import Quantize
+from pipeline.passes.quantize.algorithms import rounding
+from pipeline.passes.quantize.algorithms.range_search import search_range
+from pipeline.passes.quantize.apply import carry_out
+from pipeline.passes.quantize.calibration import covariance
+from pipeline.passes.quantize.calibration.histogram import Histogram
+from pipeline.passes.quantize.planner import make_plan
+from pipeline.passes.quantize.sensitivity import SensitivityModel
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 from tests.quantizing import (
     IMAGES,
@@ -28,6 +28,7 @@ from tests.quantizing import (
     fidelity,
     network,
     peak_bytes,
+    planned,
     residual,
     stored,
     stored_bytes,
@@ -41,7 +42,7 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CALIBRATIONS = ["minmax", "percentile", "entropy"]
 
 
-def product():
+def linear():
     text = "g (float[n, t, 64] x) => (float[n, t, 32] y) { p = MatMul(x, w)  y = Add(p, b) }"
     return graph(text, w=(64, 32), b=(32,))
 
@@ -54,7 +55,7 @@ def outlying():
     return graph(text, gain=gain, offset=(64,), w=normal(64, 32) / gain[:, None])
 
 
-def table():
+def embedding():
     return graph("g (int64[n, t] x) => (float[n, t, 64] y) { y = Gather(w, x) }", w=(500, 64))
 
 
@@ -86,7 +87,7 @@ def weight_scales(model):
     return [scale for values, scale in pairs if values is not None]
 
 
-MODELS = {"product": (outlying, ROWS, NEW_ROWS), "convolutions": (residual, IMAGES, UNSEEN)}
+MODELS = {"linear": (outlying, ROWS, NEW_ROWS), "convolutions": (residual, IMAGES, UNSEEN)}
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_tensorrt_gets_signed_symmetric_standard_operators(quantized, kind):
     for node in nodes(model, "Conv") + nodes(model, "MatMul"):
         assert all(produced_by(value, "DequantizeLinear") for value in node.inputs[:2])
         assert all(bias.dtype == np.float32 for bias in constants(node)[2:])
-    assert fidelity(build(), model, unseen) > 30
+    assert fidelity(build(), model, unseen) > 32
 
 
 def test_tensorrt_rounds_inputs_and_shortcuts_and_keeps_rectifiers(quantized):
@@ -133,16 +134,16 @@ def test_tensorrt_rounds_inputs_and_shortcuts_and_keeps_rectifiers(quantized):
     assert [value.producer().op_type for value in add.inputs] == ["Conv", "DequantizeLinear"]
 
 
-def test_tensorrt_leaves_tables_in_float(quantized):
+def test_tensorrt_leaves_embeddings_in_float(quantized):
     model, details = quantized(tied(), [IDS], target="tensorrt")
     assert list(details["left_in_float"].values()) == [["w"]]
     assert "Cast" not in operators(model)
-    assert fidelity(tied(), model, IDS) > 30
+    assert fidelity(tied(), model, IDS) > 36
 
 
 @pytest.mark.parametrize("mode", ["auto", "dynamic"])
 def test_cuda_rounds_only_the_weights(quantized, mode):
-    model, details = quantized(product(), [ROWS], mode, target="cuda")
+    model, details = quantized(linear(), [ROWS], mode, target="cuda")
     assert set(operators(model)) == {"MatMulNBits", "Add"}
     (layer,) = details["layers"]
     assert (details["target"], layer["activations"], layer["computes_in"]) == (
@@ -152,7 +153,7 @@ def test_cuda_rounds_only_the_weights(quantized, mode):
     )
     _, _, scales = constants(nodes(model, "MatMulNBits")[0])
     np.testing.assert_array_equal(scales, scales.astype(np.float16))
-    assert fidelity(product(), model, NEW_ROWS) > 43
+    assert fidelity(linear(), model, NEW_ROWS) > 43
 
 
 def test_cuda_is_smoothed_where_there_is_calibration(quantized):
@@ -160,7 +161,7 @@ def test_cuda_is_smoothed_where_there_is_calibration(quantized):
         quantized(outlying(), [ROWS], m, target="cuda")[0] for m in ("auto", "dynamic")
     )
     assert fidelity(outlying(), plain, NEW_ROWS) < 25
-    assert fidelity(outlying(), smoothed, NEW_ROWS) > 40
+    assert fidelity(outlying(), smoothed, NEW_ROWS) > 43
 
 
 def test_cuda_leaves_what_has_no_kernel_exact(quantized):
@@ -192,7 +193,7 @@ def test_activation_types_and_symmetry(quantized, tmp_path, kind, dtype):
         assert zero_points.dtype == dtype
         if symmetric or kind == "convolutions":
             assert (zero_points == (limits.min + limits.max + 1) // 2).all() == symmetric
-        assert fidelity(build(), model, unseen) > (39 if wide else 30)
+        assert fidelity(build(), model, unseen) > (39 if wide else 32)
         fused = executed(model, tmp_path)
         in_integers = fused["QLinearConv"] + fused["MatMulIntegerToFloat"]
         said = Counter(layer["computes_in"] for layer in details["layers"])
@@ -216,15 +217,15 @@ def test_a_signed_tensor_can_be_rearranged_at_a_new_opset(quantized, tmp_path, e
     model, details = quantized(source, activation_type="int8", operators=listed)
     said = Counter(layer["computes_in"] for layer in details["layers"])
     assert executed(model, tmp_path)["QLinearConv"] == (said["int8"] if IS_X86 else said.total())
-    assert fidelity(source, model) > 30
+    assert fidelity(source, model) > 31
 
 
 WEIGHTED = {
-    "auto": (product, ROWS, "auto"),
-    "static": (product, ROWS, "static"),
-    "dynamic": (product, ROWS, "dynamic"),
+    "auto": (linear, ROWS, "auto"),
+    "static": (linear, ROWS, "static"),
+    "dynamic": (linear, ROWS, "dynamic"),
     "convolutions": (residual, IMAGES, "auto"),
-    "table": (table, IDS, "dynamic"),
+    "embedding": (embedding, IDS, "dynamic"),
 }
 
 
@@ -244,7 +245,7 @@ def test_weight_options(quantized, kind, dtype, per_channel, reduce_range):
         sizes = np.abs(array.astype(int) - (largest + 1 if dtype == "uint8" else 0))
         assert 0.6 * largest < sizes.max() <= largest
     assert {scale.size > 1 for scale in weight_scales(model)} == {per_channel}
-    assert fidelity(build(), model, x) > 28
+    assert fidelity(build(), model, x) > 31
 
 
 def test_signed_activations_do_not_saturate_on_the_cpu(quantized):
@@ -252,7 +253,7 @@ def test_signed_activations_do_not_saturate_on_the_cpu(quantized):
     source = graph(text, w=1 + 0.01 * normal(64, 32))
     x = np.random.default_rng(0).uniform(0.95, 1, (800, 64)).astype("f")
     for options in ({"target": "tensorrt"}, {"weight_type": "uint8"}, {"per_channel": False}):
-        assert fidelity(source, quantized(source, [x], **options)[0], x) > 45
+        assert fidelity(source, quantized(source, [x], **options)[0], x) > 65
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
@@ -260,8 +261,8 @@ def test_each_method_takes_its_own_range(symmetric):
     values, histogram = normal(2**16, 16), Histogram()
     values[0, :3] = -20, 30, np.nan
     histogram.observe(values)
-    levels = Levels("int8", symmetric)
-    minmax, percentile, entropy = (calibrated_range(histogram, m, levels) for m in CALIBRATIONS)
+    spec = QuantSpec(symmetric=symmetric, granularity="tensor")
+    minmax, percentile, entropy = (search_range(histogram, spec, m) for m in CALIBRATIONS)
     assert minmax == (-20, 30)
     expected = np.nanpercentile(values, [0.0005, 99.9995])
     if symmetric:
@@ -270,9 +271,9 @@ def test_each_method_takes_its_own_range(symmetric):
     assert -15 < entropy[0] < -3 and 3 < entropy[1] < 15
 
 
-@pytest.mark.parametrize("kind", ["product", "convolution"])
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
 def test_calibration_methods_keep_the_negative_side(quantized, kind):
-    # With so few rows a product is not smoothed, so the range is that of the input itself.
+    # With so few rows a linear layer is not smoothed, so the range is that of the input itself.
     text = "g (float[n, 512] x) => (float[n, 8] y) { y = MatMul(x, w) }"
     source, shape = graph(text, w=(512, 8)), (500, 512)
     if kind == "convolution":
@@ -283,8 +284,8 @@ def test_calibration_methods_keep_the_negative_side(quantized, kind):
     ends = {}
     for method in CALIBRATIONS:
         model, _ = quantized(source, [spiked], activation_type="int8", calibration=method)
-        _, step, zero_point = constants(nodes(model, "QuantizeLinear")[0])
-        ends[method] = step * (np.array([-128, 127]) - zero_point)
+        _, scale, zero_point = constants(nodes(model, "QuantizeLinear")[0])
+        ends[method] = scale * (np.array([-128, 127]) - zero_point)
         assert ends[method][0] < -4
         assert fidelity(source, model, x[:4]) > 25
     np.testing.assert_allclose(ends["minmax"], [x.min(), 40], atol=0.1)
@@ -295,12 +296,12 @@ def test_calibration_methods_keep_the_negative_side(quantized, kind):
 def test_calibration_methods_see_the_smoothed_tensor(quantized, method):
     model, details = quantized(outlying(), [ROWS], calibration=method)
     assert details["layers"][0]["smoothed"]
-    assert fidelity(outlying(), model, NEW_ROWS) > 30
+    assert fidelity(outlying(), model, NEW_ROWS) > 32
 
 
 def test_histograms_do_not_grow_with_the_samples(quantized):
     def peak(count):
-        return peak_bytes(lambda: quantized(product(), [ROWS] * count, calibration="percentile"))
+        return peak_bytes(lambda: quantized(linear(), [ROWS] * count, calibration="percentile"))
 
     peak(1)
     assert peak(32) < 1.5 * peak(2)
@@ -316,11 +317,11 @@ def test_only_the_listed_operators_are_quantized(quantized, tmp_path):
         assert [layer["name"] for layer in details["layers"]] == [name]
         (others,) = details["left_in_float"].values()
         assert {name, *others} == {"w", "inner", "last"}
-        assert fidelity(source, model, IDS) > 30
+        assert fidelity(source, model, IDS) > 35
     model, _ = quantized(residual(), operators=["Conv"])
     fused = executed(model, tmp_path)
     assert (fused["QLinearConv"], fused["QLinearAdd"]) == (3, 0)
-    assert fidelity(residual(), model) > 30
+    assert fidelity(residual(), model) > 52
 
 
 @pytest.mark.parametrize(
@@ -329,7 +330,7 @@ def test_only_the_listed_operators_are_quantized(quantized, tmp_path):
         (outlying, ROWS, {"target": "cuda"}),
         (outlying, ROWS, {"target": "tensorrt", "calibration": "percentile"}),
         (outlying, ROWS, {"activation_type": "uint16", "per_channel": False}),
-        (table, IDS, {"weight_type": "uint8", "per_channel": False, "reduce_range": True}),
+        (embedding, IDS, {"weight_type": "uint8", "per_channel": False, "reduce_range": True}),
         (lambda: network("[c] y = Conv(x, u, b)"), IMAGES, {"target": "tensorrt"}),
     ],
 )
@@ -337,12 +338,11 @@ def test_the_diagnosis_measures_the_layer_that_is_written(quantized, tmp_path, b
     source = build()
     source.graph.node[-1].name = "layer"
     model, details = quantized(source, [x], **options)
-    onnx.save(source, tmp_path / "model.onnx")
-    parent, data = Artifact("fp32", tmp_path), stored(tmp_path, [x])
-    board = Switchboard(parent, Quantize(**options), data, Cache(tmp_path), lambda _: True)
-    assert board.switches == [(layer["name"], layer["activations"]) for layer in details["layers"]]
-    (board.switched,) = board.switches
-    alike = snr_db(outputs(model, x=x)[0], board.run({"x": x})["y"] + 1e-9)
+    plan = planned(source, tmp_path, **options)
+    measured = SensitivityModel(plan, stored(tmp_path, [x]), Cache(tmp_path))
+    assert measured.variants == [(one["name"], one["activations"]) for one in details["layers"]]
+    (measured.chosen,) = measured.variants
+    alike = snr_db(outputs(model, x=x)[0], measured.run({"x": x})["y"] + 1e-9)
     assert alike > fidelity(source, model, x) + 20
 
 
@@ -356,24 +356,23 @@ def test_one_smoothed_weight_is_alive_at_a_time(tmp_path):
     onnx.save(source, tmp_path / "model.onnx", save_as_external_data=True)
     parent, data = Artifact("fp32", tmp_path), stored(tmp_path, [normal(16, 256)])
     options, layers = Quantize(target="cuda"), []
-    seen = Calibration(data, Cache(tmp_path), [])
+    cache = Cache(tmp_path)
 
     def work():
-        model = load_for_quantizing(parent, options)
-        layers[:], _ = quantize_products(model, seen, Format.of(options), Choices(set(), {}))
+        layers[:] = carry_out(make_plan(parent, options, calibrated=True), data, cache)
 
     # Such narrow layers have sampled rows as large as their weights, so those are cached first.
     work()
     assert peak_bytes(work) < 0.75 * size
-    assert sum(layer["smoothed"] for layer in layers) >= depth // 2
+    assert sum(layer.smoothed for layer in layers) >= depth // 2
 
 
 def test_working_in_parts_changes_no_weight(quantized, monkeypatch):
     def results():
-        cases = (tied(), IDS), (table(), IDS), (residual(), IMAGES)
+        cases = (tied(), IDS), (embedding(), IDS), (residual(), IMAGES)
         return [w for model, x in cases for w in integer_weights(quantized(model, [x])[0])]
 
     whole = results()
-    monkeypatch.setattr(weights, "_SLAB_ELEMENTS", 1)
-    monkeypatch.setattr(calibration, "_COVARIANCE_BYTES", 1)
+    monkeypatch.setattr(rounding, "_SLAB_ELEMENTS", 1)
+    monkeypatch.setattr(covariance, "_ROUND_BYTES", 1)
     np.testing.assert_equal(results(), whole)

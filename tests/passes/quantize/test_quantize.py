@@ -2,13 +2,23 @@ import numpy as np
 import pytest
 
 from pipeline import PipelineError
-from pipeline.passes.quantize.weights import quantize_weight
+from pipeline.passes.quantize.algorithms.range_search import clipped_scales
+from pipeline.passes.quantize.algorithms.rounding import minmax_scales, round_to_nearest
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
-from tests.quantizing import executed, fidelity, peak_bytes, stored_bytes
+from tests.quantizing import DEFAULTS, executed, fidelity, peak_bytes, stored_bytes
 from tests.quantizing import quantized as quantized
 
 MODES = ["auto", "static", "dynamic"]
-PRODUCT = "g (float[n, t, 64] x) => (float[n, t, 32] y) { p = MatMul(x, w)  y = Add(p, b) }"
+LINEAR = "g (float[n, t, 64] x) => (float[n, t, 32] y) { p = MatMul(x, w)  y = Add(p, b) }"
+
+
+def rounded(weight, input_variance=None):
+    """The integers and their scales."""
+    matrix, spec = weight[np.newaxis], DEFAULTS.weights
+    scales = minmax_scales(matrix, spec)
+    if input_variance is not None:
+        scales = clipped_scales(matrix, scales, spec, input_variance.reshape(1, 1, -1))
+    return round_to_nearest(matrix, scales, spec)[0], scales[0]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -16,11 +26,11 @@ def test_no_pair_of_weights_can_overflow_sixteen_bits(seed):
     random = np.random.default_rng(seed)
     weight = random.standard_t(3, (random.integers(1, 90), 17)).astype(np.float32) + seed % 3 - 1
     weight[:, 0] = 0
-    result = quantize_weight(weight, random.random(len(weight)) if seed % 2 else None)
-    pairs = np.pad(result.values.astype(int), [(0, len(weight) % 2), (0, 0)]).reshape(-1, 2, 17)
+    values, scales = rounded(weight, random.random(len(weight)) if seed % 2 else None)
+    pairs = np.pad(values.astype(int), [(0, len(weight) % 2), (0, 0)]).reshape(-1, 2, 17)
     assert 255 * pairs.clip(min=0).sum(axis=1).max() <= 2**15 - 1
     assert 255 * pairs.clip(max=0).sum(axis=1).min() >= -(2**15)
-    assert snr_db(weight, result.restored()) > 30
+    assert snr_db(weight, values * scales) > 30
 
 
 @pytest.mark.parametrize(("rows", "depth"), [(1, 64), (7, 63), (40, 1030)])
@@ -29,7 +39,7 @@ def test_the_kernel_equals_an_int32_reference_at_the_extremes(rows, depth):
     signs = random.choice([-1, 1], (depth, 24), p=[0.3, 0.7])
     # Opposite signs in a pair keep the full range; columns with like signs must give some up.
     signs[:, :12] = np.where(np.arange(depth) % 2, 1, -1)[:, None]
-    weight = quantize_weight((signs * random.uniform(0.95, 1, signs.shape)).astype("f")).values
+    weight, _ = rounded((signs * random.uniform(0.95, 1, signs.shape)).astype("f"))
     assert np.abs(weight).max() == 127
     x = random.integers(250, 256, (rows, depth), np.uint8)
     model = graph("g (uint8[n, k] x) => (int32[n, 24] y) { y = MatMulInteger(x, w) }", w=weight)
@@ -38,9 +48,9 @@ def test_the_kernel_equals_an_int32_reference_at_the_extremes(rows, depth):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_large_activations_times_large_weights(quantized, mode):
-    source = graph(PRODUCT, w=1 + 0.01 * normal(64, 32), b=(32,))
+    source = graph(LINEAR, w=1 + 0.01 * normal(64, 32), b=(32,))
     x = np.random.default_rng(0).uniform(0.95, 1, (8, 100, 64)).astype("f")
-    assert fidelity(source, quantized(source, [x], mode)[0], x) > 45
+    assert fidelity(source, quantized(source, [x], mode)[0], x) > 60
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -50,13 +60,13 @@ def test_gemm_with_a_transposed_oblong_weight(quantized, mode):
     source = graph(text, opset=13, w=(10, 64), b=(10,))
     model, details = quantized(source, [normal(600, 64)], mode)
     assert len(details["layers"]) == 1
-    assert fidelity(source, model, normal(9, 64, seed=2)) > 33
-    assert fidelity(source, model, normal(1, 64, seed=3)) > 30
+    assert fidelity(source, model, normal(9, 64, seed=2)) > 35
+    assert fidelity(source, model, normal(1, 64, seed=3)) > 34
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_tiny_weights_leave_a_large_bias_whole(quantized, mode):
-    source = graph(PRODUCT, w=1e-7 * normal(64, 32), b=np.full(32, 5, "f"))
+    source = graph(LINEAR, w=1e-7 * normal(64, 32), b=np.full(32, 5, "f"))
     model, _ = quantized(source, [normal(8, 100, 64)], mode)
     np.testing.assert_allclose(outputs(model, x=normal(2, 3, 64))[0], 5, atol=1e-4)
 
@@ -94,14 +104,14 @@ def test_a_sentence_gives_the_same_alone_padded_and_beside_an_outlier(quantized,
 
 
 def test_static_mode_writes_standard_operators_only(quantized):
-    model, _ = quantized(graph(PRODUCT, w=(64, 32), b=(32,)), [normal(8, 100, 64)], "static")
+    model, _ = quantized(graph(LINEAR, w=(64, 32), b=(32,)), [normal(8, 100, 64)], "static")
     assert set(operators(model)) == {"QuantizeLinear", "DequantizeLinear", "MatMul", "Add"}
     assert {entry.domain for entry in model.opset_import} == {""}
 
 
 @pytest.mark.parametrize("shape", ["n, 64", "2, 64", "n, 5, 64", "2, 5, 64"])
 @pytest.mark.parametrize("options", [{}, {"mode": "static"}, {"target": "tensorrt"}], ids=str)
-def test_a_product_runs_in_integers_at_any_rank_and_at_fixed_shapes(
+def test_a_linear_layer_runs_in_integers_at_any_rank_and_at_fixed_shapes(
     quantized, tmp_path, shape, options
 ):
     text = f"g (float[{shape}] x) => (float[{shape}] y) {{ p = MatMul(x, w)  y = Add(p, b) }}"
@@ -109,17 +119,17 @@ def test_a_product_runs_in_integers_at_any_rank_and_at_fixed_shapes(
     x = x if "5" in shape else x[:, 0]
     model, _ = quantized(source, [x], **options)
     assert executed(model, tmp_path)["MatMulIntegerToFloat"] == 1
-    assert fidelity(source, model, x) > 33
+    assert fidelity(source, model, x) > 36
 
 
 def test_each_layer_gets_the_scheme_that_its_input_needs(quantized):
-    source, even = graph(PRODUCT, w=(64, 32), b=(32,)), normal(8, 100, 64)
+    source, even = graph(LINEAR, w=(64, 32), b=(32,)), normal(8, 100, 64)
     spiky = even.copy()
     spiky[:, 0] *= 50
     assert quantized(source, [even])[1]["layers"][0]["activations"] == "static"
     model, details = quantized(source, [spiky])
     assert details["layers"][0]["activations"] == "per_token"
-    assert fidelity(source, model, even) > 35
+    assert fidelity(source, model, even) > 38
 
 
 NORMS = {
@@ -150,13 +160,13 @@ def test_smoothing_leaves_a_norm_alone_when_something_else_reads_it(quantized):
     model, _ = quantized(source, [normal(8, 100, 64)])
     x = normal(2, 50, 64, seed=2)
     np.testing.assert_array_equal(outputs(model, x=x)[1], outputs(source, x=x)[1])
-    assert fidelity(source, model, x) > 33
+    assert fidelity(source, model, x) > 38
 
 
 @pytest.mark.parametrize(
     "middle", ["a = Relu(v)", "a = Attention<q_num_heads=2, kv_num_heads=2, scale=1.0>(x, x, v)"]
 )
-def test_smoothing_folds_into_an_earlier_product(quantized, middle):
+def test_smoothing_folds_into_an_earlier_layer(quantized, middle):
     text = f"""g (float[n, t, 64] x) => (float[n, t, 32] y) {{
         p = MatMul(x, u)  rest, v = Split<axis=-1>(p, widths)  {middle}  y = MatMul(a, w) }}"""
     first, second = normal(64, 80), normal(64, 32, seed=2)
@@ -165,32 +175,32 @@ def test_smoothing_folds_into_an_earlier_product(quantized, middle):
     model, details = quantized(source, [normal(8, 100, 64)], "static")
     assert details["layers"][1]["smoothed"]
     assert "Mul" not in operators(model)
-    assert fidelity(source, model, normal(2, 50, 64, seed=3)) > 25
+    assert fidelity(source, model, normal(2, 50, 64, seed=3)) > 31
 
 
 def test_bias_correction_cancels_the_mean_error(quantized):
-    source = graph(PRODUCT, w=(64, 32), b=(32,))
+    source = graph(LINEAR, w=(64, 32), b=(32,))
     x = normal(8, 500, 64) + 4
     error = outputs(quantized(source, [x])[0], x=x)[0] - outputs(source, x=x)[0]
     assert np.abs(error.mean(axis=(0, 1))).max() < 0.1 * error.std()
 
 
 def test_calibration_takes_batches_of_any_length_and_keeps_the_negative_side(quantized):
-    source = graph(PRODUCT, w=(64, 32), b=(32,))
+    source = graph(LINEAR, w=(64, 32), b=(32,))
     batches = [-np.abs(normal(size, length, 64)) for size, length in ((2, 300), (5, 7), (1, 1))]
-    assert fidelity(source, quantized(source, batches, "static")[0], batches[1]) > 35
+    assert fidelity(source, quantized(source, batches, "static")[0], batches[1]) > 42
 
 
 def test_memory_does_not_grow_with_the_calibration_samples(quantized):
-    source, x = graph(PRODUCT, w=(64, 32), b=(32,)), normal(8, 100, 64)
+    source, x = graph(LINEAR, w=(64, 32), b=(32,)), normal(8, 100, 64)
     _, few, many = (peak_bytes(lambda n=n: quantized(source, [x] * (n // 8))) for n in (8, 16, 512))
     assert many < 1.5 * few
 
 
 def test_nan_at_some_positions_is_ignored_and_nan_everywhere_is_named(quantized):
-    source, x = graph(PRODUCT, w=(64, 32), b=(32,)), normal(8, 100, 64)
+    source, x = graph(LINEAR, w=(64, 32), b=(32,)), normal(8, 100, 64)
     x[:, 90:] = np.nan
-    assert fidelity(source, quantized(source, [x])[0], x[:, :90]) > 33
+    assert fidelity(source, quantized(source, [x])[0], x[:, :90]) > 36
     with pytest.raises(PipelineError, match="tensor 'x' is NaN"):
         quantized(source, [x[:, 90:]])
 
@@ -204,12 +214,12 @@ def test_what_stays_in_float_is_listed_with_the_reason(quantized):
     assert ["convolution" in reason for reason in details["left_in_float"]] == [True]
 
 
-def test_tables_get_a_scale_for_each_row(quantized):
-    table = normal(500, 64) * np.logspace(-3, 3, 500, dtype="f")[:, None]
-    source = graph("g (int64[n, t] x) => (float[n, t, 64] y) { y = Gather(w, x) }", w=table)
+def test_embeddings_get_a_scale_for_each_row(quantized):
+    embedding = normal(500, 64) * np.logspace(-3, 3, 500, dtype="f")[:, None]
+    source = graph("g (int64[n, t] x) => (float[n, t, 64] y) { y = Gather(w, x) }", w=embedding)
     model, _ = quantized(source, [], "dynamic")
-    assert stored_bytes(model) < table.nbytes / 3.7
-    assert min(fidelity(source, model, ints(row)[None]) for row in (0, 250, 499)) > 40
+    assert stored_bytes(model) < embedding.nbytes / 3.7
+    assert min(fidelity(source, model, ints(row)[None]) for row in (0, 250, 499)) > 41
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -217,11 +227,11 @@ def test_tables_get_a_scale_for_each_row(quantized):
 def test_a_tied_weight_is_stored_once(quantized, mode, head):
     text = f"""g (int64[n, t] x) => (float[n, t, 500] y) {{
         e = Gather(w, x)  h = LayerNormalization(e, gain)  {head} }}"""
-    table, ids = normal(500, 64), np.arange(1000).reshape(10, 100) % 500
-    source = graph(text, w=table, copy=table.T, gain=(64,))
+    embedding, ids = normal(500, 64), np.arange(1000).reshape(10, 100) % 500
+    source = graph(text, w=embedding, copy=embedding.T, gain=(64,))
     model, _ = quantized(source, [ids], mode)
-    assert stored_bytes(model) < table.nbytes / 3
-    assert fidelity(source, model, ids) > 30
+    assert stored_bytes(model) < embedding.nbytes / 3
+    assert fidelity(source, model, ids) > 31
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -234,7 +244,7 @@ def test_the_lowest_float_as_a_mask_spoils_no_scale(quantized, mode, masking):
     mask, low = np.arange(16) < 9, np.finfo("f").min
     source = graph(text, u=(16, 16), w=np.eye(16, dtype="f"), m=mask, zero=np.float32(0), low=low)
     model, _ = quantized(source, [normal(64, 16, 16)], mode)
-    assert fidelity(source, model, normal(3, 16, 16)) > 25
+    assert fidelity(source, model, normal(3, 16, 16)) > 38
     assert np.abs(outputs(model, x=normal(3, 16, 16))[0][..., 9:]).max() < 1e-6
 
 
@@ -251,23 +261,23 @@ def test_a_weight_that_many_layers_share_is_stored_once(quantized, options):
     model, details = quantized(source, [x], **options)
     assert len(details["layers"]) == 6
     assert stored_bytes(model) < stored_bytes(source) / 2
-    assert fidelity(source, model, x) > 30
+    assert fidelity(source, model, x) > 33
 
 
-def test_a_table_that_is_also_read_in_float_gets_no_second_copy(quantized):
+def test_an_embedding_that_is_also_read_in_float_gets_no_second_copy(quantized):
     text = """g (int64[n, t] x) => (float[n, t, 500] y) {
         e = Gather(w, x)  t = Transpose(w)  y = MatMul(e, t) }"""
-    # CUDA's kernels do not take a product of this width.
+    # CUDA's kernels do not take a MatMul of this width.
     source = graph(text, w=(500, 20))
     model, details = quantized(source, [], "dynamic", target="cuda")
     assert stored_bytes(model) == stored_bytes(source)
     assert ["w"] in details["left_in_float"].values()
 
 
-def test_a_product_whose_shape_is_read_leaves_no_float_weight(quantized):
+def test_a_linear_layer_whose_shape_is_read_leaves_no_float_weight(quantized):
     text = """g (float[n, t, 64] x) => (float[n, t, 32] y) {
         p = MatMul(x, w)  h = Add(p, b)  size = Shape(p)  y = Reshape(h, size) }"""
     source = graph(text, w=(64, 32), b=(32,))
     model, _ = quantized(source, [], "dynamic")
     assert stored_bytes(model) < stored_bytes(source) / 3
-    assert fidelity(source, model, normal(2, 3, 64)) > 33
+    assert fidelity(source, model, normal(2, 3, 64)) > 38
