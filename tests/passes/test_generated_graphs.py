@@ -46,8 +46,8 @@ FORMS = [
     {"activation_type": "int8", "per_channel": False, "reduce_range": True},
     {"operators": ["Gemm", "Gather", "Conv"]},
 ]
-# For each seed's three forms, the signal-to-noise ratio of the worst output, as measured and rounded
-# down. A form that leaves the whole graph in float has 99.
+# For each seed's three forms, the signal-to-noise ratio of the worst output, as measured and
+# rounded down. A form that leaves the whole graph in float has 99.
 MARGIN_DB = 1
 # fmt: off
 MEASURED_DB = {

@@ -5,7 +5,7 @@ a scheme, so both are cached apart from the result.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,20 +13,13 @@ import numpy as np
 
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.progress import track
+from pipeline.core.quant_spec import QuantSpec
 from pipeline.data.batches import Data
 from pipeline.passes.quantize.activations import ActivationPlan, Smoothing
 from pipeline.passes.quantize.algorithms.range_search import search_range
 from pipeline.passes.quantize.algorithms.smoothquant import SmoothQuant
-from pipeline.passes.quantize.calibration import Runs
-from pipeline.passes.quantize.calibration.covariance import Moments
+from pipeline.passes.quantize.calibration import Runs, statistics
 from pipeline.passes.quantize.calibration.histogram import Histogram
-from pipeline.passes.quantize.calibration.statistics import (
-    Statistics,
-    load_statistics,
-    pooled,
-    save_statistics,
-)
-from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.layers.folding import Fold, find_fold, origin
 from pipeline.passes.quantize.plan import LinearPlan, Plan
 
@@ -43,14 +36,14 @@ def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
     groups, config = _find_groups(plan), plan.config
     widths = {linear.layer.input: linear.layer.width for linear in plan.linears}
     key = [plan.model_key, data.fingerprint, [str(value.name) for value in widths]]
-    observed = cache.entry("calibration", key, partial(save_statistics, plan.model, widths, data))
+    observed = cache.entry("calibration", key, partial(statistics.save, plan.model, widths, data))
     places = {value: place for place, value in enumerate(widths)}
 
-    def seen_by(linear: LinearPlan) -> Statistics:
-        return load_statistics(observed, places[linear.layer.input])
+    def seen_by(linear: LinearPlan) -> statistics.Statistics:
+        return statistics.load(observed, places[linear.layer.input])
 
     def search(group: Group) -> list[ActivationPlan]:
-        first, seen = group.members[0], pooled([seen_by(member) for member in group.members])
+        first, seen = group.members[0], statistics.pooled([seen_by(x) for x in group.members])
         matrices = [member.layer.matrix for member in group.members]
         matrix = np.concatenate(matrices, axis=-1) if len(matrices) > 1 else matrices[0]
         smoother = SmoothQuant(matrix, first.weights, seen, first.layer.lower_bound)
@@ -66,11 +59,9 @@ def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
     specs = [repr(linear.weights) for linear in plan.linears]
     folder = cache.entry("plans", [key, repr(config), specs], build)
     for index, group in enumerate(groups):
-        alternatives = _load(folder, index, config)
-        for member, seen in ((member, seen_by(member)) for member in group.members):
-            mean, variance = seen.mean.reshape(1, 1, -1), seen.variance.reshape(1, 1, -1)
-            member.moments = Moments(mean, variance, int(seen.row_count))
-            member.alternatives = alternatives
+        alternatives = _load(folder, index)
+        for member in group.members:
+            member.moments, member.alternatives = seen_by(member).moments, alternatives
     return groups
 
 
@@ -115,23 +106,15 @@ def _recalibrated(
 
 
 def _save(inputs: list[ActivationPlan], folder: Path, index: int) -> None:
-    arrays, facts = [], []
-    for x in inputs:
-        assert x.smoothing is not None
-        arrays.append((x.smoothing.shift, x.smoothing.scale))
-        facts.append(
-            [x.scheme, x.smoothing.needs_mul, x.noise, x.scale, x.zero_point, x.lower_bound]
-        )
+    facts = [asdict(input) for input in inputs]
+    arrays = [(x["smoothing"].pop("shift"), x["smoothing"].pop("scale")) for x in facts]
     np.save(folder / f"{index}.npy", arrays)
     write_json(folder / f"{index}.json", facts)
 
 
-def _load(folder: Path, index: int, config: Config) -> list[ActivationPlan]:
-    specs = {ActivationPlan(spec).scheme: spec for spec in (None, config.static, config.per_token)}
-    stored = zip(read_json(folder / f"{index}.json"), np.load(folder / f"{index}.npy"), strict=True)
-    return [
-        ActivationPlan(
-            specs[scheme], scale, zero, bound, Smoothing(shift, factor, needs_mul), noise
-        )
-        for (scheme, needs_mul, noise, scale, zero, bound), (shift, factor) in stored
-    ]
+def _load(folder: Path, index: int) -> list[ActivationPlan]:
+    facts = read_json(folder / f"{index}.json")
+    for x, (shift, scale) in zip(facts, np.load(folder / f"{index}.npy"), strict=True):
+        x["spec"] = x["spec"] and QuantSpec(**x["spec"])
+        x["smoothing"] = Smoothing(shift, scale, **x["smoothing"])
+    return [ActivationPlan(**x) for x in facts]

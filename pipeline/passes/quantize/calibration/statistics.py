@@ -10,6 +10,7 @@ import onnx_ir as ir
 from pipeline.data.batches import Data
 from pipeline.passes.quantize.activations import Smoothing
 from pipeline.passes.quantize.calibration import Runs, never_finite
+from pipeline.passes.quantize.calibration.covariance import Moments
 
 _KEPT_ROWS = 256
 
@@ -23,6 +24,10 @@ class Statistics:
     rows: np.ndarray
     """A uniform sample of the rows."""
     row_count: np.ndarray
+
+    @property
+    def moments(self) -> Moments:
+        return Moments(self.mean[None, None], self.variance[None, None], int(self.row_count))
 
     def smoothed(self, smoothing: Smoothing) -> "Statistics":
         low, high, mean, rows = map(smoothing.apply, (self.low, self.high, self.mean, self.rows))
@@ -69,7 +74,7 @@ class _Observer:
         return Statistics(self._low, self._high, mean.astype(np.float32), variance, rows, count)
 
 
-def save_statistics(model: ir.Model, widths: dict[ir.Value, int], data: Data, folder: Path) -> None:
+def save(model: ir.Model, widths: dict[ir.Value, int], data: Data, folder: Path) -> None:
     """Observe each value over the data, and save the statistics in the order of ``widths``."""
     observers = {value: _Observer(width) for value, width in widths.items()}
     Runs(model, data, list(widths)).show([(v, o.observe) for v, o in observers.items()])
@@ -79,6 +84,6 @@ def save_statistics(model: ir.Model, widths: dict[ir.Value, int], data: Data, fo
         np.savez(folder / f"{index}.npz", **vars(observer.result()))
 
 
-def load_statistics(folder: Path, index: int) -> Statistics:
+def load(folder: Path, index: int) -> Statistics:
     with np.load(folder / f"{index}.npz") as saved:
         return Statistics(*(saved[field.name] for field in fields(Statistics)))

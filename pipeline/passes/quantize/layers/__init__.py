@@ -20,8 +20,8 @@ class Layer(ABC):
 
     @property
     def bias(self) -> np.ndarray:
-        """``[groups, 1, outputs]``"""
-        return np.zeros_like(self.matrix[:, :1])
+        """``[groups, 1, outputs]``, or one zero if the layer cannot have a bias."""
+        return np.zeros((1, 1, 1), np.float32)
 
     def rows(self, tensor: np.ndarray, limit: int, random: np.random.Generator) -> np.ndarray:
         """``[groups, rows, inputs]``: at most ``limit`` of the rows that this input gives."""

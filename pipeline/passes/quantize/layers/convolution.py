@@ -48,7 +48,8 @@ class Convolution(Layer):
     @property
     def bias(self) -> np.ndarray:
         bias = constant(optional_operand(self.node, 2))
-        return super().bias if bias is None else bias.reshape(self.groups, 1, -1)
+        bias = np.zeros(len(self.weight), np.float32) if bias is None else bias
+        return bias.reshape(self.groups, 1, -1)
 
     @property
     def groups(self) -> int:
