@@ -28,12 +28,13 @@ def correlated(rows, seed):
     return normal(rows, 8, seed=seed) @ MIXING + 0.3 * normal(rows, 64, seed=seed + 1)
 
 
-SEEN, UNSEEN = correlated(2000, 1), correlated(200, 3)
+ROWS = correlated(2000, 1)
+SEEN, UNSEEN = ROWS.reshape(4, 500, 64), correlated(200, 3)[np.newaxis]
 
 
 def two_layers():
     """The first is smoothed into the norm, and takes the smoothing of the second."""
-    text = """g (float[n, 64] x) => (float[n, 64] y) {
+    text = """g (float[n, t, 64] x) => (float[n, t, 64] y) {
         h = LayerNormalization(x, gain, offset)  [first] p = MatMul(h, u)  r = Relu(p)
         [second] y = MatMul(r, w) }"""
     gain = np.geomspace(1, 100, 64, dtype="f")
@@ -89,8 +90,8 @@ def test_what_no_emitter_could_write_is_refused(make):
 def test_gptq_beats_nearest_rounding_on_a_matrix(spec):
     # Blocks of unlike sizes, so that an error carried in the wrong block's units shows.
     sizes = np.repeat([1, 3, 0.5, 2], 16).astype("f")[:, None]
-    matrix, covariance = (normal(64, 48) * sizes)[None], np.cov(SEEN.T, dtype="f")[None]
-    moments = Moments(np.zeros((1, 1, 64)), SEEN.var(axis=0)[None, None], len(SEEN), covariance)
+    matrix, covariance = (normal(64, 48) * sizes)[None], np.cov(ROWS.T, dtype="f")[None]
+    moments = Moments(np.zeros((1, 1, 64)), ROWS.var(axis=0)[None, None], len(ROWS), covariance)
     scales = minmax_scales(matrix, spec)
     ours, nearest = gptq(matrix, scales, spec, moments), round_to_nearest(matrix, scales, spec)
     assert ours.dtype == np.int8 and np.abs(ours).max() == spec.largest
@@ -136,7 +137,8 @@ def test_the_diagnosis_measures_the_plan_that_it_is_given(tmp_path):
 
 def test_the_diagnosis_leaves_a_shared_weight_unclipped_too(quantized, tmp_path):
     body = " ".join(f"[l{i}] p{i} = MatMul(h{i}, w)  h{i + 1} = Tanh(p{i})" for i in range(4))
-    source = graph(f"g (float[n, 64] x) => (float[n, 64] h4) {{ h0 = Tanh(x) {body} }}", w=(64, 64))
+    text = f"g (float[n, t, 64] x) => (float[n, t, 64] h4) {{ h0 = Tanh(x) {body} }}"
+    source = graph(text, w=(64, 64))
     model, _ = quantized(source, [SEEN], "static", keep_float=["l[123]"])
     plan = planned(source, tmp_path, mode="static")
     measured = SensitivityModel(plan, stored(tmp_path, [SEEN]), Cache(tmp_path), [("l0", "static")])
@@ -163,7 +165,7 @@ def test_a_plan_can_round_convolutions_to_the_nearest_level(tmp_path):
 
 
 def test_kernels_that_do_not_saturate_get_the_full_range(quantized, monkeypatch):
-    text = "g (float[n, 64] x) => (float[n, 32] y) { [layer] y = MatMul(x, w) }"
+    text = "g (float[n, t, 64] x) => (float[n, t, 32] y) { [layer] y = MatMul(x, w) }"
     source = graph(text, w=1 + 0.01 * normal(64, 32))
 
     def largest_weight():
