@@ -15,7 +15,7 @@ from pipeline.core.errors import PipelineError, suggestion
 from pipeline.hooks.catalog import CATALOGS
 from pipeline.hooks.faults import fault, place, user_code
 from pipeline.hooks.hook import Function
-from pipeline.hooks.scripts import run_script
+from pipeline.hooks.scripts import run_script, user_code_digest
 from pipeline.models.zoo.registry import Pretrained, ZooEntry
 from pipeline.targets import TARGETS
 
@@ -67,8 +67,10 @@ def pytorch_model(
         _function(module, dummy_inputs_func) if dummy_inputs_func else None,
     )
 
-    def outputs(output: Any) -> Any:
-        """Cache keys cover what a function closes over, but not a method's object."""
+    loader = user_code_digest(getattr(module, model_loader))
+
+    def outputs(output: Any, loader: str = loader) -> Any:
+        """Cache keys cover a function's defaults and closure, but not a method's object."""
         return handler.named_outputs(output)
 
     lend_model(name, ZooEntry(handler.load_model, handler.example, outputs, None, None))

@@ -44,7 +44,7 @@ def find_any_hook(kind: str, name: str, options: Mapping[str, Any], where: str) 
     hook = find_hook(kind, name, options, where)
     if not hasattr(hook.function, _ASKS_FOR):
         return hook
-    return OliveHook(hook.name, hook.function, hook.options, hook.fingerprint)
+    return OliveHook(hook.name, hook.function, hook.options, hook.fingerprint, hook.identity)
 
 
 def adapted(kind: str, function: Function) -> Function:

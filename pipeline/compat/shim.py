@@ -106,7 +106,8 @@ def lend_model(name: str, entry: ZooEntry) -> None:
 def any_script(path: Path | None) -> Iterator[None]:
     """Like ``user_script``, for a script that may have been written for Olive."""
     if path is None:
-        yield
+        with user_script(None):
+            yield
         return
     real = _take_out_olive()
     sys.modules.update(_modules())

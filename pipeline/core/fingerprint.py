@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib.metadata import version
@@ -13,15 +14,23 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.core.own_code import is_own
+
 _PACKAGE = Path(__file__).parents[1]
 _DEEPEST = 6
 ONLY_READERS = ("cli", "report", "verdict")
 """What ``code_digest`` leaves out. A folder that is new or was moved is covered by itself."""
+OF_OWN_CODE: set[str] = set()
+"""Digests of the user's code, which may import more as it runs, and those made from them."""
+_DIGEST = re.compile('"([0-9a-f]{32})"')
 
 
 def digest(ingredients: Any) -> str:
     text = json.dumps(ingredients, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    result = hashlib.sha256(text.encode()).hexdigest()[:32]
+    if OF_OWN_CODE and not OF_OWN_CODE.isdisjoint(_DIGEST.findall(text)):
+        OF_OWN_CODE.add(result)
+    return result
 
 
 def checksum(path: Path) -> str:
@@ -47,21 +56,52 @@ def code_digest(*libraries: str) -> str:
     return digest([content_digest(code), [version(name) for name in libraries]])
 
 
-def source_digest(function: Callable[..., Any]) -> str:
-    """Covers a user's function: its file, and the values it takes from outside its body."""
+def source_digest(function: Callable[..., Any], portable: bool = False) -> str:
+    """Covers a user's function: its file, and the values it takes from outside its body.
+
+    A ``portable`` one is the same in any folder.
+    """
     if isinstance(function, partial):
-        return digest([source_digest(function.func), described([function.args, function.keywords])])
+        given = described([function.args, function.keywords])
+        return digest([source_digest(function.func, portable), given])
     function = inspect.unwrap(function)
     if not inspect.isfunction(function):
         kind = function if inspect.isclass(function) else type(function)
         module_file = getattr(inspect.getmodule(kind), "__file__", "")
-        return digest([_text_digest(module_file), described(function)])
+        return _of_file(module_file or "", [described(function)], portable)
     code = function.__code__
     outside = inspect.getclosurevars(function)
     values = [outside.nonlocals, outside.globals, function.__defaults__, function.__kwdefaults__]
     # The byte code stands in for the file of a function typed at a prompt.
-    body = [code.co_code.hex(), code.co_names, [c for c in code.co_consts if not inspect.iscode(c)]]
-    return digest([_text_digest(code.co_filename), code.co_qualname, body, described(values)])
+    constants = (c for c in code.co_consts if not inspect.iscode(c))
+    # A set of texts has another order in each process.
+    ordered = [described(c) if _is_set_of_texts(c) else c for c in constants]
+    body = [code.co_code.hex(), code.co_names, ordered]
+    return _of_file(code.co_filename, [code.co_qualname, body, described(values)], portable)
+
+
+def _is_set_of_texts(value: Any) -> bool:
+    return isinstance(value, frozenset) and not all(isinstance(item, int) for item in value)
+
+
+def _of_file(filename: str, parts: list[Any], portable: bool) -> str:
+    files = [Path(filename)] if Path(filename).is_file() else []
+    if portable and files:
+        parts = _without_places(parts, files[0].read_text("utf-8", "replace"))
+    result = digest([content_digest(files) if files else None, *parts])
+    if is_own(filename):
+        OF_OWN_CODE.add(result)
+    return result
+
+
+def _without_places(value: Any, source: str) -> Any:
+    """Drops the absolute paths that the source does not spell out, such as ``__file__``."""
+    if isinstance(value, dict):
+        return {key: _without_places(item, source) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_places(item, source) for item in value]
+    is_place = isinstance(value, str | Path) and Path(value).is_absolute()
+    return None if is_place and not re.search(f"[\"']{re.escape(str(value))}", source) else value
 
 
 def described(value: Any, depth: int = 0) -> Any:
@@ -81,8 +121,3 @@ def described(value: Any, depth: int = 0) -> Any:
         items = [described(item, depth + 1) for item in value]
         return items if isinstance(value, list | tuple) else sorted(items, key=str)
     return [type(value).__name__, described(getattr(value, "__dict__", None), depth + 1)]
-
-
-def _text_digest(filename: str) -> str | None:
-    path = Path(filename)
-    return content_digest([path]) if path.is_file() else None

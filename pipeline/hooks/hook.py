@@ -24,6 +24,8 @@ class Hook:
     function: Function
     options: Mapping[str, Any] = field(default_factory=dict)
     fingerprint: str = ""
+    identity: str = ""
+    """Like the fingerprint, but the same in any folder."""
 
     @cached_property
     def place(self) -> str | None:

@@ -7,9 +7,10 @@ from typing import Any
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.fingerprint import described, digest
 from pipeline.core.options import SWITCH_WORDS
+from pipeline.core.redaction import with_home
 from pipeline.hooks.catalog import CATALOGS, Named
 from pipeline.hooks.hook import Function, Hook, has_kwargs
-from pipeline.hooks.scripts import user_code_digest
+from pipeline.hooks.scripts import hook_identity, user_code_digest
 
 # For each kind: how many arguments come by position, and which can be asked for by name.
 _CALLS = {
@@ -77,8 +78,9 @@ def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> H
                 + suggestion(option, set(keywords) - offered)
             )
     options = {k: _as_meant(v, signature.parameters.get(k)) for k, v in options.items()}
+    identity, options = hook_identity(function, options), with_home(options)
     fingerprint = digest([user_code_digest(function), described(options)])
-    hook = Hook(name, function, options, fingerprint)
+    hook = Hook(name, function, options, fingerprint, identity)
     try:
         signature.bind(*range(positional), **dict.fromkeys({*options, *(offered & {*keywords})}))
     except TypeError as error:

@@ -1,14 +1,16 @@
 """Running a user script, and knowing which code is the user's."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pipeline.core import own_code
+from pipeline.core.cache import manifest
 from pipeline.core.errors import PipelineError, suggestion
-from pipeline.core.fingerprint import content_digest, digest, source_digest
+from pipeline.core.fingerprint import content_digest, described, digest, source_digest
 from pipeline.hooks.catalog import CATALOGS
 from pipeline.hooks.faults import user_code
 
@@ -20,20 +22,24 @@ _script_helpers: list[Path] = []
 @contextmanager
 def user_script(path: Path | None) -> Iterator[None]:
     """Run a script. Its hooks and the modules beside it last only as long as the block."""
-    if path is None:
+    with own_code.watching(path), _running(path) if path else nullcontext():
         yield
-        return
+
+
+@contextmanager
+def _running(path: Path) -> Iterator[None]:
     before = {kind: dict(catalog.added) for kind, catalog in CATALOGS.items()}
-    loaded = set(sys.modules)
+    loaded, search_path = set(sys.modules), list(sys.path)
     try:
         run_script(path)
         _script_helpers[:] = sorted(_own_modules(loaded).values())
         yield
     finally:
-        for name in _own_modules(loaded):
-            del sys.modules[name]
-        for folder in _script_folders:
-            sys.path.remove(str(folder))
+        added = [folder for folder in sys.path if folder not in search_path]
+        folders = [Path(folder).resolve() for folder in added]
+        own_code.unload({*_own_modules(loaded), *_passing_modules(loaded, folders)})
+        # A library that stays loaded needs the folders that it added.
+        sys.path[:] = [*search_path, *(f for f in added if not own_code.is_own(str(f)))]
         for state in (_scripts, _script_folders, _script_helpers):
             state.clear()
         for kind, catalog in CATALOGS.items():
@@ -77,6 +83,29 @@ def _own_modules(ignored: set[str]) -> dict[str, Path]:
         ):
             found[name] = file
     return found
+
+
+def _passing_modules(ignored: set[str], folders: list[Path]) -> list[str]:
+    """Those in the folders, whose names the next script may give to others.
+
+    The rest stay, as loading a module twice can fail, unless they have hooks to register again.
+    """
+    modules = {k: v for k, v in own_code.modules_of_runs().items() if k not in ignored}
+    hooks = [hook for catalog in CATALOGS.values() for hook in catalog.added.values()]
+    homes = {getattr(hook, "__module__", None) for hook in hooks} - _own_modules(ignored).keys()
+    return [
+        name
+        for name, file in modules.items()
+        if homes & modules.keys() or any(map(file.resolve().is_relative_to, folders))
+    ]
+
+
+def hook_identity(function: Callable[..., Any], options: Mapping[str, Any]) -> str:
+    """For reports, which are compared across machines and releases: its form must not change."""
+    source = source_digest(function, portable=True)
+    # A script that we wrote into the cache names this machine's folders.
+    files = (file for file in _script_helpers if not manifest.KEY.fullmatch(file.parent.name))
+    return digest([source, content_digest(files), described(options)])
 
 
 def user_code_digest(code: Callable[..., Any]) -> str:

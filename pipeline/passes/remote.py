@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.files import Files, read_files, write_files
 from pipeline.core.cache import Cache
+from pipeline.core.fingerprint import OF_OWN_CODE
+from pipeline.core.own_code import watching
 from pipeline.passes.base import Context, Pass
 from pipeline.passes.chain import apply_passes
 
@@ -29,6 +31,7 @@ def start_passes(
     cache = context.cache
     apply_passes(passes[:1], context)
     cached = _ReadOnly(cache.root)
+    cached.completed = dict(cache.completed)
     with suppress(_Missing):
         apply_passes(passes, replace(context, cache=cached))
         return lambda: None
@@ -40,7 +43,8 @@ def start_passes(
     model: Any = SimpleNamespace(
         name=own.name, fingerprint=own.fingerprint, signature=lambda cache: signature
     )
-    task = workers.submit(_apply, passes, replace(context, model=model), entries)
+    keys = OF_OWN_CODE, cached.completed
+    task = workers.submit(_apply, passes, replace(context, model=model), entries, *keys)
 
     def finish() -> None:
         for place, files in workers.result(task).items():
@@ -61,10 +65,16 @@ class _ReadOnly(Cache):
 
 
 def _apply(
-    passes: Sequence[Pass], context: Context, entries: dict[Path, Files]
+    passes: Sequence[Pass],
+    context: Context,
+    entries: dict[Path, Files],
+    of_own_code: set[str],
+    completed: dict[str, str],
 ) -> dict[Path, Files]:
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder, watching(None):
         cache, data = Cache(Path(folder)), context.calibration
+        OF_OWN_CODE.update(of_own_code)
+        cache.completed = completed
         for place, files in entries.items():
             write_files(files, cache.root / place)
         data = data and replace(data, store=data.store.moved(context.cache.root, cache.root))

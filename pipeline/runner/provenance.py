@@ -22,7 +22,7 @@ def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: C
     entry = cache.entry("digests", [artifacts[0].key, artifacts[-1].key], build)
     model, weights = read_json(entry / "digests.json")
     used = {
-        f"{kind} {hook.name}": hook.fingerprint[:_DIGEST_LENGTH]
+        f"{kind} {hook.name}": hook.identity[:_DIGEST_LENGTH]
         for kind, found in vars(hooks).items()
         for item in (found if isinstance(found, list) else [found])
         if isinstance(hook := getattr(item, "hook", item), Hook)

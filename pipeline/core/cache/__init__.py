@@ -3,20 +3,25 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import Timeout
 
+from pipeline.core import own_code
 from pipeline.core.cache import manifest
 from pipeline.core.disk import passing_lock, writing_to
 from pipeline.core.errors import PipelineError
-from pipeline.core.fingerprint import digest
+from pipeline.core.fingerprint import OF_OWN_CODE, digest
 from pipeline.core.progress import say
 
 _MAKE_ROOM = "Free some space, as `pipeline cache prune --cache DIR` does, or use another cache."
+_IMPORTS_FILE = "imports.json"
+_HALF = 16
 
 
 class Cache:
@@ -30,25 +35,35 @@ class Cache:
         self.root = root
         self.used: set[Path] = set()
         """The entries that have been asked for."""
+        self.completed: dict[str, str] = {}
+        """For an entry that the user's code makes: its whole key, under that of its ingredients."""
         self._verified: set[Path] = set()
+        # A hook may add to it, but only in the runs that call the hook.
+        self._search_path = list(map(str, sys.path))
 
     def has(self, stage: str, ingredients: Any) -> bool:
         folder = self.root / stage / digest(ingredients)
         with self._locked(folder):
-            return self._is_whole(folder)
+            return self._found(folder) is not None
 
     def entry(
         self, stage: str, ingredients: Any, build: Callable[[Path], object], quiet: bool = False
     ) -> Path:
         """The entry's folder, named by its key. ``build`` fills it if no earlier run has."""
-        return self.entry_at(self.root / stage / digest(ingredients), build, quiet)
+        folder = self.root / stage / digest(ingredients)
+        if folder.name in OF_OWN_CODE:
+            with self._locked(folder):
+                if not (found := self._found(folder)):
+                    found, quiet = self._build_noting_imports(folder, build), True
+            folder = found
+        return self.entry_at(folder, build, quiet)
 
     def entry_at(self, folder: Path, build: Callable[[Path], object], quiet: bool = True) -> Path:
         with self._locked(folder):
-            # What a killed run left.
-            shutil.rmtree(folder.with_suffix(".draft"), ignore_errors=True)
             if not self._is_whole(folder):
-                self._build(folder, build)
+                with self._draft(folder) as draft:
+                    build(draft)
+                    self._keep(draft, folder)
             elif not quiet and folder not in self.used:
                 say(f"{folder.parent.name}: cached", style="dim")
         self.used.add(folder)
@@ -70,6 +85,8 @@ class Cache:
                 except Timeout:
                     say(f"{stage.name}: waiting for another run", style="dim")
                     stack.enter_context(passing_lock(lock))
+            # What a killed run left.
+            shutil.rmtree(folder.with_suffix(".draft"), ignore_errors=True)
             yield
 
     def _is_whole(self, folder: Path) -> bool:
@@ -78,19 +95,50 @@ class Cache:
             self._verified.add(folder)
         return folder in self._verified and manifest.mark_used(folder)
 
-    def _build(self, folder: Path, build: Callable[[Path], object]) -> None:
+    def _found(self, folder: Path) -> Path | None:
+        """Only running the user's code shows what it imports, so its entries list that themselves.
+
+        Half of such a key is from the ingredients, and half from the listed files.
+        """
+        if folder.name in OF_OWN_CODE and folder.name not in self.completed:
+            for file in sorted(folder.parent.glob(f"{folder.name[:_HALF]}*/{_IMPORTS_FILE}")):
+                with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged list
+                    key = self._whole_key(folder, read_json(file))
+                    if key == file.parent.name and self._is_whole(file.parent):
+                        self.completed[folder.name] = key
+                        break
+        folder = folder.with_name(self.completed.get(folder.name, folder.name))
+        return folder if self._is_whole(folder) else None
+
+    def _whole_key(self, folder: Path, loaded: dict[str, list[str]]) -> str:
+        state = json.dumps([folder.name, own_code.present_state(loaded, self._search_path)])
+        return folder.name[:_HALF] + xxhash.xxh3_64_hexdigest(state.encode())
+
+    def _build_noting_imports(self, folder: Path, build: Callable[[Path], object]) -> Path:
+        with self._draft(folder) as draft:
+            build(draft)
+            write_json(draft / _IMPORTS_FILE, loaded := own_code.loaded_so_far(self._search_path))
+            self.completed[folder.name] = self._whole_key(folder, loaded)
+            with self._locked(entry := folder.with_name(self.completed[folder.name])):
+                self._keep(draft, entry)
+        return entry
+
+    @contextmanager
+    def _draft(self, folder: Path) -> Iterator[Path]:
         draft = folder.with_suffix(".draft")
         try:
             with writing_to(self.root, _MAKE_ROOM):
                 draft.mkdir()
-                build(draft)
-                manifest.write(draft)
-                folder.mkdir(exist_ok=True)
-                # One by one, so that a file that someone else put in a damaged entry stays.
-                for file in sorted(draft.iterdir(), key=lambda file: file.name != manifest.FILE):
-                    file.replace(folder / file.name)
+                yield draft
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+    def _keep(self, draft: Path, folder: Path) -> None:
+        manifest.write(draft)
+        folder.mkdir(exist_ok=True)
+        # One by one, so that a file that someone else put in a damaged entry stays.
+        for file in sorted(draft.iterdir(), key=lambda file: file.name != manifest.FILE):
+            file.replace(folder / file.name)
         manifest.mark_used(folder)
         self._verified.add(folder)
 
