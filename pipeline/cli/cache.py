@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pipeline.cli.exits import tell
+
 if TYPE_CHECKING:
     from pipeline.core.cache.upkeep import Entry
 
@@ -31,7 +33,7 @@ def list_cache(folder: Folder = _DEFAULT) -> None:
     for stage, members in stages.items():
         used = datetime.fromtimestamp(max(entry.used_ns for entry in members) / 1e9)
         print(f"{stage:16}{len(members):8,}{_megabytes(members):12,.1f}  {used:%Y-%m-%d %H:%M}")
-    print(_holdings(root, entries))
+    tell(_holdings(root, entries))
 
 
 @app.command("prune")
@@ -51,7 +53,7 @@ def prune_cache(
 
     root = _root(folder)
     removed, spared = prune(root, older_than, None if max_size is None else _bytes(max_size))
-    print(f"Removed {_amount(removed)}. {_holdings(root, list_entries(root))}")
+    tell(f"Removed {_amount(removed)}. {_holdings(root, list_entries(root))}")
     if spared:
         print(f"A run is using {_amount(spared)}.")
 

@@ -3,9 +3,10 @@
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -19,17 +20,28 @@ Verbose = Annotated[
 ]
 
 
+def tell(line: str, file: TextIO | None = None) -> None:
+    from pipeline.core.redaction import clean
+
+    print(clean(line), file=file, flush=True)
+
+
 @contextmanager
 def reporting(verbose: bool) -> Iterator[None]:
+    from pipeline.core.redaction import clean
     from pipeline.core.verbosity import verbosity
 
+    format_warning = warnings.formatwarning
+    warnings.formatwarning = lambda *parts, **named: clean(format_warning(*parts, **named))
     with verbosity(verbose):
         try:
             yield
         except Exception:
             if verbose:
-                traceback.print_exc()
+                tell(traceback.format_exc().rstrip(), sys.stderr)
             raise
+        finally:
+            warnings.formatwarning = format_warning
 
 
 @contextmanager
@@ -54,7 +66,7 @@ def exiting() -> Iterator[None]:
             sys.exit(_BY_SIGNAL + received[0])
         if not isinstance(error, Exception):
             raise
-        print(f"error: {_message(error)}", file=sys.stderr)
+        tell(f"error: {_message(error)}", sys.stderr)
         sys.exit(BAD_INPUT)
     finally:
         for number, handler in handlers.items():

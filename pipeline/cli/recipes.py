@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.exits import Verbose, reporting
+from pipeline.cli.exits import Verbose, reporting, tell
 
 
 def init(
@@ -30,7 +30,7 @@ def init(
 
     with reporting(verbose):
         file = write_starter(model, data, task, output)
-    print(f"Wrote {file}. Run it with: pipeline run {shlex.quote(str(file))}")
+    tell(f"Wrote {file}. Run it with: pipeline run {shlex.quote(str(file))}")
 
 
 def convert(
@@ -51,7 +51,7 @@ def convert(
     for note in notes:
         say(f"Warning: {note}", "yellow")
     for file in files:
-        print(f"Wrote {file}")
+        tell(f"Wrote {file}")
 
 
 def schema() -> None:

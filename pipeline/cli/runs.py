@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.exits import BAD_INPUT, GOAL_FAILED, INCONCLUSIVE, Verbose, reporting
+from pipeline.cli.exits import BAD_INPUT, GOAL_FAILED, INCONCLUSIVE, Verbose, reporting, tell
 
 Settings = Annotated[
     list[str] | None,
@@ -99,7 +99,7 @@ def compare(
         publisher.add(
             "comparison", regression.compare(old, new, output=output, overrides=overrides)
         )
-        print(f"Report: {output / 'report.html'}")
+        tell(f"Report: {output / 'report.html'}")
     _exit(publisher.verdicts, strict)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.exits import GOAL_FAILED, Verbose, reporting
+from pipeline.cli.exits import GOAL_FAILED, Verbose, reporting, tell
 
 app = typer.Typer(help="The models that recipes can name.", no_args_is_help=True)
 
@@ -26,7 +26,7 @@ def list_zoo(script: Script = None) -> None:
             about = getattr(factory, "hub_id", "from the script")
             if isinstance(factory, Untrained):
                 about = factory.missing or "random weights"
-            print(f"{name:{max(map(len, model_zoo))}}  {about}")
+            tell(f"{name:{max(map(len, model_zoo))}}  {about}")
 
 
 @app.command("check")
@@ -44,7 +44,7 @@ def check_zoo(
     with reporting(verbose), _running(script):
         failures = 0
         for row, is_right in check_rows(pattern):
-            print(row, flush=True)
+            tell(row)
             failures += not is_right
     if failures:
         raise typer.Exit(GOAL_FAILED)

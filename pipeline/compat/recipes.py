@@ -11,6 +11,7 @@ from pipeline.compat.translate.draft import Draft
 from pipeline.core.cache import Cache
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError
+from pipeline.core.redaction import note_secrets
 from pipeline.recipe.load import Document, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.writing import as_yaml, write_new
@@ -33,6 +34,7 @@ def load_olive(
     samples: int | None,
 ) -> tuple[Recipe, list[str]]:
     """The native recipe, and how it differs. ``settings`` name the native recipe's fields."""
+    note_secrets(document.content, document.where)
     draft = translate(document, provider, samples)
     recipe = load_recipe(_native(document, draft), settings, data)
     if recipe.user_script is None and (text := draft.script_text(None)):

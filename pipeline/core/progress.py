@@ -8,13 +8,15 @@ from typing import TypeVar
 from rich import progress
 from rich.console import Console
 
+from pipeline.core.redaction import clean
+
 Item = TypeVar("Item")
 
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def say(message: str, style: str | None = None) -> None:
-    _console.print(message, style=style)
+    _console.print(clean(message), style=style)
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def step(description: str, total: int | None = None) -> Iterator[progress.Progre
         refresh_per_second=2,
         disable=not _console.is_terminal,
     ) as bar:
-        bar.add_task(description, total=total)
+        bar.add_task(clean(description), total=total)
         yield bar
     say(f"{description}: {time.perf_counter() - started:.1f} s", style="dim")
 

@@ -88,7 +88,7 @@ def _homes(home: str, any_home: bool) -> re.Pattern[str]:
 
 def _without_secrets(text: str) -> str:
     for secret in sorted(filter(text.__contains__, _known_secrets.copy()), key=len, reverse=True):
-        text = text.replace(secret, LEFT_OUT)
+        text = text.replace(secret, LEFT_OUT + "@" * secret.endswith("@"))
     text = _TOKEN.sub(LEFT_OUT, _URL.sub(_bare_url, text))
     return _ASSIGNMENT.sub(_bare_assignment, text)
 
@@ -156,7 +156,7 @@ def note_secrets(recipe: Mapping[str, Any], where: str) -> None:
         elif isinstance(value, str):
             is_whole = is_secret and not _PLAIN_KEY.fullmatch(f"{place} {value}")
             secrets = (value if is_whole else "", *_url_secrets(value))
-            _known_secrets.update(s for s in secrets if len(s) >= _SHORTEST_SECRET)
+            _known_secrets.update(s for s in secrets if len(s) >= _SHORTEST_SECRET or "@" in s[1:])
         return value
 
     _rewritten(recipe, note)
@@ -173,7 +173,13 @@ def _url_secrets(value: str) -> Iterator[str]:
         query = value[url.end("place") + 1 :] if url["query"] else ""
         pairs = (part.partition("=") for part in query.split("&"))
         signed = [v for k, _, v in pairs if _is_secret_name(k) or "signature" in k.lower()]
-        for secret in (password, *signed, query if len(query) >= _SHORTEST_QUERY else ""):
+        # urllib takes a password for a port, and repeats it with the host.
+        for secret in (
+            password,
+            f"{password}@",
+            *signed,
+            query if len(query) >= _SHORTEST_QUERY else "",
+        ):
             yield from (secret, unquote(secret))
 
 

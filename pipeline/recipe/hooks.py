@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.options import HookOptions
+from pipeline.core.redaction import with_home
 from pipeline.hooks.hook import Hook
 from pipeline.hooks.registry import find_hook
 from pipeline.passes import DEFAULT_PASSES, PASSES
@@ -72,6 +73,6 @@ def _find_pass(choice: PassChoice, index: int) -> Pass:
     if not (isinstance(found, type) and issubclass(found, Pass)):
         return HookPass(hook=find_hook("pass", name, options, f"passes.{name}"))
     try:
-        return found.model_validate(options)
+        return found.model_validate(with_home(options))
     except ValidationError as error:
         raise PipelineError(describe(error, ("passes", index, name), found)) from None

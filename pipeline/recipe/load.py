@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, listing, nearest, suggestion
 from pipeline.core.progress import say
+from pipeline.core.redaction import note_secrets
 from pipeline.models.zoo import model_zoo
 from pipeline.passes import DEFAULT_PASSES
 from pipeline.recipe.messages import describe
@@ -83,6 +84,7 @@ def load_recipe(
         _replace_source(raw, os.fspath(data))
     for key, value in settings.items():
         _assign(raw, key, deepcopy(value))
+    note_secrets(raw, document.where)
     raw["output"] = raw.get("output") or f"outputs/{document.name}"
     raw["cache"] = raw.get("cache") or "cache"
     _resolve_paths(raw, Path.cwd())

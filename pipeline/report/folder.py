@@ -14,8 +14,10 @@ from pipeline.core.artifact import MODEL_FILE, WEIGHTS_FILE
 from pipeline.core.cache import read_json
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, listing
+from pipeline.core.redaction import clean_recipe, without_home
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
+from pipeline.report.cleaning import cleaned
 from pipeline.report.html import Previews
 from pipeline.report.model import Comparison, Report
 from pipeline.report.reading import load_report
@@ -81,17 +83,27 @@ class Output:
 
     def contents(self) -> dict[str, str | Path]:
         """The files that the report lists."""
+        report, previews = cleaned((self.report, self.previews))
+        tuned = json.loads(json.dumps(self.tuned_recipe, default=repr))
         texts = {
-            "report.json": report_json(self.report),
-            "report.md": markdown.render(self.report),
-            "report.html": html.render(self.report, self.previews),
-            PREVIEWS_FILE: _PREVIEWS.dump_json(self.previews).decode(),
-            TUNED_FILE: json.dumps(self.tuned_recipe, indent=2, default=repr) + "\n",
+            "report.json": report_json(report),
+            "report.md": markdown.render(report),
+            "report.html": html.render(report, previews),
+            PREVIEWS_FILE: _PREVIEWS.dump_json(previews).decode(),
+            TUNED_FILE: json.dumps(clean_recipe(tuned), indent=2) + "\n",
         }
         # Replacing a large file takes longest, so the model goes last.
         copies = sorted(self.files, key=lambda file: file.stat().st_size)
         listed = {name: text for name, text in texts.items() if name in self.report.files}
-        return {**listed, **{file.name: file for file in copies}}
+        return {**listed, **{file.name: _copy_of(file) for file in copies}}
+
+
+def _copy_of(file: Path) -> str | Path:
+    """A config says where it was loaded from. A vocabulary may only look as if it did."""
+    if not file.name.endswith("config.json"):
+        return file
+    text = file.read_bytes().decode(errors="replace")
+    return file if (shown := without_home(text, any_home=True)) == text else shown
 
 
 def write_output_folder(main: Output, others: Sequence[Output]) -> None:
@@ -113,6 +125,7 @@ def write_output_folder(main: Output, others: Sequence[Output]) -> None:
 
 
 def write_comparison_folder(folder: Path, comparison: Comparison, previews: Previews) -> None:
+    comparison, previews = cleaned((comparison, previews))
     texts = {
         _COMPARISON_FILE: comparison.model_dump_json(indent=2),
         "report.md": markdown.render(comparison),

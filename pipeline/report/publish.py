@@ -11,6 +11,7 @@ from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError
 from pipeline.recipe.text import SUFFIXES
 from pipeline.report import junit, markdown, terminal
+from pipeline.report.cleaning import cleaned
 from pipeline.report.tables import Result, verdict_of
 
 _NEVER_A_PAGE = {*SUFFIXES, ".py", ".onnx"}
@@ -44,6 +45,7 @@ class Publisher:
         return self
 
     def add(self, name: str, result: Result) -> None:
+        name, result = cleaned((name, result))
         self._results[name] = result
         terminal.show(name, result)
 

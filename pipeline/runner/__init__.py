@@ -9,6 +9,7 @@ from pipeline.compat.recipes import is_olive as is_olive
 from pipeline.compat.recipes import load_olive as load_olive
 from pipeline.compat.shim import any_script as any_script
 from pipeline.core.cache.upkeep import in_use
+from pipeline.core.redaction import clean_errors
 from pipeline.core.verbosity import quiet_libraries as quiet_libraries
 from pipeline.core.verbosity import verbosity
 from pipeline.recipe.hooks import Hooks as Hooks
@@ -43,7 +44,7 @@ def run(
     The keywords match the flags of ``pipeline run``; ``overrides`` maps dotted keys to values as
     ``--set`` does. Bad input raises ``PipelineError``. A failed goal is the report's verdict.
     """
-    with verbosity(verbose):
+    with verbosity(verbose), clean_errors():
         checked = Request(data, samples, output, cache, provider, overrides, baseline).check(recipe)
         with use_cluster(cluster):
             return run_checked(checked)

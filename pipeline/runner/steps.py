@@ -5,6 +5,7 @@ from dataclasses import replace
 from pipeline.core.verbosity import quiet_datasets
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
+from pipeline.report.cleaning import for_the_caller
 from pipeline.report.folder import write_output_folder
 from pipeline.report.model import Report
 from pipeline.runner.job import prepare_job
@@ -38,4 +39,4 @@ def run_steps(checked: Checked, hooks: Hooks) -> Report:
     main, *others = outputs
     main = replace(main, report=side_by_side(main.report, [other.report for other in others]))
     write_output_folder(main, others)
-    return main.report
+    return for_the_caller(main.report)

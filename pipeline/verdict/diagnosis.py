@@ -7,6 +7,7 @@ from itertools import chain, pairwise
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.errors import listing
+from pipeline.core.redaction import clean_recipe
 from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Comparison, Scorer
 from pipeline.passes.base import Context, Pass, find_quantizer, plain_passes
@@ -77,5 +78,6 @@ def _passes_keeping(layers: list[str], passes: Sequence[Pass]) -> str:
     """As JSON, which a YAML recipe takes too."""
     kept = dict.fromkeys(layers, "float")
     changed = [item.quantizer.with_schemes(kept) if item.quantizer else item for item in passes]
-    lines = (json.dumps(item, default=repr) for item in plain_passes(changed))
+    shown = clean_recipe({"passes": plain_passes(changed)})["passes"]
+    lines = (json.dumps(item, default=repr) for item in shown)
     return '"passes": [\n  ' + ",\n  ".join(lines) + "\n]"

@@ -7,7 +7,9 @@ from typing import Any
 
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, listing
+from pipeline.core.redaction import clean_errors
 from pipeline.recipe.load import stored_recipe
+from pipeline.report.cleaning import cleaned
 from pipeline.report.differences import find_differences
 from pipeline.report.folder import read_previews, read_report, write_comparison_folder
 from pipeline.report.model import Comparison, Report, Side, worst
@@ -20,6 +22,7 @@ from pipeline.verdict.goals import is_missed, summarize
 Run = Report | str | os.PathLike[str]
 
 
+@clean_errors()
 def compare(
     old: Run,
     new: Run,
@@ -52,6 +55,8 @@ def compare(
 def compare_reports(
     old: Report, new: Report, overrides: Mapping[str, Any], pictured: Collection[str] = ()
 ) -> Comparison:
+    # One may be from before secrets were left out, and from another person's machine.
+    old, new = cleaned((old, new), any_home=True)
     recipe, pairing = stored_recipe(new.recipe, overrides), pair_runs(old, new)
     accuracy = judge_accuracy(pairing, recipe.goals)
     goals = [*accuracy, *judge_cost(pairing, recipe.goals)]

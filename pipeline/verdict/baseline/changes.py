@@ -10,7 +10,7 @@ from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Change, Report
 from pipeline.verdict.baseline.pairing import Pairing, changed_keys
 
-_PATHS = {"model", "user_script", "data.source", "weights.source"}
+_PATHS = {"model", "user_script", "data.source", "data.calibration.data.source", "weights.source"}
 _LONGEST_VALUE = 120
 
 
@@ -59,7 +59,6 @@ def _flatten(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
             yield from _flatten(value, f"{key}.")
         elif key in _PATHS and value:
             # Checkouts live in different folders; the digests say whether the content changed.
-            # A signed URL keeps its secret in the query.
             yield key, PureWindowsPath(value.partition("?")[0] if "://" in value else value).name
         elif value not in (None, [], {}):
             yield key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
