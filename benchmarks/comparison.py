@@ -79,7 +79,7 @@ class Bench:
         return columns
 
     def _accuracy(self, sessions: dict[str, Session]) -> dict[str, list[str]]:
-        scorer = self._inputs.scorer(self._hooks)
+        scorer = self._inputs.scorer(self._hooks, self._artifacts[0], {})
         outputs = [self._outputs(session, scorer, name) for name, session in sessions.items()]
         results = [scorer.compare(outputs[0], store).final for store in outputs]
         columns = {

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.exits import BAD_INPUT, GOAL_FAILED, INCONCLUSIVE, Verbose, reporting, tell
+from pipeline.core.errors import PipelineError
 
 Settings = Annotated[
     list[str] | None,
@@ -13,6 +14,13 @@ Settings = Annotated[
 ]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Exit with 3 when the verdict is inconclusive.")
+]
+Gate = Annotated[
+    bool,
+    typer.Option(
+        "--gate",
+        help="Exit with 1 when the model measures worse than the baseline, even on few samples.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and all else to standard error.")]
 MarkdownFile = Annotated[
@@ -52,6 +60,7 @@ def run(
         typer.Option(metavar="ADDRESS", help="A Ray cluster to share the work with, or 'local'."),
     ] = None,
     strict: Strict = False,
+    gate: Gate = False,
     as_json: AsJson = False,
     markdown: MarkdownFile = None,
     junit: JunitFile = None,
@@ -65,15 +74,21 @@ def run(
     from pipeline.runner.request import Request
     from pipeline.runner.several import run_each
 
+    if gate and not baseline:
+        raise PipelineError("--gate compares with an earlier run. Name it with --baseline.")
     overrides = dict(map(read_setting, settings or ()))
     request = Request(data, samples, output, cache, provider, overrides, baseline)
-    with reporting(verbose), Publisher(as_json, markdown, junit) as publisher, use_cluster(cluster):
+    with (
+        reporting(verbose),
+        Publisher(as_json, markdown, junit, gate) as publisher,
+        use_cluster(cluster),
+    ):
         if len(recipes) == 1:
             publisher.add(recipes[0].stem, run_checked(request.check(recipes[0])))
         else:
             for name, result in run_each(recipes, request):
                 publisher.add(name, result)
-    _exit(publisher.verdicts, strict)
+    _exit(publisher.verdicts | publisher.gates, strict)
 
 
 def compare(
@@ -84,6 +99,7 @@ def compare(
     ),
     settings: Settings = None,
     strict: Strict = False,
+    gate: Gate = False,
     as_json: AsJson = False,
     markdown: MarkdownFile = None,
     junit: JunitFile = None,
@@ -95,14 +111,15 @@ def compare(
     from pipeline.verdict import baseline as regression
 
     overrides = dict(map(read_setting, settings or ()))
-    with reporting(verbose), Publisher(as_json, markdown, junit) as publisher:
+    with reporting(verbose), Publisher(as_json, markdown, junit, gate) as publisher:
         publisher.add(
             "comparison", regression.compare(old, new, output=output, overrides=overrides)
         )
         tell(f"Report: {output / 'report.html'}")
-    _exit(publisher.verdicts, strict)
+    _exit(publisher.verdicts | publisher.gates, strict)
 
 
 def _exit(verdicts: set[str], strict: bool) -> None:
-    codes = {"error": BAD_INPUT, "fail": GOAL_FAILED, "inconclusive": INCONCLUSIVE if strict else 0}
+    codes = {"error": BAD_INPUT, "fail": GOAL_FAILED, "red": GOAL_FAILED, "unknown": INCONCLUSIVE}
+    codes["inconclusive"] = INCONCLUSIVE if strict else 0
     raise typer.Exit(next((code for verdict, code in codes.items() if verdict in verdicts), 0))

@@ -43,13 +43,14 @@ def write_starter(model: str, data: str | None, task: str | None, target: Path |
 def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     """The recipe's fields, and what its reader should do next."""
     from pipeline.data.sources.find import find_source
+    from pipeline.models.architectures import with_exact_task
     from pipeline.models.find import find_model
 
     if recipe.data.source:
         find_source(recipe.data, None, set())
     model = find_model(recipe.model, recipe.task)
     with TemporaryDirectory() as scratch:
-        signature = model.signature(Cache(Path(scratch)))
+        signature = with_exact_task(model.signature(Cache(Path(scratch))))
     takes_images = signature.inputs[0].role == "image" and model.image_processor is not None
     data: dict[str, Any]
     if recipe.data.source:
@@ -77,9 +78,9 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
         "task": signature.task,
         "data": data,
         "passes": [item.name for item in recipe.passes],
-        "goals": {"max_drop": recipe.goals.max_drop},
     }
-    return content, advice
+    budget = "With labels, the main metric may lose one point. goals: {max_drop: 0.5} changes that."
+    return content, [*advice, budget]
 
 
 def _relative(location: str, folder: Path) -> str:

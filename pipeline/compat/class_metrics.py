@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from pipeline.core.errors import PipelineError
 from pipeline.hooks.hook import Function
-from pipeline.tasks.click_prediction import area_under_curve
+from pipeline.tasks.ranking import area_under_curve
 
 
 def _share(
@@ -34,9 +34,9 @@ def auroc(predictions: np.ndarray, labels: np.ndarray, scores: np.ndarray, avera
     rows = scores.reshape(len(labels), -1).astype(np.float64)
     chances = softmax(rows, axis=1) if rows.shape[1] > 1 else rows
     if chances.shape[1] <= 2:
-        return area_under_curve(chances[:, -1], labels == 1)
+        return area_under_curve(np.c_[chances[:, -1], labels == 1])
     classes, counts = np.unique(labels, return_counts=True)
-    areas = [area_under_curve(chances[:, index], labels == index) for index in classes]
+    areas = [area_under_curve(np.c_[chances[:, index], labels == index]) for index in classes]
     return float(np.average(areas, weights=counts if average == "weighted" else None))
 
 

@@ -19,6 +19,7 @@ from pipeline.data.preprocessing.drawing import Drawn
 from pipeline.data.preprocessing.hook_results import checked_batches, checked_samples, one_by_one
 from pipeline.data.preprocessing.preprocessor import Preprocessor
 from pipeline.data.sampling import Subset
+from pipeline.data.sources.splits import Split
 from pipeline.data.store import Batch, Store, relabel
 from pipeline.hooks.hook import Hook
 
@@ -63,12 +64,12 @@ class OlivePreprocessor(Preprocessor):
         loader = self._loads_early and [self.last_hook.fingerprint, self.options.batch_size]
         return [*super().key(role), loader]
 
-    def match(self, own: Labels) -> tuple[Labels | None, str]:
-        return (None, self._classes(own)[1]) if self._has_raw_labels else super().match(own)
+    def match(self, own: Labels, split: Split) -> tuple[Labels | None, str]:
+        return (None, self._classes(own)[1]) if self._has_raw_labels else super().match(own, split)
 
     def _classes(self, labels: Labels) -> tuple[dict[Any, int] | None, str]:
         """The model's class for each label, to apply if the hook hands the labels on unchanged."""
-        if self.options.labels == "none":
+        if self.options.labels == "none" or self.label_rule.read:
             return None, "none"
         try:
             matched, method = match_labels(labels, self.model, self.options)

@@ -1,11 +1,13 @@
 """What a pass leaves in the cache: one or more graphs, and its result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
+
+from pipeline.core.signature import TensorSpec
 
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = f"{MODEL_FILE}.data"
@@ -32,6 +34,11 @@ class PassResult(BaseModel, frozen=True):
         """``name`` is the pass's."""
         if self.declined:
             yield f"{name} left the model as it was: {self.declined}."
+
+    @property
+    def output_specs(self) -> Sequence[TensorSpec]:
+        """Of the first pass: the outputs, with the roles that the graph shows."""
+        return ()
 
     @property
     def schemes(self) -> dict[str, str]:

@@ -76,3 +76,10 @@ def repeat_to(batch: Arrays, size: int) -> Arrays:
 def zero_padding(output: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """An output for each token, with zeros at the padded positions, where it means nothing."""
     return np.where(np.expand_dims(mask != 0, tuple(range(mask.ndim, output.ndim))), output, 0)
+
+
+def unpadded(sample: Arrays) -> Arrays:
+    if MASK not in sample or sample[MASK].ndim != 2:
+        return sample
+    real, shape = sample[MASK][0] != 0, sample[MASK].shape
+    return {name: x[:, real] if x.shape == shape else x for name, x in sample.items()}

@@ -28,10 +28,10 @@ _INNOCENT_NAME = re.compile(
 )
 # What an option named `key` or `..._key` holds as often: a column, which a report may mention.
 _PLAIN_KEY = re.compile(r"(?!.*(api|access|secret))\S*key [a-z_.]+\d{0,2}[a-z_.]*")
-# A recipe's mappings whose keys are the names of classes, layers, inputs or metrics.
+# A recipe's mappings whose keys are the names of classes, layers, tensors or metrics.
 _NAMES_AS_KEYS = re.compile(
-    r"(data(\.calibration\.data)?\.label_map|weights\.key_map|goals\.limits|passes\.\d+"
-    r"(\.quantize\.activations|\.fix_shapes\.(axes|inputs))?)\."
+    r"(data(\.calibration\.data)?\.label_map|weights\.key_map|goals\.limits|outputs|passes"
+    r"\.\d+(\.quantize\.activations|\.fix_shapes\.(axes|inputs))?)\."
 )
 _TOKEN = re.compile(
     r"(?<![A-Za-z0-9])((hf|api_org|npm|gh[pousr])_[A-Za-z0-9]{20,}|github_pat_\w{20,}"

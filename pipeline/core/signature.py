@@ -12,8 +12,23 @@ from pipeline.core.errors import PipelineError, listing
 DEFAULT_TASK = "tensors"
 """For a model that no other task recognizes."""
 
-Role = Literal["unknown", "image", "class_scores", "token_scores", "values", "embedding"]
+OutputRole = Literal[
+    "class_scores",
+    "label_scores",
+    "probabilities",
+    "label",
+    "values",
+    "embedding",
+    "token_scores",
+    "boxes",
+    "unknown",
+]
+Role = Literal["image"] | OutputRole
 """What a tensor's numbers mean."""
+
+
+OutputKind = Literal["label", "number", "multi_label", "other"]
+"""What the config or the shape says of a sample's output, before anything has run."""
 
 
 class TensorSpec(BaseModel, frozen=True):
@@ -32,10 +47,17 @@ class Signature(BaseModel, frozen=True):
     task: str = DEFAULT_TASK
     class_count: int | None = None
     class_names: tuple[str, ...] | None = None
+    first_output: OutputKind = "other"
+    outputs: tuple[TensorSpec, ...] = ()
+    """With their roles. Known only once the model has been exported."""
 
     @property
     def names(self) -> list[str]:
         return [spec.name for spec in self.inputs]
+
+    @property
+    def has_classes(self) -> bool:
+        return (self.class_count or 0) > 1 or self.first_output == "label"
 
     @property
     def dense_inputs(self) -> list[TensorSpec]:

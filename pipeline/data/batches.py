@@ -92,8 +92,8 @@ class Data:
 class Samples(Sequence[Any]):
     """Stored samples as the ``(inputs, label)`` pairs that a dataloader hook takes."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, no_label: float) -> None:
+        self._store, self._no_label = store, no_label
 
     def __len__(self) -> int:
         return len(self._store)
@@ -102,8 +102,7 @@ class Samples(Sequence[Any]):
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
         sample = self._store[index]
-        # torch's DataLoader cannot collate None.
-        label = -1 if sample.labels[0] is None else sample.labels[0]
+        label = self._no_label if sample.labels[0] is None else sample.labels[0]
         jagged = jagged_pairs(sample.arrays)
         inputs = {
             name: array if name in jagged else array[0] for name, array in sample.arrays.items()

@@ -105,6 +105,15 @@ class Store(Sequence[Batch]):
             with (folder / _ARRAYS).open("rb") as file:
                 yield from (_read(file, record) for record in records)
 
+    def shapes(self) -> Iterator[dict[str, tuple[int, ...]]]:
+        """Of each batch's arrays, without reading them."""
+        return (
+            {name: tuple(shape) for name, _, shape in x.arrays} for x in self._records["layout"]
+        )
+
+    def column(self, name: str) -> Iterator[np.ndarray]:
+        return (batch.arrays[name] for batch in self)
+
     @property
     def labels(self) -> list[Any]:
         return [label for labels in self._records["labels"] for label in labels]
@@ -128,7 +137,7 @@ class Store(Sequence[Batch]):
         kept = (content.decode() not in digests for content in self._records["digest"])
         return self._only(self._records[np.fromiter(kept, bool)])
 
-    def part(self, window: slice) -> "Store":
+    def part(self, window: slice | list[int]) -> "Store":
         return self._only(self._records[window])
 
     @property

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
+from zlib import crc32
 
 import numpy as np
 
@@ -39,8 +40,8 @@ def run_batch(model: Runnable, batch: Batch, signature: Signature) -> Arrays:
     padded = max(size, signature.fixed_batch or 0)
     outputs = model.run(repeat_to(batch.arrays, padded))
     name, main = next(iter(outputs.items()))
-    outputs = {k: v for k, v in outputs.items() if isinstance(v, np.ndarray) and v.dtype != object}
-    if name not in outputs:
+    outputs = {k: array for k, v in outputs.items() if (array := _as_numbers(v)) is not None}
+    if not isinstance(main, np.ndarray) or main.dtype == object:
         raise PipelineError(f"the first output, {name!r}, must be a tensor of numbers")
     if main.shape[:1] != (padded,):
         raise PipelineError(
@@ -48,3 +49,12 @@ def run_batch(model: Runnable, batch: Batch, signature: Signature) -> Arrays:
             "samples; it must have one entry for each on axis 0"
         )
     return {k: v[:size] if v.shape[:1] == (padded,) else v for k, v in outputs.items()}
+
+
+def _as_numbers(output: Any) -> np.ndarray | None:
+    """Texts by their checksums, and scikit-learn's maps of probabilities by their values."""
+    if isinstance(output, list) and output and all(isinstance(row, dict) for row in output):
+        return np.array([list(row.values()) for row in output])
+    if isinstance(output, np.ndarray) and output.dtype == object:
+        return np.array([crc32(text.encode()) for text in output.flat]).reshape(output.shape)
+    return output if isinstance(output, np.ndarray) else None

@@ -1,7 +1,7 @@
 """Estimates with 95% confidence intervals."""
 
 from collections.abc import Callable
-from math import ceil, log10, sqrt
+from math import ceil, hypot, log10, sqrt
 from statistics import NormalDist
 
 import numpy as np
@@ -82,6 +82,28 @@ def mean(values: np.ndarray) -> Estimate:
     return bootstrap(lambda chosen: values[chosen].mean(), len(values))
 
 
+def skewed_mean(values: np.ndarray) -> Estimate:
+    """Of squared errors and the like, whose long tail a bootstrap of few samples underrates.
+
+    The gamma interval of Fay and Feuer, whose upper end allows for one more of the largest value.
+    """
+    from scipy.special import gammaincinv
+
+    def quantile(total: float, variance: float, level: float) -> float:
+        return variance / total * gammaincinv(total**2 / variance, level) if variance else total
+
+    n, largest = len(values), float(values.max())
+    total, variance = float(values.sum()), float(values.var() * n)
+    low = quantile(total, variance, 0.025) / n
+    high = quantile(total + largest, variance + largest**2, 0.975) / (n + 1)
+    return Estimate(value=total / n, low=min(low, total / n), high=max(high, total / n), n=n)
+
+
+def root_mean(squares: np.ndarray) -> Estimate:
+    mean = skewed_mean(squares)
+    return Estimate(value=sqrt(mean.value), low=sqrt(mean.low), high=sqrt(mean.high), n=mean.n)
+
+
 def median(values: np.ndarray) -> Estimate:
     """Between two order statistics, which holds whatever the distribution."""
     ordered, n = np.sort(values), len(values)
@@ -117,3 +139,14 @@ def samples_needed(estimate: Estimate, limit: float, has_flips: bool) -> int | N
 def _doubt(n: int) -> float:
     """The upper bound of a rate that was never seen."""
     return _Z**2 / (n + _Z**2)
+
+
+def difference(first: Estimate, second: Estimate) -> Estimate:
+    """Of two independent estimates, by Newcombe's method."""
+    value = first.value - second.value
+    return Estimate(
+        value=value,
+        low=value - hypot(first.value - first.low, second.high - second.value),
+        high=value + hypot(first.high - first.value, second.value - second.low),
+        n=min(first.n, second.n),
+    )

@@ -22,6 +22,8 @@ from pipeline.evaluate.intervals import (
     paired_drop,
     rate,
 )
+from pipeline.evaluate.output_fidelity import OutputFidelity, output_fidelity
+from pipeline.evaluate.stored_outputs import StoredOutput, stored_form
 from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
 from pipeline.tasks import TASKS
@@ -44,6 +46,7 @@ class Comparison:
     scores: tuple[Scores, Scores] = (Scores(), Scores())
     statistics: tuple[Mapping[str, Statistic], Mapping[str, Statistic]] = ({}, {})
     """The task's and the hooks', for the reference and the final model."""
+    outputs: Sequence[OutputFidelity] = ()
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,20 @@ class Scorer:
     def task(self) -> Task:
         return TASKS[self.model.task]
 
+    @property
+    def has_predictions(self) -> bool:
+        """Not where a classifier was guessed, and its first output turns out to be no scores."""
+        roles = {spec.role for spec in self.model.outputs[:1]}
+        is_other = roles & {"embedding", "values", "boxes", "label_scores"}
+        return not (is_other and self.task.is_classifier and not self.post_process)
+
+    def stored_outputs(self, reference: Store, final: Store) -> list[StoredOutput]:
+        return [
+            StoredOutput(s, (reference, final), self.data, self.model) for s in self.model.outputs
+        ]
+
     def to_store(self, outputs: Arrays, batch: Batch) -> Arrays:
-        """Only what counts is stored, unless a hook has yet to see the outputs whole."""
-        return outputs if self.post_process else self.task.keep(outputs, batch)
+        return outputs if self.post_process else stored_form(self.task, outputs, batch)
 
     def compare(self, reference: Store, final: Store) -> Comparison:
         task, main = self.task, self.task.main_metric.name
@@ -68,22 +82,27 @@ class Scorer:
         hook = None if task.class_labels else self.post_process
         with hook.locating_errors() if hook else nullcontext():
             before, after = (task.score(self.read(s), self.model) for s in (reference, final))
+        if not self.has_predictions:
+            before = after = Scores()
         near, broken = self._fidelity(reference, final)
+        outputs = output_fidelity(self.stored_outputs(reference, final))
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
             near = {"agreement": rate((before.predictions == after.predictions)[real]), **near}
         if not self.uses_labels or main not in before.statistics:
-            return Comparison({}, near, None, broken, (before, after))
+            return Comparison({}, near, None, broken, (before, after), outputs=outputs)
         drop = as_loss(measure_drop(before.statistics[main], after.statistics[main]), task)
         statistics = (
             self._statistics(before, reference, True),
             self._statistics(after, final, False),
         )
         old, new = ({name: estimate(m) for name, m in side.items()} for side in statistics)
-        return Comparison(old, new | near, drop, broken, (before, after), statistics)
+        return Comparison(old, new | near, drop, broken, (before, after), statistics, outputs)
 
     def _fidelity(self, reference: Store, final: Store) -> tuple[Metrics, int]:
-        is_distribution = self.task.class_labels or self.task.predicts_class
+        is_distribution = self.has_predictions and (
+            self.task.class_labels or self.task.predicts_class
+        )
         pairs = zip(self._counted(reference), self._counted(final), strict=True)
         both = (Batch({"a": first(a.arrays), "b": first(b.arrays)}, a.labels) for a, b in pairs)
         try:

@@ -14,6 +14,7 @@ from pipeline.data.store import Batch
 from pipeline.evaluate.inference import run_batch
 from pipeline.evaluate.machine import integer_features
 from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.stored_outputs import stored_form
 from pipeline.runtime.session import Session
 from pipeline.runtime.settings import Settings
 from pipeline.tasks.base import Task
@@ -60,4 +61,6 @@ def _evaluate(
             write_files(files, Path(folder))
             _session[key] = Session(Path(folder, MODEL_FILE), settings)
     outputs = ((run_batch(_session[key], batch, signature), batch) for batch in batches)
-    return [Batch(task.keep(arrays, batch) if task else arrays, []) for arrays, batch in outputs]
+    return [
+        Batch(stored_form(task, arrays, batch) if task else arrays, []) for arrays, batch in outputs
+    ]

@@ -6,11 +6,13 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, model_validator
 
-from pipeline.core.batching import MASK, batch_size, sample_at
+from pipeline.core.batching import batch_size, sample_at, unpadded
 from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, arrays_digest
 from pipeline.evaluate.metrics import Comparison, Scorer
+from pipeline.evaluate.output_fidelity import OutputFidelity, views_for
+from pipeline.evaluate.stored_outputs import StoredOutput
 from pipeline.tasks.scores import Case, Scores, first
 
 KEY_LENGTH = 12
@@ -21,6 +23,14 @@ class Results(BaseModel, frozen=True):
     predictions: list[Any]
     evidence: list[list[int | float] | None]
     """Each sample's row in the main metric's table; ``None`` where it has no label."""
+
+
+class OutputSketch(BaseModel, frozen=True):
+    role: str
+    rows: list[list[int | float]]
+    """For each sample, the final model's output in the form that its role is judged in."""
+    is_folded: bool
+    """Whether it had too many numbers, which were summed with fixed, random signs."""
 
 
 class Samples(BaseModel, frozen=True):
@@ -36,10 +46,13 @@ class Samples(BaseModel, frozen=True):
     sketches: list[list[float]] | None = None
     """Without labels: the direction of the final model's output, folded into a few numbers."""
     class_names: dict[int, str] = {}
+    outputs: dict[str, OutputSketch] = {}
+    """Those that no label judges."""
 
     @model_validator(mode="after")
     def _columns_are_whole(self) -> Self:
         columns = [self.sources, self.labels, self.sketches or self.keys]
+        columns += [sketch.rows for sketch in self.outputs.values()]
         columns += [*vars(self.reference).values(), *vars(self.final).values()]
         if any(len(column) != len(self.keys) for column in columns):
             raise ValueError("the columns differ in length")
@@ -56,12 +69,7 @@ def single_samples(data: Data) -> Iterator[dict[str, np.ndarray]]:
     """As they were before a dataloader hook batched and padded them."""
     for batch in data.store:
         for index in range(batch_size(batch.arrays)):
-            sample = sample_at(batch.arrays, index)
-            if MASK in sample and sample[MASK].ndim == 2:
-                real = sample[MASK][0] != 0
-                shape = sample[MASK].shape
-                sample = {k: v[:, real] if v.shape == shape else v for k, v in sample.items()}
-            yield sample
+            yield unpadded(sample_at(batch.arrays, index))
 
 
 def case_key(digests: Sequence[str]) -> str:
@@ -82,13 +90,30 @@ def record_samples(
     reference, last = (_results(s, scorer, comparison.drop is not None) for s in comparison.scores)
     sketches = None
     if comparison.drop is None:
-        outputs = (output for batch in scorer.read(final) for output in first(batch.arrays))
+        firsts = (output for batch in scorer.read(final) for output in first(batch.arrays))
         seeds = {c.samples[0]: row or key for c, row, key in zip(cases, rows, keys, strict=True)}
-        found = {i: _sketch(output, seeds[i]) for i, output in enumerate(outputs) if i in seeds}
+        found = {i: _sketch(output, seeds[i]) for i, output in enumerate(firsts) if i in seeds}
         sketches = [found[case.samples[0]] for case in cases]
     labels = [case.label if comparison.drop else None for case in cases]
+    scored = (
+        scorer.task.scored_outputs([x.name for x in comparison.outputs]) if comparison.drop else ()
+    )
+    outputs = {
+        judged.name: sketch
+        for judged, stored in zip(
+            comparison.outputs, scorer.stored_outputs(final, final), strict=True
+        )
+        if judged.name not in scored
+        and (sketch := _output_sketch(stored, judged, cases, scorer.data))
+    }
     return Samples(
-        keys=keys, sources=rows, labels=labels, reference=reference, final=last, sketches=sketches
+        outputs=outputs,
+        keys=keys,
+        sources=rows,
+        labels=labels,
+        reference=reference,
+        final=last,
+        sketches=sketches,
     )
 
 
@@ -115,7 +140,28 @@ def _sketch(output: np.ndarray, seed: str) -> list[float]:
     """Sums with random signs keep squared distances on average, and so cosines."""
     values = np.nan_to_num(output.ravel().astype(np.float64), posinf=0, neginf=0)
     values /= max(float(np.linalg.norm(values)), 1e-300)
+    return _folded(values, int(seed[:8], 16)).round(4).tolist()
+
+
+def _folded(values: np.ndarray, seed: int) -> np.ndarray:
     # The legacy generator's stream is frozen, so later releases draw the same signs.
-    values *= np.where(np.random.RandomState(int(seed[:8], 16)).rand(len(values)) < 0.5, -1, 1)
-    places = np.arange(len(values)) % _SKETCH_WIDTH
-    return np.bincount(places, values, _SKETCH_WIDTH).round(4).tolist()
+    signs = np.where(np.random.RandomState(seed).rand(len(values)) < 0.5, -1, 1)
+    return np.bincount(np.arange(len(values)) % _SKETCH_WIDTH, values * signs, _SKETCH_WIDTH)
+
+
+def _output_sketch(
+    stored: StoredOutput, judged: OutputFidelity, cases: Sequence[Case], data: Data
+) -> OutputSketch | None:
+    if judged.unjudged or judged.changes:
+        return None
+    rows, sizes = [], set()
+    for batch in stored.batches():
+        viewed = views_for(judged.role, batch.actual.shape[-1])[0].transform(batch.actual)
+        for values in (x[real].ravel() for x, real in zip(viewed, batch.real, strict=True)):
+            sizes.add(len(values))
+            padded = np.pad(values, (0, max(_SKETCH_WIDTH - len(values), 0)))
+            rows.append(_folded(values, 0) if len(values) > _SKETCH_WIDTH else padded)
+    if len(rows) != data.sample_count:
+        return None
+    short = [[*map(_short, rows[case.samples[0]][: max(sizes)])] for case in cases]
+    return OutputSketch(role=judged.role, rows=short, is_folded=max(sizes) > _SKETCH_WIDTH)

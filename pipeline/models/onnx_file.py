@@ -7,7 +7,7 @@ from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.fingerprint import content_digest, digest
 from pipeline.core.signature import Signature
 from pipeline.graph.files import external_files, input_spec, load_model
-from pipeline.models.architectures import infer_task
+from pipeline.models.architectures import infer_task, output_kind
 from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import ModelSpec, class_names
 from pipeline.tasks import TASKS
@@ -27,7 +27,8 @@ class OnnxModel(ModelSpec):
         if not inputs or not graph.outputs:
             raise PipelineError(f"model: {path} has no inputs or no outputs")
         self._inputs = tuple(map(input_spec, inputs))
-        self._output_shape = tuple(graph.outputs[0].shape or [None])
+        self._output_shape = tuple(graph.outputs[0].shape or [None] * 3)
+        self._is_float = not (kind := graph.outputs[0].dtype) or kind.is_floating_point()
         self._weights = external_files(model, path)
 
     @cached_property
@@ -55,6 +56,9 @@ class OnnxModel(ModelSpec):
             task=task,
             class_count=len(names) if names else count,
             class_names=names,
+            first_output=output_kind(
+                self._output_shape[1:], self._is_float, config.get("problem_type")
+            ),
         )
 
     def load(self) -> Path:

@@ -10,7 +10,7 @@ from pipeline.core.errors import PipelineError, listing
 from pipeline.core.fingerprint import content_digest, digest
 from pipeline.core.signature import Signature
 from pipeline.core.verbosity import is_verbose, quiet_streams
-from pipeline.models.architectures import task_of_class
+from pipeline.models.architectures import output_kind, task_of_class
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
@@ -61,8 +61,10 @@ class PretrainedModel(ModelSpec):
             raise PipelineError(f"model: no readable config.json in {name}")
         if not self._weights and not checkpoint:
             raise PipelineError(f"model: {name} holds no weights ({listing(_WEIGHT_PATTERNS)})")
-        self.task = self._choose_task(task, config)
-        self._task = TASKS[self.task]
+        # A task with no class of its own is loaded by the class that the config names.
+        has_own_class = not task or not TASKS[task].takes_any_input
+        self._task = TASKS[self._choose_task(task if has_own_class else None, config)]
+        self.task = task or self._task.name
         self._pooling = sentence_pooling(folder) if self._task.role == "embedding" else None
 
     def _choose_task(self, named: str | None, config: dict[str, Any]) -> str:
@@ -119,6 +121,11 @@ class PretrainedModel(ModelSpec):
             task=self.task,
             class_count=self.config.num_labels if classifies else None,
             class_names=class_names(self.config.id2label) if classifies else None,
+            first_output=output_kind(
+                [self.config.num_labels], True, getattr(self.config, "problem_type", None)
+            )
+            if self._task.is_classifier
+            else "other",
         )
 
     def load(self) -> TorchModel:

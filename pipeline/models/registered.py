@@ -12,7 +12,7 @@ from pipeline.core.fingerprint import described, digest, source_digest
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.hooks.faults import user_code
 from pipeline.models import images
-from pipeline.models.architectures import infer_task
+from pipeline.models.architectures import infer_task, output_kind
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.pretrained import download
 from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_specs
@@ -94,6 +94,9 @@ class RegisteredModel(ModelSpec):
             task=task,
             class_count=scores.shape[-1] if TASKS[task].is_per_token else width,
             class_names=class_names(getattr(config, "id2label", None)),
+            first_output=output_kind(
+                scores.shape[1:], scores.is_floating_point(), getattr(config, "problem_type", None)
+            ),
         )
 
     def _with_real_lengths(self, inputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:

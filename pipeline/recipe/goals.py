@@ -40,7 +40,9 @@ class Goals(Options):
     min_agreement: Percent = 95.0
     """Without labels: the least share of predictions that must equal fp32's, in percent."""
     min_cosine: Percent = 99.0
-    """Without labels or predictions: the least mean cosine to fp32's output, in percent."""
+    """Without labels, for embeddings or when set: the least mean cosine to fp32's, in percent."""
+    max_output_error: Positive | None = None
+    """Each output's largest error, in percent of its variation. By default it follows the role."""
     max_disagreement: Percent | None = None
     """With or without labels: the largest share of predictions that may change, in percent."""
     min_speedup: Positive | None = None

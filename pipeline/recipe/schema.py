@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from pipeline.core.options import Count, HookChoice, Options, Positive, Text
+from pipeline.core.signature import OutputRole
 from pipeline.data.options import DataOptions
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.models.checkpoints.options import WeightsChoice
@@ -120,6 +121,8 @@ class Recipe(Options, title="pipeline recipe"):
     user_script: Text | None = None
     """A Python file that registers hooks and zoo models. It is code, and it runs."""
     data: DataOptions
+    outputs: dict[Text, OutputRole] = Field(default_factory=dict)
+    """What each named output means, where that is not inferred rightly."""
     passes: tuple[PassChoice, ...] = Field(list(DEFAULT_PASSES), validate_default=True)
     metrics: tuple[HookChoice, ...] = ()
     """Metric hooks to report beside the built-in metrics."""

@@ -56,8 +56,8 @@ def find_differences(
             key=before.key if before.key in pictured and after.key not in pictured else after.key,
             change=change,
             label=_label(before, after, task),
-            before=_shown(before.prediction, before, task),
-            after=_shown(after.prediction, after, task),
+            before=task.show(before.prediction, before.class_names),
+            after=task.show(after.prediction, after.class_names),
         )
         for before, after, change in sorted(changed, key=rank)[:gallery]
     ]
@@ -96,19 +96,12 @@ def merit(evidence: Sequence[float]) -> float:
 
 
 def _label(before: Outcome, after: Outcome, task: Task) -> str | None:
-    texts = (_shown(side.label, side, task) for side in (before, after) if side.label is not None)
+    texts = (
+        task.show(side.label, side.class_names)
+        for side in (before, after)
+        if side.label is not None
+    )
     return " → ".join(dict.fromkeys(texts)) or None
-
-
-def _shown(value: Any, side: Outcome, task: Task) -> str:
-    if isinstance(value, list):
-        tags = (side.class_names.get(tag, str(tag)) for tag in value)
-        return " ".join(tag for tag in tags if tag not in ("O", "0")) or "no entity"
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    if isinstance(value, int) and task.predicts_class:
-        return "no class" if value < 0 else side.class_names.get(value, f"class {value}")
-    return str(value)
 
 
 def _class_losses(pairs: Pairs, task: Task) -> list[ClassLoss]:
@@ -120,7 +113,7 @@ def _class_losses(pairs: Pairs, task: Task) -> list[ClassLoss]:
             hits[before.label].append((int(before.evidence[0]), int(after.evidence[0])))
     classes = [
         ClassLoss(
-            name=_shown(label, pairs[0][0], task),
+            name=task.show(label, pairs[0][0].class_names),
             n=len(rows),
             right_before=sum(old for old, _ in rows),
             right_after=sum(new for _, new in rows),

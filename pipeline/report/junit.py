@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from xml.etree import ElementTree
 
+from pipeline.report.gate import gate
 from pipeline.report.model import Report
 from pipeline.report.tables import Result, explanations
 
@@ -12,11 +13,11 @@ _COUNTS = {"failures": "failure", "skipped": "skipped", "errors": "error"}
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def render(results: Mapping[str, Result]) -> str:
+def render(results: Mapping[str, Result], is_gated: bool = False) -> str:
     root = ElementTree.Element("testsuites", name="pipeline")
     for name, result in results.items():
         suite = ElementTree.SubElement(root, "testsuite", name=name)
-        for title, verdict, message in _tests(result):
+        for title, verdict, message in [*_tests(result), *(_gate(result) if is_gated else ())]:
             case = ElementTree.SubElement(suite, "testcase", classname=name, name=title)
             if verdict in _ELEMENTS:
                 outcome = ElementTree.SubElement(case, _ELEMENTS[verdict], message=message)
@@ -29,6 +30,13 @@ def render(results: Mapping[str, Result]) -> str:
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return _NOT_IN_XML.sub("\ufffd", ElementTree.tostring(root, "unicode")) + "\n"
+
+
+def _gate(result: Result) -> Iterator[tuple[str, str, str]]:
+    if not isinstance(result, str):
+        colour, reason = gate(result)
+        details = getattr(result, "baseline", None) or result
+        yield "gate", "pass" if colour == "green" else "fail", f"{reason} {details.summary}"
 
 
 def _tests(result: Result) -> Iterator[tuple[str, str, str]]:

@@ -47,6 +47,8 @@ def _blocks(result: Report | Comparison) -> Iterator[str]:
     yield f"# {escape(title)}: {result.verdict}"
     yield from _verdict(result)
     yield table(tables.results(result))
+    if isinstance(result, Report) and result.outputs:
+        yield table(tables.outputs(result), align="---")
     if isinstance(result, Report) and result.other_providers:
         yield table(tables.providers(result))
     if len(result.goals) > 1:

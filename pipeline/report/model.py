@@ -9,6 +9,7 @@ from pipeline.core.artifact import Precision
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
+from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.evaluate.samples import Samples
 from pipeline.evaluate.settings import SettingsTrial
 from pipeline.runtime.settings import Settings
@@ -51,6 +52,8 @@ class DataSummary(BaseModel, frozen=True):
     evaluation: Selected
     skipped_images: int = 0
     """Drawn for calibration or evaluation, and left out because they cannot be read."""
+    repeats: int = 0
+    """Copies of other evaluation samples, which were left out."""
 
 
 class Goal(BaseModel, frozen=True):
@@ -63,7 +66,13 @@ class Goal(BaseModel, frozen=True):
     samples_needed: int | None = None
     """For an inconclusive goal: about how many samples, or timed runs, would decide it."""
     where: str | None = None
-    """For a goal on time: the provider and batch size."""
+    """For a goal on time, the provider and batch size; for one on an output, its name."""
+    doubt: str | None = None
+    """Why no number of these samples could pass it."""
+
+
+class JudgedOutput(OutputFidelity, frozen=True):
+    goal: Goal
 
 
 class Step(BaseModel, frozen=True):
@@ -73,6 +82,8 @@ class Step(BaseModel, frozen=True):
     drop: Estimate | None
     agreement: Estimate | None
     snr_db: float
+    output_error: float = 0
+    """The largest of any output. Changed labels count by their share, and NaN as 1."""
 
 
 class LayerEffect(BaseModel, frozen=True):
@@ -191,6 +202,8 @@ class Comparison(_OfATask, frozen=True):
     shared_samples: int | None
     """``None`` if a report holds no results for single samples."""
     goals: list[Goal]
+    regressed: bool | None = None
+    """What ``--gate`` goes by. ``None`` if the runs cannot tell."""
     cause: Cause | None
     explanation: str | None
     changes: list[Change]
@@ -218,6 +231,8 @@ class Report(_OfATask, frozen=True):
     model: str
     data: DataSummary
     goals: list[Goal]
+    outputs: list[JudgedOutput] = []
+    """What each was taken for, and how it fared. ``goals`` has those that add to the others."""
     stages: list[Stage]
     """From the fp32 reference to the final model."""
     environment: Environment

@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,15 +14,26 @@ from pipeline.core.errors import PipelineError
 from pipeline.recipe.text import SUFFIXES
 from pipeline.report import junit, markdown, terminal
 from pipeline.report.cleaning import cleaned
+from pipeline.report.gate import gate
 from pipeline.report.tables import Result, verdict_of
 
 _NEVER_A_PAGE = {*SUFFIXES, ".py", ".onnx"}
 
 
 class Publisher:
-    def __init__(self, as_json: bool, markdown_file: Path | None, junit_file: Path | None) -> None:
+    def __init__(
+        self,
+        as_json: bool,
+        markdown_file: Path | None,
+        junit_file: Path | None,
+        is_gated: bool = False,
+    ) -> None:
+        self._is_gated = is_gated
         self._as_json, self._stack = as_json, ExitStack()
-        renderers = ((markdown_file, markdown.render_all), (junit_file, junit.render))
+        renderers: tuple[tuple[Path | None, Callable[..., str]], ...] = (
+            (markdown_file, markdown.render_all),
+            (junit_file, partial(junit.render, is_gated=is_gated)),
+        )
         self._files = {from_home(file): render for file, render in renderers if file}
         self._results: dict[str, Result] = {}
         for file in self._files:
@@ -38,6 +51,11 @@ class Publisher:
     def verdicts(self) -> set[str]:
         return {verdict_of(result) for result in self._results.values()}
 
+    @property
+    def gates(self) -> set[str]:
+        results = self._results.values() if self._is_gated else ()
+        return {gate(result)[0] for result in results if not isinstance(result, str)}
+
     def __enter__(self) -> Self:
         if self._as_json:
             # A hook's print() would otherwise corrupt the JSON.
@@ -48,6 +66,8 @@ class Publisher:
         name, result = cleaned((name, result))
         self._results[name] = result
         terminal.show(name, result)
+        if self._is_gated and not isinstance(result, str):
+            terminal.show_gate(*gate(result))
 
     def __exit__(self, error: object, *_: object) -> None:
         with self._stack:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pipeline.core.artifact import MODEL_FILE
 from pipeline.evaluate.latency import Latency
 from pipeline.report.figures import figure, interval
-from pipeline.report.model import Comparison, Differences, Report, Search, Stage
+from pipeline.report.model import Comparison, Differences, JudgedOutput, Report, Search, Stage
 
 Result = Report | Comparison | str
 """A string is the error that stopped a run."""
@@ -200,3 +200,16 @@ def overview(results: Mapping[str, Result]) -> Table:
 def _size(stage: Stage, reference: Stage) -> str:
     size, ratio = figure(stage.size_bytes / 1e6), reference.size_bytes / stage.size_bytes
     return f"{size} ({ratio:.2f}× smaller)" if ratio > 1.005 else size
+
+
+def outputs(report: Report) -> Table:
+    rows = [
+        [x.name, x.role.replace("_", " "), _fidelity(x), x.goal.verdict] for x in report.outputs
+    ]
+    return Table(["Output", "Taken for", "Against fp32", "Verdict"], rows)
+
+
+def _fidelity(output: JudgedOutput) -> str:
+    if output.agreement:
+        return output.changes or f"{output.agreement.value:.1%} the same"
+    return f"error {output.error.overall.value:.1%}" if output.error else "not judged"

@@ -23,12 +23,17 @@ def show(name: str, result: tables.Result) -> None:
         _show_run(result)
 
 
+def show_gate(colour: str, reason: str) -> None:
+    style = "bold yellow" if colour == "unknown" else f"bold {colour}"
+    _print(Text.assemble((f"GATE {colour.upper()}", style), f" {reason}"))
+
+
 def show_summary(results: Mapping[str, tables.Result]) -> None:
     _print(Text("\nSummary", "bold"), tables.overview(results))
 
 
 def _show_run(report: Report) -> None:
-    _print(Text(f"\n{report.model}", "bold"), tables.results(report))
+    _print(Text(f"\n{report.model}", "bold"), tables.results(report), tables.outputs(report))
     if report.other_providers:
         _print(Text("Providers", "bold"), tables.providers(report))
     _print(*(Text(line, "dim") for line in method.setting(report)))

@@ -95,7 +95,7 @@ def _optimum(
     files: dict[str, Path],
 ) -> Iterator[str]:
     """Nothing, unless the folder has the config, processor and names that the class needs."""
-    task = TASKS[signature.task]
+    task = TASKS[signature.task].carrier(signature)
     name, output = task.optimum or ("", "")
     config = read_json(files["config.json"]) if "config.json" in files else {}
     call = task.modality.processor_call(signature, files)

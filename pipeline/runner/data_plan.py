@@ -69,7 +69,7 @@ def plan_data(
 ) -> DataPlan:
     """``fed`` has the shapes that the samples must have."""
     options, task = rows.options, TASKS[fed.task]
-    has_classes = (fed.class_count or 0) > 1 or hooks.post_process
+    has_classes = fed.has_classes or hooks.post_process
     if not model.trained or (task.class_labels and not has_classes):
         options = options.model_copy(update={"labels": "none"})
 

@@ -1,19 +1,22 @@
 """The model and the data that a recipe names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
+from pipeline.core.artifact import Artifact
 from pipeline.core.batching import MASK
 from pipeline.core.cache import Cache
 from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import Signature
+from pipeline.core.signature import OutputRole, Signature
 from pipeline.data.batches import Data
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.prepare import DataPlan, Prepared
 from pipeline.data.sources.source import Source
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
+from pipeline.evaluate.roles import with_roles
+from pipeline.models.architectures import with_exact_task
 from pipeline.models.checkpoints import find_checkpoint
 from pipeline.models.find import find_model
 from pipeline.models.spec import ModelSpec
@@ -75,13 +78,24 @@ class Inputs:
             return "the inputs were synthetic"
         if not self.model.trained:
             return "the model has random weights"
-        if TASKS[self.signature.task].class_labels and (self.signature.class_count or 0) < 2:
+        if TASKS[self.signature.task].class_labels and not self.signature.has_classes:
             return "the first output is not a row of class scores"
         return "the data has no labels for this task"
 
     @property
     def basis(self) -> Basis:
-        return Basis(self.signature, self.model.trained, self.is_real, self.why_unmeasured)
+        advice = ". Remove that goal to judge the model by its fidelity to fp32 alone"
+        if self.uses_labels and len(columns := self.evaluation.columns) > 1:
+            names = listing(columns, limit=20)
+            advice = f". If one of {names} holds them, set data.label_column{advice}"
+        return Basis(
+            self.signature,
+            self.model.trained,
+            self.uses_labels,
+            self.is_real,
+            self.why_unmeasured,
+            advice,
+        )
 
     def batch_sizes(self, options: LatencyOptions) -> tuple[int, ...]:
         """Those to time."""
@@ -91,9 +105,11 @@ class Inputs:
             raise PipelineError(f"latency.batch_sizes: the model takes only batches of {fixed}")
         return sizes
 
-    def scorer(self, hooks: Hooks) -> Scorer:
+    def scorer(self, hooks: Hooks, export: Artifact, roles: Mapping[str, OutputRole]) -> Scorer:
         data = self.evaluation.data
-        return Scorer(self.signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
+        has_labels = self.uses_labels and any(label is not None for label in data.store.labels)
+        signature = with_roles(self.signature, export.result.output_specs, roles, has_labels)
+        return Scorer(signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
 
     def context(self, cache: Cache) -> Context:
         some = [batch.arrays for batch in islice(self.evaluation.samples.store, 32)]
@@ -119,6 +135,7 @@ class Inputs:
             calibration=selected(self.calibration) if self.calibration else None,
             evaluation=selected(self.evaluation),
             skipped_images=len(self.skipped_images),
+            repeats=self.evaluation.repeats,
         )
 
     def warnings(self) -> Iterator[str]:
@@ -133,7 +150,9 @@ class Inputs:
             return
         for role, part in (("calibration", self.calibration), ("evaluation", self.evaluation)):
             asked = getattr(self.options, role)
-            count = part.data.sample_count + len(part.skipped) if part else asked.size
+            count = (
+                part.data.sample_count + len(part.skipped) + part.repeats if part else asked.size
+            )
             if "size" in asked.model_fields_set and count < asked.size:
                 yield f"Only {count} of {asked.size} {role} samples exist."
         if skipped := self.skipped_images:
@@ -142,9 +161,12 @@ class Inputs:
         yield from self.evaluation.warnings
         data, samples = self.evaluation.data, self.evaluation.samples
         if data.sample_count != samples.sample_count:
-            yield f"The dataloader gave {data.sample_count} samples for {samples.sample_count}."
+            counts = f"{data.sample_count} different samples for {samples.sample_count}"
+            yield f"The dataloader gave {counts}."
         if count := self.evaluation.duplicates:
             yield f"{count} evaluation samples were left out because calibration holds them too."
+        if count := self.evaluation.repeats:
+            yield f"{count} evaluation samples are copies of others, and count only once."
         labels = data.store.labels
         if 0 < (count := labels.count(None)) < len(labels):
             yield f"{count} evaluation samples have no label and count towards agreement only."
@@ -162,13 +184,18 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
     checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
     model = find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
     signature = model.signature(cache)
-    if rows.unreachable and not TASKS[signature.task].modality.has_builtin_sample:
+    if (
+        rows.unreachable
+        and not TASKS[signature.task].carrier(signature).modality.has_builtin_sample
+    ):
         raise PipelineError(
             f"data.source: {rows.unreachable}, and the fallback sample has only images"
         )
-    if signature.class_count == 1 and hooks.post_process:
+    if signature.class_count == 1 and hooks.post_process and TASKS[signature.task].class_labels:
         # One logit, which the hook turns into one of two classes.
         signature = signature.model_copy(update={"class_count": 2, "class_names": None})
+    if not hooks.post_process:
+        signature = with_exact_task(signature)
     calibrate = any(item.needs_calibration for item in hooks.passes) or recipe.tune is not None
     fed = signature
     for item in hooks.passes:
@@ -177,8 +204,13 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
     has_static_ranges = any(p.quantizer and p.quantizer.has_static_ranges for p in hooks.passes)
     prepared = plan.prepare(calibrate)
     inputs = Inputs(model, fed, rows.unreachable, *prepared, plan, has_static_ranges)
-    if inputs.uses_labels and TASKS[signature.task].class_labels and not hooks.post_process:
-        _check_classes(inputs.evaluation.data, signature.class_count or 0)
+    if (
+        inputs.uses_labels
+        and TASKS[signature.task].class_labels
+        and not hooks.post_process
+        and (count := signature.class_count or 0) > 1
+    ):
+        _check_classes(inputs.evaluation.data, count)
     return inputs
 
 

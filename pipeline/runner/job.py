@@ -8,9 +8,11 @@ from pathlib import Path
 from pipeline.core.cache import Cache
 from pipeline.evaluate.metrics import Scorer
 from pipeline.passes.base import Context
+from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import check_output_folder
+from pipeline.report.model import Report
 from pipeline.runner.builds import Build, plan_builds
 from pipeline.runner.inputs import Inputs, gather_inputs
 from pipeline.runner.records import check_baseline
@@ -22,6 +24,7 @@ from pipeline.runtime.settings import default_threads
 class Job:
     recipe: Recipe
     notes: Sequence[str]
+    baseline: Report | None
     hooks: Hooks
     builds: Sequence[Build]
     inputs: Inputs
@@ -37,7 +40,8 @@ class Job:
 
     @cached_property
     def scorer(self) -> Scorer:
-        return self.inputs.scorer(self.hooks)
+        (export,) = apply_passes(self.hooks.passes[:1], self.context)
+        return self.inputs.scorer(self.hooks, export, self.recipe.outputs)
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
@@ -56,4 +60,4 @@ def prepare_job(checked: Checked, hooks: Hooks) -> Job:
     inputs.batch_sizes(recipe.latency)
     if checked.baseline:
         check_baseline(checked.baseline, inputs)
-    return Job(recipe, checked.notes, hooks, builds, inputs, cache)
+    return Job(recipe, checked.notes, checked.baseline, hooks, builds, inputs, cache)

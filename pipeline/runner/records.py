@@ -31,7 +31,7 @@ def check_baseline(baseline: Report, inputs: Inputs) -> None:
     check_task(baseline, inputs.signature.task)
     if not baseline.samples:
         check_selection(baseline, inputs.summary())
-    elif not TASKS[baseline.task].has_several_samples_a_case:
+    elif not TASKS[inputs.signature.task].label_rule.case_field:
         digests, rows = sample_digests(inputs.evaluation.data), _rows(inputs)
         shared_samples(baseline, [case_key([d]) for d in digests], [*map(rows.get, digests)])
 
@@ -79,7 +79,7 @@ def _captions(cases: Collection[tuple[int, ...]], inputs: Inputs) -> list[str]:
 
 
 def _thumbnails(indices: Collection[int], data: Data, model: Signature) -> dict[int, str]:
-    thumbnail, name = TASKS[model.task].modality.thumbnail, model.names[0]
+    thumbnail, name = TASKS[model.task].carrier(model).modality.thumbnail, model.names[0]
     if len(data.store) == data.sample_count:
         return {index: thumbnail(data.store[index].arrays[name][0]) for index in indices}
     samples = enumerate(single_samples(data))

@@ -7,7 +7,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.report.cleaning import with_short_paths
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
-from pipeline.report.model import Diagnosis, Goal, Report, Stage, worst
+from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
 from pipeline.report.usage import usage
 from pipeline.runner.builds import Build
 from pipeline.runner.measuring import Measurement
@@ -25,6 +25,7 @@ def write_up(
     diagnosis: Diagnosis,
     stages: list[Stage],
     goals: list[Goal],
+    outputs: list[JudgedOutput],
 ) -> Report:
     job, comparison, last = measured.job, measured.comparison, measured.artifacts[-1]
     recipe, inputs, task = _own_recipe(job.recipe, measured.build), job.inputs, job.scorer.task
@@ -46,6 +47,7 @@ def write_up(
         model=inputs.model.name,
         data=inputs.summary(),
         goals=goals,
+        outputs=outputs,
         stages=stages,
         environment=environment(job.threads, measured.build.runs_on.is_gpu),
         recipe=recipe.model_dump(mode="json", fallback=repr),
@@ -70,7 +72,9 @@ def _warnings(measured: Measurement, final: Stage) -> Iterator[str]:
             f"{measured.reference.export_error or 0:.2g} of the largest output, so the drop and "
             "agreement are measured from PyTorch itself."
         )
-    yield from unused_goals(measured.comparison, measured.job.recipe.goals)
+    yield from unused_goals(
+        measured.comparison, measured.job.recipe.goals, bool(measured.job.baseline)
+    )
     for artifact in measured.artifacts:
         yield from artifact.result.warnings(artifact.name)
     yield from (*result_warnings(final), *provider_warnings(final, measured.execution))

@@ -54,6 +54,9 @@ def _plain_recipe(recipe: Recipe, passes: Sequence[Pass], inputs: Inputs) -> dic
     left_out = {"tune", "output", "cache"}
     plain = recipe.model_dump(mode="json", exclude_defaults=True, exclude=left_out, fallback=repr)
     plain["passes"], data = plain_passes(passes), plain["data"]
+    if goals := recipe.goals.model_dump(mode="json", exclude_unset=True):
+        # Some are judged only where they are set, even to their default.
+        plain["goals"] = goals
     if inputs.plan.evaluation.replaces_recipe_source:
         # What --data dropped or inferred has to be written out.
         for role in ("calibration", "evaluation"):

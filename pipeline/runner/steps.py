@@ -26,15 +26,17 @@ def run_steps(checked: Checked, hooks: Hooks) -> Report:
         tuned = search_passes(job, build)
         artifacts = apply_passes(tuned.passes, job.context)
         measurement = Measurement(job, build, artifacts)
-        goals = judge_accuracy(measurement.comparison, job.recipe.goals, job.inputs.basis)
+        goals, judged_outputs = judge_accuracy(
+            measurement.comparison, job.recipe.goals, job.inputs.basis
+        )
         diagnosis = measurement.diagnose(tuned.passes, goals)
         stages = measurement.stages()
         goals += judge_limits(
             job.recipe.goals.limits, measurement.comparison, stages, job.scorer.task
         )
         goals += judge_cost(stages[-1], job.recipe.goals, build.target.name)
-        report = write_up(measurement, tuned, diagnosis, stages, goals)
-        report = against_baseline(report, checked.baseline, job.recipe.goals, build.is_main)
+        report = write_up(measurement, tuned, diagnosis, stages, goals, judged_outputs)
+        report = against_baseline(report, job.baseline, job.recipe.goals, build.is_main)
         outputs.append(output_of(measurement, report, tuned))
     main, *others = outputs
     main = replace(main, report=side_by_side(main.report, [other.report for other in others]))

@@ -96,7 +96,7 @@ class Trials:
             ends = (artifacts[0], artifacts[-1])
             outputs = [model_outputs(x, scorer, self._settings, self.context.cache) for x in ends]
             comparison = scorer.compare(*outputs)
-            risk = assess(comparison, self._goals, self.context)
+            risk = assess(comparison, self._goals, scorer.model, self.context.model.trained)
             if risk.least_strain > _HOPELESS:
                 break
         release_memory()

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from pipeline.core.batching import Arrays
 from pipeline.core.fingerprint import digest
-from pipeline.core.signature import Role, Signature, TensorSpec
+from pipeline.core.signature import OutputKind, Role, Signature, TensorSpec
 from pipeline.data.options import DataOptions
-from pipeline.data.preprocessing.hook_results import LabelRule
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch
 from pipeline.hooks.catalog import Named
 from pipeline.hooks.hook import Hook
@@ -53,7 +53,7 @@ class Task(Named):
     is_per_token = False
     can_be_cut = False
     """Whether a sample's label still holds when its end is cut off."""
-    has_several_samples_a_case = False
+    takes_any_input = False
     stored_types: tuple[Any, Any, Any] = (
         int,
         float,
@@ -73,10 +73,22 @@ class Task(Named):
         """``width`` is the last axis of the first output, if that has two."""
         return False
 
+    def fits_output(self, kind: OutputKind) -> bool:
+        """Whether it replaces a classifier's task for a first output of this kind."""
+        return False
+
+    def carrier(self, model: Signature) -> "Task":
+        """The task whose modality and preprocessing the model's inputs have."""
+        return self
+
+    def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
+        """Those that its metrics are made from."""
+        return names[:1]
+
     def complete(self, model: Signature) -> Signature:
         """With what only the task knows of the model."""
         main, *others = model.inputs
-        main = main.model_copy(update={"role": self.modality.input_role})
+        main = main.model_copy(update={"role": self.carrier(model).modality.input_role})
         return model.model_copy(update={"inputs": (main, *others)})
 
     def class_names(self, model: Signature, parts: Any, used: list[int]) -> dict[int, str]:
@@ -101,11 +113,25 @@ class Task(Named):
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         """Takes batches of kept outputs with their labels."""
-        return score_classes(batches, self.main_metric.name)
+        return score_classes(batches, model, self.main_metric.name)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         """Rebuilds the main metric from its table, which reports store. Its columns are fixed."""
         return Statistic.rate(table)
+
+    def label_error(self, table: np.ndarray) -> Statistic | None:
+        """From the same table, where the main metric is blind to a change of scale or offset."""
+        return None
+
+    def show(self, value: Any, class_names: Mapping[int, str]) -> str:
+        """A prediction or a label, for the gallery."""
+        if isinstance(value, int) and self.predicts_class:
+            return "no class" if value < 0 else class_names.get(value, f"class {value}")
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.class_labels and self.predicts_class
 
     @property
     def main_metric(self) -> Metric:
@@ -123,7 +149,7 @@ class Task(Named):
     def default_pre_process(self, setting: Setting) -> Hook:
         def pre_process(rows: Any, processor: Any) -> Iterator[Any]:
             holds_inputs = isinstance(rows[0], Mapping) and setting.model.names[0] in rows[0]
-            if holds_inputs and self.modality.may_hold_inputs:
+            if holds_inputs and self.carrier(setting.model).modality.may_hold_inputs:
                 return self.as_samples(rows, setting)
             return self.pre_process(rows, processor, setting)
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.core.signature import Signature
 from pipeline.data.store import Batch
-from pipeline.tasks.scores import PREDICTION, Case, Scores, Statistic, first
+from pipeline.tasks.scores import ONE_CLASS, PREDICTION, Case, Scores, Statistic, first
 
 _NO_CLASS = -1
 
@@ -29,7 +30,7 @@ def are_scores(output: np.ndarray) -> bool:
     return output.ndim == 2 and output.shape[1] > 1
 
 
-def score_classes(batches: Iterable[Batch], name: str) -> Scores:
+def score_classes(batches: Iterable[Batch], model: Signature, name: str) -> Scores:
     """``name`` is what the share of right answers is called."""
     predicted, best_five, labels = [], [], []
     for batch in batches:
@@ -38,9 +39,9 @@ def score_classes(batches: Iterable[Batch], name: str) -> Scores:
         if are_scores(classes):
             scores = classes
             classes = np.where(np.isnan(scores).any(axis=1), _NO_CLASS, scores.argmax(axis=1))
-        elif PREDICTION not in batch.arrays:
+        elif PREDICTION not in batch.arrays and model.first_output != "label":
             return Scores()
-        classes = classes.reshape(-1)
+        classes = classes.reshape(-1).astype(np.int64)
         predicted.append(classes)
         labels += [_NO_CLASS if label is None else label for label in batch.labels]
         # Scores say nothing about the runners-up of a hook that picks classes its own way.
@@ -57,4 +58,6 @@ def score_classes(batches: Iterable[Batch], name: str) -> Scores:
     if len(best_five) == len(predicted):
         among_five = (np.concatenate(best_five)[known] == truth[:, None]).any(axis=1)
         statistics["top5"] = Statistic.rate(among_five)
-    return Scores(predictions, statistics, (predictions[known], truth), cases)
+    commonest = np.unique(truth, return_counts=True)[1].max() / len(truth)
+    doubt = ONE_CLASS if commonest == 1 else None
+    return Scores(predictions, statistics, (predictions[known], truth), cases, commonest, doubt)

@@ -15,27 +15,28 @@ from pipeline.data.columns import LABEL_COLUMNS, find_column
 from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.base import Setting, Task
-from pipeline.tasks.metrics import Metric
-from pipeline.tasks.scores import PREDICTION, Case, Scores, Statistic, evidence_row, first
+from pipeline.tasks.metrics import AUC, Metric
+from pipeline.tasks.ranking import area_under_curve
+from pipeline.tasks.scores import (
+    ONE_CLASS,
+    PREDICTION,
+    Case,
+    Scores,
+    Statistic,
+    evidence_row,
+    first,
+)
 
 _SUREST = 1e-7
-
-
-def area_under_curve(scores: np.ndarray, clicked: np.ndarray) -> float:
-    """The chance that a click outranks a non-click, with ties counted as half."""
-    others = np.sort(scores[~clicked])
-    if not len(others) or not clicked.any():
-        return float("nan")
-    below = sum(np.searchsorted(others, scores[clicked], side) for side in ("left", "right"))
-    return float(np.mean(below) / (2 * len(others)))
 
 
 @Registry.register_task("click-prediction")
 class ClickPrediction(Task):
     metrics = (
-        Metric(name="auc", title="AUC", style=".4f"),
+        AUC,
         Metric(name="log_loss", title="Log loss", style=".4f", higher_is_better=False),
     )
+    role = "label_scores"
     predicts_class = False
     predicts_score = True
     stored_types = FiniteFloat, float, evidence_row(2)
@@ -94,7 +95,7 @@ class ClickPrediction(Task):
         known = np.array([label is not None for label in labels])
         clicked = np.array([label == 1 for label in labels])[known]
         if len(set(clicked)) < 2:
-            return Scores()
+            return Scores(doubt=ONE_CLASS if len(clicked) else None)
         values = np.concatenate(outputs)[known]
         # DeepFM ends in a sigmoid, and DLRM does not.
         chances = values if ((values >= 0) & (values <= 1)).all() else expit(values)
@@ -105,10 +106,8 @@ class ClickPrediction(Task):
         }
         rows = zip(np.flatnonzero(known).tolist(), chances.tolist(), clicked.tolist(), strict=True)
         cases = [Case((index,), chance, int(click)) for index, chance, click in rows]
-        return Scores(None, statistics, (chances, clicked.astype(int)), cases)
+        return Scores(None, statistics, (chances, clicked.astype(int)), cases, chance=0.5)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         """Each row holds a score, and 1 for a click."""
-        return Statistic(
-            lambda rows: area_under_curve(rows[:, 0], rows[:, 1] == 1), table, "smooth"
-        )
+        return Statistic(area_under_curve, table, "smooth")

@@ -6,7 +6,7 @@ Each text is a sample. Both texts of a pair have the label ``{"pair": number, "s
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from pydantic import FiniteFloat
 from pipeline.core.batching import MASK, Arrays, zero_padding
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
-from pipeline.data.preprocessing.hook_results import LabelRule
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task, has_fields
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
 from pipeline.tasks.metrics import SPEARMAN
+from pipeline.tasks.ranking import spearman
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first
 
 _SCORE_COLUMNS = ("score", "similarity", "similarity_score", "label")
@@ -52,13 +53,12 @@ class Embeddings(Task):
     modality = Texts()
     metrics = (SPEARMAN,)
     role = "embedding"
-    label_rule = LabelRule('{"pair": number, "score": number}', _is_label)
+    label_rule = LabelRule('{"pair": number, "score": number}', _is_label, case_field="pair")
     head = ""
     optimum = "ORTModelForFeatureExtraction", "last_hidden_state"
     hook_result = "a vector for each text or token", 2
     predicts_class = False
     can_be_cut = True
-    has_several_samples_a_case = True
     stored_types = FiniteFloat, float, evidence_row(2)
 
     def fits_class(self, name: str) -> bool:
@@ -66,6 +66,9 @@ class Embeddings(Task):
 
     def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
         return (folder / "modules.json").is_file()  # sentence-transformers'
+
+    def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
+        return [name for name in names if name in (names[0], "sentence_embedding")]
 
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
         columns = text_columns(rows, setting)
@@ -100,7 +103,7 @@ class Embeddings(Task):
             if len(both) == 2
         ]
         if len({case.label for case in cases}) < 2:
-            return Scores()
+            return Scores(doubt="every pair has the same score" if cases else None)
         table = np.array([(case.prediction, case.label) for case in cases])
         return Scores(
             None, {"spearman": self.main_statistic(table)}, (table[:, 0], table[:, 1]), cases
@@ -108,6 +111,4 @@ class Embeddings(Task):
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         """Each row holds a pair's cosine and its known similarity."""
-        from scipy.stats import spearmanr
-
-        return Statistic(lambda rows: spearmanr(rows[:, 0], rows[:, 1])[0], table, "smooth")
+        return Statistic(spearman, table, "smooth")

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.core.batching import Arrays
 from pipeline.core.signature import Signature
-from pipeline.data.preprocessing.hook_results import LabelRule
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts

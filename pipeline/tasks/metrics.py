@@ -27,6 +27,7 @@ TOP5 = Metric(name="top5", title="Top-5", is_percentage=True, style=".1f")
 ACCURACY = Metric(name="accuracy", title="Accuracy", is_percentage=True, style=".2f")
 F1 = Metric(name="f1", title="F1", is_percentage=True, style=".2f")
 SPEARMAN = Metric(name="spearman", title="Spearman", style=".4f")
+AUC = Metric(name="auc", title="AUC", style=".4f")
 
 FIDELITY = (
     Metric(name="agreement", title="Agreement with fp32", is_percentage=True, style=".1f"),

@@ -7,7 +7,7 @@ context, each token's character span (``None`` outside the context) and the acce
 import re
 import string
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from pydantic import Field
 from pipeline.core.batching import MASK, Arrays, zero_padding
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
-from pipeline.data.preprocessing.hook_results import LabelRule
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
@@ -78,13 +78,16 @@ class QuestionAnswering(Task):
         '{"question": number, "context": text, "spans": a range or None for each token, '
         '"answers": texts}',
         _is_label,
+        case_field="question",
     )
     head = "ForQuestionAnswering"
     optimum = "ORTModelForQuestionAnswering", "start_logits"
     hook_result = "a dict of the start and the end score of each token", 3
     predicts_class = False
-    has_several_samples_a_case = True
     stored_types = str, str, evidence_row(1, Annotated[float, Field(ge=0, le=1)])
+
+    def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
+        return names[:2]
 
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
         columns = text_columns(rows, setting)

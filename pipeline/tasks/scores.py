@@ -13,6 +13,9 @@ PREDICTION = "post_process/prediction"
 """Where a classifier's outputs hold what the post-process hook returned."""
 
 
+ONE_CLASS = "every sample has the same label"
+
+
 @dataclass(frozen=True)
 class Statistic:
     """A metric as a function of a table with a row for each case, so that it can be resampled."""
@@ -25,6 +28,11 @@ class Statistic:
     @classmethod
     def rate(cls, hits: np.ndarray) -> "Statistic":
         return cls(np.mean, hits.reshape(-1, 1).astype(bool), "rate")
+
+    @classmethod
+    def micro_f1(cls, counts: np.ndarray) -> "Statistic":
+        """A row holds twice a case's right answers, and its predicted plus its true ones."""
+        return cls(lambda rows: rows[:, 0].sum() / max(rows[:, 1].sum(), 1), counts)
 
     @property
     def n(self) -> int:
@@ -52,6 +60,10 @@ class Scores:
     """The predictions and labels that metric hooks get."""
     cases: Sequence[Case] = ()
     """Those with a label match the rows of the main metric's table, in order."""
+    chance: float = 0
+    """The main metric of the best answer that ignores the input."""
+    doubt: str | None = None
+    """Why these labels cannot pass a model."""
 
 
 def first(outputs: Arrays) -> np.ndarray:

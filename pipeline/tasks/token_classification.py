@@ -13,7 +13,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.data.columns import find_column
 from pipeline.data.labels.matching import Labels, match_labels
-from pipeline.data.preprocessing.hook_results import LabelRule
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
@@ -71,6 +71,10 @@ class TokenClassification(Task):
     predicts_class = False
     is_per_token = True
     stored_types = list[int], list[int], evidence_row(2)
+
+    def show(self, value: Any, class_names: Mapping[int, str]) -> str:
+        tags = (class_names.get(tag, str(tag)) for tag in value or ())
+        return " ".join(tag for tag in tags if tag not in ("O", "0")) or "no entity"
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         return row.get("labels", row.get("label")) if model.class_count else None
@@ -134,5 +138,4 @@ class TokenClassification(Task):
         return Scores(tokens, statistics, (objects(predicted), objects(truth)), cases)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """A row holds twice a sentence's right entities, and its predicted plus its true ones."""
-        return Statistic(lambda rows: rows[:, 0].sum() / max(rows[:, 1].sum(), 1), table)
+        return Statistic.micro_f1(table)

@@ -1,5 +1,6 @@
 """A run's goals on accuracy."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,15 +11,18 @@ from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
 from pipeline.recipe.goals import Goals
 from pipeline.recipe.schema import Recipe
-from pipeline.report.model import Goal
+from pipeline.report.model import Goal, JudgedOutput
 from pipeline.tasks import TASKS
+from pipeline.tasks.base import Task
 from pipeline.tasks.metrics import find_metric
 from pipeline.tasks.scores import Scores
 from pipeline.verdict import goals as judging
-from pipeline.verdict.goals import complement, describe, judge
+from pipeline.verdict.goals import badness, complement, failed, judge, unjudged
+from pipeline.verdict.outputs import judge_output, too_few
 
 PROVES_NOTHING = "that proves nothing"
 
+_NO_PREDICTIONS = "cannot be judged: this model predicts no class or answer."
 _FEWEST_PAIRS = 20
 
 
@@ -28,63 +32,135 @@ class Basis:
 
     signature: Signature
     is_trained: bool
+    uses_labels: bool
     is_real: bool
     """Whether the evaluation data can pass or fail a model."""
     why_unmeasured: str
     """If the task's metric turns out not to be."""
+    label_advice: str
 
 
-def judge_accuracy(comparison: Comparison, goals: Goals, basis: Basis) -> list[Goal]:
-    if comparison.drop:
-        judged = [judge_drop(comparison, goals, basis.signature)]
-    else:
-        names = fidelity_goals(comparison, basis.signature, basis.is_trained)
-        judged = [judge_fidelity(comparison, goals, n, basis.is_real) for n in names]
-    if goals.max_disagreement is not None and basis.is_real:
-        judged.append(judge_disagreement(comparison.final.get("agreement"), goals.max_disagreement))
+def judge_accuracy(
+    comparison: Comparison, goals: Goals, basis: Basis
+) -> tuple[list[Goal], list[JudgedOutput]]:
+    """The goals that the verdict rests on, and how each output fared."""
+    judged = list(_task_goals(comparison, goals, basis))
     if count := comparison.broken_samples:
         summary = f"The final model gives NaN or infinity on {count} samples."
-        failure = {"verdict": "fail", "summary": summary, "samples_needed": None}
-        return [goal.model_copy(update=failure) for goal in judged]
-    return judged
+        judged = [failed(goal, summary) for goal in judged]
+    outputs = judge_outputs(comparison, goals, basis.signature)
+    if not basis.is_real:
+        outputs = [
+            x if x.broken else x.model_copy(update={"goal": _only_shown(x.goal)}) for x in outputs
+        ]
+    scored = TASKS[basis.signature.task].scored_outputs([output.name for output in outputs])
+    measured = [badness(goal) for goal in judged if goal.measured]
+    for output in outputs:
+        # The task's goals speak for the outputs that they are made from, unless those fare worse.
+        is_said = output.name in scored and measured and badness(output.goal) <= max(measured)
+        is_repeated = any(goal.summary == output.goal.summary for goal in judged)
+        if not is_repeated and (not is_said or goals.max_output_error is not None):
+            judged.append(output.goal)
+    return judged, outputs
+
+
+def judge_outputs(comparison: Comparison, goals: Goals, model: Signature) -> list[JudgedOutput]:
+    scored = TASKS[model.task].scored_outputs([output.name for output in comparison.outputs])
+    return [
+        JudgedOutput(
+            **vars(x),
+            goal=judge_output(
+                x,
+                goals,
+                comparison.drop if x.name in scored else None,
+                doubt=too_few(x.error.overall.n) if x.error else None,
+            ),
+        )
+        for x in comparison.outputs
+    ]
+
+
+def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
+    if comparison.drop:
+        yield judge_drop(comparison, goals, basis.signature)
+    else:
+        for name in fidelity_goals(comparison, goals, basis.signature, basis.is_trained):
+            goal = _judge_fidelity(comparison, goals, name)
+            yield goal if basis.is_real else _only_shown(goal)
+        doubt = basis.uses_labels and comparison.scores[0].doubt
+        if basis.is_real and (doubt or "max_drop" in goals.model_fields_set):
+            reason = doubt or f"{basis.why_unmeasured}{basis.label_advice}"
+            yield unjudged(
+                "max_drop", goals.max_drop / 100, f"goals.max_drop cannot be judged: {reason}."
+            )
+    if goals.max_disagreement is not None and basis.is_real:
+        yield judge_disagreement(comparison.final.get("agreement"), goals.max_disagreement)
+
+
+def _only_shown(goal: Goal) -> Goal:
+    """Stand-in data can neither pass nor fail a model."""
+    summary = re.sub(r"(\)|%)[,.] .*", r"\1.", goal.summary)
+    return goal.model_copy(
+        update={"verdict": "inconclusive", "summary": summary, "samples_needed": None}
+    )
 
 
 def why_unmeasured(comparison: Comparison, recipe: Recipe, basis: Basis) -> Iterator[str]:
-    if not comparison.drop and not comparison.broken_samples:
+    if not (comparison.drop or comparison.broken_samples or comparison.scores[0].doubt):
         metric = TASKS[basis.signature.task].main_metric.title
         yield f"{metric} was not measured: {basis.why_unmeasured}."
         if recipe.metrics:
             yield "Metric hooks need labels too."
 
 
-def unused_goals(comparison: Comparison, goals: Goals) -> Iterator[str]:
-    if comparison.drop and goals.min_agreement != Goals().min_agreement:
-        yield (
-            "goals.min_agreement applies only to data without labels. To judge agreement on this "
-            "data, set goals.max_disagreement."
-        )
+def unused_goals(comparison: Comparison, goals: Goals, has_baseline: bool) -> Iterator[str]:
+    """Those that the recipe sets, and that do not apply to this run."""
+    for name, instead in (("min_agreement", "max_disagreement"), ("min_cosine", "limits")):
+        if comparison.drop and name in goals.model_fields_set:
+            yield (
+                f"goals.{name} applies only to data without labels. To judge "
+                f"{name.removeprefix('min_')} on this data, set goals.{instead}."
+            )
+    for name in ("max_slowdown", "max_growth"):
+        if getattr(goals, name) is not None and not has_baseline:
+            yield f"goals.{name} is judged only against a baseline, and this run has none."
 
 
 def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
     assert comparison.drop is not None
-    task, doubt = TASKS[model.task], None
-    fp32, scores = comparison.reference[task.main_metric.name], comparison.scores[0]
-    classes = model.class_count if task.class_labels else None
-    if scores.predictions is not None and classes and _looks_shuffled(scores, fp32):
-        doubt = (
-            f"{PROVES_NOTHING}: fp32 scores only {fp32.value:.1%}, yet gives the samples of "
-            "each label one class. The labels look shuffled. Check data.label_map and the "
-            "model's class names."
+    metric = TASKS[model.task].main_metric
+    statistic = comparison.scores[0].statistics.get(metric.name)
+    unit = judging.SMOOTH_POINTS if statistic and statistic.kind == "smooth" else judging.POINTS
+    reason = _why_it_proves_nothing(comparison, TASKS[model.task])
+    doubt = f"{PROVES_NOTHING}: {reason}" if reason else None
+    doubt = doubt or (None if unit.has_flips else too_few(comparison.drop.n))
+    return judge(
+        "max_drop", goals.max_drop, f"{metric.title} drop", comparison.drop, unit, doubt=doubt
+    )
+
+
+def _why_it_proves_nothing(comparison: Comparison, task: Task) -> str | None:
+    metric, scores = task.main_metric, comparison.scores[0]
+    fp32 = comparison.reference[metric.name]
+    if scores.doubt:
+        return f"{scores.doubt}."
+    if task.is_classifier and scores.labelled and _looks_shuffled(scores, fp32):
+        return (
+            f"fp32 scores only {fp32.value:.1%}, yet gives the samples of each label one class. "
+            "The labels look shuffled. Check data.label_map and the model's class names."
         )
-    elif task.main_metric.higher_is_better and fp32.low <= 1 / (classes or fp32.n):
-        doubt = (
-            f"{PROVES_NOTHING}: at {fp32.value:.1%}, fp32 itself may be no better than "
-            "guessing. Check the labels, the preprocessing and the weights."
-        )
-    measure = scores.statistics.get(task.main_metric.name)
-    unit = judging.SMOOTH_POINTS if measure and measure.kind == "smooth" else judging.POINTS
-    title = f"{task.main_metric.title} drop"
-    return judge("max_drop", goals.max_drop, title, comparison.drop, unit, doubt=doubt)
+    final = comparison.final.get(metric.name, fp32)
+    for who, value, bound in (
+        ("fp32 itself", fp32.value, fp32.low),
+        ("the final model", final.value, final.value),
+    ):
+        if metric.higher_is_better and bound <= max(scores.chance, 1 / fp32.n):
+            return (
+                f"at {value:.1%}, {who} may be no better than guessing: always giving the same "
+                f"answer scores {scores.chance:.1%}. Check the labels, the preprocessing and the "
+                "weights."
+            )
+    return None
 
 
 def _looks_shuffled(scores: Scores, accuracy: Estimate) -> bool:
@@ -102,36 +178,43 @@ def _looks_shuffled(scores: Scores, accuracy: Estimate) -> bool:
     return consistency > max(by_chance + 0.2, 1.5 * accuracy.high)
 
 
-def fidelity_goals(comparison: Comparison, model: Signature, is_trained: bool) -> list[str]:
+def fidelity_goals(
+    comparison: Comparison, goals: Goals, model: Signature, is_trained: bool
+) -> list[str]:
     """The metrics that stand in for accuracy when there are no labels."""
-    # Random weights give near ties, whose flips say nothing about the passes.
-    names = ["agreement"] if is_trained and "agreement" in comparison.final else []
-    # Plain tensors may be quantities rather than class scores.
-    return [*names, "cosine"] if not names or TASKS[model.task].role == "unknown" else names
+    task, roles = TASKS[model.task], {output.role for output in comparison.outputs[:1]}
+    # Random weights give near ties, whose flips say nothing about the passes. The largest of some
+    # plain tensors need not mean anything either.
+    has_classes = task.role != "unknown" or "class_scores" in roles
+    by_default = {
+        "agreement": is_trained and has_classes and "agreement" in comparison.final,
+        "cosine": task.role == "embedding",
+    }
+    return [
+        name
+        for name, applies in by_default.items()
+        if applies or f"min_{name}" in goals.model_fields_set
+    ]
 
 
-def judge_fidelity(comparison: Comparison, goals: Goals, name: str, is_real_data: bool) -> Goal:
-    """By ``agreement`` or ``cosine``. Stand-in data can neither pass nor fail a model."""
-    measured, wanted = comparison.final[name], getattr(goals, f"min_{name}")
-    unit = judging.SHARE if name == "agreement" else judging.COSINE
-    goal = judge(f"min_{name}", wanted, find_metric(name).title, measured, unit)
-    if is_real_data:
-        return goal
-    summary = f"{find_metric(name).title}: {describe(measured, unit)}."
-    return goal.model_copy(
-        update={"verdict": "inconclusive", "summary": summary, "samples_needed": None}
-    )
+def _judge_fidelity(comparison: Comparison, goals: Goals, name: str) -> Goal:
+    """By ``agreement`` or ``cosine``."""
+    measured, wanted = comparison.final.get(name), getattr(goals, f"min_{name}")
+    if measured is None:
+        return unjudged(f"min_{name}", wanted / 100, f"goals.min_{name} {_NO_PREDICTIONS}")
+    unit, doubt = judging.COSINE, too_few(measured.n)
+    if name == "agreement":
+        said = comparison.scores[0].predictions
+        is_one_class = said is not None and len(set(said[said == said].tolist())) == 1
+        reason = f"{PROVES_NOTHING}: fp32 gives every sample the same answer."
+        unit, doubt = judging.SHARE, reason if is_one_class else None
+    return judge(f"min_{name}", wanted, find_metric(name).title, measured, unit, doubt=doubt)
 
 
 def judge_disagreement(agreement: Estimate | None, wanted: float) -> Goal:
     if agreement is None:
-        summary = "goals.max_disagreement cannot be judged: this model predicts no class or answer."
-        return Goal(
-            name="max_disagreement",
-            limit=wanted / 100,
-            measured=None,
-            verdict="inconclusive",
-            summary=summary,
+        return unjudged(
+            "max_disagreement", wanted / 100, f"goals.max_disagreement {_NO_PREDICTIONS}"
         )
     title = "Changed predictions"
     return judge("max_disagreement", wanted, title, complement(agreement), judging.SHARE)

@@ -8,7 +8,7 @@ from pipeline.evaluate.intervals import Estimate, median
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal, Stage
 from pipeline.verdict import goals as judging
-from pipeline.verdict.goals import judge
+from pipeline.verdict.goals import judge, unjudged
 
 
 def judge_cost(final: Stage, goals: Goals, provider: str) -> Iterator[Goal]:
@@ -30,13 +30,11 @@ def judge_cost(final: Stage, goals: Goals, provider: str) -> Iterator[Goal]:
 def untimed_goals(final: Stage, provider: str, goals: Goals, names: Sequence[str]) -> list[Goal]:
     """Those of the named goals that the recipe sets, if the model was not timed."""
     return [
-        Goal(
-            name=name,
-            limit=wanted / 100 if name == "max_slowdown" else wanted,
-            measured=None,
-            verdict="inconclusive",
-            summary=f"goals.{name} cannot be judged: latency was not measured on {provider}.",
-            where=provider,
+        unjudged(
+            name,
+            wanted / 100 if name == "max_slowdown" else wanted,
+            f"goals.{name} cannot be judged: latency was not measured on {provider}.",
+            provider,
         )
         for name in names
         if not final.latency and (wanted := getattr(goals, name)) is not None

@@ -10,10 +10,12 @@ from pipeline.core.errors import listing
 from pipeline.core.redaction import clean_recipe
 from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Comparison, Scorer
+from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.passes.base import Context, Pass, find_quantizer, plain_passes
 from pipeline.report.model import Diagnosis, LayerEffect, Step
 
 _MOST_SUGGESTED, _SUGGESTED_SHARE = 5, 0.1
+_RUINED = 0.2
 
 
 def compare_steps(first: Comparison, outputs: dict[Artifact, Store], scorer: Scorer) -> list[Step]:
@@ -26,10 +28,30 @@ def compare_steps(first: Comparison, outputs: dict[Artifact, Store], scorer: Sco
     for artifact, result in zip(outputs, chain([first], later), strict=False):
         snr = 0.0 if result.broken_samples else result.final["snr_db"].value
         agreement = result.final.get("agreement")
-        steps.append(Step(stage=artifact.name, drop=result.drop, agreement=agreement, snr_db=snr))
+        steps.append(
+            Step(
+                stage=artifact.name,
+                drop=result.drop,
+                agreement=agreement,
+                snr_db=snr,
+                output_error=max(map(_error, result.outputs), default=0),
+            )
+        )
         if result.broken_samples:
             break
     return steps
+
+
+def _error(output: OutputFidelity) -> float:
+    if output.broken or output.unjudged or output.lost_label is not None:
+        return 1
+    if output.error:
+        return max(
+            output.error.overall.value,
+            output.error.worst_channel / 3,
+            output.error.worst_samples / 4,
+        )
+    return 1 - output.agreement.value if output.agreement else 0
 
 
 def rank_layers(
@@ -54,6 +76,8 @@ def with_cause(diagnosis: Diagnosis, passes: Sequence[Pass]) -> Diagnosis:
         effect = f"it alone costs {step.drop.value * 100:.2f} points"
     elif step.agreement and step.agreement.value < 1:
         effect = f"it alone changes {1 - step.agreement.value:.1%} of the predictions"
+    elif step.output_error > _RUINED:
+        effect = f"it alone changes an output by {step.output_error:.0%}"
     else:
         effect = f"its output is only {step.snr_db:.1f} dB above its noise"
     summary, lines = f"The loss comes from the {step.stage} stage: {effect}.", None
@@ -71,7 +95,13 @@ def with_cause(diagnosis: Diagnosis, passes: Sequence[Pass]) -> Diagnosis:
 
 def _loss(step: Step) -> tuple[float, ...]:
     drop = max(step.drop.value, 0) if step.drop else 0
-    return drop, -step.agreement.value if step.agreement else 0, -step.snr_db
+    # An output that no metric reads may be the one that was ruined.
+    return (
+        step.output_error > _RUINED,
+        drop,
+        -step.agreement.value if step.agreement else 0,
+        -step.snr_db,
+    )
 
 
 def _passes_keeping(layers: list[str], passes: Sequence[Pass]) -> str:

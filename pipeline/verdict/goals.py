@@ -71,6 +71,7 @@ def judge(
         summary=summary,
         samples_needed=needed,
         where=where,
+        doubt=doubt,
     )
 
 
@@ -104,3 +105,18 @@ def summarize(goals: list[Goal]) -> str:
     quiet = {"min_speedup", "max_latency_ms", "max_size_mb", "max_slowdown", "max_growth"}
     said = (g.summary for g in ordered if g.verdict != "pass" or g.name not in quiet)
     return " ".join(dict.fromkeys(said))
+
+
+def unjudged(name: str, limit: float, summary: str, where: str | None = None) -> Goal:
+    return Goal(
+        name=name, limit=limit, measured=None, verdict="inconclusive", summary=summary, where=where
+    )
+
+
+def failed(goal: Goal, summary: str) -> Goal:
+    return goal.model_copy(update={"verdict": "fail", "summary": summary, "samples_needed": None})
+
+
+def badness(goal: Goal) -> tuple[int, bool]:
+    """For sorting. Among the undecided, one that was measured on the wrong side is worse."""
+    return -WORST_FIRST.index(goal.verdict), is_missed(goal)

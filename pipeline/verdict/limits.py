@@ -13,7 +13,7 @@ from pipeline.report.model import Goal, Stage
 from pipeline.tasks.base import Task
 from pipeline.tasks.metrics import Metric, find_metric
 from pipeline.tasks.scores import Statistic
-from pipeline.verdict.goals import Quantity, judge
+from pipeline.verdict.goals import Quantity, judge, unjudged
 
 _PERCENTILES = {
     "min": 0,
@@ -106,13 +106,8 @@ def _judge(
 
 
 def _unjudged(limit: Limit, name: str, reason: str) -> Goal:
-    return Goal(
-        name=_goal_name(limit, name),
-        limit=_bound(limit),
-        measured=None,
-        verdict="inconclusive",
-        summary=f"The limit on {name} cannot be judged: {reason}.",
-    )
+    summary = f"The limit on {name} cannot be judged: {reason}."
+    return unjudged(_goal_name(limit, name), _bound(limit), summary)
 
 
 def _goal_name(limit: Limit, metric: str) -> str:

@@ -126,5 +126,4 @@ def test_metrics_match_their_definitions(tmp_path, as_probabilities):
 def test_outputs_that_collapse_to_a_constant_lose_their_whole_correlation():
     measure, truth = TASKS["embeddings"].main_statistic, np.arange(50.0)
     sound, flat = (measure(np.stack([x, truth], axis=1)) for x in (truth, np.ones(50)))
-    with pytest.warns(stats.ConstantInputWarning):
-        assert measure_drop(sound, flat).low == pytest.approx(1)
+    assert measure_drop(sound, flat).low == pytest.approx(1)

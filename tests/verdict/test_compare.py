@@ -51,11 +51,16 @@ def test_a_run_compared_with_itself_passes(cli, run, old, tmp_path):
     assert [goal.verdict for goal in again.goals] == ["pass"] * 3
 
 
-def test_another_model_is_never_passed_on_too_few_samples(run, old):
+def test_another_model_passes_on_few_samples_only_if_its_predictions_are_the_same(run, old):
     comparison = compare(old, new := run(passes=["export"]))
-    assert comparison.verdict == "inconclusive"
-    assert comparison.goals[0].samples_needed > 300
+    assert (comparison.verdict, comparison.differences.changed) == ("pass", 0)
     assert "larger" in comparison.warnings[-1]
+    content = new.model_dump()
+    final = content["samples"]["final"]
+    final["predictions"][final["evidence"].index([0])] += 1
+    comparison = compare(old, new := Report.model_validate(content))
+    assert (comparison.verdict, comparison.regressed) == ("inconclusive", False)
+    assert comparison.goals[0].samples_needed > 300
     assert compare(old, new, overrides={"goals.max_drop": 9}).verdict == "pass"
 
 

@@ -40,7 +40,7 @@ def test_quantities_are_not_judged_by_their_largest_alone(run_graph):
     few = {"evaluation": {"size": 100}}
     assert run_graph("y = Add(p, b)", normal(8, 4), data=few).verdict == "pass"
     report = run_graph("y = Add(p, b)", normal(8, 4), data=few, script=script, passes=["damage"])
-    assert [goal.verdict for goal in report.goals] == ["pass", "fail"]
+    assert report.stages[-1].metrics["agreement"].value == 1
     assert report.verdict == "fail"
 
 

@@ -27,12 +27,17 @@ class Labels:
     """One for each row."""
     names: Sequence[str] | None = None
     """What the numbers in ``values`` stand for, where the source says."""
+    column: str | None = None
+    """The one that they were read from, if that was not the usual one."""
 
 
 def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tuple[Labels, str]:
     """The model's class for each row (``None`` if unlabelled), and how they were matched."""
     if any(isinstance(value, list | dict) for value in labels.values):
-        raise PipelineError("data: each label must be one class, but the source holds lists")
+        raise PipelineError(
+            "data: each label must be one class, but the source holds lists. If the model gives "
+            "several classes or numbers for a sample, set task to 'multi-label' or 'regression'."
+        )
     declared = {_composed(label): target for label, target in options.label_map.items()}
     keys = [_key(value, labels.names) for value in labels.values]
     if not labels.names and "-1" not in {*declared, *(model.class_names or ())}:
@@ -160,7 +165,9 @@ def _by_number(keys: list[str], model: Signature, options: DataOptions) -> dict[
         offset = 0 if reaches_last_class else _imagenet_offset(model, options)
     classes = {key: number + (offset or 0) for key, number in numbers.items()}
     low, high = min(classes.values()), max(classes.values())
-    if low < 0 or (model.class_count and high >= model.class_count):
+    if low < 0 or (
+        model.first_output != "label" and model.class_count and high >= model.class_count
+    ):
         raise PipelineError(
             f"data: labels run from {low} to {high}, but the model has {model.class_count} "
             "classes, counted from 0. Set data.label_offset if the data counts from 1."

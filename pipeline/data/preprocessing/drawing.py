@@ -10,10 +10,11 @@ from pipeline.core.errors import PipelineError, summary
 from pipeline.core.signature import Signature
 from pipeline.data.labels.matching import Labels
 from pipeline.data.options import DataOptions
-from pipeline.data.preprocessing.hook_results import LabelRule
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.sampling import Subset, choose_splits, select_rows
 from pipeline.data.sources.image_columns import ImageColumns
 from pipeline.data.sources.source import Source, hub_refusal
+from pipeline.data.sources.splits import Split
 from pipeline.hooks.hook import Hook
 
 
@@ -48,13 +49,14 @@ class Drawn:
     numbers: Sequence[int]
     """The rows' places in the split."""
     notes: Sequence[str]
+    columns: Sequence[str]
 
 
 def draw(
     config: DataConfig,
     role: Subset,
     scratch: Path,
-    match: Callable[[Labels], tuple[Labels | None, str]],
+    match: Callable[[Labels, Split], tuple[Labels | None, str]],
 ) -> Drawn:
     options = config.options
     with _reading(config.source):
@@ -62,24 +64,34 @@ def draw(
         only = None if config.shares_source else role
         chosen = choose_splits(list(splits), options, config.replaces_recipe_source, only)
         name, split = chosen[role], splits[chosen[role]]
-        column = split.label_column(options.label_column) if config.label_rule.is_class else None
+        rule = config.label_rule
+        column = split.label_column(options.label_column) if rule.is_class or rule.read else None
         # A user's hook may read such a column as it is.
-        if (
-            not column
-            and config.label_rule.is_class
-            and not (options.pre_process or options.dataloader)
-        ):
+        if not column and rule.is_class and not (options.pre_process or options.dataloader):
             column = split.column_of_classes(config.model, options)
         own = split.labels(column)
         if not own.values:
             raise PipelineError(f"data: split {name!r} has no rows")
         shared = config.shares_source and chosen["calibration"] == chosen["evaluation"]
         numbers = select_rows([*map(str, own.values)], role, options, shared)
-        labels, method = match(own)
+        labels, method = match(own, split)
+        if labels and labels.column and not options.pre_process:
+            column = labels.column
     images = _image_columns(config)
     with _reading(config.source):
         rows = split.take(numbers, labels, column, images, scratch)
-    return Drawn(rows, name, method, column, images, split.dataset_name, own, numbers, split.notes)
+    return Drawn(
+        rows,
+        name,
+        method,
+        column,
+        images,
+        split.dataset_name,
+        own,
+        numbers,
+        split.notes,
+        [*split.columns],
+    )
 
 
 def _image_columns(config: DataConfig) -> ImageColumns:

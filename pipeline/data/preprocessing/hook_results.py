@@ -1,8 +1,7 @@
 """Checking the samples and batches that hooks give."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,22 +9,10 @@ import numpy as np
 from pipeline.core.batching import Arrays, batch_size, sample_at
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch
 from pipeline.hooks.faults import kind_of, noting, user_code
 from pipeline.hooks.hook import Hook
-
-
-@dataclass(frozen=True)
-class LabelRule:
-    """What a task takes as the label of one sample."""
-
-    expected: str = "a class index"
-    fits: Callable[[Any, Arrays, Signature], bool] | None = None
-    """Takes the label and its sample. ``None`` where a label is one of the model's classes."""
-
-    @property
-    def is_class(self) -> bool:
-        return self.fits is None
 
 
 def checked_batches(
@@ -100,7 +87,7 @@ def _labels(given: Any, arrays: Arrays, model: Signature, rule: LabelRule, batch
         labels = plain if batched and isinstance(plain, list) else [plain]
     if len(labels) != (size := batch_size(arrays)):
         raise PipelineError(f"expected a label for each of {size} samples, but got {len(labels)}")
-    labels = [None if label == -1 else label for label in labels]
+    labels = [None if _is_missing(label, rule) else label for label in labels]
     for index, label in enumerate(labels):
         if label is not None and not (
             rule.fits(label, sample_at(arrays, index), model) if rule.fits else _is_class(label)
@@ -109,6 +96,10 @@ def _labels(given: Any, arrays: Arrays, model: Signature, rule: LabelRule, batch
                 f"expected None or {rule.expected} as the label, but got {label!r:.80}"
             )
     return labels if rule.fits else [None if label is None else int(label) for label in labels]
+
+
+def _is_missing(label: Any, rule: LabelRule) -> bool:
+    return label != label if rule.read else label == -1
 
 
 def _as_lists(value: Any) -> Any:

@@ -12,6 +12,7 @@ from pipeline.data.batches import Data, Samples
 from pipeline.data.origins import read_origins
 from pipeline.data.preprocessing.hook_results import checked_batches
 from pipeline.data.preprocessing.preprocessor import FACTS_FILE, Preprocessor
+from pipeline.data.preprocessing.repeats import first_of_each, without_copies
 from pipeline.data.sampling import Subset
 from pipeline.data.store import Store, write_batches
 
@@ -25,7 +26,10 @@ class Prepared:
     """Of the samples and their origins."""
     duplicates: int
     """Samples left out because calibration holds the same content."""
+    repeats: int
+    """Copies of other samples, which were left out too."""
     split: str
+    columns: Sequence[str]
     label_match: str
     """How labels were matched to classes: synset, name, index, label_map, hook or none."""
     skipped: Sequence[str]
@@ -80,6 +84,10 @@ class DataPlan:
                 f"data: every evaluation sample from {config.maker} is also a calibration sample. "
                 "Use different splits."
             )
+        duplicates, rule = len(everything) - len(store), config.label_rule
+        if role == "evaluation":
+            store = first_of_each(store, rule.case_field)
+        repeats = len(everything) - duplicates - len(store)
         # Padding would end up in the calibration statistics.
         group = 1 if role == "calibration" and MASK in model.names else size
         padding = {spec.name: spec.padding for spec in model.inputs if spec.padding}
@@ -87,13 +95,16 @@ class DataPlan:
         if hook := config.batcher:
 
             def build(folder: Path) -> None:
-                batches = hook(Samples(store), batch_size=size)
-                write_batches(folder, checked_batches(hook, batches, model, config.label_rule))
+                batches = hook(Samples(store, rule.missing), batch_size=size)
+                checked = checked_batches(hook, batches, model, rule)
+                is_counted = role == "evaluation" and not rule.case_field
+                write_batches(folder, without_copies(checked) if is_counted else checked)
 
-            key = [samples.name, data.fingerprint, hook.fingerprint, size]
+            key = [samples.name, data.fingerprint, hook.fingerprint, size, role]
             data = Data(Store(self.cache.entry("batches", key, build)), maker=str(hook))
-        duplicates = len(everything) - len(store)
-        return Prepared(data, unbatched, samples, duplicates, **read_json(samples / FACTS_FILE))
+        return Prepared(
+            data, unbatched, samples, duplicates, repeats, **read_json(samples / FACTS_FILE)
+        )
 
 
 def _samples_of_rows(samples: Path, others: Collection[Prepared]) -> set[str]:

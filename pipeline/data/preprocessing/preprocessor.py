@@ -16,6 +16,7 @@ from pipeline.data.origins import Tracer, write_origins
 from pipeline.data.preprocessing.drawing import DataConfig, Drawn, draw
 from pipeline.data.preprocessing.hook_results import checked_samples
 from pipeline.data.sampling import Subset
+from pipeline.data.sources.splits import Split
 from pipeline.data.store import Batch, Store, write_batches
 from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
@@ -85,6 +86,7 @@ class Preprocessor(DataConfig):
                 write(rows)
         facts = {
             "split": drawn.split,
+            "columns": [*map(str, drawn.columns)],
             "label_match": self.settle_labels(drawn, tracer, folder),
             "skipped": drawn.images.skipped,
             "warnings": [
@@ -104,8 +106,13 @@ class Preprocessor(DataConfig):
         with noting(lambda: f"{role} data from {self.source}, {tracer.next_sample()}"):
             yield from tracer.noted(self.samples_in(result))
 
-    def match(self, own: Labels) -> tuple[Labels | None, str]:
+    def match(self, own: Labels, split: Split) -> tuple[Labels | None, str]:
         """The labels that replace the rows' own, if any do, and how they were matched."""
+        if self.label_rule.read:
+            if self.options.labels == "none":
+                return Labels([None] * len(own.values)), "none"
+            labels = self.label_rule.read(split, self.model, self.options)
+            return labels, "none" if all(value is None for value in labels.values) else "value"
         if not self.label_rule.is_class:
             return None, "none"
         wanted = Labels([None] * len(own.values)) if self.options.labels == "none" else own

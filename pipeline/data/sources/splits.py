@@ -46,10 +46,12 @@ class Split(ABC):
     ) -> Any:
         """The rows in the given order, with any ``labels`` under ``label`` and ``column``."""
 
-    def label_column(self, named: str | None) -> str | None:
+    def label_column(
+        self, named: str | None, usual_names: Sequence[str] = LABEL_COLUMNS
+    ) -> str | None:
         if named:
             return require_column(self.columns, named, "label_column")
-        if usual := find_column(self.columns, LABEL_COLUMNS):
+        if usual := find_column(self.columns, usual_names):
             return usual
         typed = [
             name for name, kind in self.columns.items() if isinstance(kind, datasets.ClassLabel)
@@ -89,7 +91,9 @@ class _TableSplit(Split):
         scratch: Path,
     ) -> Any:
         ascending, is_kept = np.sort(rows), list[bool]()
-        label_kind = datasets.Value("int64")
+        given = next((value for value in labels.values if value is not None), 0) if labels else 0
+        number = datasets.Value("float64" if isinstance(np.ravel(given)[0], float) else "int64")
+        label_kind = datasets.List(number) if isinstance(given, list) else number
         if labels and labels.names and len(set(labels.names)) == len(labels.names):
             label_kind = datasets.ClassLabel(names=list(labels.names))
         label_columns = dict.fromkeys([column or "label", "label"] if labels else [], label_kind)
@@ -100,7 +104,7 @@ class _TableSplit(Split):
             for table in self._tables(ascending):
                 numbers = ascending[len(is_kept) :][: len(table)].tolist()
                 readable = images.readable(table, own, numbers)
-                classes = labels and pa.array([labels.values[row] for row in numbers], pa.int64())
+                classes = labels and pa.array([labels.values[row] for row in numbers])
                 data = {
                     name: classes if name in label_columns else table[name] for name in features
                 }

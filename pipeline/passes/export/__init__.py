@@ -1,6 +1,6 @@
 """The plain fp32 ONNX model, which is the reference for every measurement."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -8,6 +8,7 @@ from pydantic import Field
 from pipeline.core.artifact import PassResult
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.progress import step
+from pipeline.core.signature import TensorSpec
 from pipeline.hooks.registry import Registry
 from pipeline.models.spec import TORCH_LIBRARIES
 from pipeline.passes.base import Context, Pass, PassRun
@@ -17,6 +18,11 @@ class ExportResult(PassResult, frozen=True):
     max_error: float | None = None
     """Against PyTorch. ``None`` for a model that came as an ONNX file."""
     checked_shapes: list[dict[str, list[int]]] = Field(default_factory=list)
+    outputs: list[TensorSpec] = Field(default_factory=list)
+
+    @property
+    def output_specs(self) -> Sequence[TensorSpec]:
+        return self.outputs
 
     def steps(self) -> Iterator[tuple[str, str]]:
         if self.max_error is not None:
@@ -35,9 +41,12 @@ class Export(Pass):
         return [self.opset, context.model.fingerprint, code_digest(*TORCH_LIBRARIES)]
 
     def apply(self, run: PassRun) -> PassResult:
+        from pipeline.graph.files import load_model
+        from pipeline.graph.roles import output_specs
         from pipeline.passes.export.apply import export
 
         model = run.context.model
         with step(f"Exporting {model.name}"):
             # The model's own signature: the context's may have fixed shapes.
-            return export(model, model.signature(run.context.cache), self.opset, run.output)
+            result = export(model, model.signature(run.context.cache), self.opset, run.output)
+        return result.model_copy(update={"outputs": output_specs(load_model(run.output).graph)})

@@ -15,7 +15,8 @@ from pipeline.report.folder import read_previews, read_report, write_comparison_
 from pipeline.report.model import Comparison, Report, Side, worst
 from pipeline.verdict.baseline.cause import find_cause
 from pipeline.verdict.baseline.changes import list_changes
-from pipeline.verdict.baseline.judging import cost_warnings, judge_accuracy, judge_cost
+from pipeline.verdict.baseline.cost import cost_warnings, judge_cost
+from pipeline.verdict.baseline.judging import has_regressed, judge_accuracy
 from pipeline.verdict.baseline.pairing import pair_runs
 from pipeline.verdict.goals import is_missed, summarize
 
@@ -59,7 +60,8 @@ def compare_reports(
     old, new = cleaned((old, new), any_home=True)
     recipe, pairing = stored_recipe(new.recipe, overrides), pair_runs(old, new)
     accuracy = judge_accuracy(pairing, recipe.goals)
-    goals = [*accuracy, *judge_cost(pairing, recipe.goals)]
+    cost = list(judge_cost(pairing, recipe.goals))
+    goals = [*accuracy, *cost]
     cause, explanation = find_cause(pairing) if any(map(is_missed, accuracy)) else (None, None)
     warnings = [*pairing.warnings(), *cost_warnings(pairing, recipe.goals)]
     if failed := [goal for goal in new.goals if goal.verdict == "fail"]:
@@ -72,6 +74,7 @@ def compare_reports(
         task_metrics=list(pairing.task.metrics),
         shared_samples=len(pairing.finals) or None,
         goals=goals,
+        regressed=has_regressed(accuracy, cost),
         cause=cause,
         explanation=explanation,
         changes=list_changes(pairing),

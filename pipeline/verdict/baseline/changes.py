@@ -77,7 +77,7 @@ def weight_changes(pairing: Pairing) -> Iterator[str]:
 def _data_changes(pairing: Pairing) -> Iterator[str]:
     old, new = pairing.old, pairing.new
     if old.samples and new.samples:
-        gone, added = (len(s.keys) - len(pairing.indices) for s in (old.samples, new.samples))
+        gone, added = (len(set(s.keys)) - len(pairing.indices) for s in (old.samples, new.samples))
         if gone or added:
             yield f"evaluation samples: {added} added, {gone} removed"
     if count := pairing.relabelled:

@@ -1,61 +1,132 @@
-"""The goals of a comparison, and what it warns of."""
+"""A comparison's goals on accuracy."""
 
-from collections.abc import Iterator
-from math import exp, hypot, log
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.evaluate.intervals import FEWEST_FOR_MEDIAN, Estimate, median
-from pipeline.evaluate.latency import Latency
-from pipeline.evaluate.metrics import as_loss
+from pipeline.evaluate.intervals import Estimate, difference
+from pipeline.evaluate.metrics import as_loss, measure_drop
+from pipeline.evaluate.output_fidelity import compare_sketches
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict import goals as judging
 from pipeline.verdict.accuracy import PROVES_NOTHING, judge_disagreement
+from pipeline.verdict.baseline.changes import weight_changes
 from pipeline.verdict.baseline.pairing import Pairing
-from pipeline.verdict.goals import judge
+from pipeline.verdict.goals import badness, is_missed, judge, unjudged
+from pipeline.verdict.outputs import ERROR_GOAL, judge_output
 
-_NOTABLE = 0.25
+# A few shared samples can stand for a small set, but not for a large one.
+_FEWEST_SHARED, _FEWEST_IDENTICAL = 30, 10
+_VALUES_LIMIT = 10
+_BEYOND_A_COSINE = ("values", "probabilities", "label_scores", "boxes", "unknown")
 
 
 def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
-    task, limit = pairing.task, goals.max_drop / 100
-    if pairing.is_identical:
+    shared, sizes = len(pairing.indices), pairing.sizes
+    doubt, covers_a_run = None, not shared or 2 * shared >= sizes[0]
+    if shared and shared < min(_FEWEST_SHARED, sizes[-1] / 2):
+        doubt = f"the runs share only {shared} of {sizes[-1]} samples, which is too few to tell."
+    elif pairing.is_identical and covers_a_run:
         summary = "The model is the same, and so is its result on every shared sample."
-        same = Estimate.exact(0, len(pairing.finals) or pairing.new.data.evaluation.n)
+        same = Estimate.exact(0, shared or pairing.new.data.evaluation.n)
+        limit = goals.max_drop / 100
         return [Goal(name="max_drop", limit=limit, measured=same, verdict="pass", summary=summary)]
-    doubt = None
-    if pairing.old.data.fallback or pairing.new.data.fallback:
+    elif pairing.old.data.fallback or pairing.new.data.fallback:
         doubt = "the built-in sample cannot pass a model."
-    agreement, judged = pairing.agreement(pairing.finals), []
+    elif 0 < shared < _FEWEST_IDENTICAL:
+        doubt = f"{shared} samples are too few to tell."
+    doubt = doubt or _guessing(pairing)
+    judged = list(_task_goals(pairing, goals, doubt))
+    has_predictions = pairing.agreement(pairing.finals) is not None
+    if not doubt and covers_a_run and has_predictions and pairing.has_same_results:
+        summary = f"All {shared} predictions are the same as the old run's."
+        settled = {"verdict": "pass", "summary": summary, "samples_needed": None}
+        judged = [
+            goal.model_copy(update=settled) if goal.name != "min_cosine" else goal
+            for goal in judged
+        ]
+    for goal in _output_goals(pairing, goals, doubt):
+        if is_missed(goal) or not goal.measured or not judged:
+            judged.append(goal)
+    summary = "The runs share no labels, predictions or outputs that could be compared."
+    return judged or [unjudged("max_drop", goals.max_drop / 100, summary)]
+
+
+def has_regressed(accuracy: Sequence[Goal], cost: Sequence[Goal]) -> bool | None:
+    """By what was measured, even if chance could explain it. Time is too noisy for that."""
+    if any(map(is_missed, accuracy)) or any(goal.verdict == "fail" for goal in cost):
+        return True
+    is_unknown = any(g.verdict != "pass" and (g.doubt or not g.measured) for g in accuracy)
+    return None if is_unknown else False
+
+
+def _task_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[Goal]:
+    task, agreement = pairing.task, pairing.agreement(pairing.finals)
+    # A stored recipe has every default filled in, so the new run's goals say which apply.
+    own = {goal.name for goal in pairing.new.goals if not goal.where}
     if drop := pairing.drop(pairing.finals) if pairing.indices else _unpaired_drop(pairing):
         title = f"{task.main_metric.title} drop from the old run"
         unit = judging.POINTS if agreement else judging.SMOOTH_POINTS
-        goal = judge("max_drop", goals.max_drop, title, drop, unit, doubt=_guessing(pairing))
+        goal = judge("max_drop", goals.max_drop, title, drop, unit, doubt=doubt)
         if not pairing.indices and goal.samples_needed:
             advice = "Run the baseline again to pair the samples."
             summary = f"{title}: {judging.describe(drop, unit)}, too wide to judge. {advice}"
             goal = goal.model_copy(update={"summary": summary, "samples_needed": None})
-        judged.append(goal)
+        yield goal
     else:
-        if agreement:
+        if agreement and (task.role != "unknown" or own & {"min_agreement", "max_drop"}):
             title, wanted = "Agreement with the old run", goals.min_agreement
-            judged.append(
-                judge("min_agreement", wanted, title, agreement, judging.SHARE, None, doubt)
-            )
-        if (not agreement or task.role == "unknown") and (cosine := pairing.cosine()):
+            yield judge("min_agreement", wanted, title, agreement, judging.SHARE, None, doubt)
+        is_wanted = "min_cosine" in own or goals.min_cosine != Goals().min_cosine
+        # It is all that an older report has of its outputs.
+        is_needed = not agreement or task.role == "unknown"
+        if (is_wanted or (is_needed and not pairing.old.outputs)) and (cosine := pairing.cosine()):
             title, wanted = "Cosine to the old run", goals.min_cosine
-            judged.append(judge("min_cosine", wanted, title, cosine, judging.COSINE, None, doubt))
-    if not judged:
-        summary = "The runs share no labels, predictions or outputs that could be compared."
-        judged.append(
-            Goal(
-                name="max_drop", limit=limit, measured=None, verdict="inconclusive", summary=summary
-            )
-        )
+            yield judge("min_cosine", wanted, title, cosine, judging.COSINE, None, doubt)
     if goals.max_disagreement is not None:
-        judged.append(judge_disagreement(agreement, goals.max_disagreement))
-    return judged
+        yield judge_disagreement(agreement, goals.max_disagreement)
+
+
+def _output_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[Goal]:
+    """What predictions and the main metric cannot show."""
+    old, new, tables = pairing.old, pairing.new, pairing.tables(pairing.finals)
+    earlier = {output.name: badness(output.goal) for output in old.outputs}
+    for output in new.outputs:
+        if is_missed(output.goal) and badness(output.goal) > earlier.get(output.name, (-9, False)):
+            yield output.goal
+    errors = [error for table in tables if (error := pairing.task.label_error(table))]
+    if len(errors) == 2:
+        title, wanted = (
+            "Rise in the error, against that of always giving the mean",
+            goals.max_output_error,
+        )
+        yield judge(
+            ERROR_GOAL, wanted or _VALUES_LIMIT, title, -measure_drop(*errors), judging.COSINE
+        )
+    if not (old.samples and new.samples):
+        return
+    for name, now in new.samples.outputs.items():
+        was = old.samples.outputs.get(name)
+        if was and (was.role, was.is_folded, len(was.rows[0])) == (
+            now.role,
+            now.is_folded,
+            len(now.rows[0]),
+        ):
+            rows = np.array([(was.rows[a], now.rows[b]) for a, b in pairing.indices], np.float64)
+            found = compare_sketches(rows[:, 0], rows[:, 1], name, now.role, now.is_folded)
+            goal = judge_output(found, goals, against=" from the old run's", doubt=doubt)
+            # A retrained model's other outputs do change, and no label says whether for the worse.
+            is_open = tables and goal.verdict == "fail"
+            yield goal.model_copy(update={"verdict": "inconclusive"}) if is_open else goal
+        elif now.role in _BEYOND_A_COSINE and _has_other_weights(pairing):
+            summary = f"The old run kept too little of output {name!r} to compare. Run it again."
+            yield unjudged(ERROR_GOAL, 0, summary, name)
+
+
+def _has_other_weights(pairing: Pairing) -> bool:
+    """With the same ones, the new run's own verdict on an output speaks for the change too."""
+    return any(weight_changes(pairing)) or bool(pairing.preprocessed_differently)
 
 
 def _guessing(pairing: Pairing) -> str | None:
@@ -69,82 +140,8 @@ def _guessing(pairing: Pairing) -> str | None:
 def _unpaired_drop(pairing: Pairing) -> Estimate | None:
     metric = pairing.task.main_metric.name
     old, new = (report.stages[-1].metrics.get(metric) for report in (pairing.old, pairing.new))
-    return as_loss(_difference(old, new), pairing.task) if old and new else None
-
-
-def _difference(first: Estimate, second: Estimate) -> Estimate:
-    """Of two independent estimates, by Newcombe's method."""
-    value = first.value - second.value
-    return Estimate(
-        value=value,
-        low=value - hypot(first.value - first.low, second.high - second.value),
-        high=value + hypot(first.high - first.value, second.value - second.low),
-        n=min(first.n, second.n),
+    return (
+        as_loss(difference(old, new), pairing.task)
+        if old and new and pairing.old.task == pairing.new.task
+        else None
     )
-
-
-def judge_cost(pairing: Pairing, goals: Goals) -> Iterator[Goal]:
-    if (wanted := goals.max_slowdown) is not None:
-        for where, slowdown in _slowdowns(pairing):
-            yield judge("max_slowdown", wanted, "Slowdown", slowdown, judging.SLOWDOWN, where)
-    if (wanted := goals.max_growth) is not None:
-        yield judge("max_growth", wanted, "Growth in size", _growth(pairing), judging.GROWTH)
-
-
-def cost_warnings(pairing: Pairing, goals: Goals) -> Iterator[str]:
-    slowdowns = list(_slowdowns(pairing))
-    if not _has_same_hardware(pairing):
-        yield "Latency is not judged: the runs were timed on different hardware or thread counts."
-    elif not slowdowns:
-        yield "Latency is not judged: the runs timed no provider and batch size in common."
-    for where, slowdown in slowdowns if goals.max_slowdown is None else ():
-        if slowdown.low > _NOTABLE:
-            yield (
-                f"The new model takes {slowdown.value:.0%} longer ({where}). "
-                "Set goals.max_slowdown to judge that."
-            )
-    if goals.max_growth is None and (growth := _growth(pairing).value) > _NOTABLE:
-        yield f"The new model is {growth:.0%} larger. Set goals.max_growth to judge that."
-
-
-def _has_same_hardware(pairing: Pairing) -> bool:
-    old, new = (r.environment.model_dump(exclude={"versions"}) for r in (pairing.old, pairing.new))
-    return old == new
-
-
-def _growth(pairing: Pairing) -> Estimate:
-    return Estimate.exact(pairing.new.stages[-1].size_bytes / pairing.old.stages[-1].size_bytes - 1)
-
-
-def _slowdowns(pairing: Pairing) -> Iterator[tuple[str, Estimate]]:
-    old, new = pairing.old, pairing.new
-    earlier = {(t.provider, t.batch_size): t for t in old.stages[-1].latency}
-    is_alike = len({report.environment.versions.get("onnxruntime") for report in (old, new)}) == 1
-    # Other inputs would slow fp32 down as well.
-    is_alike &= not pairing.preprocessed_differently
-    # A machine's speed drifts between runs. Each run also timed fp32, which cancels that.
-    same_fp32 = is_alike and old.stages[0].size_bytes == new.stages[0].size_bytes
-    for after in new.stages[-1].latency if _has_same_hardware(pairing) else ():
-        if not (before := earlier.get((after.provider, after.batch_size))):
-            continue
-        if pairing.has_same_model and is_alike:
-            ratio = Estimate.exact(0, max(after.runs, FEWEST_FOR_MEDIAN))
-        elif same_fp32 and before.speedup and after.speedup:
-            ratio = _excess(before.speedup, after.speedup)
-        else:
-            ratio = _excess(_time(after), _time(before))
-        yield after.where, ratio
-
-
-def _time(timing: Latency) -> Estimate:
-    return median(np.array(timing.times_ms or [timing.p50_ms]))
-
-
-def _excess(first: Estimate, second: Estimate) -> Estimate:
-    """``first / second - 1``"""
-    logs = (
-        Estimate(value=log(x.value), low=log(x.low), high=log(x.high), n=x.n)
-        for x in (first, second)
-    )
-    gap = _difference(*logs)
-    return Estimate(value=exp(gap.value) - 1, low=exp(gap.low) - 1, high=exp(gap.high) - 1, n=gap.n)

@@ -3,12 +3,15 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 
 from pipeline.core.errors import PipelineError
 from pipeline.evaluate.intervals import Estimate, mean, rate
 from pipeline.evaluate.metrics import as_loss, measure_drop
+from pipeline.evaluate.samples import Results
 from pipeline.report.differences import Pairs, outcomes
 from pipeline.report.model import DataSummary, Report
 from pipeline.tasks import TASKS
@@ -40,18 +43,22 @@ class Pairing:
         """The same model, inputs and results: no other sample could show a difference either."""
         hooks = self.changed_hooks
         is_processed_alike = not any(name.startswith("post_process") for name in hooks)
-        if self.old.samples and len(self.indices) < len(self.old.samples.keys):
+        if self.old.samples and len(self.indices) < len(set(self.old.samples.keys)):
             # The samples that a changed hook left alone say nothing about the others.
             is_processed_alike &= not any(name.startswith("pre_process") for name in hooks)
-        return (
-            self.has_same_model
-            and is_processed_alike
-            and all(
-                (a.key, a.label, a.prediction, a.evidence)
-                == (b.key, b.label, b.prediction, b.evidence)
-                for a, b in self.finals
-            )
-        )
+        return self.has_same_model and is_processed_alike and self.has_same_results
+
+    @property
+    def has_same_results(self) -> bool:
+        """So far as both runs kept them: an older release may have had no label or prediction."""
+        fields = attrgetter("key", "label", "prediction", "evidence")
+        pairs = (pair for a, b in self.finals for pair in zip(fields(a), fields(b), strict=True))
+        return all(old == new or None in (old, new) for old, new in pairs)
+
+    @property
+    def sizes(self) -> list[int]:
+        """How many different samples each run has, the smaller first."""
+        return sorted(len(set(run.samples.keys)) for run in (self.old, self.new) if run.samples)
 
     @property
     def changed_hooks(self) -> list[str]:
@@ -66,21 +73,29 @@ class Pairing:
     def preprocessed_differently(self) -> int:
         return sum(a.key != b.key for a, b in self.finals)
 
-    def drop(self, pairs: Pairs) -> Estimate | None:
+    def tables(self, pairs: Pairs) -> list[np.ndarray]:
+        """Each side's table of the main metric; none without labels."""
         rows = [(a.evidence, b.evidence) for a, b in pairs if a.evidence and b.evidence]
-        tables = (np.array(side, np.float64) for side in zip(*rows, strict=True))
+        return [np.array(side, np.float64) for side in zip(*rows, strict=True)]
+
+    def drop(self, pairs: Pairs) -> Estimate | None:
+        tables = self.tables(pairs)
         return (
             as_loss(measure_drop(*map(self.task.main_statistic, tables)), self.task)
-            if rows
+            if tables
             else None
         )
 
     def agreement(self, pairs: Pairs) -> Estimate | None:
-        if any(isinstance(after.prediction, float | None) for _, after in pairs):
+        if any(isinstance(side.prediction, float | None) for pair in pairs for side in pair):
             return None
         hits: list[bool] = []
+        lists = (x.prediction for pair in pairs for x in pair if isinstance(x.prediction, list))
+        classes = set(chain.from_iterable(lists))
         for before, after in ((a.prediction, b.prediction) for a, b in pairs):
-            if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+            if isinstance(before, list) and not self.task.is_per_token:
+                hits += [(label in before) == (label in after) for label in classes]
+            elif isinstance(before, list) and len(before) == len(after):
                 hits += [old == new for old, new in zip(before, after, strict=True)]
             else:
                 hits.append(before == after)
@@ -105,7 +120,7 @@ class Pairing:
                 "A report holds no results for single samples, so the runs are not paired and the "
                 "interval is wide. Run the baseline again to pair them."
             )
-        elif len(self.indices) < max(len(old.keys), len(new.keys)):
+        elif len(self.indices) < self.sizes[-1]:
             yield (
                 f"Compared on the {len(self.indices)} samples that the runs share, of "
                 f"{len(old.keys)} in the old one and {len(new.keys)} in the new one."
@@ -122,7 +137,15 @@ def pair_runs(old: Report, new: Report) -> Pairing:
     if not (before and after):
         check_selection(old, new.data)
         return Pairing(old, new, [], [], [])
-    indices = shared_samples(old, after.keys, after.sources)
+    # An older release kept copies of a sample.
+    shared = reversed(shared_samples(old, after.keys, after.sources))
+    indices = [*{after.keys[b]: (a, b) for a, b in shared}.values()]
+    indices.sort(key=lambda pair: pair[1])
+    if old.task != new.task:
+        blank = Results(predictions=[None] * len(before.keys), evidence=[None] * len(before.keys))
+        before = before.model_copy(
+            update={"labels": blank.predictions, "reference": blank, "final": blank}
+        )
     finals, references = (
         [(first[a], second[b]) for a, b in indices]
         for first, second in (
@@ -135,7 +158,8 @@ def pair_runs(old: Report, new: Report) -> Pairing:
 
 def check_selection(old: Report, new: DataSummary) -> None:
     """All that can be checked of a report that holds no results for single samples."""
-    if old.data.evaluation != new.evaluation:
+    was, now = ((x.evaluation.split, x.evaluation.n + x.repeats) for x in (old.data, new))
+    if was != now:
         raise PipelineError(
             "cannot compare: the runs were evaluated on different samples, and one report "
             "holds no results for single samples. Run the baseline again."
@@ -143,7 +167,13 @@ def check_selection(old: Report, new: DataSummary) -> None:
 
 
 def check_task(old: Report, task: str) -> None:
-    if old.task != task:
+    # An older release took regressors and multi-label heads for classifiers.
+    was_guessed = (
+        {old.task, task} <= TASKS.keys()
+        and TASKS[old.task].is_classifier
+        and TASKS[task].takes_any_input
+    )
+    if old.task != task and not was_guessed:
         raise PipelineError(
             f"cannot compare: the old run's task is {old.task}, the new one's {task}"
         )

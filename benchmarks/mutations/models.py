@@ -1,0 +1,217 @@
+"""A small, sound model for each task and each kind of output, and samples for it.
+
+Each has a second output, ``extra``, that no metric reads. A label is the model's own answer, made
+wrong for one sample in ten.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from pipeline.runtime.session import Session
+
+SAMPLES, ROWS = 600, 728
+LONGEST, WORDS, CLASSES = 16, 40, 8
+
+_TOKENS = """
+    looked = Gather(words, input_ids)  mixed = MatMul(looked, inner)  tokens = Tanh(mixed)
+    real = Cast<to=1>(attention_mask)  weights = Unsqueeze(real, last)  kept = Mul(tokens, weights)
+    sums = ReduceSum<keepdims=0>(kept, one)  count = ReduceSum<keepdims=0>(weights, one)
+    root = Sqrt(count)  pooled = Div(sums, root)"""
+_DENSE = "flat = Flatten(x)  mixed = MatMul(flat, inner)  pooled = Tanh(mixed)"
+_ROW = "MatMul(pooled, classes)"
+_NUMBER = "MatMul(pooled, single)"
+
+
+@dataclass(frozen=True)
+class Case:
+    task: str
+    outputs: str
+    body: str
+    inputs: str = "float[n, 64] x"
+    role: str | None = None
+    """Where the recipe has to state it."""
+    has_softmax: bool = False
+    """Then a shift of all its scores alike is no damage."""
+    label: Callable[[list[np.ndarray]], Any] | None = None
+    """From one sample's outputs."""
+
+    @property
+    def output(self) -> str:
+        return self.outputs.split("] ")[1].split(",")[0]
+
+    @property
+    def is_text(self) -> bool:
+        return "input_ids" in self.inputs
+
+
+def _best(outputs: list[np.ndarray]) -> Any:
+    return outputs[0].argmax(axis=-1).tolist()
+
+
+def _hidden_token(outputs: list[np.ndarray]) -> Any:
+    return {"position": 1, "token": int(outputs[0][1].argmax())}
+
+
+def _span(outputs: list[np.ndarray]) -> Any:
+    """Each token is one word of the context."""
+    count = len(outputs[0])
+    first, last = divmod(np.triu(outputs[0][:, None] + outputs[1] + 1e3).argmax(), count)
+    words = [f"w{number:x}" for number in range(count)]
+    spans = [[3 * number, 3 * number + 2] for number in range(count)]
+    return {
+        "context": " ".join(words),
+        "spans": spans,
+        "answers": [" ".join(words[first : last + 1])],
+    }
+
+
+_TEXT = "int64[n, t] input_ids, int64[n, t] attention_mask"
+_SCORES, _ONE = f"float[n, {CLASSES}] logits", "float[n, 1] y"
+_VOCABULARY = f"float[n, t, {WORDS}]"
+_OFFSET_ROWS = (
+    "plain = MatMul(tokens, vocabulary)  own = MatMul(tokens, single)  level = Mul(own, large)  "
+)
+_UNIT = "length = ReduceL2(pooled, last)  y = Div(pooled, length)"
+
+MODELS = {
+    "image-classification": Case(
+        "image-classification",
+        _SCORES,
+        f"logits = {_ROW}",
+        "float[n, 1, 8, 8] x",
+        has_softmax=True,
+        label=_best,
+    ),
+    "text-classification": Case(
+        "text-classification", _SCORES, f"logits = {_ROW}", _TEXT, has_softmax=True, label=_best
+    ),
+    "token-classification": Case(
+        "token-classification",
+        f"float[n, t, {CLASSES}] logits",
+        "logits = MatMul(tokens, classes)",
+        _TEXT,
+        has_softmax=True,
+        label=_best,
+    ),
+    "question-answering": Case(
+        "question-answering",
+        "float[n, t] start, float[n, t] end",
+        "both = MatMul(tokens, classes)  start = Gather<axis=2>(both, first)"
+        "  end = Gather<axis=2>(both, second)",
+        _TEXT,
+        label=_span,
+    ),
+    "fill-mask": Case(
+        "fill-mask",
+        f"{_VOCABULARY} logits",
+        "logits = MatMul(tokens, vocabulary)",
+        _TEXT,
+        has_softmax=True,
+        label=_hidden_token,
+    ),
+    "embeddings": Case("embeddings", "float[n, 64] y", _UNIT, _TEXT, label=lambda y: y[0]),
+    "click-prediction": Case(
+        "click-prediction", _ONE, f"y = {_NUMBER}", label=lambda y: int(y[0][0] > 0)
+    ),
+    "regression": Case(
+        "regression", _ONE, f"plain = {_NUMBER}  y = Add(plain, large)", label=lambda y: y[0].item()
+    ),
+    "multi-label": Case(
+        "multi-label", _SCORES, f"logits = {_ROW}", label=lambda y: (y[0] > 0).astype(int).tolist()
+    ),
+    "a probability": Case(
+        "tensors",
+        _ONE,
+        f"plain = {_NUMBER}  y = Sigmoid(plain)",
+        label=lambda y: int(y[0][0] > 0.5),
+    ),
+    "softmax": Case(
+        "tensors", f"float[n, {CLASSES}] y", f"plain = {_ROW}  y = Softmax(plain)", label=_best
+    ),
+    "a label": Case(
+        "tensors",
+        "int64[n] y",
+        f"plain = {_ROW}  y = ArgMax<axis=1, keepdims=0>(plain)",
+        label=lambda y: y[0].item(),
+    ),
+    "values in unlike units": Case(
+        "tensors",
+        f"float[n, {CLASSES}] y",
+        f"plain = {_ROW}  moved = Add(plain, large)  y = Mul(moved, units)",
+        role="values",
+    ),
+    "an image's embedding": Case(
+        "image-classification", "float[n, 64] y", _UNIT, "float[n, 1, 8, 8] x"
+    ),
+    "next-token scores": Case(
+        "tensors",
+        f"{_VOCABULARY} logits",
+        f"{_OFFSET_ROWS}logits = Add(plain, level)",
+        _TEXT,
+        has_softmax=True,
+    ),
+    "unknown, with an offset": Case(
+        "tensors", f"float[n, {CLASSES}] y", f"plain = {_ROW}  y = Add(plain, large)"
+    ),
+}
+
+
+@cache
+def build(name: str, seed: int) -> onnx.ModelProto:
+    case, random = MODELS[name], np.random.default_rng(seed)
+    trunk = _TOKENS if case.is_text else _DENSE
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 20]>
+        g ({case.inputs}) => ({case.outputs}, float[n, 3] extra) {{
+            {trunk}  {case.body}  extra = MatMul(pooled, other)
+        }}""")
+    widths = {"classes": CLASSES, "vocabulary": WORDS, "single": 1, "other": 3}
+    floats = {
+        **{name: random.normal(0, 0.5, (64, width)) for name, width in widths.items()},
+        "inner": random.normal(0, 1 / 8, (64, 64)),
+        "words": random.normal(0, 1, (WORDS, 64)),
+        "units": 10.0 ** np.arange(-3, CLASSES - 3),
+        "large": np.array(100),
+    }
+    whole = {"last": [-1], "one": [1], "first": 0, "second": 1}
+    arrays = {k: v.astype(np.float32) for k, v in floats.items()} | {
+        k: np.array(v) for k, v in whole.items()
+    }
+    used = {name for node in model.graph.node for name in node.input}
+    model.graph.initializer.extend(
+        numpy_helper.from_array(x, k) for k, x in arrays.items() if k in used
+    )
+    return model
+
+
+@cache
+def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
+    """The labelled samples of each row. A row of embeddings is a pair."""
+    case, random = MODELS[name], np.random.default_rng([seed, 1])
+    session = Session(build(name, seed).SerializeToString())
+
+    def sample(length: int) -> tuple[dict[str, np.ndarray], Any]:
+        inputs = {
+            "input_ids": random.integers(0, WORDS, length),
+            "attention_mask": np.ones(length, int),
+        }
+        if not case.is_text:
+            inputs = {"x": random.normal(size=session.input_shapes["x"][1:]).astype(np.float32)}
+        outputs = session.run({key: array[np.newaxis] for key, array in inputs.items()})
+        return inputs, case.label and case.label([y[0] for y in outputs.values()])
+
+    found = []
+    for number, length in enumerate(random.integers(4, LONGEST + 1, ROWS)):
+        (inputs, label), (other, its_label) = sample(length), sample(length)
+        if case.task == "embeddings":
+            pair = {"pair": number, "score": float(label @ its_label + random.normal(0, 0.1))}
+            found.append([(inputs, pair), (other, pair)])
+            continue
+        label = its_label if number % 10 == 0 else label
+        found.append([(inputs, label | {"question": number} if case.label is _span else label)])
+    return found

@@ -1,0 +1,146 @@
+"""How far one output is from fp32's, as a share of how much fp32's varies.
+
+With ``x`` for fp32's output of a sample, ``y`` for the final model's and ``c`` for the median over
+samples, a sample's error is ``|y − x|`` over the typical ``|x − c|``. An offset does not enlarge
+that divisor, and a change of scale does enlarge the dividend. The typical length is taken with the
+longest 2% cut short, so that no single sample hides the others. One large channel could still hide
+the rest, so the error is also taken for each channel alone.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import BaseModel
+from scipy.special import log_softmax
+
+from pipeline.evaluate.intervals import Estimate, root_mean, skewed_mean
+
+_CENTRE_ROWS, _CENTRE_VALUES = 256, 2**22
+_TYPICAL_QUANTILE = 0.98
+# A sample this many times further out than usual may have as much more error.
+_FAR_OUT = 3
+_WORST_SHARE = 0.002
+# Up to this many channels may each have a unit of their own.
+_FEW_CHANNELS = 16
+# Below this share of its size, an output's variation is float32's rounding.
+_CONSTANT = 1e-6
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some samples' outputs, as ``[samples, rows, *channels]``. A row is a token, for example."""
+
+    expected: np.ndarray
+    actual: np.ndarray
+    real: np.ndarray
+    """``[samples, rows]``: which rows are not padding."""
+
+
+@dataclass(frozen=True)
+class View:
+    """The form in which an output's differences matter."""
+
+    transform: Callable[[np.ndarray], np.ndarray] = lambda values: values
+    is_centred: bool = True
+    """Whether only the variation between samples counts as its size."""
+    least_channel: float = 0
+    """A channel that varies less is treated as if it varied this much."""
+
+
+class OutputError(BaseModel, frozen=True):
+    overall: Estimate
+    """The root of the samples' mean squared error."""
+    worst_channel: float
+    worst_samples: float
+    """The least among the worst one in 500."""
+
+
+def without_row_offsets(values: np.ndarray) -> np.ndarray:
+    """Softmax ignores what is added to a whole row."""
+    return values - values.mean(axis=-1, keepdims=True) if values.shape[-1] > 1 else values
+
+
+def log_odds(chances: np.ndarray) -> np.ndarray:
+    """Levelling off where float16 can no longer tell a chance from 0 or 1."""
+    chances = chances.clip(0, 1)
+    return np.log((chances + 1e-5) / (1 - chances + 1e-3))
+
+
+def output_error(batches: Callable[[], Iterable[Rows]], view: View) -> OutputError:
+    def viewed() -> Iterator[Rows]:
+        for rows in batches():
+            yield Rows(view.transform(rows.expected), view.transform(rows.actual), rows.real)
+
+    centre = _centre(viewed())
+    sizes = _by_sample(viewed(), lambda rows: rows.expected)
+    spreads = _by_sample(viewed(), lambda rows: rows.expected - centre)
+    if not view.is_centred or _typical(spreads) <= _CONSTANT**2 * _typical(sizes):
+        centre, spreads = np.zeros_like(centre), sizes
+    divisors = np.maximum(spreads / _FAR_OUT**2, max(_typical(spreads), 1e-30))
+    errors = _by_sample(viewed(), lambda rows: rows.actual - rows.expected) / divisors
+    return OutputError(
+        overall=root_mean(errors),
+        worst_channel=_worst_channel(viewed(), centre, divisors.min() / divisors, view),
+        worst_samples=np.sqrt(np.sort(errors)[-math.ceil(_WORST_SHARE * len(errors))]),
+    )
+
+
+def divergence(batches: Iterable[Rows]) -> Estimate:
+    """The mean KL between the softmaxes of each real row."""
+    means = []
+    for rows in batches:
+        log_p, log_q = (log_softmax(x, axis=-1) for x in (rows.expected, rows.actual))
+        each = (np.exp(log_p) * (log_p - log_q)).sum(axis=-1).clip(0)
+        means.append(_mean_of_real(each, rows.real))
+    return skewed_mean(np.concatenate(means))
+
+
+def _mean_of_real(values: np.ndarray, real: np.ndarray) -> np.ndarray:
+    by_row = values.reshape(*real.shape, math.prod(values.shape[2:])).mean(axis=2)
+    return (by_row * real).sum(axis=1) / real.sum(axis=1).clip(1)
+
+
+def _by_sample(batches: Iterable[Rows], part: Callable[[Rows], np.ndarray]) -> np.ndarray:
+    """Each sample's mean square."""
+    return np.concatenate([_mean_of_real(part(rows) ** 2, rows.real) for rows in batches])
+
+
+def _typical(squares: np.ndarray) -> float:
+    longest = np.quantile(squares, _TYPICAL_QUANTILE, method="lower") or squares.max()
+    return float(np.minimum(squares, longest).mean())
+
+
+def _centre(batches: Iterable[Rows]) -> np.ndarray:
+    """From the first samples, which were drawn at random."""
+    seen: list[np.ndarray] = []
+    for rows in batches:
+        seen.append(rows.expected[rows.real])
+        count, size = sum(map(len, seen)), sum(part.size for part in seen)
+        if count >= _CENTRE_ROWS or (size >= _CENTRE_VALUES and count > 2):
+            break
+    every = np.concatenate(seen)
+    return np.median(every, axis=0) if len(every) else every.sum(axis=0)
+
+
+def _worst_channel(
+    batches: Iterable[Rows], centre: np.ndarray, weights: np.ndarray, view: View
+) -> float:
+    """Along each axis of fixed length. ``weights`` keep far-out samples from dominating."""
+    sums, done = np.zeros((3, *centre.shape)), 0
+    for rows in batches:
+        shares = rows.real / rows.real.sum(axis=1, keepdims=True).clip(1)
+        shares = shares * weights[done : done + len(shares), np.newaxis] / weights.sum()
+        parts = rows.actual - rows.expected, rows.expected - centre, rows.expected
+        sums += [np.tensordot(shares, part**2, 2) for part in parts]
+        done += len(shares)
+    worst = 0.0
+    for axis, length in enumerate(centre.shape, 1):
+        error, spread, size = np.moveaxis(sums, axis, 1).reshape(3, length, -1).mean(axis=2)
+        spread = np.where(spread > _CONSTANT**2 * size, spread, np.where(size, size, spread.mean()))
+        if length > _FEW_CHANNELS or not view.is_centred:
+            # Rounding noise is alike in all of them, and would swamp one that is nearly dead.
+            spread = np.maximum(spread, max(np.median(spread) / 4, _typical(spread) / 100))
+        worst = max(worst, (error / np.maximum(spread, view.least_channel**2 + 1e-30)).max())
+    return float(np.sqrt(worst))

@@ -1,0 +1,118 @@
+"""Keeping every output of a model, and reading two models' side by side."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice, repeat
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.batching import MASK, Arrays
+from pipeline.core.signature import Signature, TensorSpec
+from pipeline.data.batches import Data
+from pipeline.data.store import Batch, Store
+from pipeline.evaluate.output_error import Rows
+from pipeline.tasks.base import Task
+
+_WHOLE = "whole/"
+_MOST_VALUES = 2**17
+
+
+def stored_form(task: Task, outputs: Arrays, batch: Batch) -> Arrays:
+    """What the task keeps, and then the outputs that it leaves out or reshapes."""
+    kept, mask = task.keep(outputs, batch), batch.arrays.get(MASK)
+    others = {n: x for n, x in outputs.items() if n not in kept or kept[n].shape != x.shape}
+    return kept | {_WHOLE + name: _some_tokens(x, mask) for name, x in others.items()}
+
+
+def _some_tokens(output: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Evenly spaced ones, where all would take gigabytes. NaN in any other still shows."""
+    if mask is None or output.ndim != 3 or output.shape[:2] != mask.shape:
+        return output
+    count = max(_MOST_VALUES // (output.shape[2] or 1), 2)
+    if output.shape[1] <= count:
+        return output
+    samples = []
+    for tokens, is_real in zip(output, mask != 0, strict=True):
+        real = tokens[is_real] if is_real.any() else tokens
+        samples.append(real[np.linspace(0, len(real) - 1, count).round().astype(int)])
+        if not np.isfinite(real).all():
+            samples[-1][0] = real[np.isfinite(real).all(axis=1).argmin()]
+    return np.stack(samples)
+
+
+class StoredOutput:
+    """One output of fp32 and of another model, on the same data."""
+
+    def __init__(
+        self, spec: TensorSpec, stores: tuple[Store, Store], data: Data, model: Signature
+    ) -> None:
+        self.spec, self._stores, self._data = spec, stores, data
+        layouts = [list(store.shapes()) for store in stores]
+        whole = _WHOLE + spec.name
+        self._key = whole if whole in layouts[0][0] else spec.name
+        expected, actual = ([batch.get(self._key) for batch in side] for side in layouts)
+        shapes = [shape for shape in expected if shape is not None]
+        self.obstacle: str | None = None
+        """Why the two cannot be compared."""
+        if None in (*expected, *actual):
+            self.obstacle = "it is not a tensor"
+        elif expected != actual:
+            self.obstacle = "its shape is not always fp32's"
+        elif not any(map(math.prod, shapes)):
+            self.obstacle = "it is empty on every sample"
+        sizes = (next(iter(batch.values()))[:1] for batch in layouts[0])
+        self._is_batched = all(
+            shape[:1] == size for shape, size in zip(shapes, sizes, strict=False)
+        )
+        shapes = [shape if self._is_batched else (1, *shape) for shape in shapes]
+        axes = zip(*(shape[1:] for shape in shapes), strict=False)
+        self._varying = [axis for axis, lengths in enumerate(axes, 1) if len(set(lengths)) > 1]
+        mask = next((s for s in model.inputs if s.name == MASK and len(s.shape) == 2), None)
+        # A row of scores may happen to be as long as the texts are.
+        is_row = len(spec.shape) == 2 and type(spec.shape[1]) is int and spec.role != "token_scores"
+        self._is_per_token = bool(mask) and not is_row and len(next(iter(shapes), ())) > 1
+        self.broken = 0
+        """The samples in which only the other model's is NaN or infinite, once it has been read."""
+
+    def batches(self, may_join: bool = True) -> Iterator[Rows]:
+        """Finite, and with the axes whose length varies as one."""
+        self.broken = 0
+        masks = (batch.arrays[MASK] for batch in self._data) if self._is_per_token else repeat(None)
+        pairs = zip(*(store.column(self._key) for store in self._stores), masks, strict=False)
+        may_join &= self._is_batched and not self._is_per_token
+        for expected, actual, mask in _joined(pairs) if may_join else pairs:
+            if not self._is_batched:
+                expected, actual = expected[np.newaxis], actual[np.newaxis]
+            yield self._rows(expected, actual, mask)
+
+    def _rows(self, expected: np.ndarray, actual: np.ndarray, mask: np.ndarray | None) -> Rows:
+        varying = sorted({*self._varying, *([1] if self._is_per_token else [])})
+        real = np.ones((len(expected), *(expected.shape[axis] for axis in varying)), bool)
+        if mask is not None and mask.shape == expected.shape[:2]:
+            real &= np.expand_dims(mask != 0, tuple(range(2, real.ndim)))
+        channels = [n for axis, n in enumerate(expected.shape) if axis and axis not in varying]
+        shape = len(real), math.prod(real.shape[1:])
+        before, after = (
+            np.moveaxis(x, varying, range(1, len(varying) + 1)).reshape(*shape, *channels or [1])
+            for x in (expected.astype(np.float64), actual.astype(np.float64))
+        )
+        real = real.reshape(shape)
+        usable = np.isfinite(before) & np.expand_dims(real, tuple(range(2, before.ndim)))
+        is_sound = np.isfinite(after)
+        self.broken += int((usable & ~is_sound).any(axis=tuple(range(1, before.ndim))).sum())
+        is_used = usable & is_sound
+        return Rows(np.where(is_used, before, 0), np.where(is_used, after, 0), real)
+
+
+def _joined(pairs: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    """Into larger batches. One sample at a time costs more in overhead than in arithmetic."""
+    for _, group in groupby(pairs, lambda pair: pair[0].shape[1:]):
+        run = iter(group)
+        for head in run:
+            some = [head, *islice(run, _MOST_VALUES // (head[0].size or 1))]
+            yield (
+                (*(np.concatenate([p[side] for p in some]) for side in (0, 1)), None)
+                if some[1:]
+                else head
+            )

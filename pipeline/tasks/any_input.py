@@ -1,0 +1,40 @@
+"""What the tasks share that differ from a classifier only in their output and their labels."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.batching import Arrays
+from pipeline.core.signature import DEFAULT_TASK, Signature
+from pipeline.data.store import Batch
+from pipeline.tasks import TASKS
+from pipeline.tasks.base import Setting, Task
+from pipeline.tasks.scores import first
+
+
+class AnyInputTask(Task):
+    takes_any_input = True
+    predicts_class = False
+    can_be_cut = True
+
+    def carrier(self, model: Signature) -> Task:
+        classifiers = (task for task in TASKS.values() if task.is_classifier)
+        # Any width will do: the inputs decide.
+        return next((t for t in classifiers if t.fits_graph(model.inputs, 2)), TASKS[DEFAULT_TASK])
+
+    def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
+        return self.carrier(setting.model).pre_process(rows, processor, setting)
+
+    def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
+        return row.get("label")
+
+    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
+        name, output = next(iter(outputs.items()))
+        return {name: output.reshape(len(output), -1)}
+
+
+def outputs_and_labels(batches: Iterable[Batch]) -> tuple[np.ndarray, list[Any]]:
+    both = [(first(batch.arrays), batch.labels) for batch in batches]
+    outputs = np.concatenate([output for output, _ in both], dtype=np.float64)
+    return outputs, [label for _, labels in both for label in labels]

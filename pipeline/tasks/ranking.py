@@ -1,0 +1,28 @@
+"""How well scores put samples in the order of their labels. Each takes a table of both."""
+
+import numpy as np
+
+
+def area_under_curve(table: np.ndarray) -> float:
+    """The chance that a 1 outranks a 0, with ties counted as half."""
+    scores, is_one = table[:, 0], table[:, 1] == 1
+    others = np.sort(scores[~is_one])
+    if not len(others) or not is_one.any():
+        return float("nan")
+    below = sum(np.searchsorted(others, scores[is_one], side) for side in ("left", "right"))
+    return float(np.mean(below) / (2 * len(others)))
+
+
+def spearman(table: np.ndarray) -> float:
+    """With several targets, the scores' columns come first, and it is their mean."""
+    ranks = np.stack([_ranks(column) for column in table.T]) - (len(table) + 1) / 2
+    scores, labels = np.split(ranks, 2)
+    lengths = np.sqrt((scores**2).sum(axis=1) * (labels**2).sum(axis=1))
+    # A constant has no correlation.
+    return float(np.mean((scores * labels).sum(axis=1) / np.where(lengths, lengths, np.nan)))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Ties share their mean. SciPy's ``rankdata`` would take most of a bootstrap's time."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[places]

@@ -1,0 +1,123 @@
+"""The verdict on each output, from its fidelity to fp32's."""
+
+from collections.abc import Iterator
+
+from pipeline.evaluate.intervals import Estimate
+from pipeline.evaluate.output_fidelity import OutputFidelity
+from pipeline.recipe.goals import Goals
+from pipeline.report.model import Goal
+from pipeline.verdict import goals as judging
+from pipeline.verdict.goals import Quantity, badness, failed, judge, unjudged
+
+ERROR_GOAL, AGREEMENT_GOAL = "max_output_error", "min_agreement"
+FEWEST_SAMPLES = 30
+
+# In percent. Quantities are used as they are, and scores and embeddings only to rank by.
+_LIMITS = {"values": 10, "boxes": 10, "unknown": 15, "embedding": 25}
+_USUAL_LIMIT = 20
+# One channel or a few samples may be this many times as far off, up to a cap that still shows one
+# which was set to zero.
+_CHANNEL, _CHANNEL_CAP, _SAMPLES, _SAMPLES_CAP = 3, 60, 4, 80
+_KL = 0.05
+# Where labels judge the noise, the limit only has to see what the metric cannot.
+_WITH_LABELS = 1.5
+# The default limits are rules of thumb, so a model this near them is left undecided.
+_UNDECIDED = 1.5
+_PERCENT, _EXACT_PERCENT = Quantity("%", 100, style=".1f"), Quantity("%", 100, None, style=".1f")
+
+
+def judge_output(
+    output: OutputFidelity,
+    goals: Goals,
+    drop: Estimate | None = None,
+    against: str = "",
+    doubt: str | None = None,
+) -> Goal:
+    """``drop`` is that of the metric which this output is scored by, if any."""
+    name = output.name
+    if output.unjudged:
+        summary = f"Output {name!r} was not judged: {output.unjudged}."
+        return unjudged(ERROR_GOAL, 0, summary, name)
+    if output.agreement:
+        # Where labels judge it, changes that cost nothing are allowed.
+        goal = _judge_agreement(output, 0 if drop else goals.min_agreement, against, doubt)
+    else:
+        goal = max(
+            _error_goals(output, goals, drop, against, doubt), key=lambda g: (badness(g), strain(g))
+        )
+    if output.broken:
+        wrong = (
+            "NaN, infinite or outside 0 to 1"
+            if output.role == "probabilities"
+            else "NaN or infinite"
+        )
+        return failed(goal, f"Output {name!r} is {wrong} on {output.broken} samples.")
+    return goal
+
+
+def strain(goal: Goal) -> float:
+    """The share of its allowance that a goal of ``judge_output`` uses, in proportion to noise."""
+    value = goal.measured.value if goal.measured else 0
+    if goal.name == AGREEMENT_GOAL:
+        return (1 - value) / max(1 - goal.limit, 1e-9)
+    return (value / max(goal.limit, 1e-9)) ** (1 if goal.summary.startswith("KL") else 2)
+
+
+def _judge_agreement(
+    output: OutputFidelity, wanted: float, against: str, doubt: str | None
+) -> Goal:
+    assert output.agreement
+    name, title = output.name, f"Agreement of output {output.name!r}{against}"
+    title = f"{output.changes}. Agreement of detections" if output.changes else title
+    goal = judge(AGREEMENT_GOAL, wanted, title, output.agreement, judging.SHARE, doubt=doubt)
+    if output.lost_label is not None:
+        goal = failed(goal, f"Output {name!r} has lost most samples of label {output.lost_label}.")
+    return goal.model_copy(update={"where": name})
+
+
+def _error_goals(
+    output: OutputFidelity, goals: Goals, drop: Estimate | None, against: str, doubt: str | None
+) -> Iterator[Goal]:
+    assert output.error
+    error, usual = output.error, _LIMITS.get(output.role, _USUAL_LIMIT)
+    # Noise that has cost points of the metric was judged there. A drop grows with its square.
+    stretch = max(100 * drop.value, 1) ** 0.5 if drop else 1
+    overall = stretch * (_WITH_LABELS if drop and output.role != "values" else 1)
+    if goals.max_output_error is not None:
+        stretch = overall = goals.max_output_error / usual
+    what = f"output {output.name!r}{against}"
+    channel, samples = min(_CHANNEL * usual, _CHANNEL_CAP), min(_SAMPLES * usual, _SAMPLES_CAP)
+    parts = [
+        (f"Error of {what}", error.overall, usual * overall, _PERCENT, 1),
+        (
+            f"Error in the worst channel of {what}",
+            Estimate.exact(error.worst_channel),
+            channel * stretch,
+            _EXACT_PERCENT,
+            1,
+        ),
+        (
+            f"Error on the worst samples of {what}",
+            Estimate.exact(error.worst_samples),
+            samples * stretch,
+            _EXACT_PERCENT,
+            1,
+        ),
+    ]
+    if output.kl:
+        parts.append((f"KL of {what}", output.kl, _KL * overall**2, Quantity("", style=".2g"), 2))
+    for title, measured, limit, unit, power in parts:
+        goal = judge(ERROR_GOAL, float(f"{limit:.3g}"), title, measured, unit, doubt=doubt)
+        is_near = measured.low <= goal.limit * _UNDECIDED**power
+        if goal.verdict == "fail" and is_near and goals.max_output_error is None:
+            advice = f"Check that it is near enough for your use, and then set goals.{ERROR_GOAL}."
+            goal = goal.model_copy(
+                update={"verdict": "inconclusive", "summary": f"{goal.summary} {advice}"}
+            )
+        yield goal.model_copy(update={"where": output.name})
+
+
+def too_few(count: int) -> str | None:
+    """An interval of resampled or continuous values is narrow however little has been seen."""
+    text = f"{count} different samples are too few to pass a model; it takes {FEWEST_SAMPLES}."
+    return text if count < FEWEST_SAMPLES else None

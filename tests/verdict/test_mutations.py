@@ -1,0 +1,26 @@
+"""No damaged model passes, and no sound one fails. A new task joins ``MODELS``."""
+
+import pytest
+
+from benchmarks.mutations import SOUND, damaged, verdict
+from benchmarks.mutations.damage import DAMAGES, applies
+from benchmarks.mutations.models import MODELS, build
+from pipeline.tasks import TASKS
+
+RUNS = [(name, labels) for name, case in MODELS.items() for labels in {False, bool(case.label)}]
+
+
+def test_every_task_is_in_the_suite():
+    assert {case.task for case in MODELS.values()} == TASKS.built_in.keys()
+
+
+@pytest.mark.parametrize(("name", "is_labelled"), RUNS)
+def test_damage_never_passes_and_soundness_never_fails(name, is_labelled, tmp_path):
+    def judged(passes):
+        return verdict(name, passes, is_labelled, 0, tmp_path)
+
+    assert judged(SOUND["unchanged"]) == "pass"
+    # With labels, a point of 600 samples' metric is within chance of int8's flips.
+    assert judged(SOUND["int8"]) in ("pass", *["inconclusive"] * is_labelled)
+    kinds = [how for how in DAMAGES if applies(how, build(name, 0))]
+    assert [how for how in kinds if judged(damaged(name, how)) == "pass"] == []
