@@ -1,7 +1,7 @@
 """A small, sound model for each task and each kind of output, and samples for it.
 
-Each has a second output, ``extra``, that no metric reads. A label is the model's own answer, made
-wrong for one sample in ten.
+Each has a second output, ``extra``, that no metric reads. Labels come from a model with slightly
+other weights, so that some answers are wrong and some are near ties.
 """
 
 from collections.abc import Callable
@@ -19,10 +19,11 @@ SAMPLES, ROWS = 600, 728
 LONGEST, WORDS, CLASSES = 16, 40, 8
 
 _TOKENS = """
-    looked = Gather(words, input_ids)  mixed = MatMul(looked, inner)  tokens = Tanh(mixed)
-    real = Cast<to=1>(attention_mask)  weights = Unsqueeze(real, last)  kept = Mul(tokens, weights)
+    looked = Gather(words, input_ids)  mixed = MatMul(looked, inner)  alone = Tanh(mixed)
+    real = Cast<to=1>(attention_mask)  weights = Unsqueeze(real, last)  kept = Mul(alone, weights)
     sums = ReduceSum<keepdims=0>(kept, one)  count = ReduceSum<keepdims=0>(weights, one)
-    root = Sqrt(count)  pooled = Div(sums, root)"""
+    root = Sqrt(count)  pooled = Div(sums, root)
+    context = Unsqueeze(pooled, one)  tokens = Add(alone, context)"""
 _DENSE = "flat = Flatten(x)  mixed = MatMul(flat, inner)  pooled = Tanh(mixed)"
 _ROW = "MatMul(pooled, classes)"
 _NUMBER = "MatMul(pooled, single)"
@@ -163,7 +164,7 @@ MODELS = {
 
 
 @cache
-def build(name: str, seed: int) -> onnx.ModelProto:
+def build(name: str, seed: int, noise: float = 0) -> onnx.ModelProto:
     case, random = MODELS[name], np.random.default_rng(seed)
     trunk = _TOKENS if case.is_text else _DENSE
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 20]>
@@ -178,6 +179,7 @@ def build(name: str, seed: int) -> onnx.ModelProto:
         "units": 10.0 ** np.arange(-3, CLASSES - 3),
         "large": np.array(100),
     }
+    floats["inner"] += random.normal(0, noise / 8, (64, 64))
     whole = {"last": [-1], "one": [1], "first": 0, "second": 1}
     arrays = {k: v.astype(np.float32) for k, v in floats.items()} | {
         k: np.array(v) for k, v in whole.items()
@@ -193,7 +195,7 @@ def build(name: str, seed: int) -> onnx.ModelProto:
 def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
     """The labelled samples of each row. A row of embeddings is a pair."""
     case, random = MODELS[name], np.random.default_rng([seed, 1])
-    session = Session(build(name, seed).SerializeToString())
+    session = Session(build(name, seed, noise=0.15).SerializeToString())
 
     def sample(length: int) -> tuple[dict[str, np.ndarray], Any]:
         inputs = {
@@ -207,11 +209,11 @@ def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
 
     found = []
     for number, length in enumerate(random.integers(4, LONGEST + 1, ROWS)):
-        (inputs, label), (other, its_label) = sample(length), sample(length)
+        inputs, label = sample(length)
         if case.task == "embeddings":
-            pair = {"pair": number, "score": float(label @ its_label + random.normal(0, 0.1))}
+            other, vector = sample(length)
+            pair = {"pair": number, "score": float(label @ vector)}
             found.append([(inputs, pair), (other, pair)])
             continue
-        label = its_label if number % 10 == 0 else label
         found.append([(inputs, label | {"question": number} if case.label is _span else label)])
     return found

@@ -7,7 +7,8 @@ from benchmarks.mutations.damage import DAMAGES, applies
 from benchmarks.mutations.models import MODELS, build
 from pipeline.tasks import TASKS
 
-RUNS = [(name, labels) for name, case in MODELS.items() for labels in {False, bool(case.label)}]
+RUNS = [(name, bool(case.label)) for name, case in MODELS.items()]
+RUNS += [pytest.param(name, False, marks=pytest.mark.slow) for name, labels in RUNS if labels]
 
 
 def test_every_task_is_in_the_suite():
