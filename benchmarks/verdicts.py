@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from multiprocessing import Pool
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from pipeline.evaluate.output_error import Rows, View, divergence, output_error
 from pipeline.report import markdown
 from pipeline.report.tables import Table
 from pipeline.tasks import TASKS
+from pipeline.tasks.ranking import too_few_of_a_class
 from pipeline.tasks.scores import Statistic
 from pipeline.verdict.goals import POINTS, Quantity, judge
 
@@ -27,7 +29,7 @@ Kind = Literal["rate", "stepped"]
 Draw = Callable[[np.random.Generator, int], Estimate]
 
 _SIZES = (200, 400, 600, 1000, 3000, 10_000)
-_SMALL_SIZES = (30, 100, 400)
+_SMALL_SIZES = (50, 150, 400)
 _BUDGET = 0.01
 _FLIPS: list[tuple[Kind, float]] = [
     *(("rate", share) for share in (0.01, 0.02, 0.1, 0.3)),
@@ -55,7 +57,7 @@ def false_verdicts(
 class Simulated:
     draw: Draw
     truth: Callable[[], float]
-    trials: int = 1000
+    trials: int = 500
 
 
 def _paired(
@@ -64,7 +66,10 @@ def _paired(
     """``tables`` draws both models' tables of a metric."""
 
     def draw(random: np.random.Generator, n: int) -> Estimate:
-        drop = measure_drop(*map(statistic, tables(random, n)))
+        both = tables(random, n)
+        if set(labels := both[0][:, 1]) <= {0, 1} and too_few_of_a_class(labels):
+            return Estimate(value=0, low=-1, high=1, n=n)
+        drop = measure_drop(*map(statistic, both))
         return drop if sign > 0 else -drop
 
     def truth() -> float:

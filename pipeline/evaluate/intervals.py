@@ -1,7 +1,7 @@
 """Estimates with 95% confidence intervals."""
 
 from collections.abc import Callable
-from math import ceil, hypot, log10, sqrt
+from math import ceil, exp, hypot, log, log10, sqrt
 from statistics import NormalDist
 
 import numpy as np
@@ -95,13 +95,17 @@ def skewed_mean(values: np.ndarray) -> Estimate:
     n, largest = len(values), float(values.max())
     total, variance = float(values.sum()), float(values.var() * n)
     low = quantile(total, variance, 0.025) / n
-    high = quantile(total + largest, variance + largest**2, 0.975) / (n + 1)
+    high = quantile(total + largest, variance + largest**2, 0.975) / n
     return Estimate(value=total / n, low=min(low, total / n), high=max(high, total / n), n=n)
 
 
-def root_mean(squares: np.ndarray) -> Estimate:
-    mean = skewed_mean(squares)
-    return Estimate(value=sqrt(mean.value), low=sqrt(mean.low), high=sqrt(mean.high), n=mean.n)
+def root_ratio(squares: Estimate, divisors: np.ndarray) -> Estimate:
+    """The root of a mean that was divided by the mean of ``divisors``, which is uncertain too."""
+    doubt = _Z * divisors.std() / max(divisors.mean() * sqrt(len(divisors)), 1e-300)
+    value, low, high = (max(x, 1e-300) for x in (squares.value, squares.low, squares.high))
+    below, above = (hypot(log(edge / value), doubt) for edge in (low, high))
+    root = sqrt(squares.value)
+    return Estimate(value=root, low=root / exp(below / 2), high=root * exp(above / 2), n=squares.n)
 
 
 def median(values: np.ndarray) -> Estimate:

@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import BaseModel
 from scipy.special import log_softmax
 
-from pipeline.evaluate.intervals import Estimate, root_mean, skewed_mean
+from pipeline.evaluate.intervals import Estimate, root_ratio, skewed_mean
 
 _CENTRE_ROWS, _CENTRE_VALUES = 256, 2**22
 _TYPICAL_QUANTILE = 0.98
@@ -81,7 +81,7 @@ def output_error(batches: Callable[[], Iterable[Rows]], view: View) -> OutputErr
     divisors = np.maximum(spreads / _FAR_OUT**2, max(_typical(spreads), 1e-30))
     errors = _by_sample(viewed(), lambda rows: rows.actual - rows.expected) / divisors
     return OutputError(
-        overall=root_mean(errors),
+        overall=root_ratio(skewed_mean(errors), spreads.clip(max=_FAR_OUT**2 * divisors.min())),
         worst_channel=_worst_channel(viewed(), centre, divisors.min() / divisors, view),
         worst_samples=np.sqrt(np.sort(errors)[-math.ceil(_WORST_SHARE * len(errors))]),
     )

@@ -16,7 +16,7 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.metrics import AUC, Metric
-from pipeline.tasks.ranking import area_under_curve
+from pipeline.tasks.ranking import area_under_curve, too_few_of_a_class
 from pipeline.tasks.scores import (
     ONE_CLASS,
     PREDICTION,
@@ -106,7 +106,14 @@ class ClickPrediction(Task):
         }
         rows = zip(np.flatnonzero(known).tolist(), chances.tolist(), clicked.tolist(), strict=True)
         cases = [Case((index,), chance, int(click)) for index, chance, click in rows]
-        return Scores(None, statistics, (chances, clicked.astype(int)), cases, chance=0.5)
+        return Scores(
+            None,
+            statistics,
+            (chances, clicked.astype(int)),
+            cases,
+            chance=0.5,
+            doubt=too_few_of_a_class(clicked),
+        )
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         """Each row holds a score, and 1 for a click."""

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_FEWEST = 20
+
 
 def area_under_curve(table: np.ndarray) -> float:
     """The chance that a 1 outranks a 0, with ties counted as half."""
@@ -26,3 +28,13 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     """Ties share their mean. SciPy's ``rankdata`` would take most of a bootstrap's time."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[places]
+
+
+def too_few_of_a_class(is_one: np.ndarray) -> str | None:
+    """A resample cannot show how a handful of them might have ranked otherwise."""
+    count = int(min(is_one.sum(), (is_one == 0).sum()))
+    return (
+        f"the rarer label has only {count} samples, of the {_FEWEST} it takes"
+        if count < _FEWEST
+        else None
+    )

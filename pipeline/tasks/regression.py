@@ -18,7 +18,7 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import AnyInputTask, outputs_and_labels
 from pipeline.tasks.metrics import AUC, SPEARMAN, Metric
-from pipeline.tasks.ranking import area_under_curve, spearman
+from pipeline.tasks.ranking import area_under_curve, spearman, too_few_of_a_class
 from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic
 
 if TYPE_CHECKING:
@@ -100,13 +100,14 @@ class Regression(AnyInputTask):
         if not np.ptp(truth, axis=0).all():
             return Scores(cases=cases, doubt=ONE_CLASS)
         table = np.hstack([predicted, truth])
-        statistics = {"spearman": self.main_statistic(table)}
+        statistics, doubt = {"spearman": self.main_statistic(table)}, None
         if self.label_error(table):
             statistics["mae"] = Statistic(_absolute_error, table, "smooth")
         elif truth.shape[1] == 1:
             statistics["auc"] = Statistic(area_under_curve, table, "smooth")
+            doubt = too_few_of_a_class(truth)
         labelled = (predicted[:, 0], truth[:, 0]) if truth.shape[1] == 1 else (predicted, truth)
-        return Scores(None, statistics, labelled, cases)
+        return Scores(None, statistics, labelled, cases, doubt=doubt)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         """Each row holds a sample's outputs, and then its labels."""
