@@ -1,6 +1,7 @@
 """``report.html``: one file with no scripts and nothing to fetch."""
 
-from typing import Annotated
+from functools import cache
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
@@ -30,7 +31,8 @@ class Preview(BaseModel, frozen=True):
 Previews = dict[str, Preview]
 
 
-def render(result: Report | Comparison, previews: Previews) -> str:
+@cache
+def _templates() -> Any:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
@@ -40,16 +42,25 @@ def render(result: Report | Comparison, previews: Previews) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(tables=tables, charts=charts, method=method, previews=previews)
+    environment.globals.update(tables=tables, charts=charts, method=method)
+    return environment
+
+
+def render(result: Report | Comparison, previews: Previews) -> str:
     stages = tables.columns(result, every_stage=True)
     measured = {name for stage in stages.values() for name in stage.metrics}
     charted = (result.main_metric.name, "agreement", "cosine")
     template = "run.html" if isinstance(result, Report) else "comparison.html"
-    return environment.get_template(template).render(
-        result=result,
-        headline=_headline(result),
-        stages=stages,
-        metrics=[result.metric(name) for name in charted if name in measured][:2],
+    return (
+        _templates()
+        .get_template(template)
+        .render(
+            previews=previews,
+            result=result,
+            headline=_headline(result),
+            stages=stages,
+            metrics=[result.metric(name) for name in charted if name in measured][:2],
+        )
     )
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from benchmarks.verdicts import false_verdicts
+from benchmarks.verdicts import MEASURES, false_verdicts, wrong_shares
 from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store, write_batches
@@ -127,3 +127,11 @@ def test_outputs_that_collapse_to_a_constant_lose_their_whole_correlation():
     measure, truth = TASKS["embeddings"].main_statistic, np.arange(50.0)
     sound, flat = (measure(np.stack([x, truth], axis=1)) for x in (truth, np.ones(50)))
     assert measure_drop(sound, flat).low == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(k, marks=[pytest.mark.slow] * (v.trials < 1000)) for k, v in MEASURES.items()],
+)
+def test_each_other_measure_is_rarely_decided_at_its_goal(name):
+    assert max(wrong_shares(name, 50, min(MEASURES[name].trials, 1000))) <= 0.05
