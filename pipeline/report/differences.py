@@ -35,8 +35,8 @@ def outcomes(samples: Samples, results: Results) -> list[Outcome]:
 def find_differences(
     pairs: Pairs, task: Task, gallery: int, pictured: Collection[str] = ()
 ) -> Differences | None:
-    """``None`` if the task predicts nothing. The gallery prefers the ``pictured`` keys."""
-    if all(after.prediction is None for _, after in pairs):
+    """``None`` if a side predicts nothing. The gallery prefers the ``pictured`` keys."""
+    if any(all(pair[side].prediction is None for pair in pairs) for side in (0, 1)):
         return None
     changed = [
         (before, after, _change(before, after)) for before, after in pairs if _differ(before, after)

@@ -26,7 +26,7 @@ def test_enough_evidence_passes(model):
 def test_copies_count_once(model):
     report = model.run(None, np.tile(LABELS[:4], 125), np.tile(INPUTS[:4], (125, 1)))
     assert (report.verdict, report.data.evaluation.n) == ("inconclusive", 4)
-    assert f"{report.data.repeats} evaluation samples are copies" in report.warnings[0]
+    assert f"{report.data.repeats} evaluation samples are copies" in report.warnings[1]
     with (model.folder / "swap.py").open("a") as script:
         script.write(REPEATING)
     report = model.run(labels=LABELS, data={"dataloader": "repeating"})

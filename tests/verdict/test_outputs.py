@@ -97,8 +97,10 @@ def test_an_output_without_a_batch_axis_is_judged(tmp_path):
 
 
 def test_detections_are_matched_whichever_query_gives_them(tmp_path):
-    body = """a = MatMul(x, scores)  b = Reshape(a, by_class)  c = Add(b, {})  logits = Gather<axis=1>(c, {})
-        d = MatMul(x, places)  e = Sigmoid(d)  f = Reshape(e, by_box)  boxes = Gather<axis=1>(f, {})"""
+    body = """a = MatMul(x, scores)  b = Reshape(a, by_class)  c = Add(b, {})
+        logits = Gather<axis=1>(c, {})
+        d = MatMul(x, places)  e = Sigmoid(d)  f = Reshape(e, by_box)
+        boxes = Gather<axis=1>(f, {})"""
     constants = {
         **{"scores": 2 * normal(16, 24), "places": normal(16, 24, seed=4) / 4},
         **{"by_class": ints(-1, 6, 4), "by_box": ints(-1, 6, 4)},
