@@ -124,8 +124,9 @@ def test_python_runs(block, project, monkeypatch):
     for catalog in CATALOGS.values():
         monkeypatch.setattr(catalog, "added", {})
     with patch.dict(model_zoo):
-        before, scope = set(model_zoo), runpy.run_path("example.py")
-        added = {n for c in CATALOGS.values() for n in c.added} | (set(model_zoo) - before)
+        before, scope = dict(model_zoo), runpy.run_path("example.py")
+        added = {name for name, entry in model_zoo.items() if entry is not before.get(name)}
+        added |= {name for catalog in CATALOGS.values() for name in catalog.added}
         for entry in (model_zoo[name] for name in added & model_zoo.keys()):
             with torch.device("meta"):
                 assert (

@@ -100,7 +100,8 @@ def _bare_url(url: re.Match[str]) -> str:
 
 def _bare_assignment(found: re.Match[str]) -> str:
     """As in a connection string or an object's repr. In code, ``key=`` is for sorting."""
-    is_secret = found[1] != "key" and _is_secret_name(found[1])
+    # Our own usage lines say KEY=VALUE.
+    is_secret = found[1] != "key" and found[3] != "VALUE" and _is_secret_name(found[1])
     return f"{found[1]}={found[2]}{LEFT_OUT}" if is_secret else found[0]
 
 

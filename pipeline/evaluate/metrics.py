@@ -165,8 +165,10 @@ def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
             yield Batch(arrays, [label for batch in some for label in batch.labels])
 
 
-def estimate(measure: Statistic) -> Estimate:
-    return rate(measure.table) if measure.kind == "rate" else bootstrap(measure.of, measure.n)
+def estimate(statistic: Statistic) -> Estimate:
+    return (
+        rate(statistic.table) if statistic.kind == "rate" else bootstrap(statistic.of, statistic.n)
+    )
 
 
 def measure_drop(before: Statistic, after: Statistic) -> Estimate:

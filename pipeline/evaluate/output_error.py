@@ -17,7 +17,8 @@ from scipy.special import log_softmax
 
 from pipeline.evaluate.intervals import Estimate, root_ratio, skewed_mean
 
-_CENTRE_ROWS, _CENTRE_VALUES = 256, 2**22
+_CENTRE_ROWS, _CENTRE_VALUES = 256, 2**18
+_FEWEST_ROWS = 8
 _TYPICAL_QUANTILE = 0.98
 # A sample this many times further out than usual may have as much more error.
 _FAR_OUT = 3
@@ -118,7 +119,7 @@ def _centre(batches: Iterable[Rows]) -> np.ndarray:
     for rows in batches:
         seen.append(rows.expected[rows.real])
         count, size = sum(map(len, seen)), sum(part.size for part in seen)
-        if count >= _CENTRE_ROWS or (size >= _CENTRE_VALUES and count > 2):
+        if count >= _CENTRE_ROWS or (size >= _CENTRE_VALUES and count >= _FEWEST_ROWS):
             break
     every = np.concatenate(seen)
     return np.median(every, axis=0) if len(every) else every.sum(axis=0)

@@ -120,6 +120,10 @@ class Quantizer(Pass):
 
     @property
     @abstractmethod
+    def is_for_default_target(self) -> bool: ...
+
+    @property
+    @abstractmethod
     def chooses_schemes(self) -> bool:
         """Whether the recipe leaves each layer's scheme open."""
 

@@ -20,7 +20,7 @@ from pipeline.data.options import DataOptions
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.models.checkpoints.options import WeightsChoice
 from pipeline.passes import DEFAULT_PASSES, PASSES
-from pipeline.passes.base import Pass
+from pipeline.passes.base import Pass, find_quantizer
 from pipeline.passes.custom import HookPass
 from pipeline.passes.order import in_order
 from pipeline.recipe.goals import Goals
@@ -156,10 +156,10 @@ class Recipe(Options, title="pipeline recipe"):
 
     @model_validator(mode="after")
     def _tune_has_a_quantizer(self) -> Self:
-        quantizers = [p.options for p in self.passes if getattr(p.options, "quantizer", None)]
-        if self.tune and not quantizers:
+        found = find_quantizer([p.options for p in self.passes if isinstance(p.options, Pass)])
+        if self.tune and not found:
             raise ValueError("tune: the search needs a 'quantize' pass")
-        if self.tune and quantizers[0].target != DEFAULT_TARGET:
+        if self.tune and found and not found[1].is_for_default_target:
             raise ValueError("tune: the search is for the CPU, but quantize has another target")
         return self
 

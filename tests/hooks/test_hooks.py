@@ -188,7 +188,7 @@ def gaps(rows, processor):
 
 def test_hooks_that_leave_samples_out_get_a_warning(small):
     script = """
-    Registry.register_pre_process("few")(lambda x, processor: [processor(x[0]["image"])] * 3)
+    Registry.register_pre_process("few")(lambda x, processor: [*map(processor, x[:3]["image"])])
     Registry.register_dataloader("one")(lambda x: [(x[0][0]["pixel_values"][None], [0])])
     """
     warnings = " ".join(

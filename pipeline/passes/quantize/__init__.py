@@ -198,6 +198,10 @@ class Quantize(Quantizer):
         return self.needs_calibration and self.kernels.static is not None
 
     @property
+    def is_for_default_target(self) -> bool:
+        return self.target in TARGETS and TARGETS[self.target].is_default
+
+    @property
     def chooses_schemes(self) -> bool:
         return self.mode == "auto" and not self.activations
 
@@ -206,7 +210,7 @@ class Quantize(Quantizer):
 
     def for_target(self, target: Target) -> tuple[Pass, list[str]]:
         """With those of its options that the target's kernels can honour."""
-        if not TARGETS[self.target].is_default:
+        if not self.is_for_default_target:
             return self, []
         kept: dict[str, Any] = {"target": target.name}
         dropped = []
