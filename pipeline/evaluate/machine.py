@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pipeline.runtime.session import VERSION
 
 _PACKAGES = ("pipeline-onnx", "onnx", "torch", "transformers", "datasets", "numpy")
-# The instruction sets that decide how fast integer products are.
+# The instruction sets that decide how fast integer kernels are.
 _INTEGER_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm")
 
 

@@ -13,7 +13,7 @@ from pipeline.targets.base import Target
 Event = dict[str, Any]
 
 _RUNS = 3
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum")
+_HEAVY = ("MatMul", "Gemm", "Conv", "Attention", "Einsum")
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "double": "fp64", "uint8": "int8"}
 
 
@@ -51,7 +51,7 @@ def read_profile(events: list[Event], target: Target) -> Profile:
         place = _place(event["args"]["provider"])
         times[operator] += quickest[event["name"]] / 1000
         nodes[place] += 1
-        if any(word in operator for word in _PRODUCTS):
+        if any(word in operator for word in _HEAVY):
             products[_precision(event)] += 1
             elsewhere |= {operator} if place != provider else set()
     if not target.runs_anywhere and not nodes[provider]:
@@ -81,10 +81,10 @@ def _last_run(events: list[Event]) -> Iterator[Event]:
                 loop_end = event["ts"] + event["dur"]
 
 
-def _precision(product: Event) -> str:
+def _precision(kernel: Event) -> str:
     """That of the activations which the kernel was given, unless it quantizes them itself."""
-    if product["args"]["op_name"].startswith("DynamicQuantize"):
+    if kernel["args"]["op_name"].startswith("DynamicQuantize"):
         return "int8"
-    inputs = product["args"]["input_type_shape"]
+    inputs = kernel["args"]["input_type_shape"]
     kind = next((kind for described in inputs for kind in described), "unknown")
     return _PRECISIONS.get(kind, kind)

@@ -24,7 +24,7 @@ def setting(report: Report) -> list[str]:
         f"Data: {data.source}; {', '.join(parts)}.",
         f"Machine: {machine.cpu}, {_threads(machine.threads)}, "
         f"ONNX Runtime {machine.versions['onnxruntime']}; {runs} timed runs.",
-        *(f"GPU: {gpu}. Its fp32 products may use TF32, as they do by default." for gpu in gpus),
+        *(f"GPU: {gpu}. Its fp32 MatMuls may use TF32, as they do by default." for gpu in gpus),
         *(f"Tuned for the final model only: {settings}." for settings in tuned),
         "Brackets hold 95% confidence intervals. The lower KL is, and the higher cosine and SNR "
         "are, the closer a model is to fp32.",

@@ -27,7 +27,7 @@ class Stage(BaseModel, frozen=True):
     name: str
     """The pass that made this model."""
     precision: Precision
-    """As the model is written. ``latency`` says in what precision its products ran."""
+    """As the model is written. ``latency`` says in what precision its layers ran."""
     size_bytes: int
     metrics: dict[str, Estimate] = {}
     """Empty for the stages between the first and the last, unless they were diagnosed."""

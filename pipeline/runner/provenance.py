@@ -47,9 +47,9 @@ def _weight_digests(export: Artifact) -> dict[str, str]:
     for name, value in load_model(export.model_path).graph.initializers.items():
         tensor = value.const_value
         if tensor is not None and tensor.dtype.is_floating_point() and tensor.size > 1:
-            products = (n.name for n in value.consumers() if is_op(n, "MatMul", "Gemm", "Conv"))
+            readers = (n.name for n in value.consumers() if is_op(n, "MatMul", "Gemm", "Conv"))
             own = name.removeprefix("model.").removesuffix(".weight").removesuffix(".bias")
-            layers.setdefault(next(products, None) or own, hashlib.sha256()).update(
+            layers.setdefault(next(readers, None) or own, hashlib.sha256()).update(
                 tensor.tobytes()
             )
     return {name: content.hexdigest()[:_DIGEST_LENGTH] for name, content in layers.items()}

@@ -104,7 +104,7 @@ def _pack(graph: ir.Graph, masks: list[ir.Value], probes: Probes) -> None:
         if (follows or is_op(node, "MatMul", "LayerNormalization")) and is_row_wise(node):
             nodes.append(node)
     if not any(is_op(node, "MatMul") for node in nodes):
-        raise Decline("no weight product has a row for each token of the mask")
+        raise Decline("no linear layer has a row for each token of the mask")
     kept_rows, positions = _indices(Builder(nodes[0]), mask)
     packed = {value for node in nodes for value in node.outputs}
 
