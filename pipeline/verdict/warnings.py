@@ -38,4 +38,4 @@ def provider_warnings(final: Stage, execution: Execution) -> Iterator[str]:
             yield f"{provider} left {listing(timing.products_elsewhere)} to another provider."
         if "int8" in final.precision and timing.products and "int8" not in timing.products:
             ran = " and ".join(timing.products)
-            yield f"On {provider}, only the weights are int8: the layers ran in {ran}."
+            yield f"On {provider}, only the weights are int8: the products ran in {ran}."
