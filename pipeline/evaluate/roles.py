@@ -36,7 +36,9 @@ def _infer(spec: TensorSpec, is_scored: bool, model: Signature, has_labels: bool
     is_classified = is_scored and (has_labels or is_named_scores)
     if spec.role != "unknown" and not (spec.role == "embedding" and is_classified):
         return spec.role
-    if _EMBEDDING.search(spec.name) and not is_named_scores:
+    if _EMBEDDING.search(spec.name) and not (
+        is_named_scores or (is_classified and model.class_names)
+    ):
         return "embedding"
     if len(spec.shape) == 3 and is_named_scores:
         return "token_scores"

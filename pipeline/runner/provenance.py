@@ -49,7 +49,5 @@ def _weight_digests(export: Artifact) -> dict[str, str]:
         if tensor is not None and tensor.dtype.is_floating_point() and tensor.size > 1:
             readers = (n.name for n in value.consumers() if is_op(n, "MatMul", "Gemm", "Conv"))
             own = name.removeprefix("model.").removesuffix(".weight").removesuffix(".bias")
-            layers.setdefault(next(readers, None) or own, hashlib.sha256()).update(
-                tensor.tobytes()
-            )
+            layers.setdefault(next(readers, None) or own, hashlib.sha256()).update(tensor.tobytes())
     return {name: content.hexdigest()[:_DIGEST_LENGTH] for name, content in layers.items()}
