@@ -17,6 +17,7 @@ OutputRole = Literal[
     "label_scores",
     "probabilities",
     "label",
+    "ranking",
     "values",
     "embedding",
     "token_scores",

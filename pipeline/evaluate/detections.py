@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 
 from pipeline.evaluate.output_error import Rows
 
-_SURE, _FAIR, _OVERLAP = 0.7, 0.5, 0.5
+_SURE, _FAIR, _OVERLAP = 0.7, 0.5, 0.65
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Matches:
     new: int = 0
 
 
-def match_detections(batches: Iterable[tuple[Rows, Rows]]) -> Matches:
-    """Takes each batch's scores and boxes. A box is its centre and size, as DETR gives it."""
+def match_detections(batches: Iterable[tuple[Rows, Rows]]) -> Matches | None:
+    """Takes each batch's scores and boxes. ``None`` if they are offsets, and not boxes yet."""
     kept = lost = new = 0
     for scores, boxes in batches:
         for index in range(len(scores.real)):
@@ -31,7 +31,12 @@ def match_detections(batches: Iterable[tuple[Rows, Rows]]) -> Matches:
             # With a softmax, most queries say that there is no object, in the last class.
             has_background = np.mean(logits[0].argmax(axis=1) == logits[0].shape[1] - 1) > 0.2
             old, now = (softmax(x, axis=1)[:, :-1] if has_background else expit(x) for x in logits)
-            near = _overlaps(*(x[index].reshape(-1, 4) for x in (boxes.expected, boxes.actual)))
+            both = [x[index].reshape(-1, 4) for x in (boxes.expected, boxes.actual)]
+            if (both[0][:, 2:] < 0).any():
+                return None
+            # Of many centres and sizes, as DETR gives them, some size is less than its centre.
+            are_corners = (both[0][:, 2:] >= both[0][:, :2]).all()
+            near = _overlaps(*(x if are_corners else _corners(x) for x in both))
             found, known = _are_in(old, now, near), _are_in(now, old, near.T)
             kept, lost, new = kept + found.sum(), lost + (~found).sum(), new + (~known).sum()
     return Matches(int(kept), int(lost), int(new))
@@ -43,10 +48,16 @@ def _are_in(scores: np.ndarray, others: np.ndarray, near: np.ndarray) -> np.ndar
     return (near[queries] & (others[:, classes].T > _FAIR)).any(axis=1)
 
 
+def _corners(boxes: np.ndarray) -> np.ndarray:
+    return np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+
+
 def _overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each pair, whether the intersection is over half of the union."""
+    """For each pair, whether the intersection is enough of the union."""
     a, b = first[:, np.newaxis], second[np.newaxis]
-    low = np.maximum(a[..., :2] - a[..., 2:] / 2, b[..., :2] - b[..., 2:] / 2)
-    high = np.minimum(a[..., :2] + a[..., 2:] / 2, b[..., :2] + b[..., 2:] / 2)
-    shared = (high - low).clip(0).prod(axis=-1)
-    return shared > _OVERLAP * (a[..., 2:].prod(axis=-1) + b[..., 2:].prod(axis=-1) - shared)
+    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    shared, areas = (
+        sides.clip(0).prod(axis=-1),
+        [(x[..., 2:] - x[..., :2]).prod(axis=-1) for x in (a, b)],
+    )
+    return (shared > _OVERLAP * (sum(areas) - shared)) | (a == b).all(axis=-1)

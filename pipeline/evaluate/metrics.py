@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, islice
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +48,10 @@ class Comparison:
     statistics: tuple[Mapping[str, Statistic], Mapping[str, Statistic]] = ({}, {})
     """The task's and the hooks', for the reference and the final model."""
     outputs: Sequence[OutputFidelity] = ()
+    scored: Sequence[str] = ()
+    """The outputs that the task's metrics are known to be made from."""
+    picks_classes: bool = False
+    """Whether the largest of the first output, or a hook's choice, is known to be an answer."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,20 @@ class Scorer:
     def has_predictions(self) -> bool:
         """Not where a classifier was guessed, and its first output turns out to be no scores."""
         roles = {spec.role for spec in self.model.outputs[:1]}
-        is_other = roles & {"embedding", "values", "boxes", "label_scores"}
+        is_other = roles & {"embedding", "values", "boxes", "label_scores", "ranking"}
         return not (is_other and self.task.is_classifier and not self.post_process)
+
+    def _scored(self) -> Sequence[str]:
+        names = [spec.name for spec in self.model.outputs]
+        # A hook may read any of them.
+        is_open = self.post_process and self.task.class_labels and len(names) > 1
+        return () if is_open or not names else self.task.scored_outputs(names)
+
+    def _picks_classes(self, outputs: Sequence[OutputFidelity]) -> bool:
+        signs = (
+            x.role == "class_scores" or x.is_distribution or "logit" in x.name for x in outputs[:1]
+        )
+        return self.task.role != "unknown" or self.post_process is not None or any(signs)
 
     def stored_outputs(self, reference: Store, final: Store) -> list[StoredOutput]:
         return [
@@ -86,18 +103,23 @@ class Scorer:
             before = after = Scores()
         near, broken = self._fidelity(reference, final)
         outputs = output_fidelity(self.stored_outputs(reference, final))
+        known: dict[str, Any] = {
+            "outputs": outputs,
+            "scored": self._scored(),
+            "picks_classes": self._picks_classes(outputs),
+        }
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
             near = {"agreement": rate((before.predictions == after.predictions)[real]), **near}
         if not self.uses_labels or main not in before.statistics:
-            return Comparison({}, near, None, broken, (before, after), outputs=outputs)
+            return Comparison({}, near, None, broken, (before, after), **known)
         drop = as_loss(measure_drop(before.statistics[main], after.statistics[main]), task)
         statistics = (
             self._statistics(before, reference, True),
             self._statistics(after, final, False),
         )
         old, new = ({name: estimate(m) for name, m in side.items()} for side in statistics)
-        return Comparison(old, new | near, drop, broken, (before, after), statistics, outputs)
+        return Comparison(old, new | near, drop, broken, (before, after), statistics, **known)
 
     def _fidelity(self, reference: Store, final: Store) -> tuple[Metrics, int]:
         is_distribution = self.has_predictions and (

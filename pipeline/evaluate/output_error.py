@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from scipy.special import log_softmax
 
 from pipeline.evaluate.intervals import Estimate, root_ratio, skewed_mean
@@ -54,8 +54,10 @@ class OutputError(BaseModel, frozen=True):
     overall: Estimate
     """The root of the samples' mean squared error."""
     worst_channel: float
+    """Or the worst place among the rows, such as the first or the last token."""
     worst_samples: float
     """The least among the worst one in 500."""
+    is_constant: bool = Field(False, exclude=True)
 
 
 def without_row_offsets(values: np.ndarray) -> np.ndarray:
@@ -77,13 +79,18 @@ def output_error(batches: Callable[[], Iterable[Rows]], view: View) -> OutputErr
     centre = _centre(viewed())
     sizes = _by_sample(viewed(), lambda rows: rows.expected)
     spreads = _by_sample(viewed(), lambda rows: rows.expected - centre)
-    if not view.is_centred or _typical(spreads) <= _CONSTANT**2 * _typical(sizes):
+    is_constant = _typical(spreads) <= _CONSTANT**2 * _typical(sizes)
+    if not view.is_centred or is_constant:
         centre, spreads = np.zeros_like(centre), sizes
     divisors = np.maximum(spreads / _FAR_OUT**2, max(_typical(spreads), 1e-30))
     errors = _by_sample(viewed(), lambda rows: rows.actual - rows.expected) / divisors
     return OutputError(
         overall=root_ratio(skewed_mean(errors), spreads.clip(max=_FAR_OUT**2 * divisors.min())),
-        worst_channel=_worst_channel(viewed(), centre, divisors.min() / divisors, view),
+        worst_channel=max(
+            _worst_channel(viewed(), centre, divisors.min() / divisors, view),
+            _worst_place(viewed(), centre, divisors.min()),
+        ),
+        is_constant=is_constant,
         worst_samples=np.sqrt(np.sort(errors)[-math.ceil(_WORST_SHARE * len(errors))]),
     )
 
@@ -145,3 +152,28 @@ def _worst_channel(
             spread = np.maximum(spread, max(np.median(spread) / 4, _typical(spread) / 100))
         worst = max(worst, (error / np.maximum(spread, view.least_channel**2 + 1e-30)).max())
     return float(np.sqrt(worst))
+
+
+def _worst_place(batches: Iterable[Rows], centre: np.ndarray, typical: float) -> float:
+    """A model is often read at one token alone, whose error the others would average away."""
+    totals, samples = np.zeros((2, 1)), 0
+    for rows in batches:
+        if rows.real.shape[1] < 2:
+            continue
+        error, spread = (
+            (x**2).reshape(*rows.real.shape, -1).mean(axis=2)
+            for x in (rows.actual - rows.expected, rows.expected - centre)
+        )
+        error = error / np.maximum(spread / _FAR_OUT**2, typical)
+        places = rows.real.cumsum(axis=1)
+        # Counted from 1 among the real rows, with the last one also at 0.
+        is_last = rows.real & (places == places[:, -1:])
+        at = np.r_[places[rows.real], np.zeros(is_last.sum(), int)]
+        length = max(at.max(initial=0) + 1, totals.shape[1])
+        totals = np.pad(totals, [(0, 0), (0, length - totals.shape[1])])
+        totals[0] += np.bincount(at, np.r_[error[rows.real], error[is_last]], length)
+        totals[1] += np.bincount(at, minlength=length)
+        samples += len(error)
+    sums, counts = totals
+    is_common = counts >= max(samples / 4, _FEWEST_ROWS)
+    return float(np.sqrt((sums[is_common] / counts[is_common]).max(initial=0)))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -32,7 +33,7 @@ _VIEWS: dict[str, tuple[View, ...]] = {
 # In fewer channels, removing a row's offset would mix quantities of unlike units.
 _FEWEST_SCORES = 8
 _SLACK = 0.01
-_LOST = 0.5
+_SKEW, _SIGMAS, _FEWEST_LOST = 0.25, 3.5, 5
 
 
 class OutputFidelity(BaseModel, frozen=True):
@@ -41,15 +42,18 @@ class OutputFidelity(BaseModel, frozen=True):
     unjudged: str | None = None
     """Why it could not be compared."""
     broken: int = 0
-    """The samples on which it is NaN, infinite, or for probabilities outside 0 to 1."""
+    """The samples on which it is NaN, infinite, unmasked, or no longer a probability."""
     error: OutputError | None = None
     kl: Estimate | None = None
     agreement: Estimate | None = None
     """For labels and detections."""
     changes: str | None = None
     """What lies behind ``agreement``, in words."""
-    lost_label: int | None = None
-    """One that fp32 gives, and the final model plainly does not give to the same samples."""
+    skew: str | None = None
+    """How its decisions have plainly moved one way, in words. A rare one costs little agreement."""
+    is_distribution: bool = False
+    is_constant: bool = False
+    """Whether fp32's is the same for every sample."""
 
 
 def views_for(role: str, width: int) -> tuple[View, ...]:
@@ -68,20 +72,29 @@ def _measure(output: StoredOutput) -> OutputFidelity:
     name, role = output.spec.name, str(output.spec.role)
     if output.obstacle:
         return OutputFidelity(name=name, role=role, unjudged=output.obstacle)
-    if role in ("class_scores", "unknown") and all(map(_is_a_distribution, output.batches())):
-        role = "probabilities"
+    could_be = role in ("class_scores", "token_scores", "probabilities", "unknown")
+    is_distribution = could_be and all(_add_up(r.expected[r.real]).all() for r in output.batches())
+    role = "probabilities" if is_distribution else role
     found = _compare_rows(output.batches, name, role)
-    broken = output.broken
+    if not output.has_values:
+        return OutputFidelity(name=name, role=role, unjudged="fp32's holds no finite number")
+    update: dict[str, Any] = {"broken": output.broken, "is_distribution": is_distribution}
     if role == "probabilities":
-        broken += sum(
-            _count_improper(r.actual) - _count_improper(r.expected) for r in output.batches()
+        update["broken"] += _count_improper(
+            output.batches(), lambda x: np.abs(x - 0.5) <= 0.5 + _SLACK
         )
-    return found.model_copy(update={"broken": max(broken, 0)})
+    elif could_be and all(_are_log_chances(r.expected[r.real]).all() for r in output.batches()):
+        update["broken"] += _count_improper(output.batches(), _are_log_chances)
+    if role == "label_scores" or (role == "probabilities" and not is_distribution):
+        edge = 0.5 if role == "probabilities" else 0
+        decided = (Rows(r.expected > edge, r.actual > edge, r.real) for r in output.batches())
+        update["skew"] = _skew(decided)
+    return found.model_copy(update=update)
 
 
 def _compare_rows(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> OutputFidelity:
-    if role == "label":
-        return _labels(batches(), name)
+    if role in ("label", "ranking"):
+        return _labels(batches, name, role)
     width = next(iter(batches())).expected.shape[-1]
     errors = [output_error(batches, view) for view in views_for(role, width)]
     worst = OutputError(
@@ -90,32 +103,67 @@ def _compare_rows(batches: Callable[[], Iterable[Rows]], name: str, role: str) -
         worst_samples=max(error.worst_samples for error in errors),
     )
     kl = divergence(batches()) if views_for(role, width) == (_SCORES,) else None
-    return OutputFidelity(name=name, role=role, error=worst, kl=kl)
+    return OutputFidelity(
+        name=name, role=role, error=worst, kl=kl, is_constant=errors[0].is_constant
+    )
 
 
-def _is_a_distribution(rows: Rows) -> bool:
-    chances = rows.expected[rows.real]
-    return bool((chances >= 0).all()) and np.allclose(chances.sum(axis=-1), 1, atol=1e-3)
+def _add_up(chances: np.ndarray, slack: float = 1e-3) -> np.ndarray:
+    """For each row, whether it is a distribution."""
+    is_row = chances.shape[-1] > 1
+    return (chances >= 0).all(axis=-1) & (np.abs(chances.sum(axis=-1) - 1) < slack) & is_row
 
 
-def _count_improper(chances: np.ndarray) -> int:
-    return int((np.abs(chances - 0.5) > 0.5 + _SLACK).any(axis=tuple(range(1, chances.ndim))).sum())
+def _are_log_chances(values: np.ndarray) -> np.ndarray:
+    return _add_up(np.exp(values.clip(max=1)), 10 * _SLACK)
 
 
-def _labels(batches: Iterable[Rows], name: str) -> OutputFidelity:
-    shares, given, kept = [], Counter[int](), Counter[int]()
+def _count_improper(batches: Iterable[Rows], fits: Callable[[np.ndarray], np.ndarray]) -> int:
+    """The samples in which fp32's values fit, and the other model's do not."""
+    wrong = (fits(rows.expected) & ~fits(rows.actual) for rows in batches)
+    return sum(int(x.reshape(len(x), -1).any(axis=1).sum()) for x in wrong)
+
+
+def _skew(batches: Iterable[Rows]) -> str | None:
+    """Rounding moves decisions both ways, and McNemar's test tells that from a shift."""
+    given, lost, gained = Counter[int](), Counter[int](), Counter[int]()
     for rows in batches:
+        before, after = (x[rows.real].ravel().astype(int) for x in (rows.expected, rows.actual))
+        for counter, labels in (
+            (given, before),
+            (lost, before[before != after]),
+            (gained, after[before != after]),
+        ):
+            counter.update(dict(zip(*np.unique(labels, return_counts=True), strict=True)))
+    for label in lost | gained:
+        net, moved = gained[label] - lost[label], gained[label] + lost[label]
+        is_shifted = abs(net) > max(_SKEW * given[label], _SIGMAS * moved**0.5)
+        if is_shifted or lost[label] == given[label] >= _FEWEST_LOST:
+            return f"gives {label} in {given[label] + net} places, and fp32's in {given[label]}"
+    return None
+
+
+def _labels(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> OutputFidelity:
+    shares, answers = [], set()
+    for rows in batches():
         for before, after, real in zip(rows.expected, rows.actual, rows.real, strict=True):
-            before, same = before[real], (before == after)[real]
+            before, after = before[real], after[real]
+            same = before == after
+            if role == "ranking":
+                # Half for the first place, and half for the members: the rest are near ties.
+                same = (
+                    same[..., :1] / 2 + (before[..., None] == after[..., None, :]).any(axis=-1) / 2
+                )
             shares.append(same.mean() if same.size else 1)
-            # A sample speaks once for each label in it, however many pixels or tokens have it.
-            labels, places = np.unique(before.ravel(), return_inverse=True)
-            is_kept = 2 * np.bincount(places, same.ravel()) >= np.bincount(places)
-            given.update(labels.astype(int).tolist())
-            kept.update(labels[is_kept].astype(int).tolist())
-    agreement = rate(np.array(shares))
-    lost = (k for k, count in given.items() if rate(np.arange(count) < kept[k]).high < _LOST)
-    return OutputFidelity(name=name, role="label", agreement=agreement, lost_label=next(lost, None))
+            answers.add(hash(before.tobytes()))
+    skew = _skew(batches()) if role == "label" else None
+    return OutputFidelity(
+        name=name,
+        role=role,
+        agreement=rate(np.array(shares)),
+        skew=skew,
+        is_constant=len(answers) == 1,
+    )
 
 
 def _detections(outputs: Sequence[StoredOutput]) -> dict[str, OutputFidelity]:
@@ -125,7 +173,7 @@ def _detections(outputs: Sequence[StoredOutput]) -> dict[str, OutputFidelity]:
     if not (scores and boxes and scores.spec.shape[:-1] == boxes.spec.shape[:-1]):
         return {}
     matches = match_detections(zip(scores.batches(False), boxes.batches(False), strict=True))
-    if not (total := matches.kept + matches.lost):
+    if not matches or not (total := matches.kept + matches.lost):
         return {}
     agreement = rate(np.arange(total + matches.new) < matches.kept)
     changes = f"{matches.lost} of {total} detections were lost, and {matches.new} are new"
@@ -146,8 +194,8 @@ def compare_sketches(
 ) -> OutputFidelity:
     """Two runs' stored forms of an output, with a row for each sample that they share."""
     rows = [Rows(old[:, np.newaxis], new[:, np.newaxis], np.ones((len(old), 1), bool))]
-    if role == "label" and not is_folded:
-        return _labels(rows, name)
+    if role in ("label", "ranking") and not is_folded:
+        return _labels(lambda: rows, name, role)
     view = replace(views_for(role, old.shape[1])[0], transform=_AS_IT_IS.transform)
     error = output_error(lambda: rows, view)
     if is_folded:

@@ -32,6 +32,10 @@ class OutputSketch(BaseModel, frozen=True):
     is_folded: bool
     """Whether it had too many numbers, which were summed with fixed, random signs."""
 
+    @property
+    def form(self) -> tuple[str, bool, int]:
+        return self.role, self.is_folded, len(self.rows[0])
+
 
 class Samples(BaseModel, frozen=True):
     """Columns, with one item for each sample."""
@@ -95,9 +99,7 @@ def record_samples(
         found = {i: _sketch(output, seeds[i]) for i, output in enumerate(firsts) if i in seeds}
         sketches = [found[case.samples[0]] for case in cases]
     labels = [case.label if comparison.drop else None for case in cases]
-    scored = (
-        scorer.task.scored_outputs([x.name for x in comparison.outputs]) if comparison.drop else ()
-    )
+    scored = comparison.scored if comparison.drop else ()
     outputs = {
         judged.name: sketch
         for judged, stored in zip(

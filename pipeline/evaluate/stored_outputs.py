@@ -16,6 +16,7 @@ from pipeline.tasks.base import Task
 
 _WHOLE = "whole/"
 _MOST_VALUES = 2**17
+_LEAST_MASK = -1e4
 
 
 def stored_form(task: Task, outputs: Arrays, batch: Batch) -> Arrays:
@@ -72,8 +73,10 @@ class StoredOutput:
         # A row of scores may happen to be as long as the texts are.
         is_row = len(spec.shape) == 2 and type(spec.shape[1]) is int and spec.role != "token_scores"
         self._is_per_token = bool(mask) and not is_row and len(next(iter(shapes), ())) > 1
+        # These two are known once it has been read.
+        self.has_values = False
         self.broken = 0
-        """The samples in which only the other model's is NaN or infinite, once it has been read."""
+        """The samples in which the models differ in what is NaN, infinite or masked."""
 
     def batches(self, may_join: bool = True) -> Iterator[Rows]:
         """Finite, and with the axes whose length varies as one."""
@@ -98,11 +101,32 @@ class StoredOutput:
             for x in (expected.astype(np.float64), actual.astype(np.float64))
         )
         real = real.reshape(shape)
-        usable = np.isfinite(before) & np.expand_dims(real, tuple(range(2, before.ndim)))
-        is_sound = np.isfinite(after)
-        self.broken += int((usable & ~is_sound).any(axis=tuple(range(1, before.ndim))).sum())
-        is_used = usable & is_sound
-        return Rows(np.where(is_used, before, 0), np.where(is_used, after, 0), real)
+        is_real = np.expand_dims(real, tuple(range(2, before.ndim)))
+        is_masked = _is_mask(before, self.spec.role == "values")
+        is_used = np.isfinite(before) & ~is_masked & is_real
+        is_kept = np.where(is_masked, after < _LEAST_MASK / 2, np.isnan(before) | (after == before))
+        is_sound = np.where(is_used, np.isfinite(after), is_kept | ~is_real)
+        self.broken += int((~is_sound).any(axis=tuple(range(1, before.ndim))).sum())
+        self.has_values |= bool(is_used.any())
+        is_used &= is_sound
+        return Rows(_filled(before, is_used), _filled(after, is_used), real)
+
+
+def _is_mask(values: np.ndarray, are_quantities: bool) -> np.ndarray:
+    """What stands for minus infinity would be all of an output's variation."""
+    is_mask = values <= (-1e30 if are_quantities else -1e8)
+    for usual in () if are_quantities else (_LEAST_MASK, -65504, -1e5, -1e6, -1e7):
+        is_mask |= np.abs(values - usual) < 100
+    return is_mask
+
+
+def _filled(values: np.ndarray, is_used: np.ndarray) -> np.ndarray:
+    """The others get their row's mean, which adds no error and no offset of its own."""
+    if is_used.all():
+        return values
+    values = np.where(is_used, values, 0)
+    means = values.sum(axis=-1, keepdims=True) / is_used.sum(axis=-1, keepdims=True).clip(1)
+    return np.where(is_used, values, means)
 
 
 def _joined(pairs: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:

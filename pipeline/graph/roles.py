@@ -30,11 +30,15 @@ def output_specs(graph: ir.Graph) -> list[TensorSpec]:
 
 
 def _role(value: ir.Value) -> Role:
-    if isinstance(value.type, ir.TensorType) and not value.type.dtype.is_floating_point():
-        return "label"
-    node = value.producer()
-    while node and node.op_type in _SAME_VALUES:
-        node = operand(node, 0).producer()
+    is_whole = isinstance(value.type, ir.TensorType) and not value.type.dtype.is_floating_point()
+    while (node := value.producer()) and node.op_type in _SAME_VALUES:
+        value = operand(node, 0)
+    if is_whole and node and is_op(node, "TopK"):
+        return "ranking"
+    if is_whole:
+        # Such as a count, or an image's pixels.
+        is_rounded = node and is_op(node, "Round", "Floor", "Ceil", "Clip", "Mul", "QuantizeLinear")
+        return "values" if is_rounded else "label"
     if node and is_op(node, "Div") and _is_a_length(operand(node, 1)):
         return "embedding"
     return _ROLES.get(node.op_type, "unknown") if node else "unknown"

@@ -57,3 +57,9 @@ class Goals(Options):
     """How much larger than the baseline the final model may be, in percent."""
     limits: tuple[Limit, ...] = ()
     """Bounds on any other metric, in its own unit."""
+
+    def is_set(self, name: str) -> bool:
+        """A report's recipe lists every goal, so there only another value shows a choice."""
+        given = self.model_fields_set
+        is_listed = {"max_slowdown", "max_growth", "min_speedup", "min_cosine", "limits"} <= given
+        return getattr(self, name) != getattr(Goals(), name) or (name in given and not is_listed)

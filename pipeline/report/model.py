@@ -166,6 +166,7 @@ class Provenance(BaseModel, frozen=True):
     preprocessing: str | None
     calibration: str | None
     hooks: dict[str, str]
+    export: str | None = None
 
 
 class Change(BaseModel, frozen=True):

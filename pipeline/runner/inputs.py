@@ -80,6 +80,8 @@ class Inputs:
             return "the model has random weights"
         if TASKS[self.signature.task].class_labels and not self.signature.has_classes:
             return "the first output is not a row of class scores"
+        if any(isinstance(label, int) for label in self.evaluation.data.store.labels):
+            return "the first output was not taken for class scores"
         return "the data has no labels for this task"
 
     @property
@@ -107,8 +109,9 @@ class Inputs:
 
     def scorer(self, hooks: Hooks, export: Artifact, roles: Mapping[str, OutputRole]) -> Scorer:
         data = self.evaluation.data
-        has_labels = self.uses_labels and any(label is not None for label in data.store.labels)
-        signature = with_roles(self.signature, export.result.output_specs, roles, has_labels)
+        labels = data.store.labels if self.uses_labels else []
+        classes = len({label for label in labels if isinstance(label, int)})
+        signature = with_roles(self.signature, export.result.output_specs, roles, classes)
         return Scorer(signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
 
     def context(self, cache: Cache) -> Context:

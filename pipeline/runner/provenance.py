@@ -17,10 +17,13 @@ _DIGEST_LENGTH = 12
 def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: Cache) -> Provenance:
     def build(folder: Path) -> None:
         model = content_digest(artifacts[-1].model_files)
-        write_json(folder / "digests.json", [model, _weight_digests(artifacts[0])])
+        write_json(
+            folder / "digests.json",
+            [model, content_digest(artifacts[0].model_files), _weight_digests(artifacts[0])],
+        )
 
     entry = cache.entry("digests", [artifacts[0].key, artifacts[-1].key], build)
-    model, weights = read_json(entry / "digests.json")
+    model, export, weights = read_json(entry / "digests.json")
     used = {
         f"{kind} {hook.name}": hook.identity[:_DIGEST_LENGTH]
         for kind, found in vars(hooks).items()
@@ -30,6 +33,7 @@ def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: C
     files = [file for file in inputs.model.companion_files if file.name != "config.json"]
     return Provenance(
         model=model,
+        export=export,
         weights=weights,
         classes=digest(inputs.signature.class_names),
         preprocessing=content_digest(files) if files else None,

@@ -63,7 +63,7 @@ def _losses(
                 continue
             title = "Changed, %" if name == "agreement" else "1 − cosine, %"
             yield title, *_cautious(complement(metrics[name])), 100 - getattr(goals, f"min_{name}")
-    for output in judge_outputs(comparison, goals, model):
+    for output in judge_outputs(comparison, goals):
         if output.goal.measured and output.goal.limit:
             used = strain(output.goal)
             yield _OUTPUTS, used, used / 2, 100

@@ -6,7 +6,6 @@ from zlib import crc32
 
 import numpy as np
 from pydantic import FiniteFloat
-from scipy.special import expit
 
 from pipeline.core.batching import jagged_pairs
 from pipeline.core.errors import PipelineError
@@ -16,7 +15,7 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.metrics import AUC, Metric
-from pipeline.tasks.ranking import area_under_curve, too_few_of_a_class
+from pipeline.tasks.ranking import area_under_curve, as_chances, label_error, too_few_of_a_class
 from pipeline.tasks.scores import (
     ONE_CLASS,
     PREDICTION,
@@ -97,8 +96,7 @@ class ClickPrediction(Task):
         if len(set(clicked)) < 2:
             return Scores(doubt=ONE_CLASS if len(clicked) else None)
         values = np.concatenate(outputs)[known]
-        # DeepFM ends in a sigmoid, and DLRM does not.
-        chances = values if ((values >= 0) & (values <= 1)).all() else expit(values)
+        chances = as_chances(values).clip(0, 1)
         losses = -np.log(np.where(clicked, chances, 1 - chances).clip(_SUREST))
         statistics = {
             "auc": self.main_statistic(np.stack([values, clicked], axis=1)),
@@ -114,6 +112,9 @@ class ClickPrediction(Task):
             chance=0.5,
             doubt=too_few_of_a_class(clicked),
         )
+
+    def label_error(self, table: np.ndarray) -> Statistic:
+        return label_error(table)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         """Each row holds a score, and 1 for a click."""

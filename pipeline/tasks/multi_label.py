@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.core.batching import Arrays
+from pipeline.core.errors import PipelineError, listing
 from pipeline.core.signature import OutputKind, Signature
 from pipeline.data.columns import LABEL_COLUMNS, find_column
 from pipeline.data.labels.matching import Labels, match_labels
@@ -19,20 +20,25 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import AnyInputTask, outputs_and_labels
 from pipeline.tasks.metrics import F1, Metric
+from pipeline.tasks.ranking import as_chances
 from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic, evidence_row
 
 if TYPE_CHECKING:
     from pipeline.data.sources.splits import Split
 
 _COLUMNS = (*LABEL_COLUMNS, "tags", "classes", "categories", "topics")
-_SEPARATORS = re.compile(r"[,;|]")
+_SEPARATORS = re.compile(r"[,;|]|['\"] ['\"]")
+_DECISIONS = {
+    **dict.fromkeys(("1", "true", "yes", "x"), 1),
+    **dict.fromkeys(("0", "false", "no", "", "none"), 0),
+}
 
 
 def _read_labels(split: "Split", model: Signature, options: DataOptions) -> Labels:
     by_class = [find_column(split.columns, [name]) for name in model.class_names or ()]
     if by_class and all(by_class) and not options.label_column:
         rows = zip(*(split.labels(name).values for name in by_class), strict=True)
-        return Labels([None if None in row else list(row) for row in rows])
+        return Labels([_decisions(row) for row in rows])
     column = split.label_column(options.label_column, _COLUMNS)
     own, kind = split.labels(column), split.columns.get(column or "")
     names = own.names or getattr(getattr(kind, "feature", None), "names", None)
@@ -49,11 +55,23 @@ def _read_labels(split: "Split", model: Signature, options: DataOptions) -> Labe
     )
 
 
+def _decisions(cells: Iterable[Any]) -> list[int] | None:
+    """An empty cell is a no, and -1 marks a row that nobody labelled."""
+    words = [str(cell).strip().lower().removesuffix(".0") for cell in cells]
+    if "-1" in words:
+        return None
+    if unknown := set(words) - _DECISIONS.keys():
+        raise PipelineError(f"data: a class's column holds {listing(unknown)}, and not 0 or 1")
+    return [_DECISIONS[word] for word in words]
+
+
 def _items(cell: Any, model: Signature) -> list[Any]:
     """A table's cell spells a list as ``a, b``, ``a|b``, ``['a', 'b']`` or ``0 1 0``."""
+    if isinstance(cell, dict):
+        return [name for name, applies in cell.items() if applies]
     if not isinstance(cell, str) or cell in (model.class_names or ()):
         return cell if isinstance(cell, list) else [cell]
-    text = cell.strip("[]() ")
+    text = cell.strip("[]() ").replace("True", "1").replace("False", "0")
     if re.fullmatch(r"[\d.,;| ]*", text):
         return [float(number) for number in re.findall(r"\d+\.?\d*", text)]
     return [name for part in _SEPARATORS.split(text) if (name := part.strip(" '\""))]
@@ -83,7 +101,7 @@ class MultiLabel(AnyInputTask):
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         outputs, labels = outputs_and_labels(batches)
-        said = outputs > (0.5 if ((outputs >= 0) & (outputs <= 1)).all() else 0)
+        said = as_chances(outputs) > 0.5
         cases = [
             Case((index,), np.flatnonzero(row).tolist(), label and np.flatnonzero(label).tolist())
             for index, (row, label) in enumerate(zip(said, labels, strict=True))

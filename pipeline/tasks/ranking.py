@@ -1,6 +1,9 @@
 """How well scores put samples in the order of their labels. Each takes a table of both."""
 
 import numpy as np
+from scipy.special import expit
+
+from pipeline.tasks.scores import Statistic
 
 _FEWEST = 20
 
@@ -20,8 +23,9 @@ def spearman(table: np.ndarray) -> float:
     ranks = np.stack([_ranks(column) for column in table.T]) - (len(table) + 1) / 2
     scores, labels = np.split(ranks, 2)
     lengths = np.sqrt((scores**2).sum(axis=1) * (labels**2).sum(axis=1))
-    # A constant has no correlation.
-    return float(np.mean((scores * labels).sum(axis=1) / np.where(lengths, lengths, np.nan)))
+    # A constant has no correlation, and a constant target is left out.
+    each = ((scores * labels).sum(axis=1) / np.where(lengths, lengths, np.nan))[labels.any(axis=1)]
+    return float(np.mean(each)) if len(each) else float("nan")
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
@@ -38,3 +42,16 @@ def too_few_of_a_class(is_one: np.ndarray) -> str | None:
         if count < _FEWEST
         else None
     )
+
+
+def as_chances(scores: np.ndarray) -> np.ndarray:
+    """Some models end in a sigmoid, and some do not."""
+    return scores if (np.abs(scores - 0.5) < 0.51).all() else expit(scores)
+
+
+def label_error(table: np.ndarray) -> Statistic:
+    """The absolute error, as a share of that of always giving the mean label."""
+    scores, truth = np.split(table, 2, axis=1)
+    scores = as_chances(scores) if np.isin(truth, (0, 1)).all() else scores
+    spread = np.abs(truth - truth.mean(axis=0)).mean(axis=0)
+    return Statistic(np.mean, np.abs(scores - truth) / np.where(spread, spread, np.inf), "smooth")

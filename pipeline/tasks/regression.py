@@ -18,7 +18,7 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import AnyInputTask, outputs_and_labels
 from pipeline.tasks.metrics import AUC, SPEARMAN, Metric
-from pipeline.tasks.ranking import area_under_curve, spearman, too_few_of_a_class
+from pipeline.tasks.ranking import area_under_curve, label_error, spearman, too_few_of_a_class
 from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic
 
 if TYPE_CHECKING:
@@ -41,6 +41,12 @@ def _read_labels(split: "Split", model: Signature, options: DataOptions) -> Labe
             f"data: column {column!r} holds {listing(words, limit=3)} among numbers"
         )
     elif words or all(number == -1 for number in numbers):
+        if words:
+            advice = "Give each a number in data.label_map to use it."
+            split.notes = [
+                *split.notes,
+                f"Column {column!r} holds {listing(sorted(words), limit=3)}. {advice}",
+            ]
         return Labels([None] * len(numbers))
     return Labels(numbers, column=column)
 
@@ -48,7 +54,8 @@ def _read_labels(split: "Split", model: Signature, options: DataOptions) -> Labe
 def _number(cell: Any) -> Any:
     """``None`` for an empty cell. A word stays as it is."""
     if isinstance(cell, list):
-        return [*map(float, cell)]
+        numbers = [math.nan if item is None else float(item) for item in cell]
+        return None if any(map(math.isnan, numbers)) else numbers
     try:
         number = math.nan if cell in (None, "") else float(cell)
     except (TypeError, ValueError):
@@ -97,11 +104,12 @@ class Regression(AnyInputTask):
             raise PipelineError(
                 f"data: a label has {truth.shape[1]} numbers, and an output {predicted.shape[1]}"
             )
-        if not np.ptp(truth, axis=0).all():
-            return Scores(cases=cases, doubt=ONE_CLASS)
+        if not np.ptp(truth, axis=0).any():
+            # A hook may mark missing labels with -1, as it would for a classifier.
+            return Scores(cases=cases, doubt=None if (truth == -1).all() else ONE_CLASS)
         table = np.hstack([predicted, truth])
         statistics, doubt = {"spearman": self.main_statistic(table)}, None
-        if self.label_error(table):
+        if not np.isin(truth, (0, 1)).all():
             statistics["mae"] = Statistic(_absolute_error, table, "smooth")
         elif truth.shape[1] == 1:
             statistics["auc"] = Statistic(area_under_curve, table, "smooth")
@@ -113,10 +121,5 @@ class Regression(AnyInputTask):
         """Each row holds a sample's outputs, and then its labels."""
         return Statistic(spearman, table, "smooth")
 
-    def label_error(self, table: np.ndarray) -> Statistic | None:
-        """As a share of the error of always giving the mean. A logit has no unit in 0 and 1."""
-        truth = np.split(table, 2, axis=1)[1]
-        if np.isin(truth, (0, 1)).all():
-            return None
-        spread = np.abs(truth - truth.mean(axis=0)).mean(axis=0)
-        return Statistic(_absolute_error, table / np.tile(spread, 2).clip(1e-30), "smooth")
+    def label_error(self, table: np.ndarray) -> Statistic:
+        return label_error(table)

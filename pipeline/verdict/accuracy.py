@@ -23,6 +23,7 @@ from pipeline.verdict.outputs import judge_output, too_few
 PROVES_NOTHING = "that proves nothing"
 
 _NO_PREDICTIONS = "cannot be judged: this model predicts no class or answer."
+_ONE_ANSWER = f"{PROVES_NOTHING}: fp32 gives every sample the same answer."
 _FEWEST_PAIRS = 20
 
 
@@ -48,34 +49,30 @@ def judge_accuracy(
     if count := comparison.broken_samples:
         summary = f"The final model gives NaN or infinity on {count} samples."
         judged = [failed(goal, summary) for goal in judged]
-    outputs = judge_outputs(comparison, goals, basis.signature)
+    outputs = judge_outputs(comparison, goals)
     if not basis.is_real:
         outputs = [
             x if x.broken else x.model_copy(update={"goal": _only_shown(x.goal)}) for x in outputs
         ]
-    scored = TASKS[basis.signature.task].scored_outputs([output.name for output in outputs])
     measured = [badness(goal) for goal in judged if goal.measured]
     for output in outputs:
         # The task's goals speak for the outputs that they are made from, unless those fare worse.
-        is_said = output.name in scored and measured and badness(output.goal) <= max(measured)
+        is_said = (
+            output.name in comparison.scored and measured and badness(output.goal) <= max(measured)
+        )
         is_repeated = any(goal.summary == output.goal.summary for goal in judged)
         if not is_repeated and (not is_said or goals.max_output_error is not None):
             judged.append(output.goal)
     return judged, outputs
 
 
-def judge_outputs(comparison: Comparison, goals: Goals, model: Signature) -> list[JudgedOutput]:
-    scored = TASKS[model.task].scored_outputs([output.name for output in comparison.outputs])
+def judge_outputs(comparison: Comparison, goals: Goals) -> list[JudgedOutput]:
+    doubt = too_few(comparison.final["cosine"].n)
+    if not comparison.drop and all(output.is_constant for output in comparison.outputs[:1]):
+        doubt = _ONE_ANSWER
+    drops = dict.fromkeys(comparison.scored, comparison.drop)
     return [
-        JudgedOutput(
-            **vars(x),
-            goal=judge_output(
-                x,
-                goals,
-                comparison.drop if x.name in scored else None,
-                doubt=too_few(x.error.overall.n) if x.error else None,
-            ),
-        )
+        JudgedOutput(**vars(x), goal=judge_output(x, goals, drops.get(x.name), doubt=doubt))
         for x in comparison.outputs
     ]
 
@@ -88,7 +85,7 @@ def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[
             goal = _judge_fidelity(comparison, goals, name)
             yield goal if basis.is_real else _only_shown(goal)
         doubt = basis.uses_labels and comparison.scores[0].doubt
-        if basis.is_real and (doubt or "max_drop" in goals.model_fields_set):
+        if basis.is_real and (doubt or goals.is_set("max_drop")):
             reason = doubt or f"{basis.why_unmeasured}{basis.label_advice}"
             yield unjudged(
                 "max_drop", goals.max_drop / 100, f"goals.max_drop cannot be judged: {reason}."
@@ -116,7 +113,7 @@ def why_unmeasured(comparison: Comparison, recipe: Recipe, basis: Basis) -> Iter
 def unused_goals(comparison: Comparison, goals: Goals, has_baseline: bool) -> Iterator[str]:
     """Those that the recipe sets, and that do not apply to this run."""
     for name, instead in (("min_agreement", "max_disagreement"), ("min_cosine", "limits")):
-        if comparison.drop and name in goals.model_fields_set:
+        if comparison.drop and goals.is_set(name):
             yield (
                 f"goals.{name} applies only to data without labels. To judge "
                 f"{name.removeprefix('min_')} on this data, set goals.{instead}."
@@ -182,19 +179,12 @@ def fidelity_goals(
     comparison: Comparison, goals: Goals, model: Signature, is_trained: bool
 ) -> list[str]:
     """The metrics that stand in for accuracy when there are no labels."""
-    task, roles = TASKS[model.task], {output.role for output in comparison.outputs[:1]}
-    # Random weights give near ties, whose flips say nothing about the passes. The largest of some
-    # plain tensors need not mean anything either.
-    has_classes = task.role != "unknown" or "class_scores" in roles
+    # Random weights give near ties, whose flips say nothing about the passes.
     by_default = {
-        "agreement": is_trained and has_classes and "agreement" in comparison.final,
-        "cosine": task.role == "embedding",
+        "agreement": is_trained and comparison.picks_classes and "agreement" in comparison.final,
+        "cosine": TASKS[model.task].role == "embedding",
     }
-    return [
-        name
-        for name, applies in by_default.items()
-        if applies or f"min_{name}" in goals.model_fields_set
-    ]
+    return [name for name, applies in by_default.items() if applies or goals.is_set(f"min_{name}")]
 
 
 def _judge_fidelity(comparison: Comparison, goals: Goals, name: str) -> Goal:
@@ -204,10 +194,8 @@ def _judge_fidelity(comparison: Comparison, goals: Goals, name: str) -> Goal:
         return unjudged(f"min_{name}", wanted / 100, f"goals.min_{name} {_NO_PREDICTIONS}")
     unit, doubt = judging.COSINE, too_few(measured.n)
     if name == "agreement":
-        said = comparison.scores[0].predictions
-        is_one_class = said is not None and len(set(said[said == said].tolist())) == 1
-        reason = f"{PROVES_NOTHING}: fp32 gives every sample the same answer."
-        unit, doubt = judging.SHARE, reason if is_one_class else None
+        answers = {str(case.prediction) for case in comparison.scores[0].cases}
+        unit, doubt = judging.SHARE, _ONE_ANSWER if len(answers) == 1 else None
     return judge(f"min_{name}", wanted, find_metric(name).title, measured, unit, doubt=doubt)
 
 

@@ -43,7 +43,7 @@ def compare_steps(first: Comparison, outputs: dict[Artifact, Store], scorer: Sco
 
 
 def _error(output: OutputFidelity) -> float:
-    if output.broken or output.unjudged or output.lost_label is not None:
+    if output.broken or output.unjudged or output.skew:
         return 1
     if output.error:
         return max(

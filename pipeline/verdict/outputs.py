@@ -13,7 +13,7 @@ ERROR_GOAL, AGREEMENT_GOAL = "max_output_error", "min_agreement"
 FEWEST_SAMPLES = 30
 
 # In percent. Quantities are used as they are, and scores and embeddings only to rank by.
-_LIMITS = {"values": 10, "boxes": 10, "unknown": 15, "embedding": 25}
+_LIMITS = {"values": 10, "boxes": 10, "unknown": 15, "label_scores": 15, "embedding": 25}
 _USUAL_LIMIT = 20
 # One channel or a few samples may be this many times as far off, up to a cap that still shows one
 # which was set to zero.
@@ -46,13 +46,9 @@ def judge_output(
             _error_goals(output, goals, drop, against, doubt), key=lambda g: (badness(g), strain(g))
         )
     if output.broken:
-        wrong = (
-            "NaN, infinite or outside 0 to 1"
-            if output.role == "probabilities"
-            else "NaN or infinite"
-        )
+        wrong = "NaN or infinite, or has lost a mask or a range that fp32's has,"
         return failed(goal, f"Output {name!r} is {wrong} on {output.broken} samples.")
-    return goal
+    return failed(goal, f"Output {name!r} {output.skew}.") if output.skew else goal
 
 
 def strain(goal: Goal) -> float:
@@ -70,8 +66,6 @@ def _judge_agreement(
     name, title = output.name, f"Agreement of output {output.name!r}{against}"
     title = f"{output.changes}. Agreement of detections" if output.changes else title
     goal = judge(AGREEMENT_GOAL, wanted, title, output.agreement, judging.SHARE, doubt=doubt)
-    if output.lost_label is not None:
-        goal = failed(goal, f"Output {name!r} has lost most samples of label {output.lost_label}.")
     return goal.model_copy(update={"where": name})
 
 
@@ -79,10 +73,19 @@ def _error_goals(
     output: OutputFidelity, goals: Goals, drop: Estimate | None, against: str, doubt: str | None
 ) -> Iterator[Goal]:
     assert output.error
-    error, usual = output.error, _LIMITS.get(output.role, _USUAL_LIMIT)
+    is_one_chance = output.role == "probabilities" and not output.is_distribution
+    error, usual = (
+        output.error,
+        _LIMITS.get("label_scores" if is_one_chance else output.role, _USUAL_LIMIT),
+    )
     # Noise that has cost points of the metric was judged there. A drop grows with its square.
     stretch = max(100 * drop.value, 1) ** 0.5 if drop else 1
-    overall = stretch * (_WITH_LABELS if drop and output.role != "values" else 1)
+    is_ranked = output.is_distribution or output.role in (
+        "class_scores",
+        "token_scores",
+        "embedding",
+    )
+    overall = stretch * (_WITH_LABELS if drop and is_ranked else 1)
     if goals.max_output_error is not None:
         stretch = overall = goals.max_output_error / usual
     what = f"output {output.name!r}{against}"
@@ -90,7 +93,7 @@ def _error_goals(
     parts = [
         (f"Error of {what}", error.overall, usual * overall, _PERCENT, 1),
         (
-            f"Error in the worst channel of {what}",
+            f"Error in the worst channel or place of {what}",
             Estimate.exact(error.worst_channel),
             channel * stretch,
             _EXACT_PERCENT,

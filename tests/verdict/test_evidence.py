@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import pipeline
 from pipeline import compare
 from tests.judging import INPUTS, WEIGHTS, Judged
 
@@ -87,3 +88,16 @@ def test_runs_that_share_few_samples_are_not_compared(model):
         comparison = compare(old, new)
         assert (comparison.verdict, comparison.regressed) == ("inconclusive", None)
         assert "too few to tell" in comparison.summary
+
+
+def test_a_constant_output_passes_nothing(tmp_path):
+    model = Judged(
+        tmp_path, "float[n, 4] y", "a = MatMul(x, four)  y = Mul(a, zero)", zero=np.float32(0)
+    )
+    report = model.run()
+    assert (report.verdict, "the same answer" in report.summary) == ("inconclusive", True)
+
+
+def test_a_reports_recipe_gives_its_verdict_again(model):
+    report = model.run()
+    assert pipeline.run(report.recipe).goals == report.goals

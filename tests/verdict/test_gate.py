@@ -88,3 +88,29 @@ def test_a_regressor_that_a_release_took_for_a_classifier_still_has_its_baseline
         model.run("a = MatMul(x, one)  y = Add(a, a)", size=40, baseline=old).baseline.verdict
         == "fail"
     )
+
+
+def test_probabilities_that_keep_their_order_may_still_be_a_regression(tmp_path):
+    body = "a = MatMul(x, one)  b = Add(a, {})  y = Sigmoid(b)"
+    model = Judged(
+        tmp_path, "float[n, 1] y", body.format("none"), none=np.float32(0), low=np.float32(-9)
+    )
+    labels = (INPUTS @ WEIGHTS["one"] > 0).ravel().astype(int)
+    old = model.run(None, labels, size=100)
+    new = model.run(None, labels, size=100, model=model.saved(body.format("low")))
+    assert compare(old, new).verdict == "fail"
+
+
+def test_an_output_that_has_gone_is_a_regression(tmp_path):
+    body = "logits = MatMul(x, four)  z = Abs(logits)"
+    old = Judged(tmp_path, "float[n, 4] logits, float[n, 4] z", body).run(None, LABELS, size=50)
+    comparison = compare(
+        old, Judged(tmp_path, "float[n, 4] logits", body).run(None, LABELS, size=50)
+    )
+    assert (comparison.verdict, "no output 'z'" in comparison.summary) == ("fail", True)
+
+
+def test_an_old_report_passes_no_other_graph_on_its_cosine(tmp_path):
+    model = Judged(tmp_path, "float[n, 1] y", "a = MatMul(x, one)  y = Add(a, a)")
+    comparison = model.run(size=40, baseline=STORED / "report-v1-regressor.json").baseline
+    assert (comparison.verdict, comparison.regressed) == ("inconclusive", None)

@@ -42,7 +42,7 @@ def test_every_output_is_listed_and_the_worst_decides(tmp_path):
     report = model.run(f"{sound}  embedding = Tanh(a)  other = Log(a)", labels, report={})
     assert roles(report) == ["class_scores", "label", "embedding", "unknown"]
     assert [output.goal.verdict for output in report.outputs] == ["pass", "pass", "pass", "fail"]
-    assert report.summary.startswith("Output 'other' is NaN or infinite on 600 samples.")
+    assert report.summary.startswith("Output 'other' is NaN or infinite")
     assert report.diagnosis.cause == "swap"
     assert "| best | label | 100.0% the same | pass |" in (tmp_path / "out/report.md").read_text()
     assert "class scores" in (tmp_path / "out/report.html").read_text()
@@ -71,7 +71,7 @@ def test_a_rare_label_that_is_lost_fails(tmp_path):
     model = Judged(tmp_path, "int64[n] y", body.format("rare"), rare=rare, never=never)
     report = model.run(body.format("never"), goals={"min_agreement": 80})
     assert report.outputs[0].agreement.low > 0.8
-    assert (report.verdict, report.outputs[0].lost_label) == ("fail", 0)
+    assert (report.verdict, "gives 0 in 0 places" in report.summary) == ("fail", True)
 
 
 @pytest.mark.parametrize(
@@ -154,3 +154,62 @@ def test_neither_an_offset_nor_a_scale_nor_one_number_hides_an_error():
     assert error_of(values, values + 0.3 * noise).overall.value == pytest.approx(0.3, abs=0.02)
     values[:, 0] = 1e6 * noise[:, 1]
     assert error_of(values, values + 0.3 * noise).worst_channel == pytest.approx(0.3, abs=0.04)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -np.inf])
+def test_a_mask_neither_hides_damage_nor_may_be_lost(tmp_path, fill):
+    body = """a = MatMul(x, wide)  b = {}(a)  m = MatMul(x, other)  on = Greater(m, zero)
+        y = Where(on, b, {})"""
+    constants = {"other": normal(16, 48, seed=9), "zero": F(0), "fill": F(fill), "half": F(-65504)}
+    model = Judged(tmp_path, "float[n, 48] y", body.format("Identity", "fill"), **constants)
+    assert model.run(body.format("Identity", "half")).verdict == "pass"
+    assert model.run(body.format("Neg", "fill")).verdict == "fail"
+    assert model.run(body.format("Identity", "b")).verdict == "fail"
+
+
+def test_the_choices_of_a_softmax_are_judged_without_labels(tmp_path):
+    body = "a = MatMul(x, four)  b = Add(a, {})  y = Softmax(b)"
+    model = Judged(
+        tmp_path, "float[n, 4] y", body.format("none"), none=F(0), some=F([1.5, 0, 0, 0])
+    )
+    goal = model.run(body.format("some")).goals[0]
+    assert (goal.name, goal.verdict) == ("min_agreement", "fail")
+
+
+def test_log_probabilities_must_stay_so(tmp_path):
+    model = Judged(tmp_path, "float[n, 4] y", "a = MatMul(x, four)  y = LogSoftmax(a)")
+    assert model.run(passes=["quantize"]).verdict == "pass"
+    assert model.run("y = MatMul(x, four)").verdict == "fail"
+
+
+def test_a_rare_flag_that_is_raised_far_more_often_fails(tmp_path):
+    body = "a = MatMul(x, one)  y = Greater(a, {})"
+    rare, usual = F(np.quantile(INPUTS @ WEIGHTS["one"], [0.99, 0.96]))
+    report = Judged(tmp_path, "bool[n, 1] y", body.format("rare"), rare=rare, usual=usual).run(
+        body.format("usual")
+    )
+    assert (report.verdict, report.outputs[0].agreement.value > 0.96) == ("fail", True)
+
+
+@pytest.mark.parametrize(
+    ("output", "last", "role"),
+    [
+        ("int64[n, 10] y", "v, y = TopK(a, ten)", "ranking"),
+        ("int64[n, 48] y", "b = Mul(a, many)  c = Round(b)  y = Cast<to=7>(c)", "values"),
+    ],
+)
+def test_whole_numbers_need_not_be_labels(tmp_path, output, last, role):
+    model = Judged(tmp_path, output, f"a = MatMul(x, wide)  {last}", ten=ints(10), many=F(50))
+    report = model.run(passes=["quantize"])
+    assert (report.verdict, roles(report)) == ("pass", [role])
+    assert model.run(f"p = MatMul(x, wide)  a = Neg(p)  {last}").verdict == "fail"
+
+
+@pytest.mark.parametrize("place", [0, -1])
+def test_one_ruined_token_shows(place):
+    expected = normal(40, 128, 8).astype(float)
+    actual = expected.copy()
+    actual[:, place] *= -1
+    error = output_error(lambda: [Rows(expected, actual, np.ones((40, 128), bool))], View())
+    assert error.overall.value < 0.2
+    assert error.worst_channel == pytest.approx(2, abs=0.2)

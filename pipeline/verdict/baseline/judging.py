@@ -11,15 +11,16 @@ from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict import goals as judging
 from pipeline.verdict.accuracy import PROVES_NOTHING, judge_disagreement
-from pipeline.verdict.baseline.changes import weight_changes
+from pipeline.verdict.baseline.changes import list_changes, weight_changes
 from pipeline.verdict.baseline.pairing import Pairing
-from pipeline.verdict.goals import badness, is_missed, judge, unjudged
+from pipeline.verdict.goals import badness, failed, is_missed, judge, unjudged
 from pipeline.verdict.outputs import ERROR_GOAL, judge_output
 
 # A few shared samples can stand for a small set, but not for a large one.
 _FEWEST_SHARED, _FEWEST_IDENTICAL = 30, 10
 _VALUES_LIMIT = 10
-_BEYOND_A_COSINE = ("values", "probabilities", "label_scores", "boxes", "unknown")
+# An older report has a first output of these roles, as predictions or as a direction.
+_KEPT_BEFORE = ("class_scores", "token_scores", "embedding")
 
 
 def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
@@ -43,7 +44,7 @@ def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
         summary = f"All {shared} predictions are the same as the old run's."
         settled = {"verdict": "pass", "summary": summary, "samples_needed": None}
         judged = [
-            goal.model_copy(update=settled) if goal.name != "min_cosine" else goal
+            goal.model_copy(update=settled) if goal.measured and goal.name != "min_cosine" else goal
             for goal in judged
         ]
     for goal in _output_goals(pairing, goals, doubt):
@@ -75,6 +76,9 @@ def _task_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[G
             goal = goal.model_copy(update={"summary": summary, "samples_needed": None})
         yield goal
     else:
+        if any(x.evidence for x, _ in pairing.finals):
+            # The old run had labels, and the new one has lost them.
+            yield from (g for g in pairing.new.goals if g.name == "max_drop" and not g.measured)
         if agreement and (task.role != "unknown" or own & {"min_agreement", "max_drop"}):
             title, wanted = "Agreement with the old run", goals.min_agreement
             yield judge("min_agreement", wanted, title, agreement, judging.SHARE, None, doubt)
@@ -95,38 +99,53 @@ def _output_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator
     for output in new.outputs:
         if is_missed(output.goal) and badness(output.goal) > earlier.get(output.name, (-9, False)):
             yield output.goal
-    errors = [error for table in tables if (error := pairing.task.label_error(table))]
-    if len(errors) == 2:
-        title, wanted = (
-            "Rise in the error, against that of always giving the mean",
-            goals.max_output_error,
-        )
-        yield judge(
-            ERROR_GOAL, wanted or _VALUES_LIMIT, title, -measure_drop(*errors), judging.COSINE
-        )
-    if not (old.samples and new.samples):
+    for name in earlier.keys() - {output.name for output in new.outputs}:
+        yield failed(unjudged(ERROR_GOAL, 0, "", name), f"The new model has no output {name!r}.")
+    if (
+        len(errors := [error for table in tables if (error := pairing.task.label_error(table))])
+        == 2
+    ):
+        title = "Rise in the error, against that of always giving the mean"
+        wanted = goals.max_output_error or _VALUES_LIMIT
+        yield judge(ERROR_GOAL, wanted, title, -measure_drop(*errors), judging.COSINE)
+    if not (old.samples and new.samples and new.outputs):
         return
-    for name, now in new.samples.outputs.items():
-        was = old.samples.outputs.get(name)
-        if was and (was.role, was.is_folded, len(was.rows[0])) == (
-            now.role,
-            now.is_folded,
-            len(now.rows[0]),
-        ):
+    for output in new.outputs:
+        was, now = (run.outputs.get(output.name) for run in (old.samples, new.samples))
+        if was and now and was.form == now.form:
             rows = np.array([(was.rows[a], now.rows[b]) for a, b in pairing.indices], np.float64)
-            found = compare_sketches(rows[:, 0], rows[:, 1], name, now.role, now.is_folded)
+            found = compare_sketches(rows[:, 0], rows[:, 1], output.name, now.role, now.is_folded)
             goal = judge_output(found, goals, against=" from the old run's", doubt=doubt)
             # A retrained model's other outputs do change, and no label says whether for the worse.
             is_open = tables and goal.verdict == "fail"
             yield goal.model_copy(update={"verdict": "inconclusive"}) if is_open else goal
-        elif now.role in _BEYOND_A_COSINE and _has_other_weights(pairing):
-            summary = f"The old run kept too little of output {name!r} to compare. Run it again."
-            yield unjudged(ERROR_GOAL, 0, summary, name)
+        elif _has_same_source(pairing):
+            # Both stand for the same fp32 model, so the new one's verdict speaks for the change.
+            if not is_missed(output.goal):
+                yield output.goal.model_copy(update={"doubt": doubt})
+        elif (now or not tables) and not (
+            output is new.outputs[0] and not was and output.role in _KEPT_BEFORE
+        ):
+            summary = (
+                f"Output {output.name!r} cannot be compared with the old run's, which has another "
+                "form or kept too little of it. Run the baseline again."
+            )
+            yield unjudged(ERROR_GOAL, 0, summary, output.name)
 
 
-def _has_other_weights(pairing: Pairing) -> bool:
-    """With the same ones, the new run's own verdict on an output speaks for the change too."""
-    return any(weight_changes(pairing)) or bool(pairing.preprocessed_differently)
+def _has_same_source(pairing: Pairing) -> bool:
+    old, new = pairing.old.provenance, pairing.new.provenance
+    if pairing.preprocessed_differently or not (old and new):
+        return False
+    if old.export and new.export:
+        return old.export == new.export
+    # An older report has no digest of its graph, so something else has to explain the change.
+    changes = list_changes(pairing)
+    is_explained = any(
+        c.kind == "libraries" or c.text.startswith(("passes", "the calibration")) for c in changes
+    )
+    is_alike = pairing.old.stages[0].size_bytes == pairing.new.stages[0].size_bytes
+    return is_alike and is_explained and not any(weight_changes(pairing))
 
 
 def _guessing(pairing: Pairing) -> str | None:
