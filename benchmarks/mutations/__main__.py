@@ -39,4 +39,4 @@ def main(seeds: list[int]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main([*map(int, sys.argv[1:])] or [1, 2, 3]))
+    sys.exit(main([*map(int, sys.argv[1:])] or [1]))

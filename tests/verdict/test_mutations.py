@@ -7,21 +7,31 @@ from benchmarks.mutations.damage import DAMAGES, applies
 from benchmarks.mutations.models import MODELS, build
 from pipeline.tasks import TASKS
 
-RUNS = [(name, bool(case.label)) for name, case in MODELS.items()]
-RUNS += [pytest.param(name, False, marks=pytest.mark.slow) for name, labels in RUNS if labels]
+# The quick suite takes a third of the damages for each model, in turn, and the slow one the rest.
+RUNS = [
+    pytest.param(
+        name,
+        labels,
+        third,
+        marks=[] if (labels, third) == (bool(case.label), index % 3) else pytest.mark.slow,
+    )
+    for index, (name, case) in enumerate(MODELS.items())
+    for labels in {False, bool(case.label)}
+    for third in range(3)
+]
 
 
 def test_every_task_is_in_the_suite():
     assert {case.task for case in MODELS.values()} == TASKS.built_in.keys()
 
 
-@pytest.mark.parametrize(("name", "is_labelled"), RUNS)
-def test_damage_never_passes_and_soundness_never_fails(name, is_labelled, tmp_path):
+@pytest.mark.parametrize(("name", "is_labelled", "third"), RUNS)
+def test_damage_never_passes_and_soundness_never_fails(name, is_labelled, third, tmp_path):
     def judged(passes):
         return verdict(name, passes, is_labelled, 0, tmp_path)
 
     assert judged(SOUND["unchanged"]) == "pass"
     # With labels, a point of 600 samples' metric is within chance of int8's flips.
     assert judged(SOUND["int8"]) in ("pass", *["inconclusive"] * is_labelled)
-    kinds = [how for how in DAMAGES if applies(how, build(name, 0))]
+    kinds = [how for how in DAMAGES[third::3] if applies(how, build(name, 0))]
     assert [how for how in kinds if judged(damaged(name, how)) == "pass"] == []
