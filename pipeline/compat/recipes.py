@@ -34,7 +34,7 @@ def load_olive(
     samples: int | None,
 ) -> tuple[Recipe, list[str]]:
     """The native recipe, and how it differs. ``settings`` name the native recipe's fields."""
-    note_secrets(document.content, document.where)
+    note_secrets(document.content, document.where, anywhere=True)
     draft = translate(document, provider, samples)
     recipe = load_recipe(_native(document, draft), settings, data)
     if recipe.user_script is None and (text := draft.script_text(None)):

@@ -26,16 +26,22 @@ _INNOCENT_NAME = re.compile(
     r"|first|last)_token(_id)?|token_id|(label|text|image|input|output|target|sort|data|mask|cache"
     r"|column|feature|id|model|state|dict|group|primary|split|metric)_key|file|path|dir|env|name|type)"
 )
-# What an option named `key` or `..._key` holds as often: a column, which a report may mention.
-_PLAIN_KEY = re.compile(r"(?!.*(api|access|secret))\S*key [a-z_.]+\d{0,2}[a-z_.]*")
-# A recipe's mappings whose keys are the names of classes, layers, tensors or metrics.
-_NAMES_AS_KEYS = re.compile(
-    r"(data(\.calibration\.data)?\.label_map|weights\.key_map|goals\.limits|outputs|passes"
-    r"\.\d+(\.quantize\.activations|\.fix_shapes\.(axes|inputs))?)\."
+# As often a column or a piece of a vocabulary, so the value decides.
+_DOUBTFUL_NAME = re.compile(
+    r"(?!(.*_)?(api|access|o?auth|hf|hub|secret|private|bearer|refresh|license|signing|encryption"
+    r"|password|credentials?)s?(_|key|token))(.+_token|(.+_)?key)(_id|_value|_?\d+)?"
+)
+_WORDS = r"[a-z]{1,15}([_. -][a-z]{1,15}){0,3}"
+_PLAIN_VALUE = re.compile(rf"[A-Z]?{_WORDS}_?\d{{0,2}}|[<\[].{{1,20}}[>\]]|\d{{1,6}}|.{{1,5}}")
+# Where a user's code takes options. Other keys are ours, or name classes, layers and tensors.
+_USERS_OPTIONS = re.compile(
+    r"metrics\.\d+\.|data(\.calibration\.data)?\.(dataset|pre_process|dataloader|post_process)\."
+    r"|passes\.\d+\.(?!(export|optimize|quantize|fix_shapes\.(axes|inputs))\.)."
 )
 _TOKEN = re.compile(
     r"(?<![A-Za-z0-9])((hf|api_org|npm|gh[pousr])_[A-Za-z0-9]{20,}|github_pat_\w{20,}"
-    r"|(glpat|xox[abeprs])-[\w-]{10,}|(sk-|pypi-|[rs]k_live_|[rs]k_test_|ya29\.)[\w-]{20,}"
+    r"|(glpat|xox[abeprs])-[\w-]{10,}|([rs]k_live_|[rs]k_test_|ya29\.)[\w-]{20,}"
+    r"|(sk|pypi)-(?=[\w-]{0,200}[A-Za-z0-9]{20})[\w-]+"
     r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
     r"|(?<=[Bb]earer )(?=[\w.~+/=-]*[\d_])[\w.~+/=-]{8,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(-----END [A-Z ]*-----)?)"
@@ -55,8 +61,11 @@ _known_secrets: set[str] = set()
 
 
 def clean(text: str, any_home: bool = False) -> str:
-    visible = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], _without_secrets(text))
-    return without_home(visible, any_home)
+    return without_home(clean_but_for_home(text), any_home)
+
+
+def clean_but_for_home(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], _without_secrets(text))
 
 
 @contextmanager
@@ -101,36 +110,45 @@ def _bare_url(url: re.Match[str]) -> str:
 def _bare_assignment(found: re.Match[str]) -> str:
     """As in a connection string or an object's repr. In code, ``key=`` is for sorting."""
     # Our own usage lines say KEY=VALUE.
-    is_secret = found[1] != "key" and found[3] != "VALUE" and _is_secret_name(found[1])
+    is_secret = found[1] != "key" and found[3] != "VALUE" and _is_secret(found[1], found[3])
     return f"{found[1]}={found[2]}{LEFT_OUT}" if is_secret else found[0]
 
 
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
+
+
 def _is_secret_name(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
+    words = _snake_case(name)
     return bool(_SECRET_NAME.fullmatch(words)) and not _INNOCENT_NAME.fullmatch(words)
 
 
-def _rewritten(
-    value: Any, change: Callable[[Any, str, bool], Any], place: str = "", is_secret: bool = False
-) -> Any:
+def _is_secret(name: str, value: str) -> bool:
+    return _is_secret_name(name) and not (
+        _DOUBTFUL_NAME.fullmatch(_snake_case(name)) and _PLAIN_VALUE.fullmatch(value)
+    )
+
+
+def _rewritten(recipe: Any, change: Callable[[Any, str, bool], Any], anywhere: bool = False) -> Any:
     """Each key and plain value of a recipe, given its place and whether it is named as a secret."""
-    if isinstance(value, Mapping):
-        names_options = not _NAMES_AS_KEYS.fullmatch(place)
-        return {
-            change(key, place, False): _rewritten(
-                item,
-                change,
-                f"{place}{key}.",
-                is_secret or (names_options and _is_secret_name(str(key))),
-            )
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        items = (_rewritten(v, change, f"{place}{i}.", is_secret) for i, v in enumerate(value))
-        return list(items)
-    # A switch or a small number is no secret, whatever its name.
-    could_be = (isinstance(value, str) and value != "") or (type(value) is int and value > 999)
-    return change(value, place.removesuffix("."), is_secret and could_be)
+
+    def walk(value: Any, place: str, names: tuple[str, ...]) -> Any:
+        if isinstance(value, Mapping):
+            are_options = anywhere or _USERS_OPTIONS.match(place)
+            return {
+                change(key, place, False): walk(
+                    item, f"{place}{key}.", (*names, str(key)) if are_options else names
+                )
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [walk(item, f"{place}{i}.", names) for i, item in enumerate(value)]
+        # A switch or a small number is no secret, whatever its name.
+        could_be = (isinstance(value, str) and value != "") or (type(value) is int and value > 999)
+        is_secret = could_be and any(_is_secret(name, str(value)) for name in names)
+        return change(value, place.removesuffix("."), is_secret)
+
+    return walk(recipe, "", ())
 
 
 def clean_recipe(recipe: Any, clean_text: Callable[[str], str] | None = None) -> Any:
@@ -147,25 +165,34 @@ def clean_recipe(recipe: Any, clean_text: Callable[[str], str] | None = None) ->
     return _rewritten(recipe, change)
 
 
-def note_secrets(recipe: Mapping[str, Any], where: str) -> None:
-    """So that they are known where a message repeats them. Refuses any that were left out."""
+def note_secrets(recipe: Mapping[str, Any], where: str, anywhere: bool = False) -> None:
+    """So that they are known where a message repeats them. Refuses any that were left out.
+
+    ``anywhere`` is for a recipe of another form than ours, whose options may be in any place.
+    """
     missing = []
 
     def note(value: Any, place: str, is_secret: bool) -> Any:
         if isinstance(value, str) and LEFT_OUT in value:
             missing.append(place)
         elif isinstance(value, str):
-            is_whole = is_secret and not _PLAIN_KEY.fullmatch(f"{place} {value}")
-            secrets = (value if is_whole else "", *_url_secrets(value))
-            _known_secrets.update(s for s in secrets if len(s) >= _SHORTEST_SECRET or "@" in s[1:])
+            secrets = (value if is_secret else "", *_url_secrets(value))
+            _known_secrets.update(filter(_stands_out, secrets))
         return value
 
-    _rewritten(recipe, note)
+    _rewritten(recipe, note, anywhere)
     if missing:
         raise PipelineError(
             f"{where}: a secret was left out of {listing(missing)}. Put it in the place of "
             f"{LEFT_OUT}, or give the whole value with --set."
         )
+
+
+def _stands_out(secret: str) -> bool:
+    """A plain word may also be the name of a stage or a column, in this run or a later one."""
+    return "@" in secret[1:] or (
+        len(secret) >= _SHORTEST_SECRET and not re.fullmatch(_WORDS, secret)
+    )
 
 
 def _url_secrets(value: str) -> Iterator[str]:
@@ -190,5 +217,5 @@ def with_home(options: Any) -> Any:
         return {key: with_home(item) for key, item in options.items()}
     if type(options) is list:
         return [with_home(item) for item in options]
-    is_path = isinstance(options, str) and options.startswith("~/")
+    is_path = isinstance(options, str) and options.startswith("~/") and options != "~/"
     return f"{_home()}{options[1:]}" if is_path else options

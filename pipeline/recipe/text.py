@@ -23,6 +23,13 @@ _FAULTS = (ValueError, YAMLError, RecursionError, AssertionError, TypeError)
 class _Constructor(SafeConstructor):
     """A class of our own, so that other users of the library keep their dates."""
 
+    def construct_integer(self, node: Node) -> Any:
+        """``08`` and ``0123458`` are codes, which recipes have always given without quotes."""
+        is_code = re.fullmatch(r"[-+]?0[0-7_]*[89][\d_]*", str(node.value))
+        return node.value if is_code else self.construct_yaml_int(node)
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_integer)
 
 # ruamel.yaml keeps these from YAML 1.1. A split or a revision may look like a date.
 for _kind in ("timestamp", "value"):
@@ -88,7 +95,9 @@ def read_recipe_file(path: Path) -> Any:
         if suffix != ".json":
             # The parser takes a second for some thousands, so they are counted first.
             entries = re.findall(rb"(?m)^[ \t]*[^\s#].*", text.replace(b"\r", b"\n"))
-            if len(entries) + sum(line.count(b",") for line in entries) > _MOST_YAML_ENTRIES:
+            # A comma that ends a line adds no entry to it.
+            commas = sum(len(re.findall(rb",(?!\s*$|\s+#)", line)) for line in entries)
+            if len(entries) + commas > _MOST_YAML_ENTRIES:
                 raise ValueError(f"it has over {_MOST_YAML_ENTRIES:,} lines and commas; use JSON")
             return _read_yaml(text)
         content = json.loads(text, object_pairs_hook=_without_repeats)

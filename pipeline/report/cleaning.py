@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from pipeline.core.redaction import clean, clean_recipe, without_home
+from pipeline.core.redaction import clean, clean_but_for_home, clean_recipe, without_home
 from pipeline.report.model import Report
 
 Content = TypeVar("Content")
@@ -49,12 +49,17 @@ def with_short_paths(report: Report) -> Report:
         return f"./{Path(path).relative_to(here).as_posix()}" if is_near and is_at_home else path
 
     paths = {key: short(report.recipe.get(key)) for key in _PATHS}
-    return report.model_copy(update={"model": short(report.model), "recipe": report.recipe | paths})
+    update = {
+        "model": short(report.model),
+        "recipe": report.recipe | paths,
+        "other_providers": {k: with_short_paths(v) for k, v in report.other_providers.items()},
+    }
+    return report.model_copy(update=update)
 
 
 def for_the_caller(report: Report) -> Report:
-    """As in the file, except that the paths which a program may open are real ones."""
-    shown = cleaned(report)
+    """As in the file, except that paths are the real ones, which a program can open."""
+    shown = _cleaned(report, cache(clean_but_for_home))
     update = {
         "model": report.model,
         "recipe": shown.recipe | {key: report.recipe.get(key) for key in _PATHS},

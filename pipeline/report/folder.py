@@ -17,7 +17,7 @@ from pipeline.core.errors import PipelineError, listing
 from pipeline.core.redaction import clean_recipe, without_home
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
-from pipeline.report.cleaning import cleaned
+from pipeline.report.cleaning import cleaned, with_short_paths
 from pipeline.report.html import Previews
 from pipeline.report.model import Comparison, Report
 from pipeline.report.reading import load_report
@@ -34,15 +34,20 @@ _EVERY_FILE = (
 )
 _COMPARISON_FILE = "comparison.json"
 _GRAPH_FILE = re.compile(r"\w+\.onnx(\.data)?")
+_PATH_FIELD = re.compile(r'"\w*_(file|path|dir)"\s*:\s*"([^"\\]|\\.)*"')
 
 
+@dataclass(frozen=True)
 class _OwnPaths(Container[str]):
     """All that a run or a comparison may write or remove, whatever a stored file claims."""
+
+    subfolders: Collection[str] = ()
+    """Beside those of the targets that are known now."""
 
     def __contains__(self, path: Any) -> bool:
         folder, _, name = str(path).rpartition("/")
         is_own = name in (*_EVERY_FILE, _COMPARISON_FILE) or _GRAPH_FILE.fullmatch(name)
-        return bool(is_own) and (not folder or folder in TARGETS)
+        return bool(is_own) and (not folder or folder in TARGETS or folder in self.subfolders)
 
 
 _EVERY_PATH = _OwnPaths()
@@ -53,7 +58,7 @@ def check_output_folder(folder: Path, model: Path, searches: bool = False) -> No
     """Refuse, before any work, a folder where the run would overwrite the user's own files."""
     if model in (folder, folder / MODEL_FILE):
         raise PipelineError(f"output: {folder} holds the source model. Choose another folder.")
-    finish_replacing(folder, _EVERY_PATH)
+    _finish_replacing(folder)
     written = set(_EVERY_FILE) - (set() if searches else {TUNED_FILE})
     _refuse_to_overwrite(folder, written - _written_earlier(folder), "run")
 
@@ -83,7 +88,7 @@ class Output:
 
     def contents(self) -> dict[str, str | Path]:
         """The files that the report lists."""
-        report, previews = cleaned((self.report, self.previews))
+        report, previews = cleaned((with_short_paths(self.report), self.previews))
         tuned = json.loads(json.dumps(self.tuned_recipe, default=repr))
         texts = {
             "report.json": report_json(report),
@@ -99,11 +104,12 @@ class Output:
 
 
 def _copy_of(file: Path) -> str | Path:
-    """A config says where it was loaded from. A vocabulary may only look as if it did."""
+    """A config says where it was loaded from. A class's name may only look as if it did."""
     if not file.name.endswith("config.json"):
         return file
     text = file.read_bytes().decode(errors="replace")
-    return file if (shown := without_home(text, any_home=True)) == text else shown
+    shown = _PATH_FIELD.sub(lambda field: without_home(field[0], any_home=True), text)
+    return file if shown == text else shown
 
 
 def write_output_folder(main: Output, others: Sequence[Output]) -> None:
@@ -114,8 +120,8 @@ def write_output_folder(main: Output, others: Sequence[Output]) -> None:
         for output in (*others, main)
         for name, content in output.contents().items()
     }
-    with replacing(root, _EVERY_PATH) as replace:
-        providers = _listed(root, "other_providers", TARGETS) | main.report.other_providers.keys()
+    with replacing(root, _OwnPaths(_subfolders(root))) as replace:
+        providers = _subfolders(root) | main.report.other_providers.keys()
         old = _written_earlier(root)
         old |= {f"{p}/{name}" for p in providers for name in _written_earlier(root / p)}
         # The user may have put a file here while the run was under way.
@@ -131,7 +137,7 @@ def write_comparison_folder(folder: Path, comparison: Comparison, previews: Prev
         "report.md": markdown.render(comparison),
         "report.html": html.render(comparison, previews),
     }
-    finish_replacing(folder, _EVERY_PATH)
+    _finish_replacing(folder)
     is_ours = _holds_a_comparison(folder) and not (folder / "report.json").exists()
     _refuse_to_overwrite(folder.absolute(), () if is_ours else texts, "comparison")
     with replacing(folder, _EVERY_PATH) as replace:
@@ -160,14 +166,27 @@ def report_json(report: Report) -> str:
     return text + "\n}\n"
 
 
+def _finish_replacing(folder: Path) -> None:
+    finish_replacing(folder, _OwnPaths(_subfolders(folder)))
+
+
 def _written_earlier(folder: Path) -> set[str]:
-    return _listed(folder, "files", _EVERY_PATH)
+    return {name for name in _listed(folder, "files") if name in _EVERY_PATH}
 
 
-def _listed(folder: Path, key: str, known: Container[str]) -> set[str]:
-    """The known names that an earlier run's report lists under the key."""
+def _subfolders(folder: Path) -> set[str]:
+    """An earlier run's. Its script may have added a target that this run does not know."""
+    return {
+        name
+        for name in _listed(folder, "other_providers")
+        if name in TARGETS or (name.isidentifier() and not os.path.islink(folder / name))  # noqa: PTH114
+    }
+
+
+def _listed(folder: Path, key: str) -> set[str]:
+    """The names that an earlier run's report lists under the key."""
     try:
-        return {name for name in read_json(folder / "report.json")[key] if name in known}
+        return {name for name in read_json(folder / "report.json")[key] if isinstance(name, str)}
     except (OSError, ValueError, KeyError, TypeError):
         return set()
 
@@ -175,7 +194,7 @@ def _listed(folder: Path, key: str, known: Container[str]) -> set[str]:
 def read_report(path: Path) -> Report:
     """From an output folder, or from its report.json under any name."""
     path = from_home(path)
-    finish_replacing(path if path.is_dir() else path.parent, _EVERY_PATH)
+    _finish_replacing(path if path.is_dir() else path.parent)
     return load_report(path)
 
 

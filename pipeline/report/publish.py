@@ -13,8 +13,9 @@ from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError
 from pipeline.recipe.text import SUFFIXES
 from pipeline.report import junit, markdown, terminal
-from pipeline.report.cleaning import cleaned
+from pipeline.report.cleaning import cleaned, with_short_paths
 from pipeline.report.gate import gate
+from pipeline.report.model import Report
 from pipeline.report.tables import Result, verdict_of
 
 _NEVER_A_PAGE = {*SUFFIXES, ".py", ".onnx"}
@@ -63,6 +64,7 @@ class Publisher:
         return self
 
     def add(self, name: str, result: Result) -> None:
+        result = with_short_paths(result) if isinstance(result, Report) else result
         name, result = cleaned((name, result))
         self._results[name] = result
         terminal.show(name, result)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from pipeline.evaluate.machine import environment
 from pipeline.recipe.schema import Recipe
-from pipeline.report.cleaning import with_short_paths
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
@@ -96,5 +95,5 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
     files = [*measured.artifacts[-1].model_files, *job.inputs.model.companion_files]
     names = [*(file.name for file in files), *REPORT_FILES]
     names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
-    report = with_short_paths(report).model_copy(update={"files": names})
+    report = report.model_copy(update={"files": names})
     return Output(measured.build.folder, files, report, previews, tuned.recipe)

@@ -169,3 +169,9 @@ def test_files_are_named_by_split_and_strays_are_ignored(tmp_path):
         (folder / name).write_text("text\na")
     source = find_source(DataOptions(source=str(folder)), None, ignored={folder / "cache"})
     assert set(source.open(tmp_path)) == {"train", "dev", "other"}
+
+
+@pytest.mark.parametrize("top", ["text;label", "words;price", "Title\ntext;label"])
+def test_the_header_decides_between_a_semicolon_and_decimal_commas(tmp_path, top):
+    rows = read(tmp_path, "a.csv", top + "".join(f"\nrow {n};{n},34" for n in range(100)))
+    assert list(rows[0].values()) == ["row 0", 0.34]

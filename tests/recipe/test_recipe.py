@@ -225,3 +225,14 @@ def test_a_scripts_pass_keeps_its_own_options_under_a_built_in_name(run_hostile)
     assert pipeline.compare(report, report).changes == []
     with pytest.raises(PipelineError, match=r"passes\[1\]\.fix_shapes\.note: unknown field"):
         run_hostile(8, script="pass", passes=passes)
+
+
+def test_codes_with_a_leading_zero_stay_text(tmp_path):
+    (tmp_path / "r.yaml").write_text("[08, 0123458, 010, 80, 0]")
+    assert read_recipe_file(tmp_path / "r.yaml") == ["08", "0123458", 10, 80, 0]
+
+
+def test_a_comma_that_ends_a_line_is_not_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.recipe.text._MOST_YAML_ENTRIES", 4)
+    (tmp_path / "r.yaml").write_text("{\n a: 1,\n b: 2, # two\n}")
+    assert read_recipe_file(tmp_path / "r.yaml") == {"a": 1, "b": 2}

@@ -8,11 +8,11 @@ import onnx
 import pytest
 
 import pipeline
-from pipeline.core.redaction import LEFT_OUT, clean, clean_recipe, note_secrets
+from pipeline.core.redaction import LEFT_OUT, clean, clean_recipe, note_secrets, with_home
 from pipeline.hooks.hook import Hook
 from pipeline.passes.custom import HookPass
 from pipeline.recipe.load import stored_recipe
-from pipeline.report.folder import read_report
+from pipeline.report.folder import _copy_of, read_report
 from pipeline.verdict.diagnosis import _passes_keeping
 from tests.graphs import graph
 from tests.small import CLASSES, Small
@@ -39,6 +39,8 @@ UNFIT = re.compile("hunter2|s1gned|fr4gment|pl4in|aB3aB3|alice|[\x1b\x9b\u202e]|
         ("http://h:80/a@b or hf://datasets/a/b@main?", None),
         ("Bearer abc123def456 for the bearer instrument", "Bearer * for the bearer instrument"),
         ("ghp_" + "a1" * 18 + " AKIA" + "A1" * 8, "* *"),
+        ("sk-learn-churn-model-2024-06/pypi-downloads-by-month-2024 score_key=logits", None),
+        ("sk-proj-a_" + "aB3" * 8 + "-x pypi-" + "aB3" * 8, "* *"),
         ("Server=x;Password=abc;max_tokens=5", "Server=x;Password=*;max_tokens=5"),
         ("/home/alice, file:///home/alice/a.", "~, file://~/a."),
         ("/home/alice2/a /home/alice.old /mnt/home/alice", None),
@@ -53,16 +55,41 @@ def test_texts(monkeypatch, text, shown):
 def test_options_by_their_names():
     secret = "token hf_token key api_key X-Api-Key accessToken db_password auth credentials secret"
     innocent = "tokens max_tokens key_map tokenizer mask_token author keys label_key password_file"
-    options = dict.fromkeys(f"{secret} {innocent}".split(), "value")
+    options = dict.fromkeys(f"{secret} {innocent}".split(), "v4lue-Xy")
     shown = clean_recipe({"metrics": [options]})["metrics"][0]
     assert [name for name in shown if shown[name] == LEFT_OUT] == secret.split()
     names = {
-        "data": {"label_map": {"key": "secret"}},
+        "data": {"label_map": {"token": "secret"}, "made_up": {"key": [1024], "token": [1024]}},
         "weights": {"key_map": {"key": "k_proj"}},
         "passes": [{"quantize": {"activations": {"self.key": "float"}}}, {"auth": {"a": "b"}}],
         "metrics": [{"use_auth": True, "token": None}],
     }
     assert clean_recipe(names) == names
+
+
+def test_the_value_decides_where_the_name_is_doubtful():
+    plain = {"score_key": "logits", "blank_token": "<pad>", "key": "text_2", "a_token": 50256}
+    secret = {"token": "logits", "my_api_key": "logits", "db_password": "a", "a_key": "x7Gq92LmPz"}
+    shown = clean_recipe({"data": {"pre_process": plain | secret}})["data"]["pre_process"]
+    assert shown == plain | dict.fromkeys(secret, LEFT_OUT)
+
+
+def test_a_plain_word_is_not_looked_for_elsewhere():
+    note_secrets({"metrics": [{"pooling_token": "export", "password": "quantize"}]}, "recipe")
+    assert clean("export, quantize") == "export, quantize"
+
+
+def test_only_a_path_is_expanded(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/alice")
+    assert with_home({"sep": "~/", "file": "~/a"}) == {"sep": "~/", "file": "/home/alice/a"}
+
+
+def test_only_the_paths_in_a_config_are_shortened(tmp_path):
+    file, labels = tmp_path / "config.json", {"id2label": {"0": "/home/kitchen/pans"}}
+    file.write_text(json.dumps(labels))
+    assert _copy_of(file) == file
+    file.write_text(json.dumps(labels | {"a": {"vocab_file": "/home/bob/v"}}))
+    assert _copy_of(file) == json.dumps(labels | {"a": {"vocab_file": "~/v"}})
 
 
 @pytest.fixture
@@ -153,7 +180,13 @@ def test_the_returned_paths_can_be_opened(small, tmp_path, monkeypatch):
         assert (Path(report.recipe["output"]) / "model.onnx").is_file()
         assert Path(report.model).is_file()
         assert unfit(small.folder / "out").keys() == {"config.json"}
-    assert report == read_report(small.folder / "out")
+    written = read_report(small.folder / "out")
+    assert (written.model[:2], written.data.source[:2]) == ("./", "~/")
+    assert report.stages == written.stages
+    assert report.recipe["passes"][1]["stamp"]["deep"][0]["apiKey"] == LEFT_OUT
+    monkeypatch.chdir(tmp_path)
+    paths = report.model, report.recipe["output"], report.recipe["data"]["source"]
+    assert all(Path(path).exists() for path in (*paths, report.data.source))
     stored_recipe(report.recipe, {})
 
 

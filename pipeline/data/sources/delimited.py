@@ -78,17 +78,22 @@ class Delimited:
         if re.search(r";-?\d+,\d+(;|$)|^-?\d+,\d+;", top):
             usual = ";"  # with decimal commas, both fit
 
-        def fit(separator: str) -> tuple[float, bool]:
+        def has_names(separator: str) -> bool:
+            return any(map(self._is_row_of_names, _lines(text, separator, most=10).values()))
+
+        def fit(separator: str) -> tuple[float, bool, bool, bool]:
             widths = Counter(map(len, _lines(text, separator, most=2000).values()))
             width, count = widths.most_common(1)[0] if widths else (1, 0)
             # To count, a separator must fit more than half of the rows.
-            return round(count / widths.total(), 1) if width > 1 else 0.55, separator == usual
+            share = round(count / widths.total(), 1) if width > 1 else 0.55
+            # Where decimal commas fit the rows as well, the header decides.
+            splits_top = width > 1 and separator in top
+            return share, width > 1 and has_names(separator), splits_top, separator == usual
 
         best = max("\t;,|" if "|" in top else "\t;,", key=fit)
         # Below a lone column name, commas belong to the sentences.
         is_lone_name = self._is_name(top) and best not in top
-        has_names = any(map(self._is_row_of_names, _lines(text, best, most=10).values()))
-        return "\t" if is_lone_name and not has_names else best
+        return "\t" if is_lone_name and not has_names(best) else best
 
     def _table(self, lines: Lines) -> list[Row]:
         """From the first row of known names, or else the first with more than a title's cell."""
