@@ -88,6 +88,19 @@ def unload(names: Collection[str]) -> None:
             _versions.pop(file, None)
 
 
+def forget(scripts: Iterable[Path]) -> None:
+    """No module holds on to a script, so an edit to one is no reason to load them again."""
+    for file in _loaded_by_runs.intersection(map(_absolute, scripts)) - {*_modules().values()}:
+        _loaded_by_runs.remove(file)
+        _versions.pop(file, None)
+
+
+def is_shadowed(name: str, module: ModuleType) -> bool:
+    """Whether the name now leads to another file than the module's."""
+    own = Path(_file_of(module) or "").resolve()
+    return any(file.resolve() != own for file in _resolved([name], sys.path))
+
+
 def loaded_so_far(search_path: list[str]) -> dict[str, list[str]]:
     """A script's own files are named from its folder, so that a cache can move with them."""
     modules = _modules()

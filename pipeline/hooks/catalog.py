@@ -1,6 +1,7 @@
 """Things of one kind, under the names that recipes know them by."""
 
 import pkgutil
+import traceback
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from importlib import import_module
@@ -31,6 +32,8 @@ class Catalog(Mapping[str, Item]):
         self._package = package
         self._own: dict[str, Item] = {}
         self.added: dict[str, Item] = {}
+        self.added_by: set[str] = set()
+        """The modules whose import added an item."""
 
     @cached_property
     def built_in(self) -> dict[str, Item]:
@@ -42,6 +45,9 @@ class Catalog(Mapping[str, Item]):
     def add(self, name: str, item: Item) -> None:
         is_own = str(getattr(item, "__module__", "")).startswith(f"{self._package}.")
         (self._own if is_own else self.added)[name] = item
+        if not is_own:
+            frames = (f for f, _ in traceback.walk_stack(None) if f.f_code.co_name == "<module>")
+            self.added_by.update(frame.f_globals.get("__name__", "") for frame in frames)
 
     def __getitem__(self, name: str) -> Item:
         return self.added[name] if name in self.added else self.built_in[name]

@@ -11,6 +11,7 @@ from pipeline.core import own_code
 from pipeline.core.cache import manifest
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.fingerprint import content_digest, described, digest, source_digest
+from pipeline.hooks import kept
 from pipeline.hooks.catalog import CATALOGS
 from pipeline.hooks.faults import user_code
 
@@ -29,21 +30,28 @@ def user_script(path: Path | None) -> Iterator[None]:
 @contextmanager
 def _running(path: Path) -> Iterator[None]:
     before = {kind: dict(catalog.added) for kind, catalog in CATALOGS.items()}
-    loaded, search_path = set(sys.modules), list(sys.path)
+    search_path, passing = list(sys.path), set[str]()
     try:
-        run_script(path)
-        _script_helpers[:] = sorted(_own_modules(loaded).values())
-        yield
+        with kept.set_aside():
+            loaded = set(sys.modules)
+            try:
+                run_script(path)
+                _script_helpers[:] = sorted(_own_modules(loaded).values())
+                yield
+            finally:
+                folders = [Path(f).resolve() for f in sys.path if f not in search_path]
+                passing = _keep_or_pass(loaded, folders)
     finally:
         added = [folder for folder in sys.path if folder not in search_path]
-        folders = [Path(folder).resolve() for folder in added]
-        own_code.unload({*_own_modules(loaded), *_passing_modules(loaded, folders)})
+        own_code.unload(passing)
+        own_code.forget(_scripts)
         # A library that stays loaded needs the folders that it added.
         sys.path[:] = [*search_path, *(f for f in added if not own_code.is_own(str(f)))]
         for state in (_scripts, _script_folders, _script_helpers):
             state.clear()
         for kind, catalog in CATALOGS.items():
             catalog.added = before[kind]
+            catalog.added_by.clear()
 
 
 def run_script(path: Path, imports_from: Iterable[Path] = ()) -> ModuleType:
@@ -85,19 +93,22 @@ def _own_modules(ignored: set[str]) -> dict[str, Path]:
     return found
 
 
-def _passing_modules(ignored: set[str], folders: list[Path]) -> list[str]:
-    """Those in the folders, whose names the next script may give to others.
+def _keep_or_pass(ignored: set[str], folders: list[Path]) -> set[str]:
+    """Keeps the modules from the folders for the next script, and returns those to unload.
 
-    The rest stay, as loading a module twice can fail, unless they have hooks to register again.
+    Loading a module twice can fail, so they stay, unless they have hooks to register again.
     """
-    modules = {k: v for k, v in own_code.modules_of_runs().items() if k not in ignored}
-    hooks = [hook for catalog in CATALOGS.values() for hook in catalog.added.values()]
-    homes = {getattr(hook, "__module__", None) for hook in hooks} - _own_modules(ignored).keys()
-    return [
-        name
-        for name, file in modules.items()
-        if homes & modules.keys() or any(map(file.resolve().is_relative_to, folders))
-    ]
+    own = set(_own_modules(ignored))
+    modules = {
+        k: v for k, v in own_code.modules_of_runs().items() if k not in ignored and k not in own
+    }
+    if any(catalog.added_by & modules.keys() for catalog in CATALOGS.values()):
+        return own | modules.keys()
+    near = {k for k, file in modules.items() if any(map(file.resolve().is_relative_to, folders))}
+    # A package that was loaded before the script is not ours to set aside.
+    packages = (set(map(kept.package_of, near)) & sys.modules.keys()) - ignored - own
+    kept.keep(packages)
+    return own | {name for name in near if kept.package_of(name) not in packages}
 
 
 def hook_identity(function: Callable[..., Any], options: Mapping[str, Any]) -> str:

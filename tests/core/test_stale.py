@@ -112,6 +112,28 @@ def test_a_name_that_leads_to_another_file(small, tmp_path, monkeypatch):
         del sys.modules["h"]
 
 
+def test_a_module_from_an_added_folder_is_loaded_once(small, tmp_path):
+    def script(folder):
+        top = f"sys.path.insert(0, str(HERE.parent / {folder!r})); from h import VALUE"
+        return SCRIPT.format(top=top, inside="")
+
+    log = tmp_path / "log"
+    for value in "12":
+        text = f"VALUE = {value}\nwith open({str(log)!r}, 'a') as log: log.write('{value}')"
+        write(tmp_path / value / "h.py", text)
+    scripts = [script("1"), script("1"), script("1") + "# edited", script("2"), script("2")]
+    assert [marked(small, script=text) for text in scripts] == list("11122")
+    assert log.read_text() == "12"
+
+
+def test_hooks_from_an_added_folder_serve_every_run(small, tmp_path):
+    hook = "functools.partial(lambda model, text: setattr(model, 'doc_string', text), text='1')"
+    text = f"import functools, pipeline\npipeline.Registry.register_pass('mark')({hook})"
+    write(tmp_path / "lib/h.py", text)
+    script = f"import sys; sys.path.insert(0, {str(tmp_path / 'lib')!r}); import h"
+    assert [marked(small, script=script) for _ in range(2)] == ["1", "1"]
+
+
 def test_two_checkouts_share_a_cache(small, tmp_path):
     script = SCRIPT.format(top="", inside="from h import VALUE")
     write(small.folder / "h.py", "VALUE = 1")

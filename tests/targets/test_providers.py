@@ -22,6 +22,7 @@ from pipeline.runtime.session import Session
 from pipeline.runtime.settings import Settings
 from pipeline.targets import TARGETS
 from tests.graphs import graph, ints, normal, operators, outputs
+from tests.small import Small
 
 NETWORK = """g (float[n, 64] x) => (float[n, 4] y) {
     [first] a = MatMul(x, w0)  b = Tanh(a)  [second] c = MatMul(b, w1)  d = Tanh(c)
@@ -321,3 +322,18 @@ def test_on_a_gpu(request, monkeypatch, provider):
     assert final.latency[0].nodes[provider]
     assert not final.latency[0].products_elsewhere
     assert run_snippet(report, monkeypatch)["outputs"][0].shape == (1, 10)
+
+
+def test_a_script_targets_folder_goes_with_a_later_run(tmp_path):
+    script = """
+        from pipeline.targets.base import Target
+
+        @Registry.register_target("older_cpu")
+        class OlderCpu(Target):
+            max_opset = 22
+    """
+    small = Small(tmp_path)
+    small.run(script=script, build_for=["older_cpu"])
+    assert (tmp_path / "out/older_cpu/model.onnx").is_file()
+    small.run()
+    assert not (tmp_path / "out/older_cpu").exists()
