@@ -18,7 +18,7 @@ from scipy.special import log_softmax
 from pipeline.evaluate.intervals import Estimate, root_ratio, skewed_mean
 
 _CENTRE_ROWS, _CENTRE_VALUES = 256, 2**18
-_FEWEST_ROWS = 8
+_FEWEST_ROWS, _FEWEST_FOR_CELLS = 8, 30
 _TYPICAL_QUANTILE = 0.98
 # A sample this many times further out than usual may have as much more error.
 _FAR_OUT = 3
@@ -135,7 +135,7 @@ def _centre(batches: Iterable[Rows]) -> np.ndarray:
 def _worst_channel(
     batches: Iterable[Rows], centre: np.ndarray, weights: np.ndarray, view: View
 ) -> float:
-    """Along each axis of fixed length. ``weights`` keep far-out samples from dominating."""
+    """Along each fixed axis, and cell by cell. ``weights`` keep far-out samples from dominating."""
     sums, done = np.zeros((3, *centre.shape)), 0
     for rows in batches:
         shares = rows.real / rows.real.sum(axis=1, keepdims=True).clip(1)
@@ -144,10 +144,14 @@ def _worst_channel(
         sums += [np.tensordot(shares, part**2, 2) for part in parts]
         done += len(shares)
     worst = 0.0
-    for axis, length in enumerate(centre.shape, 1):
-        error, spread, size = np.moveaxis(sums, axis, 1).reshape(3, length, -1).mean(axis=2)
+    along = [
+        np.moveaxis(sums, axis, 1).reshape(3, n, -1).mean(axis=2)
+        for axis, n in enumerate(centre.shape, 1)
+    ]
+    each = [sums.reshape(3, -1)] if centre.ndim > 1 and len(weights) >= _FEWEST_FOR_CELLS else []
+    for error, spread, size in (*along, *each):
         spread = np.where(spread > _CONSTANT**2 * size, spread, np.where(size, size, spread.mean()))
-        if length > _FEW_CHANNELS or not view.is_centred:
+        if len(error) > _FEW_CHANNELS or not view.is_centred:
             # Rounding noise is alike in all of them, and would swamp one that is nearly dead.
             spread = np.maximum(spread, max(np.median(spread) / 4, _typical(spread) / 100))
         worst = max(worst, (error / np.maximum(spread, view.least_channel**2 + 1e-30)).max())

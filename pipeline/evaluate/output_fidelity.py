@@ -33,7 +33,7 @@ _VIEWS: dict[str, tuple[View, ...]] = {
 # In fewer channels, removing a row's offset would mix quantities of unlike units.
 _FEWEST_SCORES = 8
 _SLACK = 0.01
-_SKEW, _SIGMAS, _FEWEST_LOST = 0.25, 3.5, 5
+_SKEW, _SIGMAS, _FEWEST_LOST = 0.25, 3.5, 3
 
 
 class OutputFidelity(BaseModel, frozen=True):

@@ -164,8 +164,7 @@ class Inputs:
         yield from self.evaluation.warnings
         data, samples = self.evaluation.data, self.evaluation.samples
         if data.sample_count != samples.sample_count:
-            counts = f"{data.sample_count} different samples for {samples.sample_count}"
-            yield f"The dataloader gave {counts}."
+            yield f"The dataloader gave {data.sample_count} samples for {samples.sample_count}."
         if count := self.evaluation.duplicates:
             yield f"{count} evaluation samples were left out because calibration holds them too."
         if count := self.evaluation.repeats:

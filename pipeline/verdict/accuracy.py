@@ -17,7 +17,7 @@ from pipeline.tasks.base import Task
 from pipeline.tasks.metrics import find_metric
 from pipeline.tasks.scores import Scores
 from pipeline.verdict import goals as judging
-from pipeline.verdict.goals import badness, complement, failed, judge, unjudged
+from pipeline.verdict.goals import badness, complement, failed, is_missed, judge, unjudged
 from pipeline.verdict.outputs import judge_output, too_few
 
 PROVES_NOTHING = "that proves nothing"
@@ -84,6 +84,7 @@ def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[
         for name in fidelity_goals(comparison, goals, basis.signature, basis.is_trained):
             goal = _judge_fidelity(comparison, goals, name)
             yield goal if basis.is_real else _only_shown(goal)
+        yield from _if_they_are_scores(comparison, goals, basis)
         doubt = basis.uses_labels and comparison.scores[0].doubt
         if basis.is_real and (doubt or goals.is_set("max_drop")):
             reason = doubt or f"{basis.why_unmeasured}{basis.label_advice}"
@@ -92,6 +93,19 @@ def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[
             )
     if goals.max_disagreement is not None and basis.is_real:
         yield judge_disagreement(comparison.final.get("agreement"), goals.max_disagreement)
+
+
+def _if_they_are_scores(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
+    """A row of unknown meaning may be class scores, whose largest must not move either."""
+    is_open = "agreement" in comparison.final and not comparison.picks_classes
+    if is_open and basis.is_trained and basis.is_real and not goals.is_set("min_agreement"):
+        goal, output = _judge_fidelity(comparison, goals, "agreement"), comparison.outputs[0]
+        if output.role == "unknown" and goal.measured and is_missed(goal):
+            summary = (
+                f"The largest of output {output.name!r} is another on {1 - goal.measured.value:.1%} "
+                "of the samples. If that does not matter, state its role in the recipe's outputs."
+            )
+            yield goal.model_copy(update={"verdict": "inconclusive", "summary": summary})
 
 
 def _only_shown(goal: Goal) -> Goal:

@@ -213,3 +213,19 @@ def test_one_ruined_token_shows(place):
     error = output_error(lambda: [Rows(expected, actual, np.ones((40, 128), bool))], View())
     assert error.overall.value < 0.2
     assert error.worst_channel == pytest.approx(2, abs=0.2)
+
+
+def test_a_row_of_unknown_meaning_may_not_change_its_largest(tmp_path):
+    body = "a = MatMul(x, wide)  y = Add(a, {})"
+    model = Judged(
+        tmp_path, "float[n, 48] y", body.format("none"), none=F(0), some=0.3 * normal(48)
+    )
+    assert model.run(body.format("some")).verdict == "inconclusive"
+    assert model.run(body.format("some"), outputs={"y": "embedding"}).verdict == "pass"
+
+
+def test_one_ruined_pixel_shows():
+    expected = normal(40, 3, 20, 20).astype(float)
+    actual = expected.copy()
+    actual[:, :, 5, 5] = 0
+    assert error_of(expected, actual).worst_channel > 0.9
