@@ -102,8 +102,9 @@ def _if_they_are_scores(comparison: Comparison, goals: Goals, basis: Basis) -> I
         goal, output = _judge_fidelity(comparison, goals, "agreement"), comparison.outputs[0]
         if output.role == "unknown" and goal.measured and is_missed(goal):
             summary = (
-                f"The largest of output {output.name!r} is another on {1 - goal.measured.value:.1%} "
-                "of the samples. If that does not matter, state its role in the recipe's outputs."
+                f"The largest of output {output.name!r} is another on "
+                f"{1 - goal.measured.value:.1%} of the samples. If that does not matter, state its "
+                "role in the recipe's outputs."
             )
             yield goal.model_copy(update={"verdict": "inconclusive", "summary": summary})
 
