@@ -129,7 +129,7 @@ def _centre(batches: Iterable[Rows]) -> np.ndarray:
         if count >= _CENTRE_ROWS or (size >= _CENTRE_VALUES and count >= _FEWEST_ROWS):
             break
     every = np.concatenate(seen)
-    return np.median(every, axis=0) if len(every) else every.sum(axis=0)
+    return np.median(every, axis=0, overwrite_input=True) if len(every) else every.sum(axis=0)
 
 
 def _worst_channel(

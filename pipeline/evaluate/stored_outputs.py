@@ -16,6 +16,8 @@ from pipeline.tasks.base import Task
 
 _WHOLE = "whole/"
 _MOST_VALUES = 2**17
+# Measuring a batch takes about ten float64 copies of it.
+_JOINED_VALUES = 2**14
 _LEAST_MASK = -1e4
 
 
@@ -134,7 +136,7 @@ def _joined(pairs: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
     for _, group in groupby(pairs, lambda pair: pair[0].shape[1:]):
         run = iter(group)
         for head in run:
-            some = [head, *islice(run, _MOST_VALUES // (head[0].size or 1))]
+            some = [head, *islice(run, _JOINED_VALUES // (head[0].size or 1))]
             yield (
                 (*(np.concatenate([p[side] for p in some]) for side in (0, 1)), None)
                 if some[1:]
