@@ -46,7 +46,7 @@ test-slow: setup
 	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' \
 		> "$$(.venv-optimum/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
 	.venv-optimum/bin/pip install --quiet --no-warn-conflicts \
-		optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6
+		optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 sentence-transformers==5.7.0
 	touch $@
 
 check-optimum: .venv-optimum/.installed

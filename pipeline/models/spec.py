@@ -23,7 +23,10 @@ COMPANION_FILES = (
     *("config.json", "preprocessor_config.json", "processor_config.json"),
     *TOKENIZER_FILES,
 )
-TORCH_LIBRARIES = ("torch", "torchvision", "transformers", "timm")
+TORCH_LIBRARIES = (
+    *("torch", "torchvision", "transformers", "timm"),
+    *("optimum", "peft", "sentence-transformers"),
+)
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,10 @@ class ModelSpec(ABC):
     def companion_files(self) -> list[Path]:
         paths = [self.folder / name for name in COMPANION_FILES] if self.folder else []
         return [path for path in paths if path.is_file()]
+
+    def output_files(self, cache: Cache) -> dict[str, str | Path]:
+        """What goes beside the model: under each relative path, its text or the file to copy."""
+        return {file.name: file for file in self.companion_files}
 
     @cached_property
     def image_processor(self) -> ImageProcessor | None:
