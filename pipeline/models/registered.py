@@ -1,19 +1,24 @@
-"""A model built by a zoo entry's factory."""
+"""A model that exists as a module, such as one that a zoo entry's factory builds."""
 
 import hashlib
 import inspect
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import PipelineError
-from pipeline.core.fingerprint import described, digest, source_digest
+from pipeline.core.fingerprint import digest, source_digest
+from pipeline.core.run_scope import at_end
+from pipeline.core.seeding import random_state, seeded
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.hooks.faults import user_code
 from pipeline.models import images
 from pipeline.models.architectures import infer_task, output_kind
+from pipeline.models.borrowing import borrow
 from pipeline.models.checkpoints import Checkpoint
+from pipeline.models.module_code import behaviour_digest
 from pipeline.models.pretrained import download
 from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.structured import Tensors, embedding_rows, flatten
@@ -21,41 +26,33 @@ from pipeline.models.text import tokenizer_in_folder
 from pipeline.models.zoo.registry import Untrained, ZooEntry
 from pipeline.tasks import TASKS
 
-_TORCH_STATE = {"_modules", "_parameters", "_buffers"}
+_USUAL_SIDE = 224
 
 
-class RegisteredModel(ModelSpec):
-    def __init__(
-        self, name: str, entry: ZooEntry, task: str | None, checkpoint: Checkpoint | None
-    ) -> None:
-        import torch
+class ModuleModel(ModelSpec):
+    module: Any
+    _built: TorchModel
+    _embedding_rows: Mapping[str, tuple[int, ...]] | None = None
 
-        self.name, self.task, self._entry = name, task, entry
-        self.trained = checkpoint is not None or not isinstance(entry.model_fn, Untrained)
-        # A fixed seed gives random weights the same values, and so the same key, on every run.
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            with user_code(f"model_fn of {name!r}", entry.model_fn):
-                module = entry.model_fn().eval()
-            with user_code(f"data_gen_fn of {name!r}", entry.data_gen_fn):
-                example = entry.data_gen_fn()
-        if not isinstance(example, Mapping):
-            raise PipelineError(f"data_gen_fn of {name!r} must return a dict of tensors")
-        if checkpoint:
-            checkpoint.load_into(module)
-        if "attention_mask" in example and hasattr(module, "set_attn_implementation"):
-            # With SDPA, PyTorch and ONNX Runtime disagree on a fully masked row.
-            module.set_attn_implementation("eager")
-        # Labels would become a required graph input and put the loss among the outputs.
-        example = {key: value for key, value in example.items() if key != "labels"}
-        tensors, by_name = flatten(example)
-        parameters = _parameter_names(module, list(example))
+    @abstractmethod
+    def _recipe(self) -> Any:
+        """What shapes the graph, besides the module."""
 
-        def arguments(inputs: Tensors) -> Tensors:
-            return dict(zip(parameters, by_name(inputs).values(), strict=True))
+    @abstractmethod
+    def _find_origin(self) -> Path | None:
+        """The folder of the transformers model that this one was loaded from."""
 
-        self._built = TorchModel(module, tensors, entry.output_transform_fn, arguments)
-        self._embedding_rows = embedding_rows(module, example)
+    @cached_property
+    def _origin(self) -> Path | None:
+        return self._find_origin()
+
+    @property
+    def _class_name(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def _image_side(self) -> int:
+        return _USUAL_SIDE
 
     def load(self) -> TorchModel:
         return self._built
@@ -69,15 +66,11 @@ class RegisteredModel(ModelSpec):
         for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
             weights.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             weights.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
-        code: set[Any] = {*self._entry[:3], *(type(part).forward for part in module.modules())}
-        # Plain attributes, such as a temperature or a config, change the graph as weights do.
-        settings = [
-            described({k: v for k, v in vars(part).items() if k not in _TORCH_STATE})
-            for part in module.modules()
-        ]
+        code = {type(part).forward for part in module.modules()}
         shapes = {name: (t.dtype, t.shape) for name, t in self._built.example.items()}
         sources = sorted(map(source_digest, code))
-        return digest([weights.hexdigest(), repr(module), settings, shapes, sources])
+        content = [weights.hexdigest(), repr(module), behaviour_digest(module)]
+        return digest([*content, shapes, sources, self._recipe()])
 
     def _read_signature(self) -> Signature:
         import torch
@@ -86,9 +79,9 @@ class RegisteredModel(ModelSpec):
         with user_code(f"model {self.name!r}", type(model.module).forward), torch.no_grad():
             scores = next(iter(model.call(model.example).values()))
         config = getattr(model.module, "config", None)
-        inputs = self._with_real_lengths(input_specs(model.example, config, self._embedding_rows))
+        inputs = self._input_specs()
         width = scores.shape[1] if scores.ndim == 2 else None
-        task = self.task or infer_task(inputs, width, type(model.module).__name__)
+        task = self.task or infer_task(inputs, width, self._class_name)
         return Signature(
             inputs=inputs,
             task=task,
@@ -99,10 +92,12 @@ class RegisteredModel(ModelSpec):
             ),
         )
 
-    def _with_real_lengths(self, inputs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+    def _input_specs(self) -> tuple[TensorSpec, ...]:
         """An axis only looks like a length unless the module also runs with it shortened."""
         import torch
 
+        config = getattr(self.module, "config", None)
+        inputs = input_specs(self._built.example, config, self._embedding_rows)
         shorter, fixed = dict(self._built.example), []
         for spec in inputs:
             if "sequence" in spec.shape:
@@ -118,31 +113,80 @@ class RegisteredModel(ModelSpec):
         return inputs
 
     @cached_property
-    def _origin(self) -> Path | None:
-        """The folder of the transformers model that this one was loaded from."""
-        module, factory = self._built.module, self._entry.model_fn
-        name = getattr(factory, "tokenizer", None) or getattr(module, "name_or_path", None)
-        if name and not Path(name).is_dir():
-            return download(name, with_weights=False)
-        return Path(name) if name else None
-
-    @cached_property
     def tokenizer(self) -> Any:
         return tokenizer_in_folder(self._origin) if self._origin else None
 
     @cached_property
     def image_processor(self) -> images.ImageProcessor | None:
-        module = self._built.module
+        module = self.module
         if config := getattr(module, "pretrained_cfg", None):
             return images.timm_processor(config)
         if type(module).__module__.startswith("torchvision."):
-            side = next(iter(self._built.example.values())).shape[-1]
-            return images.torchvision_processor(getattr(module, "image_transform", None), side)
-        if isinstance(self._entry.model_fn, Untrained):
+            preset = getattr(module, "image_transform", None)
+            return images.torchvision_processor(preset, self._image_side)
+        return images.processor_in_folder(self._origin) if self._origin else None
+
+
+class RegisteredModel(ModuleModel):
+    def __init__(
+        self, name: str, entry: ZooEntry, task: str | None, checkpoint: Checkpoint | None
+    ) -> None:
+        self.name, self.task, self._entry = name, task, entry
+        self.trained = checkpoint is not None or not isinstance(entry.model_fn, Untrained)
+        at_end(random_state())
+        # A fixed seed gives random weights the same values, and so the same key, on every run.
+        with seeded(0):
+            with user_code(f"model_fn of {name!r}", entry.model_fn):
+                module = self.module = entry.model_fn()
+                # The factory may hand out a module that its owner goes on training.
+                borrow(module, copy_weights=checkpoint is not None)
+            with user_code(f"data_gen_fn of {name!r}", entry.data_gen_fn):
+                example = entry.data_gen_fn()
+        if not isinstance(example, Mapping):
+            raise PipelineError(f"data_gen_fn of {name!r} must return a dict of tensors")
+        if checkpoint:
+            checkpoint.load_into(module)
+        use_eager_attention(module, example)
+        # Labels would become a required graph input and put the loss among the outputs.
+        example = {key: value for key, value in example.items() if key != "labels"}
+        tensors, by_name = flatten(example)
+        parameters = _parameter_names(module, list(example))
+
+        def arguments(inputs: Tensors) -> Tensors:
+            return dict(zip(parameters, by_name(inputs).values(), strict=True))
+
+        self._built = TorchModel(module, tensors, entry.output_transform_fn, arguments)
+        self._embedding_rows = embedding_rows(module, example)
+
+    def _recipe(self) -> Any:
+        return [source_digest(function) for function in self._entry[:3]]
+
+    def _find_origin(self) -> Path | None:
+        factory = self._entry.model_fn
+        name = getattr(factory, "tokenizer", None) or getattr(self.module, "name_or_path", None)
+        if name and not Path(name).is_dir():
+            return download(name, with_weights=False)
+        return Path(name) if name else None
+
+    @property
+    def _image_side(self) -> int:
+        return int(next(iter(self._built.example.values())).shape[-1])
+
+    @cached_property
+    def image_processor(self) -> images.ImageProcessor | None:
+        own = super().image_processor
+        if own is None and isinstance(self._entry.model_fn, Untrained):
             from transformers import ViTImageProcessor
 
             return images.transformers_processor(ViTImageProcessor(), channels=3)
-        return images.processor_in_folder(self._origin) if self._origin else None
+        return own
+
+
+def use_eager_attention(module: Any, inputs: Collection[str]) -> None:
+    """With SDPA, PyTorch and ONNX Runtime disagree on a fully masked row."""
+    for part in module.modules() if "attention_mask" in inputs else ():
+        if hasattr(part, "set_attn_implementation"):
+            part.set_attn_implementation("eager")
 
 
 def _parameter_names(module: Any, inputs: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """The content of ``report.json``. A new field needs a default, so that stored reports open."""
 
 from collections.abc import Iterable
+from importlib import import_module
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -254,6 +255,14 @@ class Report(_OfATask, frozen=True):
     """The reports in the subfolders of these names. The verdict and summary cover them."""
     samples: Samples | None = None
 
+    def __repr__(self) -> str:
+        return str(_notebook().as_text(self))
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return str(_notebook().as_html(self))
+
     @property
     def provider(self) -> str:
         return self.execution.settings.provider if self.execution else DEFAULT_TARGET
@@ -267,6 +276,11 @@ class Report(_OfATask, frozen=True):
         """Without the other providers'."""
         compared = self.baseline.goals if self.baseline else []
         return worst(goal.verdict for goal in (*self.goals, *compared))
+
+
+def _notebook() -> Any:
+    """Jupyter asks the report itself, though the renderings are built on this module."""
+    return import_module("pipeline.report.notebook")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

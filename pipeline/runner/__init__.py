@@ -1,8 +1,8 @@
 """One run: recipe → data → passes → measurements → report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster import use_cluster
 from pipeline.compat.recipes import is_olive as is_olive
@@ -25,11 +25,15 @@ from pipeline.runner.request import Checked, Location, Request
 from pipeline.runtime.availability import require_target as require_target
 from pipeline.targets import TARGETS as TARGETS
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from torch.utils.data import Dataset
+
 
 def run(
-    recipe: RecipeSource,
+    recipe: "RecipeSource | Module",
     *,
-    data: Location | None = None,
+    data: "Location | Iterable[Any] | Dataset | None" = None,
     samples: int | None = None,
     output: Location | None = None,
     cache: Location | None = None,
@@ -39,8 +43,10 @@ def run(
     cluster: str | None = None,
     verbose: bool = False,
 ) -> Report:
-    """Run a recipe, ours or Olive's, given as a file or a dict, and write its output folder.
+    """Run a recipe or a ``torch.nn.Module``, and write the output folder.
 
+    A recipe is ours or Olive's, as a file or a dict. ``data`` is a path or a hub id; or a
+    DataLoader, a dataset or an iterable; or a dict of those by split. A module is left as it was.
     The keywords match the flags of ``pipeline run``; ``overrides`` maps dotted keys to values as
     ``--set`` does. Bad input raises ``PipelineError``. A failed goal is the report's verdict.
     """

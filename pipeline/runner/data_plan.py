@@ -48,9 +48,15 @@ class Rows:
             raise PipelineError(f"{field}.source: {error}") from error
 
 
-def find_rows(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache) -> Rows:
+def find_rows(
+    recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache, is_live: bool = False
+) -> Rows:
     options = recipe.data
     rows = Rows(options, source_replaced, {cache.root, Path(str(recipe.output))})
+    if is_live:
+        # A loader replaces every source, and is read once the model can say what it takes.
+        calibration = options.calibration.model_copy(update={"data": None})
+        return replace(rows, options=options.model_copy(update={"calibration": calibration}))
     try:
         return replace(rows, source=rows.find(hooks.dataset, hooks.pre_process, "data"))
     except PipelineError as error:

@@ -1,7 +1,7 @@
 """The model and the data that a recipe names."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from pipeline.core.artifact import Artifact
@@ -17,14 +17,14 @@ from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.roles import with_roles
 from pipeline.models.architectures import with_exact_task
-from pipeline.models.checkpoints import find_checkpoint
-from pipeline.models.find import find_model
 from pipeline.models.spec import ModelSpec
 from pipeline.passes.base import Context
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
 from pipeline.runner.data_plan import find_rows, plan_data
+from pipeline.runner.live import NOTHING_LIVE, Live
+from pipeline.runner.loaded import load_model
 from pipeline.tasks import TASKS
 from pipeline.verdict.accuracy import Basis
 
@@ -180,12 +180,15 @@ class Inputs:
             )
 
 
-def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache) -> Inputs:
+def gather_inputs(
+    recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache, live: Live = NOTHING_LIVE
+) -> Inputs:
     # A dataset hook runs before the model is built, which may train on its rows.
-    rows = find_rows(recipe, hooks, source_replaced, cache)
-    checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
-    model = find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
+    rows = find_rows(recipe, hooks, source_replaced, cache, is_live=live.data is not None)
+    model, feed, rows = load_model(recipe, live, rows, cache)
     signature = model.signature(cache)
+    if feed and not recipe.task:
+        signature = signature.model_copy(update={"first_output": feed.label_kind(signature)})
     if (
         rows.unreachable
         and not TASKS[signature.task].carrier(signature).modality.has_builtin_sample
@@ -202,6 +205,11 @@ def gather_inputs(recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Ca
     fed = signature
     for item in hooks.passes:
         fed = item.signature_after(fed)
+    if feed:
+        rows = replace(rows, source=feed.source(fed))
+    if feed and feed.layout:
+        # The loader has done their work.
+        hooks = replace(hooks, pre_process=None, calibration_pre_process=None)
     plan = plan_data(rows, model, fed, hooks, calibrate, cache)
     has_static_ranges = any(p.quantizer and p.quantizer.has_static_ranges for p in hooks.passes)
     prepared = plan.prepare(calibrate)

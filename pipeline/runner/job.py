@@ -56,7 +56,7 @@ def prepare_job(checked: Checked, hooks: Hooks) -> Job:
         check_output_folder(build.folder, Path(recipe.model))
     # Calibration data is drawn if any target's passes need it.
     every_pass = replace(hooks, passes=[item for build in builds for item in build.passes])
-    inputs = gather_inputs(recipe, every_pass, checked.source_replaced, cache)
+    inputs = gather_inputs(recipe, every_pass, checked.source_replaced, cache, checked.live)
     inputs.batch_sizes(recipe.latency)
     if checked.baseline:
         check_baseline(checked.baseline, inputs)

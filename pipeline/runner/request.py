@@ -11,12 +11,14 @@ from typing import Any
 from pipeline.compat.hooks import find_any_hook
 from pipeline.compat.recipes import is_olive, load_olive
 from pipeline.compat.shim import any_script
+from pipeline.core.run_scope import run_scope
 from pipeline.core.verbosity import quiet_libraries
 from pipeline.recipe.hooks import Hooks, find_hooks
-from pipeline.recipe.load import RecipeSource, load_recipe, read_document
+from pipeline.recipe.load import load_recipe
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import check_output_folder, read_report
 from pipeline.report.model import Report
+from pipeline.runner.live import Live, take_apart
 from pipeline.runtime.availability import require_target
 from pipeline.targets import TARGETS
 
@@ -27,7 +29,8 @@ Location = str | os.PathLike[str]
 class Request:
     """What is asked for beside a recipe."""
 
-    data: Location | None
+    data: Any
+    """A path or a hub id; or a loader, a dataset or an iterable."""
     samples: int | None
     output: Location | None
     cache: Location | None
@@ -36,7 +39,7 @@ class Request:
     baseline: Report | Location | None
     made_ns: int = field(default_factory=time.time_ns)
 
-    def check(self, source: RecipeSource) -> "Checked":
+    def check(self, source: Any) -> "Checked":
         flags = {
             "data.evaluation.size": self.samples,
             "output": self.output,
@@ -44,17 +47,18 @@ class Request:
             "providers": None if self.provider is None else [self.provider],
         }
         settings = {**(self.overrides or {}), **{k: v for k, v in flags.items() if v is not None}}
-        document, baseline = read_document(source), self.baseline
+        live, document, data = take_apart(source, self.data, settings)
+        baseline = self.baseline
         if is_olive(document):
-            recipe, notes = load_olive(document, settings, self.data, self.provider, self.samples)
+            recipe, notes = load_olive(document, settings, data, self.provider, self.samples)
         else:
-            recipe, notes = load_recipe(document, settings, self.data), []
+            recipe, notes = load_recipe(document, settings, data), []
         for name in filter(TARGETS.__contains__, recipe.providers):
             require_target(TARGETS[name])
         check_output_folder(Path(str(recipe.output)), Path(recipe.model), bool(recipe.tune))
         if not isinstance(baseline, Report | None):
             baseline = read_report(Path(baseline))
-        return Checked(recipe, self.data is not None, baseline, notes, self.made_ns)
+        return Checked(recipe, self.data is not None, baseline, notes, self.made_ns, live)
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,10 @@ class Checked:
     """How the recipe differs from the one that it was translated from."""
     requested_ns: int
     """Checking may have put a script in the cache, so the cache has been in use since then."""
+    live: Live
 
     @contextmanager
     def hooks(self) -> Iterator[Hooks]:
         script = Path(self.recipe.user_script) if self.recipe.user_script else None
-        with quiet_libraries(), any_script(script):
+        with quiet_libraries(), any_script(script), run_scope():
             yield find_hooks(self.recipe, find_any_hook)

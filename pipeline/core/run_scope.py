@@ -1,0 +1,29 @@
+"""Clean-up that waits for the end of the run, however that ends."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from tempfile import mkdtemp
+
+_current: ContextVar[ExitStack | None] = ContextVar("run", default=None)
+
+
+@contextmanager
+def run_scope() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(_current.reset, _current.set(stack))
+        yield
+
+
+def at_end(callback: Callable[[], object]) -> None:
+    """The last to be added is called first. Outside a run, none is."""
+    if stack := _current.get():
+        stack.callback(callback)
+
+
+def scratch_folder() -> Path:
+    folder = Path(mkdtemp(prefix="pipeline-"))
+    at_end(lambda: shutil.rmtree(folder, ignore_errors=True))
+    return folder

@@ -1,0 +1,99 @@
+"""Which of a sample's fields are the model's inputs, and which is its label."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.core.batching import MASK, unpadded
+from pipeline.core.errors import PipelineError
+from pipeline.data.columns import LABEL_COLUMNS, find_column, require_column
+from pipeline.data.sources.fields import Fields, arrays_in, shown
+
+LABEL = "label"
+_LABEL_NAMES = (*LABEL_COLUMNS, "targets", "label_ids", "y")
+
+
+@dataclass(frozen=True)
+class Layout:
+    inputs: Mapping[str, str]
+    """The field of each input."""
+    label: str | None
+    trims: bool = False
+    """Whether padding is cut off, so that a sample does not depend on the rest of its batch."""
+
+    def row(self, sample: Fields) -> Fields:
+        arrays = arrays_in(sample)
+        if not arrays.keys() >= set(self.inputs.values()):
+            raise PipelineError(f"data: a sample is unlike the first, and holds {shown(sample)}")
+        row = {name: arrays[field] for name, field in self.inputs.items()}
+        if self.label in sample:
+            row[LABEL] = arrays.get(self.label, np.asarray(sample[self.label]))
+        if self.trims and row[MASK].any():
+            row = {k: v[0] for k, v in unpadded({k: v[None] for k, v in row.items()}).items()}
+        return row
+
+
+def is_place(field: str) -> bool:
+    return field.replace(".", "").isdigit()
+
+
+def label_field(sample: Fields, named: str | None, needed: Sequence[str] = ()) -> str | None:
+    """The one whose name says so, unless the model needs it."""
+    if named:
+        return require_column(sample, named, "label_column")
+    return find_column([field for field in sample if field not in needed], _LABEL_NAMES)
+
+
+def layouts(
+    sample: Fields, parameters: Sequence[str], required: int, named_label: str | None
+) -> Iterator[Layout]:
+    """The ways to fill the parameters, likeliest first. The first ``required`` have no default."""
+    label = label_field(sample, named_label, parameters[:required])
+    arrays = {field: array for field, array in arrays_in(sample).items() if field != label}
+    optional = [name for name in parameters[required:] if not find_column([name], _LABEL_NAMES)]
+    parameters = [*parameters[:required], *optional]
+    if all(map(is_place, sample)):
+        yield from _by_place(sample, arrays, parameters, max(required, 1), label)
+        return
+    label = label or next(filter(is_place, sample), None)
+    named = {name: name for name in parameters if name in arrays}
+    missing = [name for name in parameters[: required or int(not named)] if name not in named]
+    others = [field for field in arrays if field not in named and field != label]
+    if not missing:
+        yield Layout(named, label)
+    elif len(missing) == 1:
+        for field in sorted(others, key=lambda field: -arrays[field].size):
+            yield Layout({missing[0]: field, **named}, label)
+    elif len(missing) == len(others):
+        yield Layout({**dict(zip(missing, others, strict=True)), **named}, label)
+
+
+def _by_place(
+    sample: Fields, arrays: Fields, parameters: Sequence[str], fewest: int, label: str | None
+) -> Iterator[Layout]:
+    """Inputs, then the label, then anything else; or else the label first."""
+    if not (fields := list(arrays)):
+        return
+    last, names = fields[-1], dict(zip(fields, parameters, strict=False))
+    ends_in_mask = "mask" in names.get(last, "") and arrays[last].ndim > 0
+    is_labelled = not (label or ends_in_mask or f"{last.partition('.')[0]}.0" == fields[0])
+    most = min(max(len(fields) - is_labelled, fewest), len(parameters), len(fields))
+    for count in range(most, fewest - 1, -1):
+        rest = [field for field in sample if field not in fields[:count]]
+        # A number for each sample does not fill an optional mask: it is the label.
+        if not any(arrays[f].ndim == 0 and "mask" in names[f] for f in fields[fewest:count]):
+            inputs = dict(zip(parameters, fields[:count], strict=False))
+            yield Layout(inputs, label or next((f for f in rest if f in arrays), None))
+    if not label and len(fields) > fewest and arrays[fields[0]].ndim == 0:
+        yield Layout(dict(zip(parameters[:fewest], fields[1:], strict=False)), fields[0])
+
+
+def raw_row(sample: Fields, named_label: str | None) -> Fields:
+    """Texts and pictures, under the names that a table would give them."""
+    if not all(map(is_place, sample)):
+        return sample
+    label = label_field(sample, named_label) or next(iter(arrays_in(sample)), None)
+    content = [value for field, value in sample.items() if field != label]
+    names = ("text", "text_pair") if isinstance(content[0], str) else ("image",)
+    return dict(zip(names, content, strict=False)) | ({LABEL: sample[label]} if label else {})

@@ -1,0 +1,195 @@
+"""Samples from a DataLoader, a dataset or any iterable, whatever order it gives them in.
+
+Rows that have numbers are drawn by number. Those of a stream are ranked by a hash of their content,
+which is as good as a draw and does not depend on a shuffle.
+"""
+
+import heapq
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pipeline.core.errors import PipelineError
+from pipeline.core.fingerprint import described, digest
+from pipeline.core.run_scope import scratch_folder
+from pipeline.core.seeding import seeded
+from pipeline.data.sources.fields import Fields, arrays_in, fields_of, length_of, samples_in
+from pipeline.hooks.faults import user_code
+
+_STREAM_SAMPLES = 4096
+_SAMPLER_ROWS = 5_000_000
+_SHUFFLED_ROWS = 1_000_000
+
+
+class StoredRows(Sequence[Fields]):
+    """On disk, so that memory stays flat."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return StoredRows(self.files[index])
+        return pickle.loads(self.files[index].read_bytes())
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([file.name for file in self.files])
+
+
+class Loader:
+    def __init__(self, data: Any, seed: int) -> None:
+        from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+        self.notes: list[str] = []
+        self._data, self._seed, self._collate = data, seed, None
+        is_loader = isinstance(data, DataLoader)
+        samplers = [data.sampler, getattr(data.batch_sampler, "sampler", None)] if is_loader else []
+        generators = (getattr(owner, "generator", None) for owner in (data, *samplers))
+        self._generators = [item for item in generators if hasattr(item, "manual_seed")]
+        self._dataset = data.dataset if is_loader else data
+        # A subclass may do more to a batch than collate it.
+        is_plain = type(data).__iter__ is DataLoader.__iter__ if is_loader else True
+        has_batches = is_loader and data.batch_sampler is not None
+        self._is_numbered = (
+            all(hasattr(self._dataset, name) for name in ("__getitem__", "__len__"))
+            and not isinstance(self._dataset, IterableDataset)
+            and (is_plain and has_batches if is_loader else not isinstance(data, list | tuple))
+        )
+        if is_loader and self._is_numbered and data.collate_fn is not default_collate:
+            self._collate = data.collate_fn
+        with self._reading(), seeded(seed, self._generators):
+            self._items = self._numbered_items() if self._is_numbered else map(fields_of, data)
+            first = next(self._items, None)
+        if not first:
+            raise PipelineError(
+                f"data: the {type(data).__name__} is empty. A generator can be read only once."
+            )
+        self._first: Fields = first
+        if has_batches:
+            self._guesses = [not self._is_numbered]
+        else:
+            self._guesses = _batched_or_not(first, isinstance(data, Dataset) or self._is_numbered)
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """Where the dataset says what its labels stand for."""
+        features = getattr(self._dataset, "features", None)
+        named = [
+            kind.names
+            for kind in (features.values() if isinstance(features, Mapping) else ())
+            if hasattr(kind, "names")
+        ]
+        names = named[0] if len(named) == 1 else getattr(self._dataset, "classes", None)
+        is_changed = self._collate or getattr(self._dataset, "target_transform", None)
+        are_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+        return names if are_names and not is_changed else None
+
+    def first_samples(self) -> Iterator[tuple[bool, Fields]]:
+        """The first sample if the items are batches, and if they are not: the likelier first."""
+        for is_batched in self._guesses:
+            for sample in samples_in(self._first)[:1] if is_batched else [self._first]:
+                yield is_batched, sample
+
+    def read(self, is_batched: bool, as_row: Callable[[Fields], Fields], count: int) -> StoredRows:
+        """Up to ``count`` rows. Asking for more gives the same ones first."""
+        items = chain([self._first], self._items)
+        rows = map(as_row, chain.from_iterable(map(samples_in, items)) if is_batched else items)
+        folder = scratch_folder()
+        with self._reading(), seeded(self._seed, self._generators):
+            if self._is_numbered:
+                return StoredRows([_save(row, folder / _key(row)) for row in islice(rows, count)])
+            return self._lowest_hashes(rows, count, folder)
+
+    def _lowest_hashes(self, rows: Iterator[Fields], count: int, folder: Path) -> StoredRows:
+        limit = None if isinstance(self._data, list | tuple) else max(count, _STREAM_SAMPLES)
+        kept: list[tuple[int, Path]] = []
+        read = 0
+        for row in islice(rows, limit):
+            read, key = read + 1, digest([self._seed, _key(row)])
+            rank, file = -int(key, 16), folder / key
+            if (len(kept) < count or rank > kept[0][0]) and not file.exists():
+                heapq.heappush(kept, (rank, _save(row, file)))
+                if len(kept) > count:
+                    heapq.heappop(kept)[1].unlink()
+        if read == limit:
+            self.notes.append(
+                f"The samples come from the first {read} of the stream. Shuffle it if it is sorted."
+            )
+        return StoredRows([file for _, file in sorted(kept, reverse=True)])
+
+    def _numbered_items(self) -> Iterator[Fields]:
+        """Each row is collated by itself, so its padding does not depend on its neighbours."""
+        numbers = self._numbers()
+        for index in _shuffled(len(numbers), self._seed):
+            number = numbers[index]
+            with seeded(int(digest([self._seed, number]), 16)):
+                row = self._dataset[number]
+                if not self._collate:
+                    samples = [fields_of(row)]
+                else:
+                    # Twice, since a collate function may squeeze an axis of length 1 away.
+                    samples = samples_in(fields_of(self._collate([row, self._dataset[number]])))
+                    samples = samples[: len(samples) // 2]
+            yield from samples
+
+    def _numbers(self) -> Sequence[Any]:
+        """Only the rows that the sampler gives: the others may be the training data."""
+        from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+        if self._data is self._dataset:
+            return range(len(self._dataset))
+        batches = self._data.batch_sampler
+        # Its sampler also has the rows that drop_last leaves out.
+        given = batches.sampler if type(batches) is BatchSampler else chain.from_iterable(batches)
+        if type(given) in (RandomSampler, SequentialSampler):
+            return range(len(given.data_source))  # type: ignore[union-attr]
+        rows = islice(given, min(_SAMPLER_ROWS, 20 * len(self._dataset)))
+        return sorted({row.item() if hasattr(row, "item") else row for row in rows})
+
+    def _reading(self) -> Any:
+        dataset = type(self._dataset)
+        code = getattr(dataset, "__getitem__", None) or dataset.__iter__
+        return user_code(f"data: the {type(self._data).__name__}", code)
+
+
+def _shuffled(length: int, seed: int) -> Iterator[int]:
+    random = np.random.default_rng(seed)
+    if length <= _SHUFFLED_ROWS:
+        yield from map(int, random.permutation(length))
+        return
+    # A permutation of them all might not fit in memory.
+    seen: set[int] = set()
+    while len(seen) < length:
+        if (number := int(random.integers(length))) not in seen:
+            seen.add(number)
+            yield number
+
+
+def _batched_or_not(item: Fields, is_dataset: bool) -> list[bool]:
+    lengths = set(map(length_of, item.values()))
+    if len(lengths) > 1 or None in lengths:
+        return [False] if not any(lengths) or is_dataset else [False, True]
+    arrays = list(arrays_in(item).values())
+    # One row of features or of token ids, and not one number for each of several samples.
+    is_flat = len(arrays) == len(item) and all(array.ndim == 1 for array in arrays)
+    is_one = is_flat and (arrays[0].dtype.kind == "f" or len(item) == 1 or "input_ids" in item)
+    return [False, True] if is_dataset or is_one else [True, False]
+
+
+def _key(row: Fields) -> str:
+    pixels = {k: np.asarray(v) for k, v in row.items() if isinstance(v, Image.Image)}
+    return digest(described(row | pixels))
+
+
+def _save(row: Fields, file: Path) -> Path:
+    file.write_bytes(pickle.dumps(row))
+    return file

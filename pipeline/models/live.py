@@ -1,0 +1,144 @@
+"""A module that the caller holds in memory."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pipeline.core.batching import Arrays, can_join, join
+from pipeline.core.errors import PipelineError, failing_as
+from pipeline.core.fingerprint import described, digest
+from pipeline.core.run_scope import at_end, scratch_folder
+from pipeline.core.seeding import random_state
+from pipeline.core.signature import TensorSpec
+from pipeline.core.verbosity import quiet_streams
+from pipeline.data.sources.fields import Fields
+from pipeline.models.borrowing import borrow, name_of, plain
+from pipeline.models.calling import Call, run
+from pipeline.models.checkpoints import Checkpoint
+from pipeline.models.pretrained import download
+from pipeline.models.registered import ModuleModel, use_eager_attention
+from pipeline.models.spec import COMPANION_FILES, TorchModel
+from pipeline.models.structured import Tensors
+
+
+def ready_to_export(module: Any, checkpoint: Checkpoint | None) -> Any:
+    """The module in float32 and without its wrappers, until the run ends."""
+    import torch
+
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise PipelineError(
+            "model: TorchScript cannot be exported. Pass the module that it was made from."
+        )
+    at_end(random_state())
+    with failing_as(f"model: cannot read the weights of {name_of(module)}"):
+        borrow(module, copy_weights=True, dtype=torch.float32)
+        module = plain(module)
+    if checkpoint:
+        checkpoint.load_into(module)
+    return module
+
+
+def saved_sentence_model(module: Any) -> Path | None:
+    """sentence-transformers' folder says how texts are prepared, which ``forward`` does not."""
+    if not hasattr(module, "model_card_data"):
+        return None
+    with failing_as(f"model: cannot save {name_of(module)}"), quiet_streams():
+        module.save(str(folder := scratch_folder()), create_model_card=False)
+    return folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Called(TorchModel):
+    how: Call
+
+    def call(self, tensors: Tensors) -> Tensors:
+        outputs = self.how(self.module, tensors)
+        return {name: tensor for name, tensor in outputs.items() if name != "loss"}
+
+
+class LiveModel(ModuleModel):
+    """Its processors are known at once, and all else after ``learn``."""
+
+    def __init__(self, module: Any, task: str | None, trusts_code: bool) -> None:
+        self.name, self.task, self.module = name_of(module), task, module
+        self.trusts_code = trusts_code
+        self._varying: dict[str, list[int]] = {}
+        if hasattr(config := getattr(module, "config", None), "save_pretrained"):
+            self.folder = scratch_folder()
+            for name in COMPANION_FILES if self._origin else ():
+                with suppress(FileNotFoundError):
+                    shutil.copyfile(Path(str(self._origin), name), self.folder / name)
+            config = deepcopy(config)
+            config.update({"architectures": [self.name], "dtype": "float32"})
+            config.save_pretrained(self.folder)
+
+    def learn(self, call: Call, rows: Sequence[Fields], more: Sequence[Fields] = ()) -> None:
+        """Takes its example from ``rows``, and frees the axes that vary among all the samples."""
+        import torch
+
+        names = list(call.layout.inputs)
+        shapes = [[row[name].shape for name in names] for row in chain(rows, more)]
+        for name, sizes in zip(names, zip(*shapes, strict=True), strict=True):
+            if len(set(map(len, sizes))) > 1:
+                raise PipelineError(f"data: the samples of {name!r} differ in their number of axes")
+            self._varying[name] = (np.ptp(np.array(sizes), axis=0).nonzero()[0] + 1).tolist()
+        longest = rows[max(range(len(rows)), key=lambda index: shapes[index])]
+        first, other = ({name: row[name][None] for name in names} for row in (longest, rows[0]))
+        example: Arrays = join([first, other]) if can_join(first, other) else first
+        use_eager_attention(self.module, names)
+        tensors = {name: torch.tensor(array) for name, array in example.items()}
+        self._built = _Called(self.module, tensors, how=call)
+        self._call = call
+
+    def sample_to_try(self, raw: Fields) -> Fields:
+        """What its own processor makes of a text or a picture."""
+        if any(isinstance(cell, Image.Image) for cell in raw.values()):
+            if process := self.image_processor:
+                return {"0": process(Image.new("RGB", (256, 256)))}
+        elif self.tokenizer is not None:
+            return dict(self.tokenizer("a b c d e f g h i j k l m n", truncation=True))
+        raise PipelineError(
+            f"data: {self.name} does not say how a text or an image becomes its inputs. "
+            "Pass a DataLoader or a Dataset that gives tensors, or an .npz file."
+        )
+
+    def _recipe(self) -> Any:
+        """The outputs show a change that is hidden from the walk through its code."""
+        with failing_as(f"model: {self.name} does not run on its longest sample"):
+            outputs = run(self.module, self._call, self._built.example)
+        return [self._call.form, self._varying, digest(described(outputs)), self.task]
+
+    def _input_specs(self) -> tuple[TensorSpec, ...]:
+        specs = []
+        for spec in super()._input_specs():
+            if axes := self._varying[spec.name]:
+                shape = ["batch", *self._built.example[spec.name].shape[1:]]
+                for axis in axes:
+                    shape[axis] = "sequence" if len(axes) == 1 else f"{spec.name}_{axis}"
+                spec = spec.model_copy(update={"shape": tuple(shape)})
+            specs.append(spec)
+        return tuple(specs)
+
+    @property
+    def _class_name(self) -> str:
+        """Only transformers' names say what a class is for."""
+        kinds = (k for k in type(self.module).__mro__ if k.__module__.startswith("transformers."))
+        name = next((kind.__name__ for kind in kinds), "")
+        return "" if name.endswith("PreTrainedModel") else name
+
+    def _find_origin(self) -> Path | None:
+        name = getattr(self.module, "name_or_path", None)
+        if name and Path(name).is_dir():
+            return Path(name)
+        # A loader's tensors need none of its files.
+        with suppress(OSError, ValueError):
+            return download(name, with_weights=False) if name else None
+        return None
