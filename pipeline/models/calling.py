@@ -92,7 +92,7 @@ def _settled(module: Any, call: Call, sample: Fields) -> Call:
     from torch.overrides import TorchFunctionMode
     from torch.utils._pytree import tree_leaves
 
-    used = set()
+    used: set[int] = set()
 
     class Watching(TorchFunctionMode):
         def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None):  # type: ignore[no-untyped-def]

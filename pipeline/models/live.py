@@ -71,12 +71,12 @@ class LiveModel(ModuleModel):
         self.name, self.task, self.module = name_of(module), task, module
         self.trusts_code = trusts_code
         self._varying: dict[str, list[int]] = {}
-        if hasattr(config := getattr(module, "config", None), "save_pretrained"):
+        if hasattr(getattr(module, "config", None), "save_pretrained"):
             self.folder = scratch_folder()
             for name in COMPANION_FILES if self._origin else ():
                 with suppress(FileNotFoundError):
                     shutil.copyfile(Path(str(self._origin), name), self.folder / name)
-            config = deepcopy(config)
+            config = deepcopy(module.config)
             config.update({"architectures": [self.name], "dtype": "float32"})
             config.save_pretrained(self.folder)
 

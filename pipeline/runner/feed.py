@@ -45,7 +45,7 @@ class Feed:
         return "multi_label" if np.isin(rows, (0, 1)).all() else "number"
 
     def _label_rows(self, model: Signature) -> np.ndarray | None:
-        shape = np.shape(self.evaluation[0].get(LABEL))
+        shape = np.shape(self.evaluation[0].get(LABEL, 0))
         if not (self.layout and model.has_classes and shape == (model.class_count,)):
             return None
         labels = [row.get(LABEL) for row in self.evaluation]
