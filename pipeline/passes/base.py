@@ -137,6 +137,10 @@ class Quantizer(Pass):
     ) -> dict[tuple[str, str], float]:
         """The output's error with one layer quantized, by layer and scheme."""
 
+    def unchecked(self) -> Self:
+        """In the form that keeps no layer in float of its own accord."""
+        return self
+
     @abstractmethod
     def with_schemes(self, schemes: Mapping[str, str]) -> Self:
         """With these layers' schemes fixed. ``float`` leaves a layer alone."""

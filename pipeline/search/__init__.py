@@ -42,7 +42,9 @@ def search(
     assert recipe.tune is not None
     started, notes = time.monotonic(), []
     trials = Trials(context, scorer, recipe.goals, threads, recipe.tune.minutes)
-    start = trials.attempt("the recipe's own passes", passes, is_required=True)
+    # The goals decide here which layers stay in float.
+    own = [item.quantizer.unchecked() if item.quantizer else item for item in passes]
+    start = trials.attempt("the recipe's own passes", own, is_required=True)
     try:
         if schedules := token_schedules(trials, start) if recipe.tune.tokens else {}:
             if not start.is_accurate:

@@ -27,7 +27,10 @@ class Cuda(Target):
         static=None,
         per_token=None,
         saturates=False,
-        missing={"convolution": "CUDA has no int8 convolution kernel"},
+        missing={
+            "convolution": "CUDA has no int8 convolution kernel",
+            "other": "CUDA has no int8 kernel for it",
+        },
         only="CUDA gets float activations, and int8 weights with a scale for each block",
         label="CUDA",
     )

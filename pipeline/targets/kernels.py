@@ -6,7 +6,8 @@ from typing import Literal
 
 from pipeline.core.quant_spec import QuantSpec
 
-LayerKind = Literal["linear", "embedding", "convolution"]
+LayerKind = Literal["linear", "embedding", "convolution", "other"]
+"""``other`` layers have no integer kernel, and are only stored as int8."""
 EmitterName = Literal["fused", "qdq", "qdq_inputs", "weight_only"]
 
 PER_TENSOR = QuantSpec(signed=False, symmetric=False, granularity="tensor")

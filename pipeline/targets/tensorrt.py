@@ -27,7 +27,9 @@ class TensorRT(Target):
         per_token=None,
         # It does not, but the CPU that checks its model may.
         saturates=True,
-        missing={"embedding": "TensorRT's int8 weights are for linear layers and convolutions"},
+        missing=dict.fromkeys(
+            ("embedding", "other"), "TensorRT's int8 weights are for linear layers and convolutions"
+        ),
         only="TensorRT takes static, symmetric int8 only",
     )
 

@@ -40,7 +40,11 @@ Limits = dict[str, tuple[Any, ...]]
 
 EMBEDDING = "table"
 """What reports give as an embedding's scheme."""
+SMALL_CONSTANTS = "biases, scales and other small constants"
 
+_MIN_SNR_DB = 20.0
+# Of the weights.
+_NOTABLE_SHARE = 0.05
 _KINDS: dict[Operator, LayerKind] = {
     "MatMul": "linear",
     "Gemm": "linear",
@@ -54,6 +58,7 @@ _LIMITS: list[tuple[str, str, str, Limits]] = [
         "each token is scaled to uint8 at run time",
         {"activation_type": ("uint8",), "symmetric": (), "calibration": ()},
     ),
+    ("mode", "dynamic", "there is no calibration data to check on", {"min_snr_db": (0,)}),
     (
         "activation_type",
         "int8",
@@ -103,6 +108,11 @@ class QuantizeResult(PassResult, frozen=True):
     layers: list[QuantizedLayer]
     left_in_float: dict[str, list[str]]
     """The layers' names, by reason."""
+    float_bytes: dict[str, int] = Field(default_factory=dict)
+    """Of every float constant in the model, by reason."""
+    int8_bytes: int = 0
+    weak_layers: list[str] = Field(default_factory=list)
+    """Those that the check on calibration samples took out of the integer kernels."""
 
     def precision(self, before: Precision) -> Precision:
         return "int8" if self.layers else before
@@ -111,11 +121,27 @@ class QuantizeResult(PassResult, frozen=True):
         for kind, count in Counter(layer.kind for layer in self.layers).items():
             yield "int8", f"{count} {kind}"
         for reason, names in self.left_in_float.items():
-            yield "left in float", f"{listing(names, limit=3)}: {reason}"
+            size = f" ({self.float_bytes[reason]:,} bytes)" if reason in self.float_bytes else ""
+            yield "left in float", f"{listing(names, limit=3)}: {reason}{size}"
+        if rest := self.float_bytes.get(SMALL_CONSTANTS):
+            yield "left in float", f"{SMALL_CONSTANTS} ({rest:,} bytes)"
 
     def warnings(self, name: str) -> Iterator[str]:
         if not self.layers:
             yield "No layer was quantized."
+        if self.weak_layers:
+            yield (
+                f"Calibration showed that int8 is too coarse for {listing(self.weak_layers)}, so "
+                f"{'it computes' if len(self.weak_layers) == 1 else 'they compute'} in float."
+            )
+        sizes = {why: n for why, n in self.float_bytes.items() if why != SMALL_CONSTANTS}
+        # A float32 weight has four times the bytes of an int8 one.
+        if (total := sum(sizes.values())) > _NOTABLE_SHARE * (total + 4 * self.int8_bytes):
+            largest = max(sizes, key=sizes.__getitem__)
+            yield (
+                f"{total:,} bytes of weights stayed in float, beside {self.int8_bytes:,} in int8. "
+                f"The largest part is {listing(self.left_in_float[largest], limit=3)}: {largest}."
+            )
 
     @property
     def schemes(self) -> dict[str, str]:
@@ -137,6 +163,8 @@ class Quantize(Quantizer):
     """Layers to leave in float, by their own name, a parent module's, or a glob."""
     activations: dict[Text, Literal["static", "per_token"]] = Field(default_factory=dict)
     """Linear layers, named in the same way, whose activation scheme is not left to auto."""
+    min_snr_db: float | None = Field(None, ge=0, le=100, strict=True)
+    """Layers stay in float until the outputs reach this. 20 in auto mode; 0 turns the check off."""
     target: TargetName = DEFAULT_TARGET
     """The provider whose kernels the int8 form is for."""
     activation_type: Literal["uint8", "int8", "uint16", "int16"] | None = None
@@ -204,6 +232,16 @@ class Quantize(Quantizer):
     @property
     def chooses_schemes(self) -> bool:
         return self.mode == "auto" and not self.activations
+
+    @property
+    def snr_floor(self) -> float:
+        """Zero if the result is not checked, as where the recipe has chosen the layers' form."""
+        if self.min_snr_db is not None:
+            return self.min_snr_db
+        return _MIN_SNR_DB if self.chooses_schemes and not self.is_static else 0
+
+    def unchecked(self) -> Self:
+        return self.model_copy(update={"min_snr_db": 0}) if self.snr_floor else self
 
     def key(self, context: Context) -> Any:
         return [self.model_dump(), repr(self.kernels)]

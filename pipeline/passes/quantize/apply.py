@@ -1,5 +1,6 @@
-"""The pass from top to bottom: draft a plan, improve it with the data, and write it."""
+"""The pass from top to bottom: draft a plan, improve it with the data, write it, and check it."""
 
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,49 @@ from pipeline.graph.files import save_model, tidy, unmap_weights
 from pipeline.passes.quantize import EMBEDDING, Quantize, QuantizedLayer, QuantizeResult
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import Emitter
+from pipeline.passes.quantize.emit.storage import write_restored
+from pipeline.passes.quantize.guard.fallback import Guard
 from pipeline.passes.quantize.improve import improve_convolutions, improve_linears, round_with_gptq
 from pipeline.passes.quantize.layers.convolution import Convolution
 from pipeline.passes.quantize.layers.embedding import Embedding
+from pipeline.passes.quantize.layers.weight import Weight, find_weights
+from pipeline.passes.quantize.leftovers import count_floats, storable
 from pipeline.passes.quantize.plan import LayerPlan, Plan, quantized
 from pipeline.passes.quantize.planner import make_plan
+
+_WEAK = "it does not survive int8"
+_WEAK_INPUT = "its activations do not survive int8, so only its weights are int8"
 
 
 def quantize(
     parent: Artifact, options: Quantize, data: Data | None, cache: Cache, target: Path
 ) -> QuantizeResult:
-    plan = make_plan(parent, options, calibrated=data is not None)
+    def draft(weak: Collection[str]) -> Plan:
+        plan = make_plan(parent, options, calibrated=data is not None)
+        plan.compute_in_float(weak, _WEAK)
+        return plan
+
+    plan = draft(())
+    guard = Guard.of(plan, options, data, cache, parent.is_small)
     layers = carry_out(plan, data, cache)
-    model, left = plan.model, plan.left_in_float
-    # It holds the float weights.
-    del plan
-    save_model(model, target)
-    mode = "static" if options.is_static else options.mode
-    return QuantizeResult(mode=mode, target=options.target, layers=layers, left_in_float=left)
+    while guard and guard.finds_more(plan.model, layers, draft):
+        layers = carry_out(plan := draft(guard.weak), data, cache)
+
+    leftovers = storable(plan)
+    stored = guard.survivors(plan.model, leftovers) if guard else leftovers
+    layers += _store(plan, stored)
+    unfit = [weight for weight in leftovers if weight not in stored]
+    left, sizes = count_floats(plan, _reasons(plan, stored, unfit))
+    save_model(plan.model, target)
+    return QuantizeResult(
+        mode="static" if options.is_static else options.mode,
+        target=options.target,
+        layers=layers,
+        left_in_float=left,
+        float_bytes=sizes,
+        int8_bytes=sum(x.tensor.nbytes for x in find_weights(plan.model.graph) if x.is_integer),
+        weak_layers=[*left.get(_WEAK, []), *left.get(_WEAK_INPUT, [])],
+    )
 
 
 def carry_out(plan: Plan, data: Data | None, cache: Cache) -> list[QuantizedLayer]:
@@ -43,7 +69,30 @@ def carry_out(plan: Plan, data: Data | None, cache: Cache) -> list[QuantizedLaye
     emitter.write_embeddings(plan)
     unmap_weights(plan.model)
     tidy(plan.model)
-    return [_describe(layer, emitter) for layer in quantized(plan.layers)]
+    layers = [_describe(layer, emitter) for layer in quantized(plan.layers)]
+    # They hold the float weights.
+    plan.convolutions, plan.linears, plan.embeddings = [], [], []
+    return layers
+
+
+def _store(plan: Plan, weights: Sequence[Weight]) -> list[QuantizedLayer]:
+    names = dict.fromkeys(name for weight in weights for name in weight.names)
+    for weight in weights:
+        write_restored(weight.value)
+    tidy(plan.model)
+    floats = dict.fromkeys(("activations", "activation_type", "computes_in"), "float")
+    return [QuantizedLayer(name=name, weight_type="int8", **floats) for name in names]
+
+
+def _reasons(plan: Plan, stored: Sequence[Weight], unfit: Sequence[Weight]) -> dict[str, list[str]]:
+    """Layers' names by the reason that they are not, or not wholly, int8."""
+    reasons = plan.computes_in_float | {name: _WEAK for weight in unfit for name in weight.names}
+    rounded = {name for weight in stored for name in weight.names}
+    left = {reason: list(names) for reason, names in plan.left_in_float.items()}
+    for name, reason in reasons.items():
+        if name not in rounded or reason == _WEAK:
+            left.setdefault(_WEAK_INPUT if name in rounded else reason, []).append(name)
+    return left
 
 
 def _describe(plan: LayerPlan[Any], emitter: Emitter) -> QuantizedLayer:

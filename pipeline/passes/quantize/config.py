@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.passes.quantize import Method, Quantize
-from pipeline.targets.kernels import EmitterName, Kernels
+from pipeline.targets.kernels import EmitterName, Kernels, LayerKind
 
 # Two inputs of up to 255 times weights that add up to this fit in 16 bits: 255 × 128 < 2¹⁵. That
 # costs far less than halving every weight's range.
@@ -44,6 +44,12 @@ class Config:
             weights = replace(weights, pair_limit=_PAIR_LIMIT)
         operators = options.operators and tuple(sorted(set(options.operators)))
         return cls(kernels, emitter, weights, static, per_token, options.calibration, operators)
+
+    def refusal(self, kind: LayerKind, op_type: str) -> str | None:
+        """Why the recipe or the target wants such a layer in float."""
+        if not self.allows(op_type):
+            return "its type is not among the recipe's operators"
+        return self.kernels.missing.get(kind)
 
     def allows(self, op_type: str) -> bool:
         # A spatial mean is respelled as pooling, so either name stands for both.

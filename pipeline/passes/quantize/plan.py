@@ -93,6 +93,8 @@ class Plan:
     embeddings: list[LayerPlan[Embedding]] = field(default_factory=list)
     left_in_float: dict[str, list[str]] = field(default_factory=dict)
     """Names by reason. Those that no kernel takes have no LayerPlan."""
+    computes_in_float: dict[str, str] = field(default_factory=dict)
+    """Reasons by name, for layers whose weights may still be stored as int8."""
     region: list[IntegerOp] = field(default_factory=list)
     ranges: dict[ir.Value, ActivationPlan] = field(default_factory=dict)
     """For each tensor of the region."""
@@ -102,6 +104,13 @@ class Plan:
         return [*self.convolutions, *self.linears, *self.embeddings]
 
     def keep_float(self, names: Iterable[str], reason: str) -> None:
+        if names := self._take_out(names, reason):
+            self.left_in_float.setdefault(reason, []).extend(names)
+
+    def compute_in_float(self, names: Iterable[str], reason: str) -> None:
+        self.computes_in_float |= dict.fromkeys(self._take_out(names, reason), reason)
+
+    def _take_out(self, names: Iterable[str], reason: str) -> list[str]:
         names = set(names)
         for plan in self.linears:
             # A tied weight is stored once, so its two uses stay in float together.
@@ -111,5 +120,4 @@ class Plan:
         for layer in self.layers:
             if layer.layer.name in names:
                 layer.float_reason = reason
-        if names:
-            self.left_in_float.setdefault(reason, []).extend(sorted(names))
+        return sorted(names)

@@ -18,8 +18,8 @@ from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.layers.convolution import Convolution, chained
 from pipeline.passes.quantize.layers.embedding import Embedding, find_embeddings
 from pipeline.passes.quantize.layers.linear import LinearLayer, find_ties
+from pipeline.passes.quantize.layers.weight import find_weights
 from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, quantized
-from pipeline.targets.kernels import LayerKind
 
 # Nothing averages out an output layer's noise, so it stays exact while that costs little.
 _SMALL_HEAD = 0.01
@@ -52,6 +52,7 @@ def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:
     names = [layer.name for layer in linears]
     names += [str(node.name) for node in graph if is_op(node, "Conv")]
     names += [layer.name for layer in embeddings]
+    names += [name for x in find_weights(graph) if x.is_of_layers for name in x.names]
     kept = [name for item in options.keep_float for name in _named(item, names, "keep_float")]
     asked = {
         name: scheme
@@ -71,8 +72,10 @@ def _convolutions(
     nodes = [node for node in plan.model.graph if is_op(node, "Conv", "ConvTranspose")]
     linked = chained(nodes)
     for layer in map(Convolution, nodes):
-        if reason := _refusal(config, "convolution", "Conv") or layer.obstacle:
+        if reason := config.refusal("convolution", "Conv"):
             _leave(plan, layer.name, reason)
+        elif calibrated and layer.obstacle:
+            plan.computes_in_float[layer.name] = layer.obstacle
         elif config.static is None:
             _leave(plan, layer.name, "a convolution has no kernel for float inputs")
         elif not calibrated:
@@ -89,7 +92,7 @@ def _convolutions(
 def _linears(plan: Plan, layers: list[LinearLayer], total: int) -> Iterator[LinearPlan]:
     config, block = plan.config, plan.config.weights.block_size
     for layer in layers:
-        if reason := _refusal(config, "linear", layer.node.op_type):
+        if reason := config.refusal("linear", layer.node.op_type):
             _leave(plan, layer.name, reason)
         elif not np.isfinite(layer.matrix).all():
             _leave(plan, layer.name, "its weights are not finite")
@@ -106,7 +109,8 @@ def _linears(plan: Plan, layers: list[LinearLayer], total: int) -> Iterator[Line
     matched = {layer.node for layer in layers}
     for node in plan.model.graph:
         if is_op(node, "MatMul", "Gemm") and node not in matched and with_constant(node):
-            _leave(plan, str(node.name), "it is not a float32 input times a weight matrix")
+            reason = "it is not a float32 input times a weight matrix"
+            plan.computes_in_float[str(node.name)] = reason
 
 
 def _embeddings(plan: Plan, layers: list[Embedding]) -> Iterator[LayerPlan[Embedding]]:
@@ -115,16 +119,10 @@ def _embeddings(plan: Plan, layers: list[Embedding]) -> Iterator[LayerPlan[Embed
     if weights.block_size:
         weights = replace(weights, granularity="channel", block_size=None)
     for layer in layers:
-        if reason := _refusal(plan.config, "embedding", "Gather"):
+        if reason := plan.config.refusal("embedding", "Gather"):
             _leave(plan, layer.name, reason)
         else:
             yield LayerPlan(layer, weights)
-
-
-def _refusal(config: Config, kind: LayerKind, op_type: str) -> str | None:
-    if not config.allows(op_type):
-        return "its type is not among the recipe's operators"
-    return config.kernels.missing.get(kind)
 
 
 def _leave(plan: Plan, name: str, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""A float model in which any one layer can be quantized at run time.
+"""A float model in which any of the layers can be quantized at run time.
 
 Each layer's output goes through an ``If``, whose other branch holds the layer as the plan and the
 emitter have it. So one session measures what every layer's rounding does to the model's output.
@@ -21,22 +21,30 @@ from pipeline.graph.probe import open_session
 from pipeline.passes.quantize import EMBEDDING
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter
+from pipeline.passes.quantize.emit.pairs import build_pair
 from pipeline.passes.quantize.improve import improve_convolutions, improve_linears, round_with_gptq
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
+from pipeline.runtime.session import Session
 
 Variant = tuple[str, str]
 """A layer's name and its input's scheme."""
 
-_INPUT = "quantized_variant"
+_INPUT = "quantized_variants"
+_OPEN = partial(open_session, extra_outputs=[], optimize=True)
 
 
 class SensitivityModel:
     def __init__(
-        self, plan: Plan, data: Data | None, cache: Cache, only: Collection[Variant] | None = None
+        self,
+        plan: Plan,
+        data: Data | None,
+        cache: Cache,
+        only: Collection[Variant] | None = None,
+        open: Callable[[ir.Model], Session] = _OPEN,
     ) -> None:
         """This uses up the plan."""
         self._only, self._numbers, self.variants = only, count(), list[Variant]()
-        self._choice = ir.val(_INPUT, ir.DataType.INT64, [])
+        self._choice = ir.val(_INPUT, ir.DataType.BOOL, ["variants"])
         self.chosen: Variant | None = None
         self._add_variants(plan, data, cache)
         # The layers hold float weights, and the session is about to hold them all.
@@ -44,11 +52,14 @@ class SensitivityModel:
         unmap_weights(plan.model)
         tidy(plan.model)
         release_memory()
-        self._session = open_session(plan.model, [], optimize=True)
+        self.session = open(plan.model)
+
+    def switches(self, rounded: Collection[Variant | None]) -> Arrays:
+        """The session's input that has these variants quantized."""
+        return {_INPUT: np.array([variant in rounded for variant in self.variants], bool)}
 
     def run(self, inputs: Arrays, outputs: Sequence[str] | None = None) -> Arrays:
-        number = self.variants.index(self.chosen) if self.chosen else -1
-        return self._session.run({**inputs, _INPUT: np.array(number, np.int64)}, outputs)
+        return self.session.run(inputs | self.switches([self.chosen]), outputs)
 
     def _add_variants(self, plan: Plan, data: Data | None, cache: Cache) -> None:
         emitter = emitter_for(plan.config)
@@ -60,6 +71,9 @@ class SensitivityModel:
             round_with_gptq(plan, linears, data)
         plan.model.graph.inputs.append(self._choice)
         plan.model.opset_imports[RUNTIME_DOMAIN] = 1
+        for name, value in emitter.rounded_results(plan):
+            build = partial(build_pair, source=value, plan=plan.ranges[value])
+            self._add((name, "static"), value, build)
         for conv in quantized(plan.convolutions):
             build = partial(emitter.build_convolution, plan=conv)
             self._add((conv.layer.name, conv.input.scheme), conv.layer.node.outputs[0], build)
@@ -79,7 +93,7 @@ class SensitivityModel:
         if variant not in self.variants:
             self.variants.append(variant)
         builder = Builder(output.producer())
-        is_on = builder.op("Equal", self._choice, np.int64(self.variants.index(variant)))
+        is_on = builder.op("Gather", self._choice, np.int64(self.variants.index(variant)))
         rounded, exact = _branch(), _branch()
         replace(output, builder.op("If", is_on, then_branch=rounded, else_branch=exact))
         exact[0].replace_input_with(0, output)

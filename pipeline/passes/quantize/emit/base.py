@@ -4,6 +4,7 @@ The other forms override where they differ. A ``build_`` method only adds nodes,
 method puts them in the layers' place.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,16 @@ class Emitter:
         source = pairs.build_pair(builder, plan.layer.input, plan.input)
         attributes = {name: item.value for name, item in plan.layer.node.attributes.items()}
         return builder.op("Conv", source, *self._build_parameters(builder, plan), **attributes)
+
+    def rounded_results(self, plan: Plan) -> Iterator[tuple[str, ir.Value]]:
+        """The region's results, each with the last convolution before it."""
+        names = {x.layer.node: x.layer.name for x in quantized(plan.convolutions)}
+        owners: dict[ir.Value, str] = {}
+        for op in plan.region:
+            earlier = (name for value, name in reversed(owners.items()) if value in op.inputs)
+            if owner := names.get(op.node) or next(earlier, None):
+                owners[op.output] = owner
+                yield owner, op.output
 
     def _write_region(self, plan: Plan) -> None:
         pairs.surround_region(plan.region, plan.ranges)

@@ -4,9 +4,11 @@ TensorRT fuses a convolution with the addition, activation and rounding that fol
 on its output would stop that.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from pipeline.graph.edit import is_op, sole_reader
 from pipeline.passes.quantize.emit.base import Emitter
@@ -15,6 +17,9 @@ from pipeline.passes.quantize.plan import LayerPlan, Plan, QuantizedWeights
 
 
 class QdqInputsEmitter(Emitter):
+    def rounded_results(self, plan: Plan) -> Iterator[tuple[str, ir.Value]]:
+        return iter(())
+
     def _write_region(self, plan: Plan) -> None:
         convolved = {op.output for op in plan.region if is_op(op.node, "Conv") and not op.rectifier}
         for op in plan.region:

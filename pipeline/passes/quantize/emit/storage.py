@@ -52,3 +52,25 @@ def build_lookup(
     if len(row) == 1:
         return rows
     return op("Reshape", rows, op("Concat", op("Shape", ids), ints(row[0] * row[1]), axis=0))
+
+
+def write_restored(value: ir.Value) -> None:
+    """Stores a constant as int8. The runtime restores it once, as it loads the model.
+
+    Each of its two longest axes gets scales, so it does not matter which holds the outputs.
+    """
+    assert value.graph is not None
+    exact = np.asarray(constant(value))
+    rest, scales = exact.astype(np.float32), []
+    for axis in np.argsort(exact.shape, kind="stable")[-2:]:
+        others = tuple(i for i in range(exact.ndim) if i != axis)
+        largest = np.abs(rest).max(others, keepdims=True)
+        scales.append(np.where(largest > 1e-30, largest, np.float32(1)))
+        rest /= scales[-1]
+    builder, levels = Builder(value.graph[0]), np.float32(QuantSpec().largest)
+    values = builder.constant(np.rint(rest * levels).astype(np.int8), f"{value.name}.int8")
+    result = builder.op("Cast", values, to=ir.DataType.FLOAT)
+    result = builder.op("Mul", builder.op("Mul", result, scales[1] / levels), scales[0])
+    if exact.dtype != np.float32:
+        result = builder.op("Cast", result, to=ir.DataType.from_numpy(exact.dtype))
+    replace(value, result)

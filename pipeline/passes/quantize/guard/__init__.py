@@ -1,0 +1,1 @@
+"""Checking the quantized model on calibration samples, and finding the layers that it fails by."""

@@ -1,0 +1,128 @@
+"""Taking layers out of int8 until the model passes the check, in a bounded number of runs."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.core.cache import Cache
+from pipeline.core.memory import release_memory
+from pipeline.core.progress import step
+from pipeline.data.batches import Data
+from pipeline.graph.files import tidy
+from pipeline.passes.quantize import Quantize, QuantizedLayer
+from pipeline.passes.quantize.emit.storage import write_restored
+from pipeline.passes.quantize.guard.check import Check
+from pipeline.passes.quantize.guard.suspects import Suspects
+from pipeline.passes.quantize.layers.weight import Weight, find_weights
+from pipeline.passes.quantize.plan import Plan
+from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
+
+# A prediction is not exact, and the weights that are stored afterwards add noise of their own.
+_AIM = 0.8
+
+
+@dataclass(frozen=True)
+class _Effort:
+    margin_db: float
+    """For fresh inputs. A small model's noise varies more, and float costs it little."""
+    samples: int
+    share: float
+    """Of the samples, for each trial of the search."""
+    trials: int
+    storage_trials: int
+    """Each opens a session."""
+    rounds: int
+    """Each builds the model anew. After the last, every layer computes in float."""
+
+
+_IF_SMALL = _Effort(margin_db=5, samples=32, share=1 / 2, trials=200, storage_trials=60, rounds=5)
+_IF_LARGE = _Effort(margin_db=1, samples=8, share=1 / 4, trials=48, storage_trials=10, rounds=3)
+
+
+class Guard:
+    def __init__(self, check: Check, data: Data, cache: Cache, effort: _Effort) -> None:
+        self._check, self._data, self._cache, self._effort = check, data, cache, effort
+        self._suspects: Suspects[Variant] | None = None
+        self._rounds = 0
+        self.weak: list[str] = []
+
+    @classmethod
+    def of(
+        cls, plan: Plan, options: Quantize, data: Data | None, cache: Cache, is_small: bool
+    ) -> "Guard | None":
+        """Before the plan is carried out."""
+        if not (data and options.snr_floor and Check.is_possible(plan.model)):
+            return None
+        effort = _IF_SMALL if is_small else _IF_LARGE
+        check = Check(plan.model, data, effort.samples, options.snr_floor + effort.margin_db)
+        release_memory()
+        return cls(check, data, cache, effort)
+
+    def finds_more(
+        self,
+        model: ir.Model,
+        layers: Sequence[QuantizedLayer],
+        draft: Callable[[Collection[str]], Plan],
+    ) -> bool:
+        """Whether the model fails the check, so that ``weak`` has grown."""
+        with step("Checking on calibration samples"):
+            noise = self._noise(model).max() if layers else 0
+        if noise <= 1:
+            return False
+        self._rounds += 1
+        with step("Finding the layers that do not survive int8"):
+            found: list[str] = []
+            if self._rounds <= self._effort.rounds:
+                self._suspects = suspects = self._suspects or self._measured(draft(()), layers)
+                # Where the prediction fell short, the rest is taken to be as much too low.
+                aim = _AIM * (1 if self._rounds == 1 else min(suspects.noise / noise, 1))
+                found = [name for name, _ in suspects.take_until(aim)]
+        self.weak += found or [layer.name for layer in layers]
+        return True
+
+    def survivors(self, model: ir.Model, weights: Sequence[Weight]) -> list[Weight]:
+        """Those of the model's float weights that can be stored as int8 on top of the rest."""
+        if not weights:
+            return []
+        self._suspects = None
+
+        def noise_with(some: Sequence[Weight]) -> np.ndarray:
+            copy, names = model.clone(), {weight.value.name for weight in some}
+            for weight in find_weights(copy.graph):
+                if weight.value.name in names:
+                    write_restored(weight.value)
+            tidy(copy)
+            return self._noise(copy)
+
+        with step("Checking the weights that are only stored as int8"):
+            if noise_with(weights).max() <= 1:
+                return list(weights)
+            before = noise_with(())
+            room = np.maximum(1 - before, 1e-9)
+            suspects = Suspects(
+                weights, lambda x: (noise_with(x) - before) / room, self._effort.storage_trials
+            )
+            kept = list(weights)
+            while kept:
+                taken = suspects.take_until(_AIM * min(suspects.noise / 2, 1))
+                kept = [weight for weight in kept if weight not in taken]
+                if noise_with(kept).max() <= 1:
+                    break
+        return kept
+
+    def _noise(self, model: ir.Model) -> np.ndarray:
+        noise = self._check.multiples(self._check.open(model))
+        release_memory()
+        return noise
+
+    def _measured(self, plan: Plan, layers: Sequence[QuantizedLayer]) -> Suspects[Variant]:
+        written = [(layer.name, layer.activations) for layer in layers]
+        model = SensitivityModel(plan, self._data, self._cache, written, self._check.open)
+
+        def measure(variants: Sequence[Variant]) -> np.ndarray:
+            switches = model.switches(set(variants))
+            return self._check.multiples(model.session, self._effort.share, **switches)
+
+        return Suspects(model.variants, measure, self._effort.trials)

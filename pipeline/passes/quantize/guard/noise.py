@@ -1,0 +1,81 @@
+"""An output's noise, as multiples of what is allowed.
+
+One ratio of signal to noise is fooled by an offset, and by large channels beside small ones. So the
+noise is held against the output's variation as well as its size, and each group of channels of like
+variation is held to both by itself. The multiples of independent errors add up.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+# The variation is the smaller of the two, and one channel's is known only roughly.
+_VARIATION_SLACK, _MEDIAN_CHANNEL_SLACK = 4, 16
+# Channels are unlike where the next one's variance is this many times larger.
+_GAP = 16
+# Below this share of its energy, a channel's variation is float32's rounding.
+_CONSTANT = 1e-10
+_RUINED = 1e15
+
+
+class Noise:
+    def __init__(self, expected: Sequence[np.ndarray], allowed: float) -> None:
+        """``expected`` has the output of each run, with NaN where it means nothing."""
+        self._expected, self._allowed = expected, allowed
+        sizes = np.array([x.shape for x in expected]).T
+        self._pooled = tuple(i for i, n in enumerate(sizes) if i == 0 or np.ptp(n))
+        centre = self._mean(expected)
+        size = self._mean(np.square(x, dtype=np.float64) for x in expected)
+        variation = self._mean((x - centre) ** 2 for x in expected)
+        above_one = self._mean((x < 0) | (x > 1) for x in expected)
+        self._axes = [i for i, n in enumerate(size.shape) if n > 1] or [0]
+        self._channels = []
+        for axis in self._axes:
+            energy, varies, is_wide = (_along(x, axis) for x in (size, variation, above_one))
+            varies = np.where(varies > _CONSTANT * energy, varies, energy)
+            self._channels.append((_groups(varies, is_wide > 0), energy, varies))
+
+    def multiples(self, actual: Sequence[np.ndarray]) -> np.ndarray:
+        """``actual`` may hold only the first runs."""
+        pairs = zip(self._expected, actual, strict=False)
+        noise = self._mean(_squared_error(x, y) for x, y in pairs)
+        found = []
+        for axis, (groups, energy, varies) in zip(self._axes, self._channels, strict=True):
+            each = _along(noise, axis)
+            total = np.bincount(groups, each)
+            found += [
+                _share(total, np.bincount(groups, energy)),
+                _share(total, np.bincount(groups, varies) * _VARIATION_SLACK),
+                np.median(_share(each, varies * _MEDIAN_CHANNEL_SLACK), keepdims=True),
+            ]
+        return np.concatenate(found) / self._allowed
+
+    def _mean(self, runs: Iterable[np.ndarray]) -> np.ndarray:
+        """Over the samples, and over the axes whose length varies."""
+        total = count = np.zeros(())
+        for x in runs:
+            total = total + np.nansum(x, self._pooled, np.float64, keepdims=True)
+            count = count + np.sum(~np.isnan(x), self._pooled, keepdims=True)
+        return total / np.maximum(count, 1)
+
+
+def _squared_error(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    if actual.shape != expected.shape:
+        return np.full(expected.shape, np.nan)
+    actual = np.nan_to_num(actual.astype(np.float64), nan=_RUINED, posinf=_RUINED, neginf=_RUINED)
+    return (actual - expected) ** 2
+
+
+def _along(cells: np.ndarray, axis: int) -> np.ndarray:
+    return np.moveaxis(cells, axis, 0).reshape(cells.shape[axis], -1).mean(axis=1)
+
+
+def _groups(variances: np.ndarray, is_wide: np.ndarray) -> np.ndarray:
+    """Probabilities stay together: nobody reads a small one to more digits than a large one."""
+    order = np.argsort(variances, kind="stable")
+    is_gap = (variances[order][1:] > _GAP * variances[order][:-1]) & is_wide[order][1:]
+    return np.r_[0, np.cumsum(is_gap)][np.argsort(order)]
+
+
+def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return np.divide(part, whole, out=np.zeros_like(part), where=whole > 0)

@@ -1,0 +1,84 @@
+"""The weights that no integer kernel took: stored as int8 where they can be, and else counted.
+
+The count starts from the constants of the finished graph, so it misses no kind of layer.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import is_op
+from pipeline.passes.quantize import SMALL_CONSTANTS
+from pipeline.passes.quantize.layers.weight import FEWEST_WEIGHTS, Weight, find_weights
+from pipeline.passes.quantize.plan import Plan
+
+
+def storable(plan: Plan) -> list[Weight]:
+    """Those of layers that compute in float, unless that is by choice."""
+    chosen = {name for names in plan.left_in_float.values() for name in names}
+    return [
+        weight
+        for weight in find_weights(plan.model.graph)
+        if weight.is_float and weight.is_matrix and weight.tensor.size >= FEWEST_WEIGHTS
+        if weight.is_of_layers and chosen.isdisjoint(weight.names)
+        if not _refusal(plan, weight) and np.isfinite(weight.tensor.numpy()).all()
+    ]
+
+
+def count_floats(
+    plan: Plan, known: Mapping[str, list[str]]
+) -> tuple[dict[str, list[str]], dict[str, int]]:
+    """The names and the bytes of what is still float, by reason. ``known`` has some names."""
+    reasons = {name: reason for reason, names in known.items() for name in names}
+    left, sizes = {reason: list(names) for reason, names in known.items()}, Counter[str]()
+    for names, size, reason in _floats(plan):
+        if reason != SMALL_CONSTANTS:
+            reason = next((reasons[name] for name in names if name in reasons), reason)
+        if reason != SMALL_CONSTANTS:
+            left[reason] = list(dict.fromkeys([*left.get(reason, []), *names]))
+        sizes[reason] += size
+    return left, dict(sizes)
+
+
+def _floats(plan: Plan) -> Iterator[tuple[list[str], int, str]]:
+    model = plan.model
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for weight in find_weights(graph):
+            if weight.is_float:
+                yield weight.names, weight.tensor.nbytes, _reason(plan, weight)
+        for node in graph.all_nodes():
+            if size := 0 if is_op(node, "Constant") else sum(map(_bytes, node.attributes.values())):
+                reason = f"{node.op_type} holds its numbers as attributes, which cannot be int8"
+                yield [str(node.name)], size, reason if size >= FEWEST_WEIGHTS else SMALL_CONSTANTS
+
+
+def _bytes(attribute: ir.Attr) -> int:
+    if attribute.is_ref():
+        return 0
+    if attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype.is_floating_point():
+        return attribute.value.nbytes
+    return 4 * len(attribute.value) if attribute.type == ir.AttributeType.FLOATS else 0
+
+
+def _reason(plan: Plan, weight: Weight) -> str:
+    operators = " and ".join(sorted({node.op_type for node, _ in weight.uses})) or "the caller"
+    is_large = weight.tensor.size >= FEWEST_WEIGHTS
+    if weight.is_of_layers and weight.is_matrix:
+        if not is_large:
+            return _refusal(plan, weight) or "it has too few weights to gain from int8"
+        return _refusal(plan, weight) or "its weights are not finite"
+    if not is_large or not weight.is_matrix or _is_scale(weight):
+        return SMALL_CONSTANTS
+    return f"it is a constant that {operators} reads, and not only a layer's weight"
+
+
+def _is_scale(weight: Weight) -> bool:
+    """Of a table's blocks, or of a layer's."""
+    return any(node.op_type in ("MatMulNBits", "DequantizeLinear") for node, _ in weight.uses)
+
+
+def _refusal(plan: Plan, weight: Weight) -> str | None:
+    reasons = (plan.config.refusal("other", node.op_type) for node, _ in weight.uses)
+    return next(filter(None, reasons), None)
