@@ -75,6 +75,7 @@ SETTINGS = [
     ("passes.quantize.mode", "static", "quantize"),
     ("passes.quantize.keep_float", ["head"], "quantize"),
     ("passes.quantize.activations", {"head": "per_token"}, "quantize"),
+    ("passes.quantize.min_snr_db", 0, "quantize"),
     ("passes.quantize.target", "tensorrt", "quantize"),
     ("passes.quantize.activation_type", "int8", "quantize"),
     ("passes.quantize.weight_type", "uint8", "quantize"),

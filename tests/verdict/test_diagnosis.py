@@ -16,7 +16,8 @@ from tests.graphs import operators
 @pytest.mark.parametrize("mode", ["auto", "static", "dynamic"])
 def test_the_printed_lines_rescue_a_hostile_layer(run_hostile, tmp_path, mode):
     goals = {"max_drop": 5}
-    report = run_hostile(300, passes=["optimize", {"quantize": {"mode": mode}}], goals=goals)
+    unchecked = {"quantize": {"mode": mode, "min_snr_db": 0}}
+    report = run_hostile(300, passes=["optimize", unchecked], goals=goals)
     diagnosis = report.diagnosis
     assert (report.verdict, diagnosis.cause) == ("fail", "quantize")
     assert diagnosis.layers[0].name == "hostile"

@@ -37,7 +37,7 @@ def quantize(
     guard = Guard.of(plan, options, data, cache, parent.is_small)
     layers = carry_out(plan, data, cache)
     while guard and guard.finds_more(plan.model, layers, draft):
-        layers = carry_out(plan := draft(guard.weak), data, cache)
+        layers = carry_out(plan := draft(guard.weak), guard.data, cache)
 
     leftovers = storable(plan)
     stored = guard.survivors(plan.model, leftovers) if guard else leftovers

@@ -34,11 +34,13 @@ def count_floats(
     reasons = {name: reason for reason, names in known.items() for name in names}
     left, sizes = {reason: list(names) for reason, names in known.items()}, Counter[str]()
     for names, size, reason in _floats(plan):
-        if reason != SMALL_CONSTANTS:
-            reason = next((reasons[name] for name in names if name in reasons), reason)
-        if reason != SMALL_CONSTANTS:
+        if reason == SMALL_CONSTANTS:
+            sizes[reason] += size
+        elif given := next((reasons[name] for name in names if name in reasons), None):
+            sizes[given] += size
+        else:
+            sizes[reason] += size
             left[reason] = list(dict.fromkeys([*left.get(reason, []), *names]))
-        sizes[reason] += size
     return left, dict(sizes)
 
 

@@ -5,7 +5,7 @@ incomparable. So the changed model is given the float model's draws and choices,
 made from is compared too.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -38,7 +38,11 @@ class Check:
         self._choices = _choices(model.graph)
         self._feeds: list[Arrays] = []
         session, runs = self._open(model, None), list[Arrays]()
-        for feed in _feeds(data, samples, fixed_batch(model)):
+        fixed = fixed_batch(model)
+        # A dataloader hook's batches are stored whole, and have a group of one.
+        self.data = replace(data, group=min(data.group, fixed or 1)).head(samples)
+        for batch in self.data:
+            feed = repeat_to(batch.arrays, fixed or batch_size(batch.arrays))
             results = session.run(feed)
             chosen = {name: results.pop(name) for name in list(results) if name.endswith("/chosen")}
             self._feeds.append(feed | chosen)
@@ -107,12 +111,6 @@ def _choices(graph: ir.Graph) -> set[str | None]:
         or (is_op(node, *_LAST_CHOICES) and node not in early)
         or node.op_type == "ZipMap"
     }
-
-
-def _feeds(data: Data, samples: int, fixed: int | None) -> Iterator[Arrays]:
-    # A dataloader hook's batches are stored whole, and have a group of one.
-    for batch in replace(data, group=min(data.group, fixed or 1)).head(samples):
-        yield repeat_to(batch.arrays, fixed or batch_size(batch.arrays))
 
 
 def _numbers(results: Mapping[str, Any]) -> Arrays:

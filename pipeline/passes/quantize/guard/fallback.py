@@ -1,7 +1,8 @@
 """Taking layers out of int8 until the model passes the check, in a bounded number of runs."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +21,7 @@ from pipeline.passes.quantize.plan import Plan
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
 # A prediction is not exact, and the weights that are stored afterwards add noise of their own.
-_AIM = 0.8
+_AIM = 0.7
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,11 @@ _IF_LARGE = _Effort(margin_db=1, samples=8, share=1 / 4, trials=48, storage_tria
 
 class Guard:
     def __init__(self, check: Check, data: Data, cache: Cache, effort: _Effort) -> None:
-        self._check, self._data, self._cache, self._effort = check, data, cache, effort
+        self._check, self._cache, self._effort = check, cache, effort
+        rest = replace(data, store=data.store.part(slice(len(check.data.store), None)))
+        self.data = rest if len(rest.store) >= len(check.data.store) else data
+        """To calibrate on once the check has failed. Rounding is fitted to its samples, so a
+        search that saw only those would stop too early."""
         self._suspects: Suspects[Variant] | None = None
         self._rounds = 0
         self.weak: list[str] = []
@@ -77,8 +82,8 @@ class Guard:
             if self._rounds <= self._effort.rounds:
                 self._suspects = suspects = self._suspects or self._measured(draft(()), layers)
                 # Where the prediction fell short, the rest is taken to be as much too low.
-                aim = _AIM * (1 if self._rounds == 1 else min(suspects.noise / noise, 1))
-                found = [name for name, _ in suspects.take_until(aim)]
+                bias = 1 if self._rounds == 1 else min(suspects.noise / noise, 1)
+                found = [name for name, _ in suspects.take_until(bias * _AIM**self._rounds)]
         self.weak += found or [layer.name for layer in layers]
         return True
 
@@ -88,7 +93,8 @@ class Guard:
             return []
         self._suspects = None
 
-        def noise_with(some: Sequence[Weight]) -> np.ndarray:
+        @functools.cache
+        def noise_with(some: tuple[Weight, ...]) -> np.ndarray:
             copy, names = model.clone(), {weight.value.name for weight in some}
             for weight in find_weights(copy.graph):
                 if weight.value.name in names:
@@ -97,18 +103,20 @@ class Guard:
             return self._noise(copy)
 
         with step("Checking the weights that are only stored as int8"):
-            if noise_with(weights).max() <= 1:
+            if noise_with(tuple(weights)).max() <= 1:
                 return list(weights)
             before = noise_with(())
             room = np.maximum(1 - before, 1e-9)
             suspects = Suspects(
-                weights, lambda x: (noise_with(x) - before) / room, self._effort.storage_trials
+                weights,
+                lambda x: (noise_with(tuple(x)) - before) / room,
+                self._effort.storage_trials,
             )
             kept = list(weights)
             while kept:
-                taken = suspects.take_until(_AIM * min(suspects.noise / 2, 1))
+                taken = suspects.take_until(_AIM * min(suspects.noise, 1))
                 kept = [weight for weight in kept if weight not in taken]
-                if noise_with(kept).max() <= 1:
+                if noise_with(tuple(kept)).max() <= 1:
                     break
         return kept
 
@@ -119,7 +127,7 @@ class Guard:
 
     def _measured(self, plan: Plan, layers: Sequence[QuantizedLayer]) -> Suspects[Variant]:
         written = [(layer.name, layer.activations) for layer in layers]
-        model = SensitivityModel(plan, self._data, self._cache, written, self._check.open)
+        model = SensitivityModel(plan, self.data, self._cache, written, self._check.open)
 
         def measure(variants: Sequence[Variant]) -> np.ndarray:
             switches = model.switches(set(variants))
