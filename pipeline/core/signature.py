@@ -1,7 +1,7 @@
 """What a model takes, what it is for, and what its classes are called."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -41,6 +41,22 @@ class TensorSpec(BaseModel, frozen=True):
     padding: int = 0
     id_limits: tuple[int, ...] = ()
     """Where known, the rows of the table that its ids index; one for each jagged feature."""
+    batch_axis: int | None = 0
+    """Unless that is 0, a sample is the whole tensor of one call, stored under an extra axis 0."""
+    has_rank: bool = True
+    """If not, ``shape`` has only the batch axis."""
+    default: Any = None
+    """Of an optional input, as nested lists."""
+
+    @property
+    def is_batch_first(self) -> bool:
+        """Beyond doubt. Another leading axis may count a sample's points or channels."""
+        return self.role == "image" or "batch" in str(self.shape[:1]).lower()
+
+    def fits(self, shape: Sequence[int], start: int = 0) -> bool:
+        """On the axes from ``start``."""
+        pairs = zip(shape[start:], self.shape[start:], strict=False)
+        return len(shape) == len(self.shape) and all(type(a) is not int or a == n for n, a in pairs)
 
 
 class Signature(BaseModel, frozen=True):
@@ -51,6 +67,8 @@ class Signature(BaseModel, frozen=True):
     first_output: OutputKind = "other"
     outputs: tuple[TensorSpec, ...] = ()
     """With their roles. Known only once the model has been exported."""
+    is_random: bool = False
+    """Whether its graph draws random numbers."""
 
     @property
     def names(self) -> list[str]:
@@ -66,17 +84,38 @@ class Signature(BaseModel, frozen=True):
         return [spec for spec in self.inputs if spec.name not in jagged]
 
     @property
+    def runs_singly(self) -> bool:
+        """Whether each call has one sample, since not all inputs have theirs on axis 0."""
+        return any(spec.batch_axis != 0 for spec in self.inputs)
+
+    @property
     def fixed_batch(self) -> int | None:
-        return next((s.shape[0] for s in self.dense_inputs if type(s.shape[0]) is int), None)
+        sizes = (s.shape[s.batch_axis] for s in self.dense_inputs if s.batch_axis is not None)
+        return next((size for size in sizes if type(size) is int), 1 if self.runs_singly else None)
+
+    def fed_with(self, shapes: Iterable[Mapping[str, Sequence[int]]]) -> Self:
+        """Stored samples show which leading axes are no batch axes after all."""
+        ranks = {(name, len(shape)) for sample in shapes for name, shape in sample.items()}
+        inputs = (
+            s.model_copy(update={"batch_axis": None})
+            if s.batch_axis == 0 and s.has_rank and (s.name, len(s.shape) + 1) in ranks
+            else s
+            for s in self.inputs
+        )
+        return self.model_copy(update={"inputs": tuple(inputs)})
 
     def conform(self, inputs: Mapping[str, Any], batched: bool) -> Arrays:
         """Keep the model's inputs, in its types. A single sample gains a batch axis."""
         arrays = {spec.name: _typed(spec, inputs) for spec in self.inputs}
         dense = self.dense_inputs
-        for spec in dense:
+        first = [s for s in dense if s.batch_axis == 0 and (s.name in inputs or not batched)]
+        for spec in first if batched else dense:
             arrays[spec.name] = _shaped(spec, arrays[spec.name], batched)
+        if batched and (others := [spec for spec in dense if spec not in first]):
+            counts = [len(arrays[spec.name]) for spec in first]
+            arrays |= _by_sample(others, arrays, counts)
         sizes = {
-            s.name: len(arrays[s.name]) for s in dense if s.shape[0] == dense[0].shape[0] != "any"
+            s.name: len(arrays[s.name]) for s in first if s.shape[0] == first[0].shape[0] != "any"
         }
         if len(set(sizes.values())) > 1 or 0 in sizes.values():
             raise PipelineError(f"expected one or more samples, as many in each input, not {sizes}")
@@ -89,9 +128,16 @@ class Signature(BaseModel, frozen=True):
 
 
 def _typed(spec: TensorSpec, inputs: Mapping[str, Any]) -> np.ndarray:
-    if spec.name not in inputs:
+    if spec.name not in inputs and spec.default is None:
         raise PipelineError(f"the model needs the input {spec.name!r}, but got {listing(inputs)}")
-    array, dtype = np.asarray(inputs[spec.name]), np.dtype(spec.dtype)
+    value, dtype = inputs.get(spec.name, spec.default), np.dtype(spec.dtype)
+    # A table's empty cell is a missing value, which the model may fill in.
+    array = np.asarray(np.nan if value is None and dtype.kind == "f" else value)
+    if dtype.kind == "O":
+        texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+        if not all(isinstance(text, str) for text in texts):
+            raise PipelineError(f"input {spec.name!r} is {array.dtype}; the model takes text")
+        return np.array(texts, str).reshape(array.shape)
     if array.dtype.kind not in "biuf":
         given = type(inputs[spec.name]).__name__
         raise PipelineError(
@@ -108,19 +154,54 @@ def _typed(spec: TensorSpec, inputs: Mapping[str, Any]) -> np.ndarray:
 
 
 def _shaped(spec: TensorSpec, array: np.ndarray, batched: bool) -> np.ndarray:
-    given = array.shape
-    # Processors return one sample as a batch of one.
-    if not batched and not (array.ndim == len(spec.shape) and given[:1] == (1,)):
-        array = array[np.newaxis]
-    if not _fits(array.shape[1:], spec.shape[1:]):
-        wanted = spec.shape if batched else spec.shape[1:]
-        raise PipelineError(
-            f"input {spec.name!r} has shape {list(given)}; the model takes {list(wanted)}"
-        )
-    return array
-
-
-def _fits(shape: Sequence[int], wanted: Sequence[int | str]) -> bool:
-    return len(shape) == len(wanted) and all(
-        isinstance(axis, str) or axis == size for size, axis in zip(shape, wanted, strict=True)
+    if not spec.has_rank:
+        return array if batched else array[np.newaxis]
+    if spec.batch_axis == 0:
+        # Processors return one sample as a batch of one, and a table's cell has no axis.
+        is_batch = batched or (array.ndim == len(spec.shape) and array.shape[:1] == (1,))
+        batch = array if is_batch else array[np.newaxis]
+        batch = batch.reshape([1] * len(spec.shape)) if not (batched or array.ndim) else batch
+        if spec.fits(batch.shape, start=1):
+            return batch
+    if not (batched or (spec.batch_axis == 0 and spec.is_batch_first)):
+        for whole in _as_one_call(spec, array):
+            if spec.fits(whole.shape):
+                return whole[np.newaxis]
+    wanted = spec.shape if batched or spec.batch_axis != 0 else spec.shape[1:]
+    raise PipelineError(
+        f"input {spec.name!r} has shape {list(array.shape)}; the model takes {list(wanted)}"
     )
+
+
+def _as_one_call(spec: TensorSpec, sample: np.ndarray) -> Iterator[np.ndarray]:
+    """What the model might take for a sample that lacks an axis of one, or has one too many."""
+    rank, axis = len(spec.shape), spec.batch_axis
+    if sample.size == 1:
+        yield sample.reshape([1] * rank)
+    if sample.ndim == rank + 1 and len(sample) == 1:
+        sample = sample[0]
+    if sample.ndim == rank - 1:
+        places = [axis] if axis else []
+        places += [place for place, size in enumerate(spec.shape) if size == 1]
+        wholes = [np.expand_dims(sample, place) for place in places]
+    else:
+        wholes = [sample]
+    for whole in wholes:
+        yield whole
+        if axis and whole.shape[axis : axis + 1] == (1,) and type(size := spec.shape[axis]) is int:
+            yield whole.repeat(size, axis)
+
+
+def _by_sample(specs: Sequence[TensorSpec], call: Arrays, counts: Sequence[int]) -> Arrays:
+    """For inputs without samples on axis 0: given as the model takes them, or stacked."""
+    parts: dict[str, list[np.ndarray]] = {}
+    for spec in specs:
+        array = call[spec.name]
+        axis = 0 if array.ndim > len(spec.shape) else spec.batch_axis
+        is_split = axis is not None and axis < array.ndim
+        samples = [*np.moveaxis(array, axis or 0, 0)] if is_split else [array]
+        parts[spec.name] = [_shaped(spec, np.asarray(sample), False) for sample in samples]
+    count = max([*counts, *map(len, parts.values())])
+    if odd := [name for name, samples in parts.items() if len(samples) not in (1, count)]:
+        raise PipelineError(f"expected {count} samples in each input, but not in {listing(odd)}")
+    return {name: np.concatenate(x * (count // len(x))) for name, x in parts.items()}

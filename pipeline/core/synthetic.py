@@ -35,10 +35,22 @@ def synthetic_inputs(
         inputs[values] = synthetic_ids(by_name[values], sizes.sum(axis=1), random)
     for spec in specs:
         if spec.name not in inputs:
-            wanted = (batch, *(max(1, size - shorter_by) for size in sample_shapes[spec.name]))
-            shape = [d if type(d) is int else w for d, w in zip(spec.shape, wanted, strict=True)]
+            shape = _shape(spec, sample_shapes[spec.name], batch, shorter_by)
             inputs[spec.name] = _dense(spec, shape, batch, random)
-    return {spec.name: inputs[spec.name].astype(spec.dtype) for spec in specs}
+    return {
+        spec.name: inputs[spec.name].astype(str if spec.dtype == "object" else spec.dtype)
+        for spec in specs
+    }
+
+
+def _shape(spec: TensorSpec, sample: tuple[int, ...], batch: int, shorter_by: int) -> list[int]:
+    if not spec.has_rank:
+        return [batch, *sample]
+    wanted = [batch, *(max(1, size - shorter_by) for size in sample)]
+    if len(sample) == len(spec.shape):
+        # The sample is a whole call, in which an axis of one is probably the batch.
+        wanted = [batch if size == 1 else max(1, size - shorter_by) for size in sample]
+    return [d if type(d) is int else w for d, w in zip(spec.shape, wanted, strict=True)]
 
 
 def synthetic_ids(spec: TensorSpec, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -50,7 +62,10 @@ def _dense(
     spec: TensorSpec, shape: list[int], batch: int, random: np.random.Generator
 ) -> np.ndarray:
     if np.dtype(spec.dtype).kind == "f":
-        return random.standard_normal(shape)
+        # Lone numbers are often settings, such as a speed, that must not come near 0.
+        return random.standard_normal(shape) if shape[1:] else random.uniform(0.5, 1.5, shape)
+    if not shape:
+        return np.array(1 if spec.default is None else spec.default)
     if spec.id_limits:
         return random.integers(0, spec.id_limits[0], shape)
     # 0 and 1 are valid both as ids and as a mask.

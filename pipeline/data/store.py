@@ -111,8 +111,10 @@ class Store(Sequence[Batch]):
             {name: tuple(shape) for name, _, shape in x.arrays} for x in self._records["layout"]
         )
 
-    def column(self, name: str) -> Iterator[np.ndarray]:
-        return (batch.arrays[name] for batch in self)
+    @property
+    def sizes(self) -> list[int]:
+        """The samples in each batch."""
+        return [len(labels) for labels in self._records["labels"]]
 
     @property
     def labels(self) -> list[Any]:
@@ -129,7 +131,7 @@ class Store(Sequence[Batch]):
 
     def locate(self, sample: int) -> tuple[Path, int]:
         """The folder that holds a sample, and the number of its batch there."""
-        ends = np.cumsum([len(labels) for labels in self._records["labels"]])
+        ends = np.cumsum(self.sizes)
         record = self._records[np.searchsorted(ends, sample, side="right")]
         return record["layout"].folder, int(record["number"])
 

@@ -1,6 +1,7 @@
 """How near the final model's outputs are to fp32's. It needs no labels."""
 
 from collections.abc import Iterable
+from itertools import starmap
 
 import numpy as np
 from scipy.special import log_softmax
@@ -55,6 +56,19 @@ def fidelity(
     metrics = {"kl": mean(np.concatenate(divergences))} if divergences else {}
     metrics |= {"cosine": mean(cosines), "snr_db": bootstrap(decibels, len(signal))}
     return metrics, int(broken.sum())
+
+
+def whole_fidelity(
+    calls: Iterable[tuple[np.ndarray, np.ndarray]],
+) -> tuple[dict[str, Estimate], int]:
+    """Call by call, for an output of any shape. What one of the two lacks counts as zeros."""
+
+    def rows(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        length = max(expected.size, actual.size) + 1
+        before, after = (np.pad(x.ravel(), (0, length - x.size)) for x in (expected, actual))
+        return before[np.newaxis], after[np.newaxis]
+
+    return fidelity(starmap(rows, calls), is_distribution=False)
 
 
 def _divergence(before: np.ndarray, after: np.ndarray) -> np.ndarray:

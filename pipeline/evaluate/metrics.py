@@ -14,7 +14,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store
-from pipeline.evaluate.fidelity import NoReferenceError, fidelity
+from pipeline.evaluate.fidelity import NoReferenceError, fidelity, whole_fidelity
 from pipeline.evaluate.hooks import custom_statistic, post_processed
 from pipeline.evaluate.intervals import (
     Estimate,
@@ -24,7 +24,7 @@ from pipeline.evaluate.intervals import (
     rate,
 )
 from pipeline.evaluate.output_fidelity import OutputFidelity, output_fidelity
-from pipeline.evaluate.stored_outputs import StoredOutput, stored_form
+from pipeline.evaluate.stored_outputs import StoredOutput, has_rows, stored_form
 from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
 from pipeline.tasks import TASKS
@@ -52,6 +52,8 @@ class Comparison:
     """The outputs that the task's metrics are known to be made from."""
     picks_classes: bool = False
     """Whether the largest of the first output, or a hook's choice, is known to be an answer."""
+    has_rows: bool = True
+    """Whether the first output has an entry for each sample, of one shape in both models."""
 
 
 @dataclass(frozen=True)
@@ -97,16 +99,23 @@ class Scorer:
         task, main = self.task, self.task.main_metric.name
         # Outputs that are not classes are scored as the hook leaves them.
         hook = None if task.class_labels else self.post_process
-        with hook.locating_errors() if hook else nullcontext():
-            before, after = (task.score(self.read(s), self.model) for s in (reference, final))
-        if not self.has_predictions:
-            before = after = Scores()
-        near, broken = self._fidelity(reference, final)
-        outputs = output_fidelity(self.stored_outputs(reference, final))
+        stored = self.stored_outputs(reference, final)
+        is_regular = self._has_rows(reference, final)
+        before = after = Scores()
+        if self.has_predictions and (is_regular or self.post_process):
+            with hook.locating_errors() if hook else nullcontext():
+                before, after = (
+                    task.score(self.read(s, is_regular), self.model) for s in (reference, final)
+                )
+        near, broken = (
+            self._fidelity(reference, final) if is_regular else whole_fidelity(stored[0].pairs())
+        )
+        outputs = output_fidelity(stored)
         known: dict[str, Any] = {
             "outputs": outputs,
             "scored": self._scored(),
             "picks_classes": self._picks_classes(outputs),
+            "has_rows": is_regular,
         }
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
@@ -121,6 +130,16 @@ class Scorer:
         old, new = ({name: estimate(m) for name, m in side.items()} for side in statistics)
         return Comparison(old, new | near, drop, broken, (before, after), statistics, **known)
 
+    def _has_rows(self, reference: Store, final: Store) -> bool:
+        expected, actual = (
+            [next(iter(shapes.values())) for shapes in store.shapes()]
+            for store in (reference, final)
+        )
+        declared = [axis for spec in self.model.outputs[:1] for axis in spec.shape[1:] or [None]]
+        # A change in a fixed shape is a pass's fault, which is reported as one.
+        is_fixed = all(isinstance(axis, int) for axis in declared)
+        return all(map(has_rows, expected, reference.sizes)) and (is_fixed or expected == actual)
+
     def _fidelity(self, reference: Store, final: Store) -> tuple[Metrics, int]:
         is_distribution = self.has_predictions and (
             self.task.class_labels or self.task.predicts_class
@@ -134,21 +153,22 @@ class Scorer:
         except NoReferenceError as error:
             raise PipelineError(f"{error} ({self.data.name_of(error.sample)})") from error
 
-    def read(self, store: Store) -> Iterator[Batch]:
+    def read(self, store: Store, has_rows: bool = True) -> Iterator[Batch]:
         """The outputs that count, after any post-process hook, with their labels."""
-        return _joined(self._counted(store))
+        return _joined(self._counted(store, has_rows))
 
-    def _counted(self, store: Store) -> Iterator[Batch]:
+    def _counted(self, store: Store, has_rows: bool = True) -> Iterator[Batch]:
         hook, labels, done = self.post_process, self.data.store.labels, 0
         # Of the inputs only a mask matters, and images are far larger than their outputs.
         masked = iter(self.data) if hook and MASK in self.model.names else None
         for stored in store:
-            size, outputs = len(first(stored.arrays)), stored.arrays
+            size, outputs = len(stored.labels), stored.arrays
             batch = next(masked) if masked else Batch({}, labels[done : done + size])
             if hook:
                 with noting(partial(self.batch_name, done, size)):
                     outputs = post_processed(hook, outputs, batch, self.task)
-            counted = {next(iter(outputs)), PREDICTION}
+            is_left_out = PREDICTION in outputs and not has_rows
+            counted = {PREDICTION} if is_left_out else {next(iter(outputs)), PREDICTION}
             yield Batch({name: x for name, x in outputs.items() if name in counted}, batch.labels)
             done += size
 

@@ -1,5 +1,6 @@
 """Every output against fp32's, by the measure that its role calls for."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -71,7 +72,10 @@ def output_fidelity(outputs: Sequence[StoredOutput]) -> list[OutputFidelity]:
 def _measure(output: StoredOutput) -> OutputFidelity:
     name, role = output.spec.name, str(output.spec.role)
     if output.obstacle:
-        return OutputFidelity(name=name, role=role, unjudged=output.obstacle)
+        broken, skew = _beyond_shape(output)
+        return OutputFidelity(
+            name=name, role=role, unjudged=output.obstacle, broken=broken, skew=skew
+        )
     could_be = role in ("class_scores", "token_scores", "probabilities", "unknown")
     is_distribution = could_be and all(_add_up(r.expected[r.real]).all() for r in output.batches())
     role = "probabilities" if is_distribution else role
@@ -90,6 +94,24 @@ def _measure(output: StoredOutput) -> OutputFidelity:
         decided = (Rows(r.expected > edge, r.actual > edge, r.real) for r in output.batches())
         update["skew"] = _skew(decided)
     return found.model_copy(update=update)
+
+
+def _beyond_shape(output: StoredOutput) -> tuple[int, str | None]:
+    """What shows though the shapes differ: NaN, and a length that has plainly moved one way."""
+    if None in (*output.expected_shapes, *output.actual_shapes):
+        return 0, None
+    broken = sum(
+        bool(np.isfinite(before).all() and not np.isfinite(after).all())
+        for before, after in output.pairs()
+    )
+    before, after = (
+        np.array([*map(math.prod, side)], float)
+        for side in (output.expected_shapes, output.actual_shapes)
+    )
+    change = after - before
+    if abs(change.sum()) > max(_SKEW * before.sum(), _SIGMAS * np.linalg.norm(change)):
+        return broken, f"holds {after.sum():,.0f} numbers in all, and fp32's {before.sum():,.0f}"
+    return broken, None
 
 
 def _compare_rows(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> OutputFidelity:

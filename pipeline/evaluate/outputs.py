@@ -21,11 +21,12 @@ from pipeline.runtime.settings import Settings
 
 
 def model_outputs(artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> Store:
-    start = functools.partial(Session, artifact.model_path, settings)
+    is_random = scorer.model.is_random
+    start = functools.partial(_repeatable if is_random else Session, artifact.model_path, settings)
     kernels = settings.model_dump(exclude={"threads", "parallel"})
     key = [artifact.key, kernels, settings.target.is_gpu and gpu_name()]
     title, workers = f"the {artifact.name} stage", current_workers()
-    if workers and settings.target.is_default:
+    if workers and settings.target.is_default and not is_random:
         shards = (replace(scorer, data=shard) for shard in scorer.data.shards())
         missing = [shard for shard in shards if not cache.has("outputs", _key(key, shard))]
         results = remote_outputs(workers, artifact, settings, missing) if missing else ()
@@ -35,13 +36,21 @@ def model_outputs(artifact: Artifact, scorer: Scorer, settings: Settings, cache:
     return cached_outputs(start, key, title, scorer, cache)
 
 
+def _repeatable(path: Path, settings: Settings) -> Session:
+    from pipeline.graph.files import load_model
+    from pipeline.graph.probe import open_session
+
+    return open_session(load_model(path), [], True, settings)
+
+
 def cached_outputs(
     start: Callable[[], Runnable], model_key: Any, title: str, scorer: Scorer, cache: Cache
 ) -> Store:
     """Shard by shard, so that an interrupted evaluation resumes."""
     shards = [replace(scorer, data=shard) for shard in scorer.data.shards()]
     keys = [_key(model_key, shard) for shard in shards]
-    start = functools.cache(start)
+    # A seeded operator's numbers depend on how many its session has drawn before.
+    start = start if scorer.model.is_random else functools.cache(start)
 
     def entry(index: int) -> Path:
         def build(folder: Path) -> None:

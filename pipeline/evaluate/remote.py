@@ -62,5 +62,6 @@ def _evaluate(
             _session[key] = Session(Path(folder, MODEL_FILE), settings)
     outputs = ((run_batch(_session[key], batch, signature), batch) for batch in batches)
     return [
-        Batch(stored_form(task, arrays, batch) if task else arrays, []) for arrays, batch in outputs
+        Batch(stored_form(task, arrays, batch) if task else arrays, [None] * len(batch.labels))
+        for arrays, batch in outputs
     ]

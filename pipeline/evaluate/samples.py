@@ -93,7 +93,7 @@ def record_samples(
     rows = [sources.get(digests[case.samples[0]]) for case in cases]
     reference, last = (_results(s, scorer, comparison.drop is not None) for s in comparison.scores)
     sketches = None
-    if comparison.drop is None:
+    if comparison.drop is None and comparison.has_rows:
         firsts = (output for batch in scorer.read(final) for output in first(batch.arrays))
         seeds = {c.samples[0]: row or key for c, row, key in zip(cases, rows, keys, strict=True)}
         found = {i: _sketch(output, seeds[i]) for i, output in enumerate(firsts) if i in seeds}

@@ -1,7 +1,7 @@
 """Keeping every output of a model, and reading two models' side by side."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, islice, repeat
 from typing import Any
 
@@ -13,6 +13,7 @@ from pipeline.data.batches import Data
 from pipeline.data.store import Batch, Store
 from pipeline.evaluate.output_error import Rows
 from pipeline.tasks.base import Task
+from pipeline.tasks.scores import first
 
 _WHOLE = "whole/"
 _MOST_VALUES = 2**17
@@ -21,9 +22,15 @@ _JOINED_VALUES = 2**14
 _LEAST_MASK = -1e4
 
 
+def has_rows(shape: tuple[int, ...], samples: int) -> bool:
+    """Whether an output has something for each sample on axis 0, as a task needs of the first."""
+    return shape[:1] == (samples,) and 0 not in shape
+
+
 def stored_form(task: Task, outputs: Arrays, batch: Batch) -> Arrays:
     """What the task keeps, and then the outputs that it leaves out or reshapes."""
-    kept, mask = task.keep(outputs, batch), batch.arrays.get(MASK)
+    is_kept = has_rows(first(outputs).shape, len(batch.labels))
+    kept, mask = task.keep(outputs, batch) if is_kept else {}, batch.arrays.get(MASK)
     others = {n: x for n, x in outputs.items() if n not in kept or kept[n].shape != x.shape}
     return kept | {_WHOLE + name: _some_tokens(x, mask) for name, x in others.items()}
 
@@ -51,23 +58,18 @@ class StoredOutput:
         self, spec: TensorSpec, stores: tuple[Store, Store], data: Data, model: Signature
     ) -> None:
         self.spec, self._stores, self._data = spec, stores, data
-        layouts = [list(store.shapes()) for store in stores]
-        whole = _WHOLE + spec.name
-        self._key = whole if whole in layouts[0][0] else spec.name
-        expected, actual = ([batch.get(self._key) for batch in side] for side in layouts)
-        shapes = [shape for shape in expected if shape is not None]
-        self.obstacle: str | None = None
-        """Why the two cannot be compared."""
-        if None in (*expected, *actual):
-            self.obstacle = "it is not a tensor"
-        elif expected != actual:
-            self.obstacle = "its shape is not always fp32's"
-        elif not any(map(math.prod, shapes)):
-            self.obstacle = "it is empty on every sample"
-        sizes = (next(iter(batch.values()))[:1] for batch in layouts[0])
-        self._is_batched = all(
-            shape[:1] == size for shape, size in zip(shapes, sizes, strict=False)
+        self.expected_shapes, self.actual_shapes = (
+            [self._among(batch) for batch in store.shapes()] for store in stores
         )
+        shapes = [shape for shape in self.expected_shapes if shape is not None]
+        self.obstacle = self._obstacle()
+        """Why the two cannot be compared."""
+        # A Squeeze without axes drops one that happens to be 1 long.
+        self._is_flattened = len(set(map(len, shapes))) > 1
+        self._is_batched = not self._is_flattened and all(
+            shape[:1] == (size,) for shape, size in zip(shapes, stores[0].sizes, strict=False)
+        )
+        shapes = [(math.prod(shape),) for shape in shapes] if self._is_flattened else shapes
         shapes = [shape if self._is_batched else (1, *shape) for shape in shapes]
         axes = zip(*(shape[1:] for shape in shapes), strict=False)
         self._varying = [axis for axis, lengths in enumerate(axes, 1) if len(set(lengths)) > 1]
@@ -80,13 +82,35 @@ class StoredOutput:
         self.broken = 0
         """The samples in which the models differ in what is NaN, infinite or masked."""
 
+    def _among(self, stored: Mapping[str, Any]) -> Any:
+        return stored.get(_WHOLE + self.spec.name, stored.get(self.spec.name))
+
+    def _obstacle(self) -> str | None:
+        expected, actual = self.expected_shapes, self.actual_shapes
+        if None in (*expected, *actual):
+            return "one of the two models lacks it"
+        if changed := sum(a != b for a, b in zip(expected, actual, strict=True)):
+            return (
+                f"its shape is not always fp32's, and differs in {changed} of {len(actual)} calls"
+            )
+        return None if any(map(math.prod, expected)) else "it is empty on every sample"
+
+    def pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Of each call, as they are."""
+        for expected, actual in zip(*self._stores, strict=True):
+            yield self._among(expected.arrays), self._among(actual.arrays)
+
     def batches(self, may_join: bool = True) -> Iterator[Rows]:
-        """Finite, and with the axes whose length varies as one."""
+        """Finite, and with the axes whose length varies as one. Without calls that gave nothing."""
         self.broken = 0
         masks = (batch.arrays[MASK] for batch in self._data) if self._is_per_token else repeat(None)
-        pairs = zip(*(store.column(self._key) for store in self._stores), masks, strict=False)
+        calls = (
+            (*pair, mask) for pair, mask in zip(self.pairs(), masks, strict=False) if pair[0].size
+        )
         may_join &= self._is_batched and not self._is_per_token
-        for expected, actual, mask in _joined(pairs) if may_join else pairs:
+        for expected, actual, mask in _joined(calls) if may_join else calls:
+            if self._is_flattened:
+                expected, actual = expected.ravel(), actual.ravel()
             if not self._is_batched:
                 expected, actual = expected[np.newaxis], actual[np.newaxis]
             yield self._rows(expected, actual, mask)

@@ -1,23 +1,60 @@
 """Loading, tidying and saving whole models."""
 
+import json
 import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import TensorSpec
+from pipeline.graph.edit import attribute, is_op
 
 # Weights inside the ONNX file are copied several times over on every save and load.
 _SINGLE_FILE_BYTES = 256 * 2**20
+_MAP_OUTPUTS = "pipeline.map_outputs"
+_LARGEST_DEFAULT = 4096
 
 
 def load_model(path: Path) -> ir.Model:
-    return ir.load(path, format="protobuf")
+    """onnx-ir has no map type, so that of an output waits in the metadata for ``save_model``."""
+    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    graph, maps = proto.graph, {}
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        if any(
+            kind.HasField("map_type") for kind in (value.type, value.type.sequence_type.elem_type)
+        ):
+            maps[value.name] = value.type.SerializeToString().hex()
+            value.ClearField("type")
+    for opset in proto.opset_import:
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    model = ir.serde.deserialize_model(proto)
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    if maps:
+        model.metadata_props[_MAP_OUTPUTS] = json.dumps(maps)
+    return model
+
+
+def unlist_weights(model: ir.Model) -> None:
+    """Older exporters list weights as inputs, which hides that they are constant.
+
+    Where the largest weight is not listed, the small inputs that have a default are real ones.
+    """
+    graph = model.graph
+    sizes = {
+        v: v.const_value.size for v in graph.initializers.values() if v.const_value is not None
+    }
+    largest = max(sizes, key=sizes.__getitem__, default=None)
+    are_real = model.ir_version >= 4 and largest is not None and not largest.is_graph_input()
+    for value, size in sizes.items():
+        if value.is_graph_input() and not (are_real and size <= _LARGEST_DEFAULT):
+            graph.inputs.remove(value)
+    model.ir_version = max(model.ir_version, 4)
 
 
 def external_files(model: ir.Model, path: Path) -> list[Path]:
@@ -47,9 +84,8 @@ def _tensors(model: ir.Model) -> Iterator[object]:
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in (body, *body.subgraphs()):
             yield from (value.const_value for value in graph.initializers.values())
-        for attribute in (a for node in body.all_nodes() for a in node.attributes.values()):
-            is_list = attribute.type == ir.AttributeType.TENSORS
-            yield from attribute.value if is_list else [attribute.value]
+        for item in (a for node in body.all_nodes() for a in node.attributes.values()):
+            yield from item.value if item.type == ir.AttributeType.TENSORS else [item.value]
 
 
 def weight_bytes(model: ir.Model) -> int:
@@ -67,10 +103,18 @@ def unmap_weights(model: ir.Model) -> None:
 
 def save_model(model: ir.Model, path: Path) -> None:
     """One file up to 256 MiB; beyond that the weights go in ``<name>.data``."""
+    maps = model.metadata_props.pop(_MAP_OUTPUTS, None)
     if weight_bytes(model) > _SINGLE_FILE_BYTES:
         ir.save(model, path, external_data=f"{path.name}.data")
     else:
         ir.save(ir.external_data.load_to_model(model), path)
+    if maps:
+        model.metadata_props[_MAP_OUTPUTS] = maps
+        proto, types = onnx.load(path, load_external_data=False), json.loads(maps)
+        for value in proto.graph.output:
+            if value.name in types:
+                value.type.ParseFromString(bytes.fromhex(types[value.name]))
+        path.write_bytes(proto.SerializeToString())
 
 
 def tidy(model: ir.Model) -> None:
@@ -84,17 +128,46 @@ def raise_opset(model: ir.Model, version: int) -> bool:
     from onnxscript.version_converter import convert_version
 
     if model.opset_imports.get("", 0) < version:
+        # The converter names the open axes that it finds, also in the model's interface.
+        shapes = [value.shape for value in (*model.graph.inputs, *model.graph.outputs)]
+        for node in model.graph.all_nodes():
+            _respell_resize(node)
         with suppress(RuntimeError):
             convert_version(model, version, fallback=True)
+        for value, shape in zip((*model.graph.inputs, *model.graph.outputs), shapes, strict=True):
+            value.shape = shape
         model.ir_version = max(model.ir_version, 11 if version > 22 else 10)
     return model.opset_imports.get("", 0) >= version
 
 
+def _respell_resize(node: ir.Node) -> None:
+    """Opset 13 dropped TensorFlow's ``floor((x + ½) / s)``, which is ``round((x + ½) / s − ½)``."""
+    names = "coordinate_transformation_mode", "nearest_mode", "mode"
+    modes = is_op(node, "Resize") and [attribute(node, name, "nearest") for name in names]
+    if modes == ["tf_half_pixel_for_nn", "floor", "nearest"]:
+        for name, mode in zip(names, ("half_pixel", "round_prefer_ceil"), strict=False):
+            node.attributes[name] = ir.AttrString(name, mode)
+
+
 def input_spec(value: ir.Value) -> TensorSpec:
-    if not value.shape or value.dtype is None:
-        raise PipelineError(f"model: input {value.name!r} must be a tensor with a batch axis")
+    if not isinstance(value.type, ir.TensorType):
+        raise PipelineError(
+            f"model: input {value.name!r} must be a tensor, not a sequence or a map"
+        )
     shape = [
         axis if isinstance(axis, int) and axis > 0 else str(getattr(axis, "value", None) or "any")
-        for axis in value.shape
+        for axis in ([None] if value.shape is None else value.shape)
     ]
-    return TensorSpec(name=str(value.name), dtype=str(value.dtype.numpy()), shape=tuple(shape))
+    return TensorSpec(
+        name=str(value.name),
+        dtype=str(value.type.dtype.numpy()),
+        shape=tuple(shape),
+        batch_axis=0 if shape else None,
+        has_rank=value.shape is not None,
+        default=None if value.const_value is None else _as_lists(value.const_value),
+    )
+
+
+def _as_lists(tensor: ir.TensorProtocol) -> object:
+    array = tensor.numpy()
+    return (array.astype(str) if tensor.dtype == ir.DataType.STRING else array).tolist()

@@ -9,13 +9,23 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.batching import Arrays
+from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
-from pipeline.graph.files import input_spec, unmap_weights
+from pipeline.core.synthetic import synthetic_inputs
+from pipeline.graph.files import raise_opset, unmap_weights
+from pipeline.graph.inputs import input_specs
+from pipeline.graph.noise import with_fixed_noise
 from pipeline.runtime.session import Session
+from pipeline.runtime.settings import Settings
+from pipeline.targets.base import DEFAULT_TARGET
 
 Shape = tuple[int, ...]
 
-_NOT_TENSORS = {"Loop", "SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert"}
+_NOT_TENSORS = {"Loop", "SplitToSequence", "ZipMap", "Optional"}
+_NOT_TENSORS |= {f"Sequence{verb}" for verb in ("Construct", "Empty", "Insert", "Erase", "Map")}
+# From here on, onnxscript converts a model itself. Older ones go through onnx's converter.
+_RECENT_OPSET = 18
+_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -31,24 +41,62 @@ class Probe:
         return self.shapes[str(value.name)]
 
 
-def open_session(model: ir.Model, extra_outputs: Sequence[ir.Value], optimize: bool) -> Session:
-    """A session that can also return values from inside the graph."""
+def open_session(
+    model: ir.Model,
+    extra_outputs: Sequence[ir.Value],
+    optimize: bool,
+    provider: str | Settings = DEFAULT_TARGET,
+) -> Session:
+    """One that can also return values from inside the graph, and whose noise is repeatable."""
     outputs = model.graph.outputs
     count = len(outputs)
     outputs.extend(value for value in extra_outputs if not value.is_graph_output())
     try:
         with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.onnx")
-            ir.save(model, path, external_data="weights")
+            ir.save(with_fixed_noise(model), path, external_data="weights")
             unmap_weights(model)
-            return Session(path, optimize=optimize)
+            return Session(path, provider, optimize=optimize)
     finally:
         while len(outputs) > count:
             outputs.pop()
 
 
 def fixed_batch(model: ir.Model) -> int | None:
-    return Signature(inputs=tuple(map(input_spec, model.graph.inputs))).fixed_batch
+    return Signature(inputs=input_specs(model.graph)).fixed_batch
+
+
+def raised_copy(model: ir.Model, version: int) -> ir.Model | None:
+    """The model with at least this opset, unless it then fails or computes something else."""
+    opset = model.opset_imports.get("", 0)
+    if opset >= version:
+        return model
+    raised = model.clone()
+    if not raise_opset(raised, version):
+        return None
+    try:
+        return raised if opset >= _RECENT_OPSET or _agree(model, raised) else None
+    except PipelineError:
+        return None
+
+
+def _agree(model: ir.Model, other: ir.Model) -> bool:
+    """At an odd size and at an even one, so far as the model takes them."""
+    before, after = (open_session(m, [], optimize=False) for m in (model, other))
+    specs = input_specs(model.graph)
+    for size in (33, 64):
+        shapes = {
+            s.name: tuple(1 if axis == s.batch_axis else size for axis in range(len(s.shape)))
+            for s in specs
+        }
+        inputs = synthetic_inputs(specs, shapes, batch=1)
+        try:
+            expected = before.run(inputs)
+        except PipelineError:
+            continue
+        if relative_error(expected, after.run(inputs)) > _TOLERANCE:
+            return False
+    return True
 
 
 def run_probes(model: ir.Model, inputs: Sequence[Arrays]) -> list[Probe]:
@@ -84,6 +132,9 @@ def relative_error(expected: Arrays, actual: Arrays) -> float:
     """The largest difference in any output, as a share of that output's largest magnitude."""
     worst = 0.0
     for name, reference in expected.items():
+        if reference.dtype == object:
+            worst = max(worst, 0 if np.array_equal(reference, actual[name]) else np.inf)
+            continue
         result, finite = actual[name], np.isfinite(reference)
         if result.shape != reference.shape or (np.isfinite(result) != finite).any():
             return float("inf")

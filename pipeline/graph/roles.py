@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from pipeline.core.signature import Role, TensorSpec
-from pipeline.graph.edit import is_op, operand, produced_by
+from pipeline.graph.edit import attribute, is_op, operand, produced_by
 
 _SAME_VALUES = (
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
@@ -22,15 +22,51 @@ def output_specs(graph: ir.Graph) -> list[TensorSpec]:
         TensorSpec(
             name=str(value.name),
             dtype=str(value.dtype),
-            shape=tuple(axis if isinstance(axis, int) else str(axis) for axis in value.shape or ()),
+            shape=tuple(axis if isinstance(axis, int) else str(axis) for axis in value.shape or ())
+            if isinstance(value.type, ir.TensorType)
+            else (),
             role=_role(value),
         )
         for value in graph.outputs
     ]
 
 
+def first_shape(graph: ir.Graph) -> tuple[object, ...]:
+    """Of the first output, as a session gives it. Three open axes where it is not known."""
+    value = graph.outputs[0]
+    if (node := _origin(value, "Identity")) and node.op_type == "ZipMap":
+        return None, len(_class_labels(node))
+    return (
+        tuple(value.shape) if isinstance(value.type, ir.TensorType) and value.shape else (None,) * 3
+    )
+
+
+def classes_in(graph: ir.Graph) -> tuple[str, ...] | None:
+    """Those that a scikit-learn classifier's first output names, in the order of a map's keys."""
+    value = graph.outputs[0]
+    if value.dtype not in (None, ir.DataType.STRING):
+        return None
+    found = [labels for node in graph if (labels := _class_labels(node))]
+    node = _origin(value, "Identity", "Reshape", "Cast")
+    if node and node.op_type in ("ArrayFeatureExtractor", "Gather"):
+        table = ir.convenience.get_const_tensor(operand(node, 0))
+        if table is not None and table.dtype == ir.DataType.STRING:
+            found.append([name.decode() for name in table.numpy().ravel().tolist()])
+    return tuple(map(str, sorted(found[-1]))) if found else None
+
+
+def _class_labels(node: ir.Node) -> list[str] | list[int]:
+    return [*attribute(node, "classlabels_strings", ()), *attribute(node, "classlabels_int64s", ())]
+
+
+def _origin(value: ir.Value, *through: str) -> ir.Node | None:
+    while (node := value.producer()) and node.op_type in through:
+        value = operand(node, 0)
+    return node
+
+
 def _role(value: ir.Value) -> Role:
-    is_whole = isinstance(value.type, ir.TensorType) and not value.type.dtype.is_floating_point()
+    is_whole = value.dtype is not None and not value.dtype.is_floating_point()
     while (node := value.producer()) and node.op_type in _SAME_VALUES:
         value = operand(node, 0)
     if is_whole and node and is_op(node, "TopK"):

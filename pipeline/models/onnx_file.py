@@ -6,7 +6,10 @@ from pathlib import Path
 from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.fingerprint import content_digest, digest
 from pipeline.core.signature import Signature
-from pipeline.graph.files import external_files, input_spec, load_model
+from pipeline.graph.files import external_files, load_model, unlist_weights
+from pipeline.graph.inputs import input_specs
+from pipeline.graph.noise import is_random
+from pipeline.graph.roles import classes_in, first_shape
 from pipeline.models.architectures import infer_task, output_kind
 from pipeline.models.configs import loading, read_config
 from pipeline.models.spec import ModelSpec, class_names
@@ -23,11 +26,11 @@ class OnnxModel(ModelSpec):
         with failing_as(f"model: {path} is not an ONNX file"):
             model = load_model(path)
         graph = model.graph
-        inputs = [value for value in graph.inputs if not value.is_initializer()]
-        if not inputs or not graph.outputs:
+        unlist_weights(model)
+        if not graph.inputs or not graph.outputs:
             raise PipelineError(f"model: {path} has no inputs or no outputs")
-        self._inputs = tuple(map(input_spec, inputs))
-        self._output_shape = tuple(graph.outputs[0].shape or [None] * 3)
+        self._inputs, self._is_random = input_specs(graph), is_random(model)
+        self._output_shape, self._classes = first_shape(graph), classes_in(graph)
         self._is_float = not (kind := graph.outputs[0].dtype) or kind.is_floating_point()
         self._weights = external_files(model, path)
 
@@ -45,7 +48,7 @@ class OnnxModel(ModelSpec):
         task = self.task or infer_task(self._inputs, width, architecture)
         count = last if TASKS[task].is_per_token and isinstance(last, int) else width
         with loading(f"id2label in {self.folder / 'config.json'}"):
-            names = class_names(config.get("id2label"))
+            names = class_names(config.get("id2label")) or self._classes
         if names and count not in (None, len(names)):
             names = None  # the config belongs to another model in the same folder
         padding = {"padding": config.get("pad_token_id") or 0}
@@ -56,6 +59,7 @@ class OnnxModel(ModelSpec):
             task=task,
             class_count=len(names) if names else count,
             class_names=names,
+            is_random=self._is_random,
             first_output=output_kind(
                 self._output_shape[1:], self._is_float, config.get("problem_type")
             ),

@@ -19,13 +19,18 @@ from pipeline.runtime.settings import Settings
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import is_missed
 
+_SAME_NOISE = (
+    "The model draws random numbers. Every stage was given the same ones to be measured; the "
+    "written model draws its own, as the original does."
+)
+
 
 class Measurement:
     """Compares the final model with fp32 at once, and measures all else when asked."""
 
     def __init__(self, job: Job, build: Build, artifacts: list[Artifact]) -> None:
         self.job, self.build, self.artifacts = job, build, artifacts
-        self.warnings: list[str] = []
+        self.warnings: list[str] = [_SAME_NOISE] if job.scorer.model.is_random else []
         export, last = artifacts[0], artifacts[-1]
         self._settings = {a: build.settings(job.threads, a.precision) for a in artifacts}
         # First, so that accuracy and time are measured under the settings that are reported.

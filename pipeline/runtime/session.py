@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import onnxruntime as ort
@@ -18,11 +19,17 @@ from pipeline.targets.base import DEFAULT_TARGET
 
 VERSION: str = ort.__version__
 
+NOISE_INPUT = "pipeline_noise_start"
+"""Of a model whose noise is fixed. The session feeds it by itself."""
+
 _WARNINGS, _FATAL_ONLY = 2, 4
 
 
 class Session:
-    """Takes and gives float32, also where the model's own inputs and outputs are float16."""
+    """Takes and gives float32, also where the model's own inputs and outputs are float16.
+
+    Maps and sequences come out as arrays.
+    """
 
     def __init__(
         self,
@@ -45,7 +52,8 @@ class Session:
             )
         if self.target.execution_provider not in self._session.get_providers():
             raise PipelineError(f"provider {settings.provider!r} is installed but did not start")
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
+        outputs = self._session.get_outputs()
         self.output_names: list[str] = [output.name for output in outputs]
         self.input_shapes = {value.name: tuple(value.shape) for value in inputs}
         self.types: dict[str, str] = {value.name: value.type for value in (*inputs, *outputs)}
@@ -56,7 +64,9 @@ class Session:
         with _naming_shapes(inputs):
             results = self._session.run(names, self._typed(inputs))
         return {
-            name: result.astype(np.float32) if self.types[name] == "tensor(float16)" else result
+            name: result.astype(np.float32)
+            if self.types[name] == "tensor(float16)"
+            else _as_array(result)
             for name, result in zip(names, results, strict=True)
         }
 
@@ -92,8 +102,18 @@ class Session:
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
 
+    def feed(self, inputs: Arrays) -> Arrays:
+        """Without the axis 0 under which a tensor that has no batch axis there is stored."""
+        ranks = {name: len(shape) + 1 for name, shape in self.input_shapes.items()}
+        return {name: x[0, ...] if x.ndim == ranks.get(name) else x for name, x in inputs.items()}
+
     def _typed(self, inputs: Arrays) -> Arrays:
-        return inputs | {name: inputs[name].astype(np.float16) for name in self.half_inputs}
+        inputs = self.feed(inputs)
+        if NOISE_INPUT in self.input_shapes:
+            content = b"".join(array.tobytes() for array in inputs.values() if array.ndim)
+            inputs[NOISE_INPUT] = np.array(crc32(content), np.int64)
+        inputs |= {name: x.astype(object) for name, x in inputs.items() if x.dtype.kind == "U"}
+        return inputs | {n: inputs[n].astype(np.float16) for n in self.half_inputs & inputs.keys()}
 
     def end_profiling(self) -> list[dict[str, Any]]:
         self.is_profiling = False
@@ -105,6 +125,23 @@ class Session:
                 f"ONNX Runtime could not write its profile in {file.parent.parent}. If that disk "
                 "is full, free some space or set TMPDIR."
             ) from error
+
+
+def _as_array(output: Any) -> np.ndarray:
+    """A map gives its values by sorted key, and a sequence a row for each item, padded with NaN."""
+    if isinstance(output, dict):
+        return np.array([output[key] for key in sorted(output)])
+    if not isinstance(output, list):
+        return np.zeros(0) if output is None else output
+    rows = [_as_array(item).ravel() for item in output]
+    if len({len(row) for row in rows}) == 1:
+        return np.stack(rows)
+    is_text = any(row.dtype == object for row in rows)
+    shape = len(rows), max(map(len, rows), default=0)
+    table = np.full(shape, "", object) if is_text else np.full(shape, np.nan)
+    for padded, row in zip(table, rows, strict=True):
+        padded[: len(row)] = row
+    return table
 
 
 def _session_options(settings: Settings, optimize: bool) -> ort.SessionOptions:

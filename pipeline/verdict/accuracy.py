@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.core.signature import Signature
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
+from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.recipe.goals import Goals
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Goal, JudgedOutput
@@ -72,9 +73,17 @@ def judge_outputs(comparison: Comparison, goals: Goals) -> list[JudgedOutput]:
         doubt = _ONE_ANSWER
     drops = dict.fromkeys(comparison.scored, comparison.drop)
     return [
-        JudgedOutput(**vars(x), goal=judge_output(x, goals, drops.get(x.name), doubt=doubt))
+        JudgedOutput(
+            **vars(x), goal=judge_output(x, goals, drops.get(x.name), doubt=doubt or _if_rare(x))
+        )
         for x in comparison.outputs
     ]
+
+
+def _if_rare(output: OutputFidelity) -> str | None:
+    """An output may be empty on most samples."""
+    measured = output.error.overall if output.error else output.agreement
+    return too_few(measured.n) if measured and not output.changes else None
 
 
 def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[Goal]:

@@ -37,8 +37,8 @@ def judge_output(
     name = output.name
     if output.unjudged:
         summary = f"Output {name!r} was not judged: {output.unjudged}."
-        return unjudged(ERROR_GOAL, 0, summary, name)
-    if output.agreement:
+        goal = unjudged(ERROR_GOAL, 0, summary, name)
+    elif output.agreement:
         # Where labels judge it, changes that cost nothing are allowed.
         goal = _judge_agreement(output, 0 if drop else goals.min_agreement, against, doubt)
     else:

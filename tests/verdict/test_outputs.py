@@ -75,17 +75,19 @@ def test_a_rare_label_that_is_lost_fails(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "sound", "swapped", "words"),
+    ("swapped", "verdict", "words"),
     [
-        ("seq(float[n, 4])", "z = SequenceConstruct(y)", None, "it is not a tensor"),
-        ("float[n, k]", "z = Relu(y)", "z = Concat<axis=1>(y, y)", "its shape is not always"),
+        ("Concat<axis=1>(y, a)", "inconclusive", "was not judged: its shape is not always"),
+        ("Concat<axis=1>(y, y)", "fail", "numbers in all, and fp32's"),
     ],
 )
-def test_an_output_that_cannot_be_judged_is_no_pass(tmp_path, kind, sound, swapped, words):
-    model = Judged(tmp_path, f"float[n, 4] y, {kind} z", f"y = MatMul(x, four)  {sound}")
-    report = model.run(swapped and f"y = MatMul(x, four)  {swapped}")
-    assert report.verdict == "inconclusive"
-    assert f"Output 'z' was not judged: {words}" in report.summary
+def test_an_output_of_another_shape_is_no_pass(tmp_path, swapped, verdict, words):
+    body = "y = MatMul(x, four)  a = ReduceMax(y, last)  z = {}"
+    model = Judged(
+        tmp_path, "float[n, 4] y, float[n, k] z", body.format("Relu(y)"), last=np.array([1])
+    )
+    report = model.run(body.format(swapped), size=100, data={"batch_size": 1})
+    assert (report.verdict, words in report.summary) == (verdict, True)
 
 
 def test_an_output_without_a_batch_axis_is_judged(tmp_path):

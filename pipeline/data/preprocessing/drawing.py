@@ -64,6 +64,7 @@ def draw(
         only = None if config.shares_source else role
         chosen = choose_splits(list(splits), options, config.replaces_recipe_source, only)
         name, split = chosen[role], splits[chosen[role]]
+        split.fit_to(config.model, bool(options.pre_process))
         rule = config.label_rule
         column = split.label_column(options.label_column) if rule.is_class or rule.read else None
         # A user's hook may read such a column as it is.
@@ -97,7 +98,7 @@ def draw(
 def _image_columns(config: DataConfig) -> ImageColumns:
     """A model with other channels may need what a conversion would lose."""
     shape = config.model.inputs[0].shape
-    channels = {axis for axis in (*shape[1:2], shape[-1]) if isinstance(axis, int)}
+    channels = {axis for axis in (*shape[1:2], *shape[-1:]) if isinstance(axis, int)}
     is_usual = config.model.inputs[0].role == "image" and bool(channels & {1, 3} or not channels)
     return ImageColumns(config.options.skip_unreadable, is_usual)
 

@@ -75,7 +75,7 @@ def _refuse_nan(arrays: Arrays, model: Signature) -> None:
     name, array = next(iter(arrays.items()))
     if model.inputs[0].role == "image" and not np.isfinite(array).all():
         raise PipelineError(f"expected finite numbers, but input {name!r} holds NaN or infinity")
-    if array.size > 1 and all(np.isnan(values).all() for values in arrays.values()):
+    if array.size > 1 and all(x.dtype.kind == "f" and np.isnan(x).all() for x in arrays.values()):
         raise PipelineError(f"expected numbers, but input {name!r} is all NaN")
 
 

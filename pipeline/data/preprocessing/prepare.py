@@ -10,7 +10,7 @@ from pipeline.core.cache import Cache, read_json
 from pipeline.core.errors import PipelineError
 from pipeline.data.batches import Data, Samples
 from pipeline.data.origins import read_origins
-from pipeline.data.preprocessing.hook_results import checked_batches
+from pipeline.data.preprocessing.hook_results import checked_batches, one_by_one
 from pipeline.data.preprocessing.preprocessor import FACTS_FILE, Preprocessor
 from pipeline.data.preprocessing.repeats import first_of_each, without_copies
 from pipeline.data.sampling import Subset
@@ -77,7 +77,8 @@ class DataPlan:
     def _batches(
         self, config: Preprocessor, role: Subset, samples: Path, excluded: Collection[str]
     ) -> Prepared:
-        everything, model, size = Store(samples), config.model, config.options.batch_size
+        everything, size = Store(samples), config.options.batch_size
+        model = config.model.fed_with(everything.shapes())
         store = everything.without(excluded)
         if not len(store):
             raise PipelineError(
@@ -91,12 +92,14 @@ class DataPlan:
         # Padding would end up in the calibration statistics.
         group = 1 if role == "calibration" and MASK in model.names else size
         padding = {spec.name: spec.padding for spec in model.inputs if spec.padding}
-        data = unbatched = Data(store, model.fixed_batch or group, padding, config.maker)
+        group = 1 if model.runs_singly else model.fixed_batch or group
+        data = unbatched = Data(store, group, padding, config.maker)
         if hook := config.batcher:
 
             def build(folder: Path) -> None:
                 batches = hook(Samples(store, rule.missing), batch_size=size)
                 checked = checked_batches(hook, batches, model, rule)
+                checked = one_by_one(checked) if model.runs_singly else checked
                 is_counted = role == "evaluation" and not rule.case_field
                 write_batches(folder, without_copies(checked) if is_counted else checked)
 

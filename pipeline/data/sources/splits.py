@@ -46,6 +46,9 @@ class Split(ABC):
     ) -> Any:
         """The rows in the given order, with any ``labels`` under ``label`` and ``column``."""
 
+    def fit_to(self, model: Signature, is_for_hook: bool) -> None:  # noqa: B027
+        """Called first, for a layout that only the model's inputs explain."""
+
     def label_column(
         self, named: str | None, usual_names: Sequence[str] = LABEL_COLUMNS
     ) -> str | None:

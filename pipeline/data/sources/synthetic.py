@@ -34,8 +34,16 @@ class SyntheticRows(Sequence[dict[str, np.ndarray]]):
         return row
 
     def _array(self, spec: TensorSpec, random: np.random.Generator) -> np.ndarray:
-        usual = [size if isinstance(size, int) else _OPEN_LENGTH for size in spec.shape[1:]]
+        if spec.default is not None:
+            return np.array(spec.default)
+        axes = (size for axis, size in enumerate(spec.shape) if axis != spec.batch_axis)
+        usual = [size if isinstance(size, int) else _OPEN_LENGTH for size in axes]
         shape = self._shapes.get(spec.name, usual)
+        if spec.dtype == "object":
+            return random.integers(0, 1000, shape).astype(str)
+        if len(spec.shape) < 2 and spec is not self._model.inputs[0]:
+            # Such as a speed or a length, which may not be 0.
+            return np.ones(shape)
         if "mask" in spec.name:
             return np.ones(shape)
         if np.dtype(spec.dtype).kind == "f":

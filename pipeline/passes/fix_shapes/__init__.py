@@ -70,7 +70,7 @@ class FixedSignature(Signature, frozen=True):
             inputs = dict(inputs) | {
                 s.name: np.pad(inputs[s.name], widths, constant_values=s.padding)[..., :length]
                 for s in self.inputs
-                if s.shape[-1] == length and np.shape(inputs.get(s.name, 0)) == shape
+                if s.shape[-1:] == (length,) and np.shape(inputs.get(s.name, 0)) == shape
             }
         return super().conform(inputs, batched)
 

@@ -9,9 +9,8 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.files import load_model, save_model, tidy
-from pipeline.graph.probe import relative_error
+from pipeline.graph.probe import open_session, relative_error
 from pipeline.passes.fix_shapes import FixShapesResult
-from pipeline.runtime.session import Session
 
 _TOLERANCE = 1e-4
 _FOLDED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
@@ -21,20 +20,22 @@ def fix_shapes(
     source: Path, signature: Signature, sample_shapes: dict[str, tuple[int, ...]], target: Path
 ) -> FixShapesResult:
     """``signature`` has the shapes that the result takes."""
+    model = load_model(source)
     inputs = synthetic_inputs(signature.inputs, sample_shapes, signature.fixed_batch or 2)
     try:
-        expected = Session(source, optimize=False).run(inputs)
+        expected = open_session(model, [], optimize=False).run(inputs)
     except PipelineError as error:
         raise PipelineError(f"passes.fix_shapes: {error}") from error
-    model = load_model(source)
     count = len(model.graph)
     _set_sizes(model.graph, signature)
     fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
     tidy(model)
-    if all(value.shape and value.shape.is_static() for value in model.graph.inputs):
-        _set_batch_of_outputs(model.graph, {name: y.shape for name, y in expected.items()})
+    if all(value.shape is not None and value.shape.is_static() for value in model.graph.inputs):
+        _set_batch_of_outputs(
+            model.graph, {name: y.shape for name, y in expected.items()}, signature.fixed_batch
+        )
     save_model(model, target)
-    error_size = relative_error(expected, Session(target, optimize=False).run(inputs))
+    error_size = relative_error(expected, open_session(model, [], optimize=False).run(inputs))
     if error_size > _TOLERANCE:
         raise PipelineError(f"passes.fix_shapes: the outputs changed by {error_size:.2g}")
     shapes = {spec.name: list(spec.shape) for spec in signature.inputs}
@@ -44,7 +45,8 @@ def fix_shapes(
 def _set_sizes(graph: ir.Graph, signature: Signature) -> None:
     shapes, sizes = {spec.name: spec.shape for spec in signature.inputs}, dict[str | None, int]()
     for value in graph.inputs:
-        assert value.shape is not None
+        if value.shape is None:
+            continue
         pairs = list(zip(value.shape, shapes[str(value.name)], strict=True))
         sizes |= {a.value: n for a, n in pairs if isinstance(a, ir.SymbolicDim) and type(n) is int}
         value.shape = ir.Shape([size if isinstance(size, int) else axis for axis, size in pairs])
@@ -60,8 +62,14 @@ def _should_fold(node: ir.Node) -> bool | None:
     return None if is_about_shapes else False
 
 
-def _set_batch_of_outputs(graph: ir.Graph, seen: dict[str, tuple[int, ...]]) -> None:
+def _set_batch_of_outputs(
+    graph: ir.Graph, seen: dict[str, tuple[int, ...]], batch: int | None
+) -> None:
     """The first output has an entry for each sample, even where inference loses track of that."""
     first = graph.outputs[0]
-    if first.shape:
+    if (
+        first.shape
+        and isinstance(first.type, ir.TensorType)
+        and seen[str(first.name)][:1] == (batch,)
+    ):
         first.shape = ir.Shape([seen[str(first.name)][0], *first.shape[1:]])

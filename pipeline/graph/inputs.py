@@ -1,0 +1,56 @@
+"""What a graph takes, and on which axis each input has its samples."""
+
+import re
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from pipeline.core.batching import jagged_pairs
+from pipeline.core.signature import TensorSpec
+from pipeline.graph.edit import attribute, is_op
+from pipeline.graph.files import input_spec
+
+_BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
+# A recurrent layer's sequence and its two initial states.
+_TIME_MAJOR_OPERANDS = (0, 5, 6)
+
+
+def input_specs(graph: ir.Graph) -> tuple[TensorSpec, ...]:
+    """Those that have a default come last."""
+    values = sorted(graph.inputs, key=ir.Value.is_initializer)
+    specs = [input_spec(value) for value in values]
+    jagged = {name for pair in jagged_pairs([s.name for s in specs]).items() for name in pair}
+    shapes = [spec.shape for spec in specs if spec.shape and spec.name not in jagged]
+    batch = _batch(shapes) if shapes else 1
+    return tuple(
+        spec
+        if spec.name in jagged or not spec.shape
+        else spec.model_copy(update={"batch_axis": _batch_axis(spec.shape, value, batch)})
+        for spec, value in zip(specs, values, strict=True)
+    )
+
+
+def _batch(shapes: Sequence[tuple[int | str, ...]]) -> int | str:
+    """The batch axis's name or size. Failing a telling name, it leads the first matrix."""
+    named = [axis for shape in shapes for axis in shape if "batch" in str(axis).lower()]
+    named += [shape[0] for shape in shapes if _BATCH.search(str(shape[0]))]
+    main = next((shape for shape in shapes if len(shape) > 1), shapes[0])
+    # Time-major. A point cloud's [B, N, 3] has its batch in the list already.
+    named += [main[1]] if len(main) == 3 and main[0] != 1 and _BATCH.search(str(main[1])) else []
+    return next(iter(named), main[0])
+
+
+def _batch_axis(shape: tuple[int | str, ...], value: ir.Value, batch: int | str) -> int | None:
+    if isinstance(batch, str) and batch != "any" and batch in shape[1:] and batch != shape[0]:
+        return shape.index(batch)
+    if len(shape) == 3 and any(
+        is_op(node, "LSTM", "GRU", "RNN")
+        and index in _TIME_MAJOR_OPERANDS
+        and not attribute(node, "layout", 0)
+        for node, index in value.uses()
+    ):
+        return 1
+    if shape[0] in (1, batch) or isinstance(shape[0], str):
+        return 0
+    # Such as the states of several layers.
+    return 1 if len(shape) > 2 and (shape[1] in (1, batch) or isinstance(shape[1], str)) else None
