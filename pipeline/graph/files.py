@@ -128,14 +128,16 @@ def raise_opset(model: ir.Model, version: int) -> bool:
     from onnxscript.version_converter import convert_version
 
     if model.opset_imports.get("", 0) < version:
-        # The converter names the open axes that it finds, also in the model's interface.
-        shapes = [value.shape for value in (*model.graph.inputs, *model.graph.outputs)]
+        # The converter needs a type for a map too, and renames the interface's open axes.
+        ends = [(value.type, value.shape) for value in (*model.graph.inputs, *model.graph.outputs)]
+        for value in model.graph.outputs:
+            value.type = value.type or ir.TensorType(ir.DataType.FLOAT)
         for node in model.graph.all_nodes():
             _respell_resize(node)
         with suppress(RuntimeError):
             convert_version(model, version, fallback=True)
-        for value, shape in zip((*model.graph.inputs, *model.graph.outputs), shapes, strict=True):
-            value.shape = shape
+        for value, end in zip((*model.graph.inputs, *model.graph.outputs), ends, strict=True):
+            value.type, value.shape = end
         model.ir_version = max(model.ir_version, 11 if version > 22 else 10)
     return model.opset_imports.get("", 0) >= version
 

@@ -47,7 +47,7 @@ def score_classes(batches: Iterable[Batch], model: Signature, name: str) -> Scor
         # Scores say nothing about the runners-up of a hook that picks classes its own way.
         ranked = are_scores(scores) and ((classes == scores.argmax(1)) | (classes < 0)).all()
         if ranked and scores.shape[1] > 5:
-            five = np.argpartition(-scores, 5, axis=1)[:, :5]
+            five = np.argpartition(-scores.astype(np.float64), 5, axis=1)[:, :5]
             best_five.append(np.where(classes[:, None] < 0, _NO_CLASS, five))
     predictions, every_label = np.concatenate(predicted), np.array(labels)
     cases, known = _Cases(predictions, every_label), every_label != _NO_CLASS

@@ -57,10 +57,10 @@ def convert(tmp_path):
             np.savez(tmp_path / "d.npz", **arrays)
             data = {"source": str(tmp_path / "d.npz"), **(data or {})}
         if damaged:
-            onnx.save(damaged, tmp_path / "damaged.onnx")
+            onnx.save(damaged, file := tmp_path / f"{id(damaged)}.onnx")
             (tmp_path / "swap.py").write_text(SWAP)
             sections["user_script"] = str(tmp_path / "swap.py")
-            sections["passes"] = [{"swap": {"file": str(tmp_path / "damaged.onnx")}}]
+            sections["passes"] = [{"swap": {"file": str(file)}}]
         recipe = {"model": str(tmp_path / "m.onnx"), "data": data, "threads": 1}
         recipe |= {"latency": {"runs": 2, "warmup": 1}, **sections}
         report = pipeline.run(recipe, output=tmp_path / "out", cache=tmp_path / "cache")
