@@ -130,16 +130,28 @@ def raise_opset(model: ir.Model, version: int) -> bool:
     if model.opset_imports.get("", 0) < version:
         # The converter needs a type for a map too, and renames the interface's open axes.
         ends = [(value.type, value.shape) for value in (*model.graph.inputs, *model.graph.outputs)]
+        known = {axis for _, shape in ends for axis in shape or ()}
         for value in model.graph.outputs:
             value.type = value.type or ir.TensorType(ir.DataType.FLOAT)
         for node in model.graph.all_nodes():
             _respell_resize(node)
         with suppress(RuntimeError):
             convert_version(model, version, fallback=True)
+        _unname_axes(model, known)
         for value, end in zip((*model.graph.inputs, *model.graph.outputs), ends, strict=True):
             value.type, value.shape = end
         model.ir_version = max(model.ir_version, 11 if version > 22 else 10)
     return model.opset_imports.get("", 0) >= version
+
+
+def _unname_axes(model: ir.Model, known: set[int | ir.SymbolicDim]) -> None:
+    """ONNX Runtime would pass the converter's names on to the outputs."""
+    for value in (value for node in model.graph.all_nodes() for value in node.outputs):
+        if value.shape:
+            is_new = [str(axis).startswith("unk__") and axis not in known for axis in value.shape]
+            value.shape = ir.Shape(
+                [None if new else a for a, new in zip(value.shape, is_new, strict=True)]
+            )
 
 
 def _respell_resize(node: ir.Node) -> None:

@@ -13,6 +13,11 @@ from pipeline.graph.files import input_spec
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 # A recurrent layer's sequence and its two initial states.
 _TIME_MAJOR_OPERANDS = (0, 5, 6)
+# Each with the operand whose leading axes it keeps.
+_SAME_LEADING_AXES = {("Gather", 1)} | {
+    (name, 0)
+    for name in ("MatMul", "Add", "Sub", "Mul", "Div", "Relu", "Tanh", "Cast", "Slice", "Split")
+}
 
 
 def input_specs(graph: ir.Graph) -> tuple[TensorSpec, ...]:
@@ -43,14 +48,25 @@ def _batch(shapes: Sequence[tuple[int | str, ...]]) -> int | str:
 def _batch_axis(shape: tuple[int | str, ...], value: ir.Value, batch: int | str) -> int | None:
     if isinstance(batch, str) and batch != "any" and batch in shape[1:] and batch != shape[0]:
         return shape.index(batch)
-    if len(shape) == 3 and any(
-        is_op(node, "LSTM", "GRU", "RNN")
-        and index in _TIME_MAJOR_OPERANDS
-        and not attribute(node, "layout", 0)
-        for node, index in value.uses()
-    ):
+    if len(shape) == (
+        3 if value.dtype and value.dtype.is_floating_point() else 2
+    ) and _is_time_major(value):
         return 1
     if shape[0] in (1, batch) or isinstance(shape[0], str):
         return 0
     # Such as the states of several layers.
     return 1 if len(shape) > 2 and (shape[1] in (1, batch) or isinstance(shape[1], str)) else None
+
+
+def _is_time_major(value: ir.Value) -> bool:
+    """Whether it reaches a recurrent layer with no Transpose on the way."""
+    pending, seen = [value], set()
+    while pending:
+        for node, index in pending.pop().uses():
+            is_recurrent = is_op(node, "LSTM", "GRU", "RNN") and not attribute(node, "layout", 0)
+            if is_recurrent and index in _TIME_MAJOR_OPERANDS:
+                return True
+            if (node.op_type, index) in _SAME_LEADING_AXES and node not in seen:
+                seen.add(node)
+                pending += node.outputs
+    return False

@@ -144,6 +144,20 @@ MORE_INPUTS = {
         ),
         {"x": X, "h0": normal(2, N, 8)},
     ),
+    "time-major ids": (
+        net(
+            "int64[?, ?] ids",
+            "float[?, 1, ?, 16] y",
+            "y = GRU<hidden_size=16>(h, wi, wr)",
+            start=f"x = Gather(table, ids)  {BODY}",
+            **{"table": normal(50, 64), "wi": normal(1, 48, 8) / 3, "wr": normal(1, 48, 16) / 4},
+        ),
+        {"ids": np.random.default_rng(0).integers(0, 50, (6, N))},
+    ),
+    "unnamed axes": (
+        net("float[?, 64] x", "float[?, 8] y", "g = Relu(h)  y = Reshape(g, s)", 12, s=ints(-1, 8)),
+        {"x": X},
+    ),
     "fixed and time-major": (
         net("float[5, 1, 64] x", "float[5, 1, 8] y", "y = Neg(h)"),
         {"x": normal(N, 5, 64)},
