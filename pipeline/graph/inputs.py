@@ -42,7 +42,8 @@ def _batch(shapes: Sequence[tuple[int | str, ...]]) -> int | str:
     main = next((shape for shape in shapes if len(shape) > 1), shapes[0])
     # Time-major. A point cloud's [B, N, 3] has its batch in the list already.
     named += [main[1]] if len(main) == 3 and main[0] != 1 and _BATCH.search(str(main[1])) else []
-    return next(iter(named), main[0])
+    # A lone vector of fixed length is one sample, such as a second of sound.
+    return next(iter(named), 1 if len(main) == 1 and type(main[0]) is int else main[0])
 
 
 def _batch_axis(shape: tuple[int | str, ...], value: ir.Value, batch: int | str) -> int | None:

@@ -212,6 +212,44 @@ def test_an_input_with_a_default_stays_optional(convert, tmp_path):
     np.testing.assert_allclose(outputs(written, x=X)[0], 2 * halved, rtol=1e-5)
 
 
+HOOKS = """
+import numpy as np
+from pipeline import Registry
+
+@Registry.register_dataloader
+def fours(samples):
+    for start in range(0, len(samples), 4):
+        x = np.concatenate([inputs["x"] for inputs, _ in samples[start : start + 4]], axis=1)
+        yield {"x": x, "h0": np.zeros((1, 4, 16))}, None
+
+@Registry.register_post_process
+def found_any(rows):
+    return [int(len(rows) > 0)]
+"""
+
+
+def test_a_loader_may_batch_as_the_model_takes_it(convert, tmp_path):
+    (script := tmp_path / "hooks.py").write_text(HOOKS)
+    report = convert(*INPUTS["time-major"], data={"dataloader": "fours"}, user_script=str(script))
+    assert (is_sound(report), report.data.evaluation.n) == (True, N / 2)
+
+
+def test_a_hook_turns_an_output_of_any_length_into_a_prediction(convert, tmp_path):
+    (script := tmp_path / "hooks.py").write_text(HOOKS)
+    model, arrays = with_outputs(*OUTPUTS["sometimes empty"]), {"x": X, "labels": X.max(1) > 1.9}
+    data = {"post_process": "found_any"}
+    report = convert(model, arrays, data=data, user_script=str(script), passes=["export"])
+    assert report.stages[0].metrics["top1"].value == 1
+
+
+def test_a_folder_may_hold_a_file_for_each_sample(convert, tmp_path):
+    (tmp_path / "clips").mkdir()
+    for index, x in enumerate(SEQUENCES):
+        np.savez(tmp_path / f"clips/{index}.npz", x=x)
+    report = convert(ANY_LENGTH, data={"source": str(tmp_path / "clips")}, passes=["export"])
+    assert report.data.evaluation.n == N / 2
+
+
 def test_arrays_that_fit_two_ways_are_said(convert):
     model = net("float[time, batch, 64] x", "float[time, batch, 8] y", "y = Neg(h)")
     report = convert(model, {"x": normal(5, N, 64)}, passes=["export"])
