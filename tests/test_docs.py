@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -18,6 +19,7 @@ from pipeline import model_zoo
 from pipeline.cli import app
 from pipeline.hooks.catalog import CATALOGS
 from pipeline.recipe.load import load_recipe, shipped_recipes
+from pipeline.report.folder import read_report
 from tests.graphs import normal
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +32,7 @@ SMALL = {
 }
 # Their commands need a cluster, Olive's recipes, Criteo's data or a full-size model.
 ONLY_PARSED = {"cluster", "olive", "tasks", "benchmarks", "zoo"}
+TUTORIAL = "tutorial"
 
 
 class Block(NamedTuple):
@@ -46,7 +49,7 @@ BLOCKS = [
 
 
 def blocks(*languages):
-    found = [block for block in BLOCKS if block.language in languages]
+    found = [b for b in BLOCKS if b.language in languages and b.page != TUTORIAL]
     return pytest.mark.parametrize("block", found, ids=[block.page for block in found])
 
 
@@ -144,7 +147,7 @@ def test_python_runs(block, project, monkeypatch):
         assert name in block.text
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))])
+@pytest.mark.parametrize("page", [p for p in PAGES if p != TUTORIAL and any(commands(p))])
 def test_commands_run(page, project, cli):
     for words in commands(page):
         command, rest = command_named(words)
@@ -156,6 +159,30 @@ def test_commands_run(page, project, cli):
         assert code in (0, 3), (words, err)
         if words == ["run", "model.yaml"]:
             Path("baseline.json").write_bytes(Path("outputs/model/report.json").read_bytes())
+
+
+def test_the_tutorial_ends_in_a_gate_that_tells_worse_from_unchanged(project, cli, monkeypatch):
+    run, settings = pipeline.run, {**project, "data.evaluation.size": 60}
+    monkeypatch.setattr(
+        pipeline, "run", lambda *recipe, **flags: run(*recipe, **flags, overrides=settings)
+    )
+    scope, gates = {}, []
+    for block in (block for block in BLOCKS if block.page == TUTORIAL):
+        if block.language == "python":
+            exec(block.text, scope)
+            continue
+        for program, *words in map(shlex.split, block.text.splitlines()):
+            if program == "cp":
+                shutil.copy(*words)
+                continue
+            flags = [f"--set={key}={value}" for key, value in settings.items()]
+            code, _, err = cli(*words, *(flags if words[0] == "run" else ()))
+            assert code == 0 or "--gate" in words, err
+            gates += [code] if "--gate" in words else []
+    assert scope["report"].stages[-1].metrics["top1"].value > 0.85
+    assert gates == [0, 1]
+    comparison = read_report(Path("outputs/release")).baseline
+    assert comparison.cause == "weights" and "classifier" in Path("comment.md").read_text()
 
 
 def test_the_synopsis_has_every_option():

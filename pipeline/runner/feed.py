@@ -48,7 +48,7 @@ class Feed:
         shape = np.shape(self.evaluation[0].get(LABEL, 0))
         if not (self.layout and model.has_classes and shape == (model.class_count,)):
             return None
-        labels = [row.get(LABEL) for row in self.evaluation]
+        labels = [row.get(LABEL, 0) for row in self.evaluation]
         return np.array(labels) if all(np.shape(x) == shape for x in labels) else None
 
     def source(self, model: Signature) -> Source:
