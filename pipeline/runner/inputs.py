@@ -120,7 +120,8 @@ class Inputs:
         for spec in self.signature.dense_inputs:
             shape = max(arrays[spec.name].shape[1:] for arrays in some)
             # A fixed short length keeps the optimizer's key the same when the texts change.
-            is_text = isinstance(spec.shape[-1], str) and MASK in self.signature.names
+            is_open = len(spec.shape) > 1 and isinstance(spec.shape[-1], str)
+            is_text = is_open and MASK in self.signature.names
             shapes[spec.name] = (
                 (*shape[:-1], min(shape[-1], _PROBED_TOKENS)) if is_text and shape else shape
             )
@@ -213,6 +214,7 @@ def gather_inputs(
     plan = plan_data(rows, model, fed, hooks, calibrate, cache)
     has_static_ranges = any(p.quantizer and p.quantizer.has_static_ranges for p in hooks.passes)
     prepared = plan.prepare(calibrate)
+    fed = fed.fed_with(prepared[1].samples.store.shapes())
     inputs = Inputs(model, fed, rows.unreachable, *prepared, plan, has_static_ranges)
     if (
         inputs.uses_labels

@@ -99,13 +99,10 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
             return image_splits(path, files("image"), _named_splits(options), notes)
         if not counts["npz"]:
             return table_splits(_by_split(tables, _named_splits(options)), options)
-        by_split = _by_split(list(files("npz")), _named_splits(options))
-        for split, members in by_split.items():
-            if len(members) > 1:
-                raise PipelineError(
-                    f"data: {listing(map(str, members))} are all named as {split!r}"
-                )
-        return {split: NpzSplit(file, scratch / split) for split, (file,) in by_split.items()}
+        arrays, named = sorted(files("npz")), _named_splits(options)
+        is_split = named or len(arrays) == 1 or any(map(split_in_name, arrays))
+        by_split = _by_split(arrays, named) if is_split else {"all": arrays}
+        return {s: NpzSplit(file, scratch / s, more) for s, (file, *more) in by_split.items()}
 
     return Source(str(path), [files_fingerprint(path, ignored), options.subset], open_splits)
 
