@@ -1,7 +1,8 @@
 """Output folders under Optimum, which needs an environment of its own: ``make check-optimum``.
 
 Each report's Optimum lines run there unchanged. Their outputs must equal those of plain ONNX
-Runtime here, on what this environment's processor makes of the same text or image.
+Runtime here, on what this environment's processor makes of the same text or image. The lines for
+sentence-transformers run there too, and must give what the original folder gives here.
 """
 
 import os
@@ -10,11 +11,13 @@ import subprocess
 import numpy as np
 import onnxruntime as ort
 import pytest
+import sentence_transformers as st
 import torch
 import transformers
 from PIL import Image
 
 import pipeline
+from tests.models import test_sentence as sentence
 from tests.tasks.test_text_tasks import jsonl, sentences, trained
 
 TEXT = "a good river rests far off"
@@ -26,6 +29,7 @@ HEADS = {
     "embeddings": "BertModel",
 }
 CASES = [*HEADS, "image-classification", "fixed-shapes", "cuda-form"]
+SENTENCE_CASES = ["every-module", "first-token", "adapter", "reranker"]
 RUN_SNIPPETS = """
 import os, pathlib, sys, traceback
 import numpy as np
@@ -98,3 +102,55 @@ def test_optimum_gives_what_onnx_runtime_does(folders, processor, case):
         assert len(found) == (2 if case == "question-answering" else 1)
         for name, actual in found.items():
             np.testing.assert_allclose(actual, session.run([name], dict(inputs))[0], atol=1e-5)
+
+
+RUN_SENTENCE_SNIPPETS = f"""
+import os, pathlib, sys, traceback
+import numpy as np
+
+for folder in sys.argv[1:]:
+    os.chdir(folder)
+    try:
+        exec(pathlib.Path("snippet.py").read_text(), scope := {{}})
+        model, texts = scope["model"], {sentence.TEXTS}
+        if hasattr(model, "predict"):
+            np.save("found.npy", model.predict({sentence.PAIRS}))
+        else:
+            np.save("found.npy", [model.encode(texts), model.encode_document(texts)])
+    except Exception:
+        pathlib.Path("error.txt").write_text(traceback.format_exc())
+"""
+
+
+@pytest.fixture(scope="module")
+def sentence_folders(tmp_path_factory, shared_cache):
+    root, parts = tmp_path_factory.mktemp("sentence"), sentence.parts
+    encoder = trained(root, "BertModel", None)
+    sentence.CASED.save_pretrained(encoder)
+    sentence.every_module(root / "every-module", encoder)
+    sentence.saved(root / "first-token", encoder, parts.Pooling(32, "cls"), parts.Normalize())
+    sentence.with_adapter(root / "adapter", encoder)
+    head = trained(root / "head", "BertForSequenceClassification", None, num_labels=1)
+    st.CrossEncoder(head, max_length=16).save(str(root / "reranker"), create_model_card=False)
+    source = jsonl(root, [{"text": " ".join(words)} for words in sentences(64)])
+    for case in SENTENCE_CASES:
+        recipe = {"model": str(root / case), "data": {"source": source}, "latency": {"runs": 1}}
+        recipe |= {"passes": ["export", "optimize"]} if case != "first-token" else {}
+        report = pipeline.run(recipe, output=root / f"{case}-out", cache=shared_cache)
+        (root / f"{case}-out/snippet.py").write_text(report.usage["sentence-transformers"])
+    command = [os.environ["OPTIMUM_PYTHON"], "-c", RUN_SENTENCE_SNIPPETS, *root.glob("*-out")]
+    subprocess.run(command, check=True, env={**os.environ, "HF_HUB_OFFLINE": "1"})
+    return root
+
+
+@pytest.mark.parametrize("case", SENTENCE_CASES)
+def test_sentence_transformers_gives_what_the_original_does(sentence_folders, case):
+    original, folder = str(sentence_folders / case), sentence_folders / f"{case}-out"
+    assert not (folder / "error.txt").exists(), (folder / "error.txt").read_text()
+    if case == "reranker":
+        expected = st.CrossEncoder(original).predict(sentence.PAIRS)
+    else:
+        model = st.SentenceTransformer(original)
+        expected = [model.encode(sentence.TEXTS), model.encode_document(sentence.TEXTS)]
+    tolerance = 0.02 if case == "first-token" else 1e-4  # that one is int8
+    np.testing.assert_allclose(np.load(folder / "found.npy"), expected, atol=tolerance)

@@ -20,7 +20,17 @@ _VARIABLES = {
     "datasets": ("DATASETS_VERBOSITY", "critical"),
     "huggingface_hub": ("HF_HUB_VERBOSITY", "critical"),
 }
-_LOGGERS = ("timm", "torchrec", "onnx_ir", "onnxscript", "PIL", "httpx2")
+_LOGGERS = (
+    "sentence_transformers",
+    "optimum",
+    "peft",
+    "timm",
+    "torchrec",
+    "onnx_ir",
+    "onnxscript",
+    "PIL",
+    "httpx2",
+)
 # Code that lies anywhere else is the user's own.
 _LIBRARY_FOLDERS = (
     *(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")),

@@ -1,24 +1,72 @@
-"""Which task a model is for."""
+"""Which task a model is for, and which class loads it. Optimum keeps the tables."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from pipeline.core.errors import PipelineError, listing
 from pipeline.core.signature import DEFAULT_TASK, OutputKind, Signature, TensorSpec
+from pipeline.models.configs import architecture
+from pipeline.models.saved import SavedModel
 from pipeline.tasks import TASKS
+from pipeline.tasks.base import Task
+
+_NO_HEAD = "feature-extraction"
 
 
-def task_of_class(name: str) -> str | None:
-    """A task whose head is in the name goes before one that has none."""
-    fitting = (task for task in TASKS.values() if task.fits_class(name))
-    return next((task.name for task in sorted(fitting, key=lambda task: not task.head)), None)
+def auto_class(hub_task: str, config: Any) -> Any:
+    """The transformers class that loads a model of this config for the task."""
+    import transformers
+    from optimum.exporters.tasks import TasksManager
+
+    # The encoder alone, which is all that an embedding model saves of a T5.
+    has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    if hub_task == _NO_HEAD and has_encoder and hasattr(config, "num_decoder_layers"):
+        return transformers.AutoModelForTextEncoding
+    return TasksManager.get_model_class_for_task(hub_task, model_type=config.model_type)
+
+
+def hub_task_of(class_name: str) -> str | None:
+    """A class that Optimum does not know, such as a user's own, is judged by its name."""
+    import transformers
+    from optimum.exporters.tasks import TasksManager
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+
+    _, found, head = class_name.rpartition("For")
+    # Optimum would take BART for a masked model, which it is also listed as.
+    if class_name in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.values():
+        return "text2text-generation"
+    heads = (head[:end] for end in range(len(head), 0, -1) if found)
+    for name in (*(f"AutoModelFor{start}" for start in heads), class_name):
+        with suppress(AttributeError, ImportError, ValueError):
+            return TasksManager.infer_task_from_model(getattr(transformers, name))
+    return _NO_HEAD if class_name.endswith("Model") and "Head" not in class_name else None
+
+
+def task_of_folder(name: str, saved: SavedModel, named: Task | None) -> Task:
+    tasks = [task for task in TASKS.values() if task.hub_task]
+    fitting = [named] if named else [t for t in tasks if t.fits_folder(saved.base, saved.config)]
+    if not fitting:
+        sentence = saved.sentence
+        hub_task = sentence.hub_task if sentence else hub_task_of(architecture(saved.config))
+        fitting = [task for task in tasks if task.hub_task == hub_task]
+    if task := next((task for task in fitting if task.fits_config(saved.config)), None):
+        return task
+    raise PipelineError(
+        f"task: {name} is a {architecture(saved.config) or 'model of unknown class'}. Hub ids and "
+        f"folders can be used for {listing((task.name for task in tasks), limit=20)}, with "
+        "embeddings of text only. Name one of those, or bring the model as an .onnx file or with "
+        "model_zoo.register."
+    )
 
 
 def infer_task(inputs: Sequence[TensorSpec], width: int | None, class_name: str) -> str:
     """``width`` is the last axis of the first output, if that has two."""
-    if any(spec.name == "input_ids" for spec in inputs) and (found := task_of_class(class_name)):
-        return found
+    reads_text = any(spec.name == "input_ids" for spec in inputs)
+    hub_task = hub_task_of(class_name) if reads_text and class_name else None
+    named = [name for name, task in TASKS.items() if hub_task and task.hub_task == hub_task]
     fitting = (name for name, task in TASKS.items() if task.fits_graph(inputs, width))
-    return next(fitting, DEFAULT_TASK)
+    return named[0] if named else next(fitting, DEFAULT_TASK)
 
 
 def output_kind(shape: Sequence[Any], is_float: bool, problem_type: str | None) -> OutputKind:

@@ -1,16 +1,19 @@
 """Finding the model that a recipe names."""
 
 from pathlib import Path
-from typing import Any
 
-from pipeline.core.errors import PipelineError, nearest, suggestion, summary
+from pipeline.core.errors import PipelineError, nearest
 from pipeline.core.progress import step
 from pipeline.models.checkpoints import Checkpoint
-from pipeline.models.pretrained import PretrainedModel, download
+from pipeline.models.hub import download
+from pipeline.models.pretrained import PretrainedModel
 from pipeline.models.registered import RegisteredModel
+from pipeline.models.sentence import SentenceFolder
 from pipeline.models.spec import ModelSpec
+from pipeline.models.static_embeddings import StaticEmbeddings
+from pipeline.models.vision import torchvision_entry
 from pipeline.models.zoo import model_zoo
-from pipeline.models.zoo.registry import Pretrained, ZooEntry
+from pipeline.models.zoo.registry import Pretrained
 from pipeline.tasks import TASKS
 
 _TORCHVISION = "torchvision/"
@@ -29,28 +32,35 @@ def find_model(
     declared = (
         entry.model_fn if entry and isinstance(entry.model_fn, Pretrained) else Pretrained(name)
     )
+
+    def in_folder(folder: Path) -> ModelSpec:
+        sentence = SentenceFolder.read(folder)
+        if sentence and sentence.first.kind == "StaticEmbedding":
+            return StaticEmbeddings(name, sentence, task, checkpoint, trusts_code)
+        return PretrainedModel(name, folder, task, checkpoint, declared, trusts_code)
+
     if path.is_absolute():
         if file := _onnx_file(path, checkpoint):
             from pipeline.models.onnx_file import OnnxModel
 
             return OnnxModel(file, task, trusts_code)
-        return PretrainedModel(name, path, task, checkpoint, declared, trusts_code)
+        return in_folder(path)
     if entry is None and name.startswith(_TORCHVISION):
-        entry = _torchvision_entry(name, with_weights=checkpoint is None)
+        entry = torchvision_entry(name.removeprefix(_TORCHVISION), checkpoint)
     if entry and not isinstance(entry.model_fn, Pretrained):
         return RegisteredModel(name, entry, task, checkpoint)
     hub_id = declared.hub_id
     try:
         with step(f"Finding {hub_id}"):
             folder = download(hub_id, checkpoint is None, declared.revision, trusts_code)
-    except (OSError, ValueError) as error:
+    except OSError as error:
         match = name == hub_id and nearest(name, model_zoo)
         kind = f"is {hub_id!r}" if name != hub_id else "is not a zoo name or a local path"
         raise PipelineError(
-            f"model: {name!r} {kind}, and the hub did not serve it ({summary(error)})."
+            f"model: {name!r} {kind}, and the hub did not serve it ({error})."
             + (f" Did you mean {match!r}?" if match else "")
         ) from error
-    return PretrainedModel(name, folder, task, checkpoint, declared, trusts_code)
+    return in_folder(folder)
 
 
 def _onnx_file(path: Path, checkpoint: Checkpoint | None) -> Path | None:
@@ -69,26 +79,3 @@ def _onnx_file(path: Path, checkpoint: Checkpoint | None) -> Path | None:
     if checkpoint:
         raise PipelineError("weights: an ONNX file holds its own weights")
     return path
-
-
-def _torchvision_entry(name: str, with_weights: bool) -> ZooEntry:
-    """The model with its default weights, and the preprocessing that belongs to those."""
-    import torch
-    from torchvision import models
-
-    name = name.removeprefix(_TORCHVISION)
-    if name not in (names := models.list_models(module=models)):
-        raise PipelineError(f"model: torchvision has no {name!r}. {suggestion(name, names)}")
-    weights = models.get_model_weights(name).DEFAULT
-    preset = weights.transforms()
-
-    def build() -> Any:
-        module = models.get_model(name, weights=weights if with_weights else None)
-        # Not as a submodule, which would put it in the export.
-        vars(module)["image_transform"] = preset
-        return module
-
-    def example() -> dict[str, Any]:
-        return {"x": torch.randn(1, 3, preset.crop_size[0], preset.crop_size[0])}
-
-    return ZooEntry(build, example, lambda logits: {"logits": logits}, None, None)

@@ -14,10 +14,13 @@ ImageProcessor = Callable[[Image.Image], np.ndarray]
 """Turns one image into one ``[channels, height, width]`` array."""
 
 
-def processor_in_folder(folder: Path, trusts_code: bool = False) -> ImageProcessor | None:
-    config = read_config(folder / "config.json")
+def processor_in_folder(
+    folder: Path, trusts_code: bool = False, config: dict[str, Any] | None = None
+) -> ImageProcessor | None:
+    """``config`` is the model's, if that lies elsewhere."""
+    config = config or read_config(folder / "config.json")
     if "pretrained_cfg" in config:
-        return timm_processor(config["pretrained_cfg"])
+        return timm_processor(_as_built(config["pretrained_cfg"], config.get("model_args") or {}))
     if not any(folder.glob("*processor_config.json")):
         return None
     from transformers import AutoImageProcessor
@@ -25,6 +28,14 @@ def processor_in_folder(folder: Path, trusts_code: bool = False) -> ImageProcess
     with loading(f"the processor in {folder}"):
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
     return transformers_processor(processor, config.get("num_channels", 3))
+
+
+def _as_built(pretrained_cfg: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Older releases of timm saved the architecture's usual input size, whatever the model's."""
+    channels, *sides = pretrained_cfg.get("input_size") or (3, 224, 224)
+    if pretrained_cfg.get("fixed_input_size") and (size := arguments.get("img_size")):
+        sides = [size, size] if isinstance(size, int) else size
+    return pretrained_cfg | {"input_size": (arguments.get("in_chans") or channels, *sides)}
 
 
 def transformers_processor(processor: Any, channels: int) -> ImageProcessor:

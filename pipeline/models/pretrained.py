@@ -1,47 +1,32 @@
-"""A Hugging Face or timm model folder, local or downloaded from the hub."""
+"""A transformers, sentence-transformers, peft or timm folder, local or downloaded from the hub."""
 
 import inspect
-from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pipeline.core.cache import Cache
 from pipeline.core.errors import PipelineError, listing
 from pipeline.core.fingerprint import content_digest, digest
 from pipeline.core.signature import Signature
-from pipeline.core.verbosity import is_verbose, quiet_streams
-from pipeline.models.architectures import output_kind, task_of_class
+from pipeline.models.architectures import output_kind, task_of_folder
 from pipeline.models.checkpoints import Checkpoint
-from pipeline.models.configs import loading, read_config
+from pipeline.models.configs import weight_files
+from pipeline.models.hub import download as download
+from pipeline.models.images import ImageProcessor, processor_in_folder
+from pipeline.models.loader import Loader
+from pipeline.models.saved import read_saved
+from pipeline.models.sentence.drop_in import Files, as_text, with_modules
 from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
-from pipeline.models.text import sentence_encoder, sentence_pooling
+from pipeline.models.text import load_tokenizer
 from pipeline.models.zoo.registry import Pretrained
 from pipeline.tasks import TASKS
-
-_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
-
-
-def download(
-    hub_id: str, with_weights: bool = True, revision: str | None = None, with_code: bool = False
-) -> Path:
-    """Fetch the configs and one copy of the weights; repositories often hold several."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    configs = [*COMPANION_FILES, "*.index.json", "modules.json", "*Pooling/config.json"]
-    configs += ["*.py"] if with_code else []
-    with nullcontext() if is_verbose() else disable_progress_bars():
-        for weights in _WEIGHT_PATTERNS:
-            wanted = [*configs, weights] if with_weights else configs
-            folder = Path(snapshot_download(hub_id, revision=revision, allow_patterns=wanted))
-            if not with_weights or any(folder.glob(weights)):
-                break
-    return folder
+from pipeline.tasks.base import Task
 
 
 class PretrainedModel(ModelSpec):
     folder: Path
-    task: str
     loads_anew = True
 
     def __init__(
@@ -53,128 +38,108 @@ class PretrainedModel(ModelSpec):
         declared: Pretrained,
         trusts_code: bool,
     ) -> None:
-        self._inputs, self._outputs = declared.inputs, declared.outputs
-        self.trusts_code = trusts_code
-        self.name, self.folder, self._checkpoint = name, folder, checkpoint
-        self._weights = sorted(p for pattern in _WEIGHT_PATTERNS for p in folder.glob(pattern))
-        if not (config := read_config(folder / "config.json")):
-            raise PipelineError(f"model: no readable config.json in {name}")
-        if not self._weights and not checkpoint:
-            raise PipelineError(f"model: {name} holds no weights ({listing(_WEIGHT_PATTERNS)})")
+        self.name, self.folder, self.task, self.trusts_code = name, folder, task, trusts_code
+        self._checkpoint, self._declared = checkpoint, declared
         # A task with no class of its own is loaded by the class that the config names.
-        has_own_class = not task or not TASKS[task].takes_any_input
-        self._task = TASKS[self._choose_task(task if has_own_class else None, config)]
-        self.task = task or self._task.name
-        self._pooling = sentence_pooling(folder) if self._task.role == "embedding" else None
+        self._named = TASKS[task] if task and TASKS[task].hub_task else None
+        saved = read_saved(name, folder, checkpoint is None, trusts_code)
+        if saved.sentence and self._named and self._named.hub_task != saved.sentence.hub_task:
+            saved = replace(saved, sentence=None)
+        self._saved = saved
 
-    def _choose_task(self, named: str | None, config: dict[str, Any]) -> str:
-        architecture = next(iter(config.get("architectures") or ()), "model of unknown class")
-        loadable = {name: task for name, task in TASKS.items() if task.head is not None}
-        declared = (
-            name for name, task in loadable.items() if task.fits_folder(self.folder, config)
-        )
-        name = named or next(declared, None) or task_of_class(architecture) or ""
-        # Every bare encoder has a class without a head, whatever it encodes.
-        if name not in loadable or not (loadable[name].head or "vocab_size" in config):
-            raise PipelineError(
-                f"task: {self.name} is a {architecture}. Hub ids and folders can be used for "
-                f"{listing(loadable, limit=20)}, with embeddings of text only. Name one of those, "
-                "or bring the model as an .onnx file or with model_zoo.register."
-            )
-        return name
+    @cached_property
+    def _task(self) -> Task:
+        """The one that loads it. Finding it imports torch, so a repeated run must not ask."""
+        return task_of_folder(self.name, self._saved, self._named)
+
+    @cached_property
+    def _loader(self) -> Loader:
+        return Loader(self.name, self._saved, self._task, self._checkpoint, self.trusts_code)
+
+    @property
+    def config(self) -> Any:
+        return self._loader.config
 
     @cached_property
     def fingerprint(self) -> str:
-        own = self._checkpoint.fingerprint if self._checkpoint else content_digest(self._weights)
-        interface = [self._task.fingerprint, self._pooling, self._inputs, self._outputs]
-        return digest([self.preprocessing_fingerprint, own, *interface])
+        saved, checkpoint = self._saved, self._checkpoint
+        base = checkpoint.fingerprint if checkpoint else content_digest(weight_files(saved.base))
+        adapter = saved.adapter and content_digest(saved.adapter.files)
+        tasks = [self._named] if self._named else [t for t in TASKS.values() if t.hub_task]
+        interface = [self._declared.inputs, self._declared.outputs, [t.fingerprint for t in tasks]]
+        return digest([self.preprocessing_fingerprint, base, adapter, *interface])
+
+    @property
+    def companion_files(self) -> list[Path]:
+        files = (self._saved.processor / name for name in COMPANION_FILES if name != "config.json")
+        return [self._saved.config_file, *filter(Path.is_file, files)]
 
     @cached_property
-    def config(self) -> Any:
-        from transformers import AutoConfig
+    def preprocessing_fingerprint(self) -> str:
+        saved = self._saved
+        folders = sorted({self.folder, saved.base}) if self.trusts_code else []
+        code = [file for folder in folders for file in sorted(folder.glob("*.py"))]
+        modules = saved.sentence.files if saved.sentence else []
+        return content_digest([*self.companion_files, *modules, *code])
 
-        with loading(self.name):
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
+    @cached_property
+    def image_processor(self) -> ImageProcessor | None:
+        return processor_in_folder(self._saved.processor, self.trusts_code, self._saved.config)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        saved = self._saved
+        return load_tokenizer(saved.processor, saved.config, saved.sentence, self.trusts_code)
+
+    def output_files(self, cache: Cache) -> Files:
+        def write_config(folder: Path) -> None:
+            (folder / "config.json").write_text(as_text(self._loader.adapted_config), "utf-8")
+
+        files: Files = {file.name: file for file in self.companion_files}
+        if self._saved.adapter:
+            entry = cache.entry("config", self.fingerprint, write_config, quiet=True)
+            files["config.json"] = entry / "config.json"
+        return with_modules(files, self._saved.sentence) if self._saved.sentence else files
 
     def _example(self) -> dict[str, Any]:
         import torch
 
         usual = self._task.modality.example(self, torch.Generator().manual_seed(0))
-        if "input_ids" in usual and "token_type_ids" in self._inputs:
+        if "input_ids" in usual and "token_type_ids" in self._declared.inputs:
             usual["token_type_ids"] = usual["input_ids"] * 0
-        if unknown := [name for name in self._inputs if name not in usual]:
+        if unknown := [name for name in self._declared.inputs if name not in usual]:
             raise PipelineError(
                 f"model: {self.name} takes {listing(usual)}, not {listing(unknown)}"
             )
-        return {name: usual[name] for name in self._inputs} or usual
+        return {name: usual[name] for name in self._declared.inputs} or usual
 
     def takes(self, name: str) -> bool:
         from transformers import MODEL_MAPPING
 
-        kind = MODEL_MAPPING.get(type(self.config), None) or self._loaded()
+        kind = MODEL_MAPPING.get(type(self.config), None) or self._loader.transformer()
+        kind = kind[0] if isinstance(kind, tuple) else kind  # Funnel has two
         return name in inspect.signature(kind.forward).parameters
 
     def _read_signature(self) -> Signature:
-        classifies = self._task.has_named_classes
-        return Signature(
-            inputs=input_specs(self._example(), self.config),
-            task=self.task,
-            class_count=self.config.num_labels if classifies else None,
-            class_names=class_names(self.config.id2label) if classifies else None,
-            first_output=output_kind(
-                [self.config.num_labels], True, getattr(self.config, "problem_type", None)
-            )
-            if self._task.is_classifier
-            else "other",
-        )
+        inputs, config = input_specs(self._example(), self.config), self.config
+        signature = Signature(inputs=inputs, task=self.task or self._task.name)
+        if not self._task.has_named_classes:
+            return signature
+        count, names = config.num_labels, class_names(config.id2label)
+        if self._saved.sentence and self._saved.sentence.later:  # those modules are the head
+            model = self.load()
+            count, names = next(iter(model.call(model.example).values())).shape[-1], None
+        kind = output_kind([count], True, getattr(config, "problem_type", None))
+        first = {"first_output": kind} if self._task.is_classifier else {}
+        return signature.model_copy(update={"class_count": count, "class_names": names, **first})
 
     def load(self) -> TorchModel:
-        module = self._loaded()
-        if self._pooling:
-            encoder = sentence_encoder(module, *self._pooling)
-            return TorchModel(encoder, self._example(), self._renamed)
-        return TorchModel(module, self._example(), lambda output: self._renamed(_logits(output)))
+        example = self._example()
+        module, outputs = self._loader.whole(lambda: self.tokenizer)
+        return TorchModel(module, example, lambda output: self._renamed(outputs(output)))
 
     def _renamed(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        if len(self._outputs) > len(outputs):
-            raise PipelineError(
-                f"model: {self.name} has too few outputs to name {listing(self._outputs)}"
-            )
-        names = [*self._outputs, *list(outputs)[len(self._outputs) :]]
-        return dict(zip(names, outputs.values(), strict=True))
-
-    def _loaded(self) -> Any:
-        # transformers draws a progress bar of its own.
-        with loading(self.name), quiet_streams():
-            return self._module().eval()
-
-    def _module(self) -> Any:
-        import torch
-        import transformers
-
-        loader = getattr(transformers, f"AutoModel{self._task.head}")
-        options = {"dtype": torch.float32, "trust_remote_code": self.trusts_code}
-        if self._task.modality.is_padded:
-            # With SDPA, PyTorch and ONNX Runtime disagree on a fully masked row.
-            options["attn_implementation"] = "eager"
-        if self._checkpoint:
-            module = loader.from_config(self.config, **options)
-            self._checkpoint.load_into(module)
-            return module
-        module, outcome = loader.from_pretrained(
-            self.folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
-        if misfits := sorted(key for key, *_ in outcome["mismatched_keys"]):
-            raise PipelineError(
-                f"model: in {self.name}, {listing(misfits)} do not have the shapes that "
-                "config.json gives them"
-            )
-        unused = ("pooler.",) if self._pooling else ()
-        if missing := sorted(key for key in outcome["missing_keys"] if not key.startswith(unused)):
-            # transformers would fill these with random numbers and carry on.
-            raise PipelineError(f"model: {self.name} has no weights for {listing(missing)}")
-        return module
-
-
-def _logits(output: Any) -> dict[str, Any]:
-    return {name: value for name, value in output.items() if name.endswith("logits")}
+        own = self._declared.outputs
+        if len(own) > len(outputs):
+            raise PipelineError(f"model: {self.name} has too few outputs to name {listing(own)}")
+        return dict(zip([*own, *list(outputs)[len(own) :]], outputs.values(), strict=True))

@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
+from os.path import lexists
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from pipeline.core.cache import read_json
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, listing
 from pipeline.core.redaction import clean_recipe, without_home
+from pipeline.models.sentence import MODEL_SETTINGS, MODULE_FILE, MODULES_FILE
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
 from pipeline.report.cleaning import cleaned, with_short_paths
@@ -29,11 +31,12 @@ TUNED_FILE = "tuned.json"
 REPORT_FILES = ("report.html", "report.md", "report.json")
 
 _EVERY_FILE = (
-    *(MODEL_FILE, WEIGHTS_FILE, *COMPANION_FILES),
+    *(MODEL_FILE, WEIGHTS_FILE, *COMPANION_FILES, MODULES_FILE, MODEL_SETTINGS),
     *(PREVIEWS_FILE, TUNED_FILE, *REPORT_FILES),
 )
 _COMPARISON_FILE = "comparison.json"
 _GRAPH_FILE = re.compile(r"\w+\.onnx(\.data)?")
+_IN_MODULE = re.compile(rf"((?P<target>\w+)/)??(?P<inside>\d+_\w+/{MODULE_FILE})")
 _PATH_FIELD = re.compile(r'"\w*_(file|path|dir)"\s*:\s*"([^"\\]|\\.)*"')
 
 
@@ -41,16 +44,25 @@ _PATH_FIELD = re.compile(r'"\w*_(file|path|dir)"\s*:\s*"([^"\\]|\\.)*"')
 class _OwnPaths(Container[str]):
     """All that a run or a comparison may write or remove, whatever a stored file claims."""
 
+    root: Path
     subfolders: Collection[str] = ()
     """Beside those of the targets that are known now."""
 
     def __contains__(self, path: Any) -> bool:
         folder, _, name = str(path).rpartition("/")
-        is_own = name in (*_EVERY_FILE, _COMPARISON_FILE) or _GRAPH_FILE.fullmatch(name)
-        return bool(is_own) and (not folder or folder in TARGETS or folder in self.subfolders)
+        is_own = name in (*_EVERY_FILE, _COMPARISON_FILE) or bool(_GRAPH_FILE.fullmatch(name))
+        if module := _IN_MODULE.fullmatch(str(path)):
+            folder, is_own = module["target"], not _in_the_way(self.root, module[0])
+        return is_own and (not folder or folder in TARGETS or folder in self.subfolders)
 
 
-_EVERY_PATH = _OwnPaths()
+def _in_the_way(root: Path, path: str) -> Path | None:
+    """A file or a link where a module's folder belongs. What a link leads to is the user's."""
+    module = _IN_MODULE.fullmatch(path)
+    folders = (root / path).parents[: module["inside"].count("/")] if module else ()
+    return next((f for f in folders if f.is_symlink() or f.is_file()), None)
+
+
 _PREVIEWS = TypeAdapter(Previews)
 
 
@@ -64,7 +76,8 @@ def check_output_folder(folder: Path, model: Path, searches: bool = False) -> No
 
 
 def _refuse_to_overwrite(folder: Path, names: Collection[str], writer: str) -> None:
-    if others := [name for name in sorted(names) if (folder / name).exists()]:
+    found = (_in_the_way(folder, name) or folder / name for name in names)
+    if others := sorted({path.relative_to(folder).as_posix() for path in found if lexists(path)}):
         raise PipelineError(
             f"output: {folder} holds {listing(others)}, which no earlier {writer} wrote. "
             "Move them or choose another folder."
@@ -81,7 +94,8 @@ class Output:
     """One provider's model, and what is said about it."""
 
     folder: Path
-    files: Sequence[Path]
+    files: Mapping[str, str | Path]
+    """The model and what goes beside it: each one's text, or the file to copy."""
     report: Report
     previews: Previews
     tuned_recipe: Any
@@ -98,16 +112,20 @@ class Output:
             TUNED_FILE: json.dumps(clean_recipe(tuned), indent=2) + "\n",
         }
         # Replacing a large file takes longest, so the model goes last.
-        copies = sorted(self.files, key=lambda file: file.stat().st_size)
+        names = sorted(self.files, key=lambda name: _size(self.files[name]))
         listed = {name: text for name, text in texts.items() if name in self.report.files}
-        return {**listed, **{file.name: _copy_of(file) for file in copies}}
+        return {**listed, **{name: _copy_of(self.files[name], name) for name in names}}
 
 
-def _copy_of(file: Path) -> str | Path:
+def _size(content: str | Path) -> int:
+    return content.stat().st_size if isinstance(content, Path) else len(content)
+
+
+def _copy_of(file: str | Path, name: str = "config.json") -> str | Path:
     """A config says where it was loaded from. A class's name may only look as if it did."""
-    if not file.name.endswith("config.json"):
+    if not name.endswith("config.json"):
         return file
-    text = file.read_bytes().decode(errors="replace")
+    text = file.read_bytes().decode(errors="replace") if isinstance(file, Path) else file
     shown = _PATH_FIELD.sub(lambda field: without_home(field[0], any_home=True), text)
     return file if shown == text else shown
 
@@ -120,7 +138,7 @@ def write_output_folder(main: Output, others: Sequence[Output]) -> None:
         for output in (*others, main)
         for name, content in output.contents().items()
     }
-    with replacing(root, _OwnPaths(_subfolders(root))) as replace:
+    with replacing(root, _OwnPaths(root, _subfolders(root))) as replace:
         providers = _subfolders(root) | main.report.other_providers.keys()
         old = _written_earlier(root)
         old |= {f"{p}/{name}" for p in providers for name in _written_earlier(root / p)}
@@ -140,7 +158,7 @@ def write_comparison_folder(folder: Path, comparison: Comparison, previews: Prev
     _finish_replacing(folder)
     is_ours = _holds_a_comparison(folder) and not (folder / "report.json").exists()
     _refuse_to_overwrite(folder.absolute(), () if is_ours else texts, "comparison")
-    with replacing(folder, _EVERY_PATH) as replace:
+    with replacing(folder, _OwnPaths(folder)) as replace:
         replace(texts)
 
 
@@ -167,11 +185,11 @@ def report_json(report: Report) -> str:
 
 
 def _finish_replacing(folder: Path) -> None:
-    finish_replacing(folder, _OwnPaths(_subfolders(folder)))
+    finish_replacing(folder, _OwnPaths(folder, _subfolders(folder)))
 
 
 def _written_earlier(folder: Path) -> set[str]:
-    return {name for name in _listed(folder, "files") if name in _EVERY_PATH}
+    return {name for name in _listed(folder, "files") if name in _OwnPaths(folder)}
 
 
 def _subfolders(folder: Path) -> set[str]:

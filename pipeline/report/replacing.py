@@ -47,7 +47,7 @@ def _replace(folder: Path, contents: Contents, known: Container[str]) -> None:
         staging.mkdir()
         for number, (name, content) in enumerate(contents.items()):
             if content is not None:
-                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 _stage(content, staging / str(number))
         plan = [(name, content is not None) for name, content in contents.items()]
         _stage(json.dumps(plan), staging / "draft")
@@ -79,12 +79,13 @@ def _settle(folder: Path, known: Container[str]) -> None:
         if name not in known:
             continue
         if stays:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # moved already
                 (staging / str(number)).replace(folder / name)
         else:
             (folder / name).unlink(missing_ok=True)
-            if (subfolder := (folder / name).parent) != folder:
+            for subfolder in Path(name).parents[:-1]:
                 with suppress(OSError):  # it still holds files
-                    subfolder.rmdir()
+                    (folder / subfolder).rmdir()
     plan.unlink(missing_ok=True)
     shutil.rmtree(staging, ignore_errors=True)

@@ -11,7 +11,11 @@ from pipeline.report.model import Comparison, Differences, JudgedOutput, Report,
 Result = Report | Comparison | str
 """A string is the error that stopped a run."""
 
-LIBRARIES = {"onnxruntime": "With ONNX Runtime", "optimum": "With Optimum"}
+LIBRARIES = {
+    "onnxruntime": "With ONNX Runtime",
+    "optimum": "With Optimum",
+    "sentence-transformers": "With sentence-transformers",
+}
 _UNMEASURED = "not measured"
 
 

@@ -1,7 +1,7 @@
 """The few lines that run a final model, from inside its output folder."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +9,17 @@ from pipeline.core.artifact import MODEL_FILE, Artifact
 from pipeline.core.batching import MASK, Arrays, jagged_pairs
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.signature import Signature
+from pipeline.models.sentence import MODEL_SETTINGS, MODULES_FILE
+from pipeline.models.sentence.drop_in import content_of
 from pipeline.report.model import Execution
 from pipeline.runtime.settings import LEVELS, Settings
 from pipeline.tasks import TASKS
+
+_READ_BY_OPTIMUM = {"last_hidden_state", "logits"}
+_SENTENCE_CALLS = {
+    "SentenceTransformer": 'encode(["Your text."])',
+    "CrossEncoder": 'predict([("Your query.", "Your text.")])',
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ def usage(
     execution: Execution,
     signature: Signature,
     batch: Arrays,
-    companions: Sequence[Path],
+    files: Mapping[str, str | Path],
     sets_threads: bool,
     cache: Cache,
 ) -> dict[str, str]:
@@ -34,7 +42,8 @@ def usage(
     setup = list(_setup(settings, sets_threads or bool(execution.trials)))
     snippets = {
         "onnxruntime": _plain(model, settings, setup, batch),
-        "optimum": _optimum(model, settings, setup, signature, {f.name: f for f in companions}),
+        "optimum": _optimum(model, settings, setup, signature, files),
+        "sentence-transformers": _sentence(model, settings, setup, signature, files),
     }
     return {library: text for library, lines in snippets.items() if (text := "\n".join(lines))}
 
@@ -92,12 +101,12 @@ def _optimum(
     settings: Settings,
     setup: list[str],
     signature: Signature,
-    files: dict[str, Path],
+    files: Mapping[str, str | Path],
 ) -> Iterator[str]:
     """Nothing, unless the folder has the config, processor and names that the class needs."""
     task = TASKS[signature.task].carrier(signature)
     name, output = task.optimum or ("", "")
-    config = read_json(files["config.json"]) if "config.json" in files else {}
+    config = content_of(files.get("config.json"))
     call = task.modality.processor_call(signature, files)
     is_known = "model_type" in config and "pretrained_cfg" not in config
     if not (call and is_known and output in model.outputs):
@@ -110,3 +119,31 @@ def _optimum(
     yield f'    ".", provider="{provider}", session_options=options{flags}'
     yield from (")", f'processor = {call.class_name}.from_pretrained(".")')
     yield f'outputs = model(**processor({call.arguments}, return_tensors="pt"))'
+
+
+def _sentence(
+    model: _Interface,
+    settings: Settings,
+    setup: list[str],
+    signature: Signature,
+    files: Mapping[str, str | Path],
+) -> Iterator[str]:
+    """Nothing, unless the folder has the library's modules and the model takes any batch."""
+    is_free = all(isinstance(size, str) for spec in signature.inputs for size in spec.shape)
+    if MODULES_FILE not in files or not is_free or not {*model.outputs} & _READ_BY_OPTIMUM:
+        return
+    name = content_of(files.get(MODEL_SETTINGS)).get("model_type")
+    name = name if name in _SENTENCE_CALLS else "SentenceTransformer"
+    yield from (
+        "import onnxruntime as ort",
+        f"from sentence_transformers import {name}",
+        "",
+        *setup,
+    )
+    flags = (
+        f', "provider_options": {settings.provider_options}' if settings.provider_options else ""
+    )
+    provider = settings.target.execution_provider
+    yield f'runtime = {{"provider": "{provider}", "session_options": options{flags}}}'
+    yield f'model = {name}(".", backend="onnx", model_kwargs=runtime)'
+    yield f"outputs = model.{_SENTENCE_CALLS[name]}"

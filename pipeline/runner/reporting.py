@@ -31,7 +31,7 @@ def write_up(
     samples = named_samples(comparison, job.scorer, measured.outputs, inputs)
     pairs = zip(outcomes(samples, samples.reference), outcomes(samples, samples.final), strict=True)
     batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
-    files, sets_threads = inputs.model.companion_files, recipe.threads is not None
+    files, sets_threads = inputs.model.output_files(job.cache), recipe.threads is not None
     return Report(
         task=task.name,
         task_metrics=list(task.metrics),
@@ -92,8 +92,9 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
         found = (report.differences, report.baseline and report.baseline.differences)
         shown = {flip.key for differences in found if differences for flip in differences.flips}
         previews = make_previews(measured.comparison, report.samples, job.inputs, shown)
-    files = [*measured.artifacts[-1].model_files, *job.inputs.model.companion_files]
-    names = [*(file.name for file in files), *REPORT_FILES]
+    graphs = {file.name: file for file in measured.artifacts[-1].model_files}
+    files = {**graphs, **job.inputs.model.output_files(job.cache)}
+    names = [*files, *REPORT_FILES]
     names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
     report = report.model_copy(update={"files": names})
     return Output(measured.build.folder, files, report, previews, tuned.recipe)

@@ -39,8 +39,10 @@ class Task(Named):
     """That of the array which ``keep`` puts first."""
     label_rule = LabelRule()
 
-    head: str | None = None
-    """What follows ``AutoModel`` in the transformers class that loads it, if one does."""
+    hub_task: str | None = None
+    """Its name in Optimum's ``TasksManager``, which gives the class that loads a model for it."""
+    pools_tokens = False
+    """Whether a folder's encoder is followed by its sentence-transformers modules, or a mean."""
     has_named_classes = False
     """Whether the last axis of its output runs over the config's ``id2label``."""
     optimum: tuple[str, str] | None = None
@@ -61,9 +63,9 @@ class Task(Named):
     )
     """Those of a prediction, a label and a row of evidence in ``report.json``."""
 
-    def fits_class(self, name: str) -> bool:
-        """Whether a transformers class of this name is for this task."""
-        return bool(self.head and self.head in name)
+    def fits_config(self, config: Mapping[str, Any]) -> bool:
+        """Tells apart the tasks that share a ``hub_task``."""
+        return True
 
     def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
         """Whether a model's folder says so, whatever its class."""
@@ -80,6 +82,10 @@ class Task(Named):
     def carrier(self, model: Signature) -> "Task":
         """The task whose modality and preprocessing the model's inputs have."""
         return self
+
+    def outputs(self, result: Any) -> dict[str, Any]:
+        """The graph's, from what the transformers model returns."""
+        return {name: value for name, value in result.items() if name.endswith("logits")}
 
     def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
         """Those that its metrics are made from."""

@@ -103,6 +103,8 @@ def tokenize(tokenizer: Any, setting: Setting, *texts: Any, **options: Any) -> A
     if isinstance(length := setting.model.inputs[0].shape[-1], int):
         defaults |= {"max_length": length, "padding": "max_length"}
         options.pop("max_length", None)
+    if isinstance(texts[0], str):
+        texts = (getattr(tokenizer, "default_prompt", "") + texts[0], *texts[1:])
     encoding = tokenizer(*texts, **defaults | options)
     ids, limit = encoding["input_ids"], getattr(tokenizer, "position_limit", None)
     # Of several windows, the first is the longest.

@@ -7,7 +7,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,18 +53,17 @@ class Embeddings(Task):
     metrics = (SPEARMAN,)
     role = "embedding"
     label_rule = LabelRule('{"pair": number, "score": number}', _is_label, case_field="pair")
-    head = ""
+    hub_task = "feature-extraction"
+    pools_tokens = True
     optimum = "ORTModelForFeatureExtraction", "last_hidden_state"
     hook_result = "a vector for each text or token", 2
     predicts_class = False
     can_be_cut = True
     stored_types = FiniteFloat, float, evidence_row(2)
 
-    def fits_class(self, name: str) -> bool:
-        return name.endswith("Model") and "Head" not in name
-
-    def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
-        return (folder / "modules.json").is_file()  # sentence-transformers'
+    def fits_config(self, config: Mapping[str, Any]) -> bool:
+        # Every bare encoder has a class without a head, whatever it encodes.
+        return "vocab_size" in config
 
     def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
         return [name for name in names if name in (names[0], "sentence_embedding")]

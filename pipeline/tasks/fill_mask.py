@@ -28,7 +28,7 @@ class FillMask(Task):
     modality = Texts()
     metrics = (ACCURACY, TOP5)
     label_rule = LabelRule('{"position": index of a token, "token": id}', _is_label)
-    head = "ForMaskedLM"
+    hub_task = "fill-mask"
     optimum = "ORTModelForMaskedLM", "logits"
     hook_result = "a row of scores for each token", 2
 

@@ -35,7 +35,7 @@ def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> An
 @Registry.register_task("image-classification")
 class ImageClassification(Task):
     modality = Images()
-    head = "ForImageClassification"
+    hub_task = "image-classification"
     has_named_classes = True
     optimum = "ORTModelForImageClassification", "logits"
 

@@ -80,7 +80,7 @@ class QuestionAnswering(Task):
         _is_label,
         case_field="question",
     )
-    head = "ForQuestionAnswering"
+    hub_task = "question-answering"
     optimum = "ORTModelForQuestionAnswering", "start_logits"
     hook_result = "a dict of the start and the end score of each token", 3
     predicts_class = False

@@ -20,7 +20,7 @@ from pipeline.tasks.scores import Scores, Statistic
 class TextClassification(Task):
     modality = Texts()
     metrics = (ACCURACY, TOP5, F1)
-    head = "ForSequenceClassification"
+    hub_task = "text-classification"
     has_named_classes = True
     optimum = "ORTModelForSequenceClassification", "logits"
     can_be_cut = True

@@ -64,7 +64,7 @@ class TokenClassification(Task):
     label_rule = LabelRule(
         "a list with one of the model's classes, or -100, for each token", _is_label
     )
-    head = "ForTokenClassification"
+    hub_task = "token-classification"
     has_named_classes = True
     optimum = "ORTModelForTokenClassification", "logits"
     hook_result = "a class or a row of scores for each token", 3

@@ -135,7 +135,7 @@ def test_the_rewrites_serve_other_implementations(registered, module):
 
 def test_batch_and_length_stay_dynamic(registered, tmp_path):
     report = registered("Net(lambda h: h.softmax(1))", (6, 8))
-    assert report.stages[0].details["checked_shapes"] == [{"x": [1, 5, 8]}, {"x": [3, 3, 8]}]
+    assert report.stages[0].details["checked_shapes"][:2] == [{"x": [1, 5, 8]}, {"x": [3, 3, 8]}]
     assert outputs(onnx.load(tmp_path / "out/model.onnx"), x=normal(5, 11, 8))[0].shape == (
         5,
         11,

@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.core.cache import Cache
 from pipeline.core.fingerprint import code_digest, digest
 from pipeline.models.checkpoints.files import download, local_files, reading
+from pipeline.models.checkpoints.keys import apply_rules, renamed, without_wrapping
 from pipeline.models.checkpoints.options import WeightsOptions
 
 
@@ -16,6 +17,14 @@ class Checkpoint:
     key_map: dict[str, str | None]
     fingerprint: str
     """Covers the files' content, the key map and the code that applies it."""
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Under the keys that the key map gives."""
+        from pipeline.models.checkpoints.read import read_tensors
+
+        tensors = read_tensors(self.files)
+        mapped = renamed(tensors, lambda key: apply_rules(without_wrapping(key, ()), self.key_map))
+        return {key: tuple(tensor.shape) for key, tensor in mapped.items()}
 
     def load_into(self, module: Any) -> None:
         """Replace all of the module's weights, or raise and change none."""
