@@ -40,6 +40,9 @@ def usage(
     """Under the name of each library that can run it. ``batch`` shows the inputs' shapes."""
     model, settings = _interface(final, cache), execution.settings
     setup = list(_setup(settings, sets_threads or bool(execution.trials)))
+    # An input that has no batch axis is stored with one.
+    ranks = {spec.name: len(spec.shape) for spec in signature.inputs if spec.has_rank}
+    batch = {n: x[0, ...] if x.ndim > ranks.get(n, x.ndim) else x for n, x in batch.items()}
     snippets = {
         "onnxruntime": _plain(model, settings, setup, batch),
         "optimum": _optimum(model, settings, setup, signature, files),
@@ -91,8 +94,12 @@ def _plain(model: _Interface, settings: Settings, setup: list[str], batch: Array
     jagged = jagged_pairs(batch)
     for name, array in batch.items():
         shape = (batch[jagged[name]].size,) if name in jagged else array.shape
-        fill = "ones" if name == MASK or name in jagged.values() else "zeros"
-        yield f"    {_quoted(name)}: np.{fill}({shape}, np.{model.input_types[name]}),"
+        # A speed or a length of 0 would fail.
+        is_setting = array.ndim < 2 and name not in jagged
+        fill = "ones" if name == MASK or name in jagged.values() or is_setting else "zeros"
+        kind = model.input_types[name]
+        value = f'full({shape}, "", object)' if kind == "object" else f"{fill}({shape}, np.{kind})"
+        yield f"    {_quoted(name)}: np.{value},"
     yield from ("}", f"outputs = session.run({_quoted(model.outputs)}, inputs)")
 
 
