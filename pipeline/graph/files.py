@@ -22,8 +22,13 @@ _LARGEST_DEFAULT = 4096
 
 
 def load_model(path: Path) -> ir.Model:
+    model = from_proto(onnx.load(path, format="protobuf", load_external_data=False))
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    return model
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """onnx-ir has no map type, so that of an output waits in the metadata for ``save_model``."""
-    proto = onnx.load(path, format="protobuf", load_external_data=False)
     graph, maps = proto.graph, {}
     for value in (*graph.input, *graph.value_info, *graph.output):
         if any(
@@ -34,7 +39,6 @@ def load_model(path: Path) -> ir.Model:
     for opset in proto.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
     model = ir.serde.deserialize_model(proto)
-    ir.external_data.set_base_dir(model.graph, path.parent)
     if maps:
         model.metadata_props[_MAP_OUTPUTS] = json.dumps(maps)
     return model

@@ -40,9 +40,8 @@ class HookPass(Pass):
 
 def _apply_hook(hook: Hook, source: Path, target: Path) -> None:
     import onnx
-    import onnx_ir as ir
 
-    from pipeline.graph.files import save_model
+    from pipeline.graph.files import from_proto, save_model
 
     model = onnx.load(source)
     before = _interface(model)
@@ -54,7 +53,7 @@ def _apply_hook(hook: Hook, source: Path, target: Path) -> None:
         if list(old) != list(new) or not all(map(_agree, old.values(), new.values())):
             raise hook.fault(f"expected the model to keep its {kind}, {old}, but got {new}")
     with hook.locating_errors():
-        edited = ir.from_proto(result)
+        edited = from_proto(result)
     save_model(edited, target)
     try:
         Session(target, optimize=False)
