@@ -113,6 +113,8 @@ class QuantizeResult(PassResult, frozen=True):
     int8_bytes: int = 0
     weak_layers: list[str] = Field(default_factory=list)
     """Those that the check on calibration samples took out of the integer kernels."""
+    old_opset: int | None = None
+    """The model's own, if it could not be raised."""
 
     def precision(self, before: Precision) -> Precision:
         return "int8" if self.layers else before
@@ -129,6 +131,11 @@ class QuantizeResult(PassResult, frozen=True):
     def warnings(self, name: str) -> Iterator[str]:
         if not self.layers:
             yield "No layer was quantized."
+        if self.old_opset:
+            yield (
+                f"The model cannot be raised from opset {self.old_opset}, so it got only the int8 "
+                "forms which that opset has. Export it again at opset 18 or later for the others."
+            )
         if self.weak_layers:
             yield (
                 f"Calibration showed that int8 is too coarse for {listing(self.weak_layers)}, so "

@@ -52,6 +52,7 @@ def quantize(
         left_in_float=left,
         float_bytes=sizes,
         int8_bytes=sum(x.tensor.nbytes for x in find_weights(plan.model.graph) if x.is_integer),
+        old_opset=plan.config.old_opset,
         weak_layers=[*left.get(_WEAK, []), *left.get(_WEAK_INPUT, [])],
     )
 

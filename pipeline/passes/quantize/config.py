@@ -9,6 +9,9 @@ from pipeline.targets.kernels import EmitterName, Kernels, LayerKind
 # Two inputs of up to 255 times weights that add up to this fit in 16 bits: 255 × 128 < 2¹⁵. That
 # costs far less than halving every weight's range.
 _PAIR_LIMIT = 128
+# The first opsets with QuantizeLinear, with a scale for each channel, with one for each block, and
+# with 16 bits.
+_PAIR_OPSET, CHANNEL_OPSET, BLOCK_OPSET, WIDE_OPSET = 10, 13, 21, 21
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,10 @@ class Config:
     method: Method | None
     """How static ranges are chosen, if the recipe says."""
     operators: tuple[str, ...] | None
+    old_opset: int | None = None
+    """The model's own, if it cannot be raised to the emitter's."""
+    has_kernels: bool = True
+    """If not, weights are only stored as int8."""
 
     @classmethod
     def of(cls, options: Quantize) -> "Config":
@@ -44,6 +51,17 @@ class Config:
             weights = replace(weights, pair_limit=_PAIR_LIMIT)
         operators = options.operators and tuple(sorted(set(options.operators)))
         return cls(kernels, emitter, weights, static, per_token, options.calibration, operators)
+
+    def at_opset(self, opset: int, calibrated: bool) -> "Config":
+        """What is left of it for a model that has to keep this opset."""
+        has_pairs = opset >= _PAIR_OPSET and self.static is not None and self.static.bits <= 8
+        weights = self.weights
+        if has_pairs and opset < CHANNEL_OPSET:
+            weights = replace(weights, granularity="tensor")
+        has_kernels = has_pairs and calibrated
+        return replace(
+            self, weights=weights, per_token=None, old_opset=opset, has_kernels=has_kernels
+        )
 
     def refusal(self, kind: LayerKind, op_type: str) -> str | None:
         """Why the recipe or the target wants such a layer in float."""

@@ -7,7 +7,7 @@ from pipeline.core.cache import Cache
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.files import tidy, unmap_weights
-from pipeline.passes.quantize.algorithms.equalization import equalize
+from pipeline.passes.quantize.algorithms.equalization import equalize, unlike_joins
 from pipeline.passes.quantize.algorithms.range_search import region_ranges
 from pipeline.passes.quantize.algorithms.weights import quantize_weights
 from pipeline.passes.quantize.calibration import Runs
@@ -27,11 +27,13 @@ def improve_convolutions(plan: Plan, data: Data) -> None:
         return
     layers = [convolution.layer for convolution in plans]
     region = find_region(model.graph, layers, config)
-    changed = equalize(region, observe_reach(model, region, data))
+    reach = observe_reach(model, region, data)
+    unlike = unlike_joins(region, reach)
+    changed = equalize(find_region(model.graph, layers, config, unlike), reach)
     unmap_weights(model)
     tidy(model)
     plan.model_key += [repr(config), *(layer.name for layer in layers)]
-    plan.region = find_region(model.graph, layers, config)
+    plan.region = find_region(model.graph, layers, config, unlike)
 
     histograms = {value: Histogram() for value in tensors_of(plan.region)}
     runs = region_runs(model, plan.region, data, raw=config.method is not None)

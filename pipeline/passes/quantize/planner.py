@@ -8,9 +8,10 @@ import numpy as np
 from pipeline.core.artifact import Artifact
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.graph.edit import is_op, with_constant
-from pipeline.graph.files import load_model, raise_opset, tidy
+from pipeline.graph.files import load_model, tidy
 from pipeline.graph.linear import find_linears
 from pipeline.graph.names import is_named
+from pipeline.graph.probe import raised_copy
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.config import Config
@@ -20,6 +21,7 @@ from pipeline.passes.quantize.layers.embedding import Embedding, find_embeddings
 from pipeline.passes.quantize.layers.linear import LinearLayer, find_ties
 from pipeline.passes.quantize.layers.weight import find_weights
 from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, quantized
+from pipeline.passes.quantize.prepare import expose_weights
 
 # Nothing averages out an output layer's noise, so it stays exact while that costs little.
 _SMALL_HEAD = 0.01
@@ -27,12 +29,14 @@ _SMALL_HEAD = 0.01
 
 def make_plan(parent: Artifact, options: Quantize, calibrated: bool) -> Plan:
     model, config = load_model(parent.model_path), Config.of(options)
-    emitter = emitter_for(config)
-    if not raise_opset(model, emitter.opset):
-        raise PipelineError(f"quantize: the model cannot be converted to opset {emitter.opset}")
+    expose_weights(model)
+    if raised := raised_copy(model, emitter_for(config).opset):
+        model = raised
+    else:
+        config = config.at_opset(model.opset_imports[""], calibrated)
     tidy(model)
     plan = _draft(Plan(model, [parent.key], config), options, calibrated)
-    if quantized(plan.convolutions) and emitter.respell(model):
+    if quantized(plan.convolutions) and emitter_for(config).respell(model):
         return _draft(Plan(model, [parent.key], config), options, calibrated)
     return plan
 
@@ -61,6 +65,9 @@ def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:
     }
     for linear in plan.linears:
         linear.tie, linear.asked_scheme = ties.get(linear.layer), asked.get(linear.layer.name)
+    if not plan.config.has_kernels:
+        left = [x.layer.name for x in (*plan.convolutions, *plan.linears)]
+        plan.compute_in_float(left, f"opset {plan.config.old_opset} has no integer form of it")
     plan.keep_float(kept, "the recipe keeps it in float")
     return plan
 

@@ -19,6 +19,21 @@ _RESERVE = 3.0
 _LEAST_RESERVE = 0.01
 # A Mul over a whole image is worth its time when the median channel would lose three bits.
 _SPREAD_WORTH_A_MUL = 8
+# The parts of a Concat may share a scale if the smallest loses at most three bits by it, or one
+# where only float operators read the result.
+_LIKE, _LIKE_BEFORE_FLOAT = 8, 2
+# A float Concat's small part may have few of its channels.
+_SMALL_PART = 0.1
+
+
+def unlike_joins(region: list[IntegerOp], reach: dict[ir.Value, Reach]) -> set[ir.Node]:
+    """The Concats that must run in float, such as one of boxes in pixels and probabilities."""
+    read, found = {value for op in region for value in op.inputs}, set()
+    for op in (op for op in region if is_op(op.node, "Concat")):
+        parts = [size for value in op.inputs if (size := reach[value].largest.max())] or [0]
+        if max(parts) > (_LIKE if op.output in read else _LIKE_BEFORE_FLOAT) * min(parts):
+            found.add(op.node)
+    return found
 
 
 def equalize(region: list[IntegerOp], reach: dict[ir.Value, Reach]) -> set[ir.Node]:
@@ -54,14 +69,16 @@ def _scale(
     stream: list[ir.Value], region: list[IntegerOp], reach: dict[ir.Value, Reach]
 ) -> np.ndarray | None:
     # Concat moves channels, and broadcasting shares one among many.
-    if any(produced_by(value, "Concat") or is_gate(value) for value in stream):
+    joined = {op.output for op in region if is_op(op.node, "Concat")}
+    if any(value in joined or is_gate(value) for value in stream):
         return None
     if len({len(reach[value].largest) for value in stream}) > 1:
         return None
     largest = np.max([reach[value].largest for value in stream], axis=0)
     if not largest.any():
         return None
-    typical = np.median(largest[largest > 0])
+    is_joined = any(produced_by(value, "Concat") for value in stream)
+    typical = np.quantile(largest[largest > 0], _SMALL_PART if is_joined else 0.5)
     costly = any(
         _meets_float(value, region) and not produced_by(value, "GlobalAveragePool")
         for value in stream

@@ -11,11 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.progress import track
+from pipeline.core.quant_spec import QuantSpec
 from pipeline.graph.edit import Builder, operand
 from pipeline.graph.files import tidy, unmap_weights
 from pipeline.graph.linear import build_linear
 from pipeline.passes.quantize.algorithms.weights import quantize_weights
-from pipeline.passes.quantize.config import Config
+from pipeline.passes.quantize.config import CHANNEL_OPSET, WIDE_OPSET, Config
 from pipeline.passes.quantize.emit import pairs, storage
 from pipeline.passes.quantize.layers.convolution import Convolution
 from pipeline.passes.quantize.layers.embedding import Embedding
@@ -23,8 +24,6 @@ from pipeline.passes.quantize.layers.linear import Tie
 from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, QuantizedWeights, quantized
 
 RUNTIME_DOMAIN = "com.microsoft"
-# The first opsets with a scale for each channel, with one for each block, and with 16 bits.
-CHANNEL_OPSET, BLOCK_OPSET, WIDE_OPSET = 13, 21, 21
 _READ_IN_FLOAT = "a float operator reads the table too, so int8 would only add a copy"
 
 
@@ -68,6 +67,7 @@ class Emitter:
             layer = convolution.layer
             layer.set_parameters(*self._build_parameters(Builder(layer.node), convolution))
         self._write_region(plan)
+        pairs.shield_pooling(plan.model.graph)
         if self.config.static and self.config.static.dtype == "int8":
             pairs.shield_signed_tensors(plan.model)
         tidy(plan.model)
@@ -100,10 +100,10 @@ class Emitter:
         bias = builder.constant(self._bias(plan, rounded).reshape(-1), f"{layer.name}.bias")
         scales = storage.stored_scales(rounded.scales, spec)
         zero_points = storage.zero_points(scales, spec)
-        weight = builder.op("DequantizeLinear", weight, scales, zero_points, axis=0)
+        weight = builder.op("DequantizeLinear", weight, scales, zero_points, **_axis(spec, 0))
         if bias.dtype == ir.DataType.INT32:
             bias_scales = scales * np.float32(plan.input.scale)
-            bias = builder.op("DequantizeLinear", bias, bias_scales, axis=0)
+            bias = builder.op("DequantizeLinear", bias, bias_scales, **_axis(spec, 0))
         return weight, bias
 
     def _bias(self, plan: LayerPlan[Convolution], rounded: QuantizedWeights) -> np.ndarray:
@@ -146,7 +146,7 @@ class Emitter:
         (source, weight, scales, bias), linear, spec = operands, plan.layer.linear, plan.weights
         source = pairs.build_pair(builder, source, plan.input)
         parameters = storage.stored_scales(scales, spec), storage.zero_points(scales, spec)
-        weight = builder.op("DequantizeLinear", weight, *parameters, axis=1)
+        weight = builder.op("DequantizeLinear", weight, *parameters, **_axis(spec, 1))
         matmul = builder.node("MatMul", [source, weight], 1)
         matmul.name = plan.layer.name
         # ONNX Runtime would join the MatMul and a plain Add into a Gemm, which runs in float, or at
@@ -168,6 +168,10 @@ class Emitter:
     def build_lookup(self, builder: Builder, plan: LayerPlan[Embedding], node: ir.Node) -> ir.Value:
         stored = storage.store_rows(builder, plan.layer.name, *_rows(plan), plan.weights)
         return storage.build_lookup(builder, *stored, operand(node, 1), plan.weights)
+
+
+def _axis(spec: QuantSpec, axis: int) -> dict[str, Any]:
+    return {} if spec.granularity == "tensor" else {"axis": axis}
 
 
 def _weights(plan: LayerPlan[Any]) -> QuantizedWeights:

@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Builder, constant, ints, is_op, readers
+from pipeline.passes.quantize.config import BLOCK_OPSET
 from pipeline.passes.quantize.emit import pairs, storage
-from pipeline.passes.quantize.emit.base import BLOCK_OPSET, RUNTIME_DOMAIN, Emitter, Operands
+from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
 from pipeline.passes.quantize.emit.gating import respell_gates, speed_up_gating
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
 
@@ -16,7 +17,7 @@ class FusedEmitter(Emitter):
         return BLOCK_OPSET
 
     def respell(self, model: ir.Model) -> bool:
-        return respell_gates(model)
+        return not self.config.old_opset and respell_gates(model)
 
     def _write_region(self, plan: Plan) -> None:
         super()._write_region(plan)

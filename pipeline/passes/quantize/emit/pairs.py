@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import Builder, is_op, operand, produced_by, readers, replace, sole_reader
 from pipeline.passes.quantize.activations import ActivationPlan
-from pipeline.passes.quantize.layers.region import IntegerOp
+from pipeline.passes.quantize.layers.region import IntegerOp, pools_only_in_float
 
 _PAIRS_PASS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 
@@ -62,9 +62,20 @@ def shield_signed_tensors(model: ir.Model) -> None:
     for node in list(model.graph) if model.opset_imports[""] > 20 else ():
         restore = is_op(node, *_PAIRS_PASS) and produced_by(node.inputs[0], "DequantizeLinear")
         if restore and not sole_reader(node.outputs[0], "QuantizeLinear"):
-            op, (levels, scale, zero_point) = Builder(node).op, restore.inputs
-            unscaled = op("DequantizeLinear", levels, np.float32(1), zero_point)
-            node.replace_input_with(0, op("Mul", unscaled, scale))
+            _shield(node, restore)
+
+
+def shield_pooling(graph: ir.Graph) -> None:
+    """The runtime would fuse any pooling that stands between two pairs."""
+    for node in [node for node in graph if pools_only_in_float(node)]:
+        if restore := produced_by(node.inputs[0], "DequantizeLinear"):
+            _shield(node, restore)
+
+
+def _shield(node: ir.Node, restore: ir.Node) -> None:
+    op, (levels, scale, *zero_point) = Builder(node).op, restore.inputs
+    unscaled = op("DequantizeLinear", levels, np.float32(1), *zero_point)
+    node.replace_input_with(0, op("Mul", unscaled, scale))
 
 
 def meets_a_fork(node: ir.Node) -> bool:

@@ -10,6 +10,7 @@ from pipeline.graph.edit import (
     is_op,
     operand,
     optional_operand,
+    produced_by,
     readers,
 )
 from pipeline.graph.operators import NORMS
@@ -29,6 +30,8 @@ class Convolution(Layer):
         """Why it cannot be quantized. The other members hold only if there is none."""
         if self.node.op_type == "ConvTranspose":
             return "a transposed convolution has no integer kernel"
+        if produced_by(self.node.inputs[1], "DequantizeLinear"):
+            return "it is already quantized"
         for array in (constant(value) for value in self.node.inputs[1:] if value is not None):
             if array is None:
                 return "the convolution's weights are not constant"

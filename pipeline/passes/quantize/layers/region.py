@@ -1,5 +1,6 @@
 """The operators that run in integers: the convolutions, and what lies between them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -42,13 +43,15 @@ class IntegerOp:
         return scalar(optional_operand(self.rectifier, 2)) if self.rectifier else None
 
 
-def find_region(graph: ir.Graph, layers: list[Convolution], config: Config) -> list[IntegerOp]:
+def find_region(
+    graph: ir.Graph, layers: list[Convolution], config: Config, without: Collection[ir.Node] = ()
+) -> list[IntegerOp]:
     """In the graph's order. A spatial mean on the way is respelled as pooling."""
     convolutions = {layer.node: layer.weight.ndim for layer in layers}
     # A squeeze-and-excite block is faster in integers even after a float activation.
     ranks = {x: rank for node, rank in convolutions.items() if (x := _excited_by(node))}
     region = []
-    for node in [node for node in graph if config.allows(node.op_type)]:
+    for node in [node for node in graph if config.allows(node.op_type) and node not in without]:
         if is_op(node, "ReduceMean") and node.inputs[0] in ranks:
             node = _as_pooling(node, ranks[operand(node, 0)])
         inputs = tuple(value for value in node.inputs if value is not None)
@@ -67,6 +70,12 @@ def find_region(graph: ir.Graph, layers: list[Convolution], config: Config) -> l
 
 def tensors_of(region: list[IntegerOp]) -> list[ir.Value]:
     return list(dict.fromkeys(v for op in region for v in (*op.inputs, op.output)))
+
+
+def pools_only_in_float(node: ir.Node) -> bool:
+    """The integer kernel has no dilations, and counts what overhangs the edge as padding."""
+    overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+    return is_op(node, "AveragePool") and bool(overhangs or "dilations" in node.attributes)
 
 
 def is_gate(value: ir.Value) -> bool:
@@ -95,7 +104,7 @@ def _has_integer_form(
         return False
     if is_op(node, "Mul"):
         return len(outside) == 1 and is_gate(outside[0])
-    if is_op(node, "AveragePool") and "dilations" in node.attributes:
+    if pools_only_in_float(node):
         return False
     if is_op(node, "Add"):
         # A shortcut may come from a float operator, if a convolution rounds it anyway.
