@@ -11,13 +11,12 @@ from pipeline.graph.files import save_model, tidy, unmap_weights
 from pipeline.passes.quantize import EMBEDDING, Quantize, QuantizedLayer, QuantizeResult
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import Emitter
-from pipeline.passes.quantize.emit.storage import write_restored
 from pipeline.passes.quantize.guard.fallback import Guard
 from pipeline.passes.quantize.improve import improve_convolutions, improve_linears, round_with_gptq
 from pipeline.passes.quantize.layers.convolution import Convolution
 from pipeline.passes.quantize.layers.embedding import Embedding
 from pipeline.passes.quantize.layers.weight import Weight, find_weights
-from pipeline.passes.quantize.leftovers import count_floats, storable
+from pipeline.passes.quantize.leftovers import count_floats, storable, store
 from pipeline.passes.quantize.plan import LayerPlan, Plan, quantized
 from pipeline.passes.quantize.planner import make_plan
 
@@ -40,8 +39,8 @@ def quantize(
         layers = carry_out(plan := draft(guard.weak), guard.data, cache)
 
     leftovers = storable(plan)
-    stored = guard.survivors(plan.model, leftovers) if guard else leftovers
-    layers += _store(plan, stored)
+    stored = guard.survivors(plan, leftovers) if guard else leftovers
+    layers += store(plan.model, stored, plan.config)
     unfit = [weight for weight in leftovers if weight not in stored]
     left, sizes = count_floats(plan, _reasons(plan, stored, unfit))
     save_model(plan.model, target)
@@ -74,15 +73,6 @@ def carry_out(plan: Plan, data: Data | None, cache: Cache) -> list[QuantizedLaye
     # They hold the float weights.
     plan.convolutions, plan.linears, plan.embeddings = [], [], []
     return layers
-
-
-def _store(plan: Plan, weights: Sequence[Weight]) -> list[QuantizedLayer]:
-    names = dict.fromkeys(name for weight in weights for name in weight.names)
-    for weight in weights:
-        write_restored(weight.value)
-    tidy(plan.model)
-    floats = dict.fromkeys(("activations", "activation_type", "computes_in"), "float")
-    return [QuantizedLayer(name=name, weight_type="int8", **floats) for name in names]
 
 
 def _reasons(plan: Plan, stored: Sequence[Weight], unfit: Sequence[Weight]) -> dict[str, list[str]]:

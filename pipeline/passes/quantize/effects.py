@@ -1,6 +1,6 @@
 """What each layer's rounding alone does to the model's output."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,12 +46,15 @@ def layer_effects(
         model = SensitivityModel(
             make_plan(parent, every_layer, bool(calibration)), calibration, cache, only
         )
-        exact, rows = _flat_outputs(model, scorer), []
+        outputs, rows = list(counted_outputs(model, scorer)), []
+        sizes = [x.size for x in outputs]
+        exact = _flat(outputs, sizes)
         usable = np.isfinite(exact)
         energy = max(np.square(exact[usable]).sum(), 1e-30)
         for variant in track(model.variants, "Measuring layers", len(model.variants)):
             model.chosen = variant
-            error = np.square((_flat_outputs(model, scorer) - exact)[usable]).sum() / energy
+            actual = _flat(counted_outputs(model, scorer), sizes)
+            error = np.square((actual - exact)[usable]).sum() / energy
             rows.append([*variant, float(error) if error < _RUINED else _RUINED])
         write_json(folder / "effects.json", rows)
 
@@ -65,5 +68,8 @@ def layer_effects(
     return {(name, scheme): error for name, scheme, error in rows}
 
 
-def _flat_outputs(model: SensitivityModel, scorer: Scorer) -> np.ndarray:
-    return np.concatenate([x.ravel() for x in counted_outputs(model, scorer)], dtype=np.float64)
+def _flat(outputs: Iterable[np.ndarray], sizes: list[int]) -> np.ndarray:
+    """Each cut or padded to its size, since rounding can change an output's length."""
+    pairs = zip(outputs, sizes, strict=True)
+    parts = [np.pad(x.ravel()[:size], (0, max(size - x.size, 0))) for x, size in pairs]
+    return np.concatenate(parts, dtype=np.float64)

@@ -4,13 +4,19 @@ The count starts from the constants of the finished graph, so it misses no kind 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import is_op
-from pipeline.passes.quantize import SMALL_CONSTANTS
+from pipeline.graph.edit import is_op, readers
+from pipeline.graph.files import tidy
+from pipeline.graph.probe import fixed_batch
+from pipeline.passes.quantize import SMALL_CONSTANTS, QuantizedLayer
+from pipeline.passes.quantize.config import Config
+from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN
+from pipeline.passes.quantize.emit.recurrent import fits_kernel, write_lstm
+from pipeline.passes.quantize.emit.storage import write_restored
 from pipeline.passes.quantize.layers.weight import FEWEST_WEIGHTS, Weight, find_weights
 from pipeline.passes.quantize.plan import Plan
 
@@ -24,6 +30,37 @@ def storable(plan: Plan) -> list[Weight]:
         if weight.is_float and weight.is_matrix and weight.tensor.size >= FEWEST_WEIGHTS
         if weight.is_of_layers and chosen.isdisjoint(weight.names)
         if not _refusal(plan, weight) and np.isfinite(weight.tensor.numpy()).all()
+    ]
+
+
+def store(model: ir.Model, weights: Sequence[Weight], config: Config) -> list[QuantizedLayer]:
+    """Writes these of the model's weights as int8."""
+    values, in_kernels = {weight.value for weight in weights}, set()
+    names = dict.fromkeys(name for weight in weights for name in weight.names)
+    # The LSTM kernel has one scale for a whole batch, so samples would change each other's results.
+    if weights and config.emitter == "fused" and fixed_batch(model) == 1:
+        for node in [node for node in model.graph.all_nodes() if fits_kernel(node)]:
+            if values.issuperset(node.inputs[1:3]):
+                in_kernels.add(node.name)
+                model.opset_imports[RUNTIME_DOMAIN] = 1
+                write_lstm(node, config.weights)
+    for weight in weights:
+        write_restored(weight.value)
+    tidy(model)
+    # Tidying leaves the unused constants of a branch or a loop in place.
+    for body in model.graph.subgraphs():
+        for name, value in list(body.initializers.items()):
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+                del body.initializers[name]
+    return [
+        QuantizedLayer(
+            name=name,
+            activations="dynamic" if name in in_kernels else "float",
+            activation_type="uint8" if name in in_kernels else "float",
+            weight_type=config.weights.dtype if name in in_kernels else "int8",
+            computes_in="int8" if name in in_kernels else "float",
+        )
+        for name in names
     ]
 
 
@@ -71,7 +108,8 @@ def _reason(plan: Plan, weight: Weight) -> str:
         if not is_large:
             return _refusal(plan, weight) or "it has too few weights to gain from int8"
         return _refusal(plan, weight) or "its weights are not finite"
-    if not is_large or not weight.is_matrix or _is_scale(weight):
+    is_vector = not weight.is_matrix and not any(is_op(n, "Reshape") for n in readers(weight.value))
+    if not is_large or is_vector or _is_scale(weight):
         return SMALL_CONSTANTS
     return f"it is a constant that {operators} reads, and not only a layer's weight"
 

@@ -29,9 +29,10 @@ def _foldable(graph: ir.Graph) -> list[ir.Node]:
         node
         for weight in find_weights(graph)
         for node in readers(weight.value)
-        if weight.is_float and weight.is_matrix and node.inputs[0] is weight.value
+        if weight.is_float and node.inputs[0] is weight.value
         # A model from quantization-aware training keeps its weights in float before their pair.
-        if is_op(node, "QuantizeLinear") or (weight.is_of_layers and _only_moves(node))
+        if (weight.is_matrix and is_op(node, "QuantizeLinear"))
+        or (weight.is_of_layers and _only_moves(node))
         if all(value is None or constant(value) is not None for value in node.inputs)
     )
     return list(dict.fromkeys(nodes))

@@ -1,5 +1,7 @@
 """ONNX Runtime's own operators, where they are faster than what it makes of the standard form."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -57,7 +59,9 @@ def _quantize_per_token(
     zero_point = builder.constant(np.array(input.zero_point, input.spec.dtype))
     zero_points = op("Expand", zero_point, op("Shape", scale))
     # One block per row divides and rounds in a single pass over the tensor.
-    levels = op("QuantizeLinear", source, scale, zero_points, axis=-1, block_size=width)
+    is_vector = plan.layer.input.shape is not None and len(plan.layer.input.shape) == 1
+    blocks: dict[str, Any] = {} if is_vector else {"axis": -1, "block_size": width}
+    levels = op("QuantizeLinear", source, scale, zero_points, **blocks)
     return levels, scale, zero_point
 
 

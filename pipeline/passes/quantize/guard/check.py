@@ -56,11 +56,6 @@ class Check:
             and any(run[name].size for run in runs)
         }
 
-    @staticmethod
-    def is_possible(model: ir.Model) -> bool:
-        """A draw inside a branch or a loop cannot be repeated."""
-        return not any(is_op(node, *_DRAWS) for body in model.graph.subgraphs() for node in body)
-
     def open(self, model: ir.Model) -> Session:
         return self._open(model, self._feeds[0])
 
@@ -85,13 +80,14 @@ class Check:
         for node in [node for node in graph if node.name in self._choices]:
             if node.inputs and (source := node.inputs[int(is_op(node, "NonMaxSuppression"))]):
                 show(source, f"{node.name}/source")
-            for index, value in enumerate(node.outputs if node.domain == "" else ()):
+            for index, value in enumerate(node.outputs):
                 name = f"{node.name}/{index}/chosen"
                 if feed is None:
                     show(value, name)
                     continue
                 # A graph's output keeps its name, so the input takes the node's place before it.
-                graph.inputs.append(given := ir.val(name, ir.tensor(feed[name]).dtype))
+                given = ir.val(name, ir.tensor(feed[name]).dtype, [None] * feed[name].ndim)
+                graph.inputs.append(given)
                 graph.append(copy := ir.node("Identity", [given]))
                 result = copy.outputs[0]
                 result.name, result.type, value.name = value.name, value.type, f"{name}/unused"
@@ -107,9 +103,7 @@ def _choices(graph: ir.Graph) -> set[str | None]:
     return {
         node.name
         for node in graph
-        if is_op(node, *_DRAWS, *_CHOICES)
-        or (is_op(node, *_LAST_CHOICES) and node not in early)
-        or node.op_type == "ZipMap"
+        if is_op(node, *_DRAWS, *_CHOICES) or (is_op(node, *_LAST_CHOICES) and node not in early)
     }
 
 

@@ -11,12 +11,12 @@ from pipeline.core.cache import Cache
 from pipeline.core.memory import release_memory
 from pipeline.core.progress import step
 from pipeline.data.batches import Data
-from pipeline.graph.files import tidy
+from pipeline.graph.noise import is_random
 from pipeline.passes.quantize import Quantize, QuantizedLayer
-from pipeline.passes.quantize.emit.storage import write_restored
 from pipeline.passes.quantize.guard.check import Check
 from pipeline.passes.quantize.guard.suspects import Suspects
 from pipeline.passes.quantize.layers.weight import Weight, find_weights
+from pipeline.passes.quantize.leftovers import store
 from pipeline.passes.quantize.plan import Plan
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
@@ -58,12 +58,14 @@ class Guard:
         cls, plan: Plan, options: Quantize, data: Data | None, cache: Cache, is_small: bool
     ) -> "Guard | None":
         """Before the plan is carried out."""
-        if not (data and options.snr_floor and Check.is_possible(plan.model)):
+        if not (data and options.snr_floor):
             return None
         effort = _IF_SMALL if is_small else _IF_LARGE
         check = Check(plan.model, data, effort.samples, options.snr_floor + effort.margin_db)
         release_memory()
-        return cls(check, data, cache, effort)
+        guard = cls(check, data, cache, effort)
+        # A draw inside a branch or a loop may differ between two runs of the same model.
+        return None if is_random(plan.model) and guard._noise(plan.model).max() > _AIM else guard
 
     def finds_more(
         self,
@@ -87,7 +89,7 @@ class Guard:
         self.weak += found or [layer.name for layer in layers]
         return True
 
-    def survivors(self, model: ir.Model, weights: Sequence[Weight]) -> list[Weight]:
+    def survivors(self, plan: Plan, weights: Sequence[Weight]) -> list[Weight]:
         """Those of the model's float weights that can be stored as int8 on top of the rest."""
         if not weights:
             return []
@@ -95,11 +97,8 @@ class Guard:
 
         @functools.cache
         def noise_with(some: tuple[Weight, ...]) -> np.ndarray:
-            copy, names = model.clone(), {weight.value.name for weight in some}
-            for weight in find_weights(copy.graph):
-                if weight.value.name in names:
-                    write_restored(weight.value)
-            tidy(copy)
+            copy, names = plan.model.clone(), {weight.value.name for weight in some}
+            store(copy, [x for x in find_weights(copy.graph) if x.value.name in names], plan.config)
             return self._noise(copy)
 
         with step("Checking the weights that are only stored as int8"):

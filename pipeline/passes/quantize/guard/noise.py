@@ -10,7 +10,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 # The variation is the smaller of the two, and one channel's is known only roughly.
-_VARIATION_SLACK, _MEDIAN_CHANNEL_SLACK = 4, 16
+_VARIATION_SLACK, _CHANNEL_SLACK = 4, 16
+# A group with a smaller share of the channels gets as much slack as one channel.
+_FEW = 0.05
 # Channels are unlike where the next one's variance is this many times larger.
 _GAP = 16
 # Below this share of its energy, a channel's variation is float32's rounding.
@@ -43,10 +45,12 @@ class Noise:
         for axis, (groups, energy, varies) in zip(self._axes, self._channels, strict=True):
             each = _along(noise, axis)
             total = np.bincount(groups, each)
+            is_few = np.bincount(groups) < _FEW * len(groups)
+            slack = np.where(is_few, _CHANNEL_SLACK, _VARIATION_SLACK)
             found += [
                 _share(total, np.bincount(groups, energy)),
-                _share(total, np.bincount(groups, varies) * _VARIATION_SLACK),
-                np.median(_share(each, varies * _MEDIAN_CHANNEL_SLACK), keepdims=True),
+                _share(total, np.bincount(groups, varies) * slack),
+                np.median(_share(each, varies * _CHANNEL_SLACK), keepdims=True),
             ]
         return np.concatenate(found) / self._allowed
 

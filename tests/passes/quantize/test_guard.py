@@ -1,0 +1,111 @@
+"""The check on calibration samples, and the layers that it keeps in float."""
+
+import numpy as np
+import onnx
+import pytest
+from pydantic import ValidationError
+
+from pipeline.passes.quantize import Quantize, QuantizeResult
+from pipeline.passes.quantize.guard.noise import Noise
+from pipeline.passes.quantize.guard.suspects import Suspects
+from tests.graphs import graph, hostile_network, ints, normal, outputs, snr_db
+from tests.quantizing import SAME, UNSEEN, fidelity, kernel, network
+from tests.quantizing import quantized as quantized
+
+HOSTILE, ROWS, _ = hostile_network()
+BATCHES, FRESH = np.split(ROWS[:640], 20), ROWS[1000:]
+
+
+def test_a_weak_layer_stays_in_float_and_the_report_says_so(quantized):
+    model, details = quantized(HOSTILE, BATCHES)
+    assert details["left_in_float"] == {"it does not survive int8": ["hostile"]}
+    assert len(details["layers"]) == 4
+    assert fidelity(HOSTILE, model, FRESH) > 25
+    assert "hostile" in next(QuantizeResult(**details).warnings("quantize"))
+    assert quantized(HOSTILE, BATCHES)[0] == model
+
+
+@pytest.mark.parametrize(
+    "options", [{"min_snr_db": 0}, {"mode": "static"}, {"activations": {"*": "static"}}], ids=str
+)
+def test_a_recipes_own_choice_is_not_second_guessed(quantized, options):
+    assert len(quantized(HOSTILE, BATCHES, **options)[1]["layers"]) == 5
+
+
+def test_a_recipe_can_set_the_floor(quantized):
+    model, _ = quantized(HOSTILE, BATCHES, "static", min_snr_db=33)
+    assert fidelity(HOSTILE, model, FRESH) > 33
+    with pytest.raises(ValidationError, match="no calibration data"):
+        Quantize(mode="dynamic", min_snr_db=20)
+
+
+def ending_in(body, result, **weights):
+    """The hostile network, whose output is now ``h4``."""
+    source = onnx.ModelProto()
+    source.CopyFrom(HOSTILE)
+    source.graph.node[-1].output[0] = "h4"
+    end = graph(f"g (float[n, 4] h4) => ({result} y) {{ {body} }}", **weights).graph
+    source.graph.node.extend(end.node)
+    source.graph.initializer.extend(end.initializer)
+    source.graph.output[0].CopyFrom(end.output[0])
+    return source
+
+
+ENDS = {
+    "an offset": ("y = Add(h4, k)", "float[n, 4]", {"k": np.float32(3000)}),
+    "large channels": (
+        "big = Mul(x, k)  y = Concat<axis=1>(big, h4)",
+        "float[n, 36]",
+        {"k": np.float32(1000)},
+    ),
+    "a label": ("y = ArgMax<axis=1, keepdims=0>(h4)", "int64[n]", {}),
+    "noise": ("z = RandomNormalLike<scale=0.5>(h4)  y = Add(h4, z)", "float[n, 4]", {}),
+    "a varying length": (
+        "is = Greater(h4, k)  at = NonZero(is)  t = Transpose(at)  y = GatherND(h4, t)",
+        "float[m]",
+        {"k": np.float32(0)},
+    ),
+    "the best two": ("v, y = TopK(h4, k)", "int64[n, 2]", {"k": ints(2)}),
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_no_kind_of_output_hides_the_weak_layer_or_condemns_the_others(quantized, end):
+    body, result, weights = ENDS[end]
+    assert quantized(ending_in(body, result, **weights), BATCHES)[1]["weak_layers"] == ["hostile"]
+
+
+def test_a_layer_whose_activations_alone_are_weak_keeps_int8_weights(quantized):
+    """One convolution writes two small channels among large ones."""
+    head = kernel(32, 32, 1, 1) * np.where(np.arange(32) < 2, 1, 300).astype("f").reshape(
+        -1, 1, 1, 1
+    )
+    body = f"[body] c = Conv{SAME}(x, wide)  r = Relu(c)  [head] y = Conv(r, head)"
+    source = network(body, wide=kernel(32, 8, 3, 3), head=head)
+    model, details = quantized(source, np.split(normal(64, 8, 12, 12), 4))
+    assert details["weak_layers"] == ["head"]
+    assert {x["name"]: x["computes_in"] for x in details["layers"]} == {
+        "body": "int8",
+        "head": "float",
+    }
+    assert snr_db(*(outputs(m, x=UNSEEN)[0][:, :2] for m in (source, model))) > 28
+
+
+def test_tiny_probabilities_are_not_held_to_their_own_size():
+    chances = np.abs(normal(32, 6)).clip(max=1) * np.float32([1, 1, 1, 1, 1e-3, 1e-6])
+    assert Noise([chances], 0.01).multiples([chances + 1e-3]).max() < 1
+    assert Noise([-chances], 0.01).multiples([1e-3 - chances]).max() > 1
+
+
+@pytest.mark.parametrize(("trials", "most"), [(100, 2), (6, 100)])
+def test_the_search_is_short_and_bounded(trials, most):
+    noise, measured = np.full(200, 0.002), []
+    noise[[17, 150]] = 5
+
+    def measure(layers):
+        measured.append(layers)
+        return noise[list(layers)].sum(keepdims=True)
+
+    taken = Suspects(range(200), measure, trials).take_until(1)
+    assert {17, 150} <= set(taken) and len(taken) <= most
+    assert len(measured) <= min(trials + 1, 33)
