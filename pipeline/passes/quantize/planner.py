@@ -66,7 +66,7 @@ def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:
     for linear in plan.linears:
         linear.tie, linear.asked_scheme = ties.get(linear.layer), asked.get(linear.layer.name)
     if not plan.config.has_kernels:
-        left = [x.layer.name for x in (*plan.convolutions, *plan.linears)]
+        left = [x.layer.name for x in plan.layers if x not in plan.embeddings]
         plan.compute_in_float(left, f"opset {plan.config.old_opset} has no integer form of it")
     plan.keep_float(kept, "the recipe keeps it in float")
     return plan

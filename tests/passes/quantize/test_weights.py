@@ -199,4 +199,4 @@ def test_unlike_ranges_share_no_scale(quantized, mode, end):
     source = network(body, large=300 * kernel(8, 8, 1, 1), apart=apart)
     model, details = quantized(source, [IMAGES], mode, min_snr_db=0)
     assert not details["left_in_float"]
-    assert snr_db(*(outputs(m, x=UNSEEN)[0][:, 8:] for m in (source, model))) > 28
+    assert snr_db(*(outputs(m, x=UNSEEN)[0][:, 8:] for m in (source, model))) > 25

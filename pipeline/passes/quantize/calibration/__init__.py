@@ -44,9 +44,7 @@ class Runs:
         for batch in track(self.data, title, self.data.batch_count):
             for start in (starts := self._starts(batch_size(batch.arrays))):
                 named = repeat_to({n: a[start:] for n, a in batch.arrays.items()}, starts.step)
-                named = session.feed(named) | session.run(
-                    named, [str(value.name) for value in inside]
-                )
+                named = session.feed(named) | session.run(named, [str(x.name) for x in inside])
                 tensors = {value: named[str(value.name)] for value in self.values}
                 tensors = self.adjust(tensors) if self.adjust else tensors
                 for value, observe in observers:
