@@ -28,6 +28,8 @@ def borrow(module: Any, copy_weights: bool, dtype: Any = None) -> None:
                 (container.extend if isinstance(container, list) else container.update)(content)
 
     at_end(restore)
+    # Its own train() may edit the weights, as loralib's does.
+    copy_weights |= any(type(part).train is not torch.nn.Module.train for part in parts)
     copies: dict[int, Any] = {}
 
     def own(tensor: Any) -> Any:

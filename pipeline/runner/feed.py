@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from datasets import ClassLabel
 from PIL import Image
 
 from pipeline.core.batching import MASK
@@ -34,8 +34,11 @@ class Feed:
     evaluation: StoredRows
     layout: Layout | None
     """``None`` for texts and pictures, which the model's own processor prepares."""
-    class_names: list[str] | None
+    class_names: Mapping[str, list[str]]
+    """By column."""
     notes: list[str]
+    is_models_own: bool
+    """Whether the model was trained on these class numbers, whatever their names."""
 
     def label_kind(self, model: Signature) -> OutputKind:
         """A row of labels shows what a head is for, where its config does not."""
@@ -64,40 +67,45 @@ class Feed:
                     f"{task.name!r} takes {task.label_rule.expected}."
                 )
 
+        by_name = not self.is_models_own or (model.class_names and not self.layout)
+        names = self.class_names if by_name else {}
+
         def split(rows: StoredRows) -> SequenceSplit:
             def row(index: int) -> Fields:
                 return {k: v for k, v in read(rows[index]).items() if is_labelled or k != LABEL}
 
-            return _Split(RowsView(rows, row), self, notes)
+            return _Split(RowsView(rows, row), self.layout, names, notes)
 
         splits = {"calibration": split(self.calibration), "evaluation": split(self.evaluation)}
         content = [self.calibration.fingerprint, self.evaluation.fingerprint]
-        return Source(self.name, [content, self.class_names, notes], lambda scratch: splits)
+        return Source(self.name, [content, names, notes], lambda scratch: splits)
 
 
 class _Split(SequenceSplit):
-    def __init__(self, rows: Any, feed: Feed, notes: list[str]) -> None:
+    def __init__(
+        self, rows: Any, layout: Layout | None, names: Mapping[str, list[str]], notes: list[str]
+    ) -> None:
         super().__init__(rows)
-        self._feed, self.notes = feed, notes
+        self._layout, self._names, self.notes = layout, names, notes
 
     @property
     def columns(self) -> Mapping[str, Any]:
-        kind = SimpleNamespace(names=self._feed.class_names)
-        return dict.fromkeys(super().columns, kind)
+        named = {column: ClassLabel(names=names) for column, names in self._names.items()}
+        return {column: named.get(column) for column in super().columns}
 
     def label_column(
         self, named: str | None, usual_names: Sequence[str] = LABEL_COLUMNS
     ) -> str | None:
-        if not self._feed.layout:
+        if not self._layout:
             return super().label_column(None if is_place(named or "") else named, usual_names)
         # An input may have a label's name, such as a decoder's ``target``.
         return LABEL if LABEL in self.columns else None
 
 
 def read_feed(
-    data: Any, recipe: Recipe, fit: Callable[[Fields], Layout], trusts_numbers: bool
+    data: Any, recipe: Recipe, fit: Callable[[Fields], Layout], is_models_own: bool
 ) -> Feed:
-    """``fit`` says how the model takes a sample. ``trusts_numbers`` ignores class names."""
+    """``fit`` says how the model takes a sample."""
     options = recipe.data
     parts = {str(name): part for name, part in data.items()} if _has_splits(data) else {"all": data}
     chosen = choose_splits(list(parts), options, lenient=True)
@@ -122,8 +130,10 @@ def read_feed(
     if layout:
         label = f"the label is {layout.label!r}" if layout.label else "there is no label"
         say(f"Of each sample, the model gets {listing(layout.inputs.values())}; {label}", "dim")
-    names = None if trusts_numbers and layout else last.class_names
-    return Feed(str(options.source), calibration, evaluation, layout, names, last.notes)
+    label_field = layout.label if layout else "1"
+    names = {LABEL if f == label_field else f: n for f, n in last.class_names.items()}
+    name = str(options.source)
+    return Feed(name, calibration, evaluation, layout, names, last.notes, is_models_own)
 
 
 def _has_splits(data: Any) -> bool:

@@ -41,7 +41,7 @@ def load_model(
     if live.data is None:
         return model, None, rows
     fit = partial(layout_for, model.signature(cache), recipe.data.label_column)
-    return model, read_feed(live.data, recipe, fit, trusts_numbers=False), rows
+    return model, read_feed(live.data, recipe, fit, is_models_own=False), rows
 
 
 def _learn_from_loader(model: LiveModel, live: Live, recipe: Recipe) -> Feed:
@@ -51,8 +51,7 @@ def _learn_from_loader(model: LiveModel, live: Live, recipe: Recipe) -> Feed:
         calls.append(find_call(model.module, sample, recipe.data.label_column))
         return calls[-1].layout
 
-    # The module was trained on the loader's numbers, whatever their names.
-    feed = read_feed(live.data, recipe, fit, trusts_numbers=True)
+    feed = read_feed(live.data, recipe, fit, is_models_own=True)
     if feed.layout:
         model.learn(calls[0], feed.calibration, feed.evaluation)
     else:

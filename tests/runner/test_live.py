@@ -207,6 +207,23 @@ def test_the_same_data_gives_the_same_samples(inputs_of, make):
     assert fewer[0] == first[0] and set(fewer[1]) < set(first[1])
 
 
+def test_a_random_stream_loses_no_batch(inputs_of):
+    inputs = inputs_of(classifier(), (torch.randn(10, 8) for _ in range(3)))
+    assert [*map(len, digests(inputs))] == [15, 15]
+
+
+def test_a_datasets_class_names_are_matched_to_a_recipes_model(inputs_of, tmp_path):
+    import datasets
+
+    small = Small(tmp_path)
+    labels = [int("good" in text) for text in TEXTS]
+    kinds = {"text": datasets.Value("string"), "mood": datasets.ClassLabel(names=["yes", "no"])}
+    data = datasets.Dataset.from_dict({"text": TEXTS, "mood": labels}, datasets.Features(kinds))
+    store = inputs_of(small.recipe(model=str(small.text_model())), data).evaluation.data.store
+    good = WORDS.index("good")
+    assert store.labels == [int(good not in ids) for ids in store.column("input_ids")]
+
+
 def test_only_the_samplers_rows_are_used(inputs_of):
     generator = torch.Generator().manual_seed(1)
     state = generator.get_state()

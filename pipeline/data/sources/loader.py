@@ -7,6 +7,7 @@ which is as good as a draw and does not depend on a shuffle.
 import heapq
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -80,18 +81,24 @@ class Loader:
             self._guesses = _batched_or_not(first, isinstance(data, Dataset) or self._is_numbered)
 
     @property
-    def class_names(self) -> list[str] | None:
-        """Where the dataset says what its labels stand for."""
-        features = getattr(self._dataset, "features", None)
-        named = [
-            kind.names
-            for kind in (features.values() if isinstance(features, Mapping) else ())
-            if hasattr(kind, "names")
-        ]
-        names = named[0] if len(named) == 1 else getattr(self._dataset, "classes", None)
-        is_changed = self._collate or getattr(self._dataset, "target_transform", None)
-        are_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
-        return names if are_names and not is_changed else None
+    def class_names(self) -> dict[str, list[str]]:
+        """What the numbers in a field stand for, where the dataset says."""
+        from torch.utils.data import Subset
+
+        dataset = self._dataset
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        if self._collate or getattr(dataset, "target_transform", None):
+            return {}
+        # torchvision's rows are pairs.
+        found = {"1": getattr(dataset, "classes", None)}
+        if isinstance(features := getattr(dataset, "features", None), Mapping):
+            found = {field: getattr(kind, "names", None) for field, kind in features.items()}
+        return {
+            field: names
+            for field, names in found.items()
+            if isinstance(names, list) and len({x for x in names if type(x) is str}) == len(names)
+        }
 
     def first_samples(self) -> Iterator[tuple[bool, Fields]]:
         """The first sample if the items are batches, and if they are not: the likelier first."""
@@ -104,7 +111,8 @@ class Loader:
         items = chain([self._first], self._items)
         rows = map(as_row, chain.from_iterable(map(samples_in, items)) if is_batched else items)
         folder = scratch_folder()
-        with self._reading(), seeded(self._seed, self._generators):
+        # With the first item's seed, a random stream would give that item again.
+        with self._reading(), seeded(self._seed + 1, self._generators):
             if self._is_numbered:
                 return StoredRows([_save(row, folder / _key(row)) for row in islice(rows, count)])
             return self._lowest_hashes(rows, count, folder)
@@ -137,7 +145,7 @@ class Loader:
                     samples = [fields_of(row)]
                 else:
                     # Twice, since a collate function may squeeze an axis of length 1 away.
-                    samples = samples_in(fields_of(self._collate([row, self._dataset[number]])))
+                    samples = samples_in(fields_of(self._collate([row, copy(row)])))
                     samples = samples[: len(samples) // 2]
             yield from samples
 
