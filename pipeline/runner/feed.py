@@ -16,7 +16,7 @@ from pipeline.core.signature import OutputKind, Signature
 from pipeline.data.columns import LABEL_COLUMNS
 from pipeline.data.rows import RowsView
 from pipeline.data.sampling import choose_splits
-from pipeline.data.sources.fields import Fields, shown
+from pipeline.data.sources.fields import Fields, arrays_in, shown
 from pipeline.data.sources.layout import LABEL, Layout, is_place, layouts, raw_row
 from pipeline.data.sources.loader import Loader, StoredRows
 from pipeline.data.sources.sequences import SequenceSplit
@@ -25,6 +25,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.tasks import TASKS
 
 _IGNORED_TOKEN = -100
+_SEGMENTS = "token_type_ids"
 
 
 @dataclass(frozen=True)
@@ -183,8 +184,13 @@ def is_raw(sample: Fields) -> bool:
 def layout_for(model: Signature, named_label: str | None, sample: Fields) -> Layout:
     """For a model that says what it takes."""
     is_open = MASK in model.names and len(model.inputs[model.names.index(MASK)].shape) == 2
-    problems = []
-    for layout in layouts(sample, model.names, len(model.names), named_label):
+    problems, arrays = [], arrays_in(sample)
+    needed = (model.names, [name for name in model.names if name != _SEGMENTS])
+    for layout in (x for names in needed for x in layouts(sample, names, len(names), named_label)):
+        shapes = {name: arrays[field].shape for name, field in layout.inputs.items()}
+        # A label would pass for a sequence of one token.
+        if is_open and not all(shapes.get(name, shapes[MASK]) for name in (MASK, _SEGMENTS)):
+            continue
         layout = Layout(layout.inputs, layout.label, trims=is_open)
         try:
             model.conform(_for_model(model, False, layout.row(sample)), batched=False)
@@ -201,6 +207,9 @@ def layout_for(model: Signature, named_label: str | None, sample: Fields) -> Lay
 def _for_model(model: Signature, is_one_hot: bool, row: Fields) -> Fields:
     if is_one_hot:
         row[LABEL] = row[LABEL].argmax()
+    if _SEGMENTS in model.names and MASK in row:
+        # As transformers does without them.
+        row.setdefault(_SEGMENTS, np.zeros_like(row[MASK]))
     length = model.inputs[0].shape[-1] if MASK in row else None
     if isinstance(length, int) and row[MASK].ndim == 1 and len(row[MASK]) < length:
         fills = {spec.name: spec.padding for spec in model.inputs} | {LABEL: _IGNORED_TOKEN}
@@ -217,7 +226,11 @@ def _are_classes(rows: np.ndarray) -> bool:
 def _label_fits(row: Fields, model: Signature) -> bool:
     if LABEL not in row:
         return False
-    label, rule = np.asarray(row[LABEL]), TASKS[model.task].label_rule
+    task, size = TASKS[model.task], np.size(row[LABEL])
+    rule, label = task.label_rule, task.label_in(row, model)
     if rule.fits is None or rule.read:
-        return label.size == 1 or bool(rule.read and label.size == model.class_count)
-    return rule.fits(label.tolist(), model.conform(row, batched=False), model)
+        return size == 1 or bool(rule.read and size == model.class_count)
+    # A text may have no hidden token.
+    is_missing = label is None and size > 1
+    arrays = model.conform(row, batched=False)
+    return is_missing or rule.fits(np.asarray(label).tolist(), arrays, model)

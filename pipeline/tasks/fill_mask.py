@@ -1,7 +1,7 @@
 """Recovering one hidden token in each text. The label is ``{"position": ..., "token": ...}``."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,14 @@ class FillMask(Task):
         if not parts.tokenizer:
             return super().class_names(model, parts, used)
         return dict(zip(used, parts.tokenizer.convert_ids_to_tokens(used), strict=True))
+
+    def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
+        """Also from transformers' row of labels, with -100 for each token that is not hidden."""
+        if np.ndim(label := row.get("label")) != 1:
+            return label if isinstance(label, Mapping) else None
+        hidden = np.flatnonzero(np.asarray(label) >= 0)
+        tokens = np.asarray(label)[hidden]
+        return {"position": int(hidden[0]), "token": int(tokens[0])} if len(hidden) else None
 
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
         column = text_columns(rows, setting)[0]

@@ -87,6 +87,10 @@ def live(tmp_path):
     return live
 
 
+def column(store, name):
+    return [batch.arrays[name] for batch in store]
+
+
 def digests(inputs):
     return inputs.calibration.data.store.digests, inputs.evaluation.data.store.digests
 
@@ -179,7 +183,7 @@ def test_each_sample_keeps_its_label(inputs_of, forward, data, count):
     name, *others = inputs.signature.names
     store = inputs.evaluation.data.store
     assert (len(others) + 1, len(store)) == (count, 40)
-    assert store.labels == [LABEL_OF[x.tobytes()] for x in store.column(name)]
+    assert store.labels == [LABEL_OF[x.tobytes()] for x in column(store, name)]
     assert set.isdisjoint(*map(set, digests(inputs)))
 
 
@@ -221,7 +225,7 @@ def test_a_datasets_class_names_are_matched_to_a_recipes_model(inputs_of, tmp_pa
     data = datasets.Dataset.from_dict({"text": TEXTS, "mood": labels}, datasets.Features(kinds))
     store = inputs_of(small.recipe(model=str(small.text_model())), data).evaluation.data.store
     good = WORDS.index("good")
-    assert store.labels == [int(good not in ids) for ids in store.column("input_ids")]
+    assert store.labels == [int(good not in ids) for ids in column(store, "input_ids")]
 
 
 def test_only_the_samplers_rows_are_used(inputs_of):
@@ -232,7 +236,7 @@ def test_only_the_samplers_rows_are_used(inputs_of):
     seen = {
         x.tobytes()
         for part in (inputs.calibration, inputs.evaluation)
-        for x in part.data.store.column("input")
+        for x in column(part.data.store, "input")
     }
     assert seen == {x.numpy().tobytes() for x in X[60:]}
     assert generator.get_state().equal(state)
@@ -306,7 +310,7 @@ def test_mistakes_are_named(live, model, data, message):
 def test_a_module_takes_a_file_and_a_recipe_takes_a_loader(inputs_of, tmp_path):
     np.savez(tmp_path / "rows.npz", features=X, y=Y)
     store = inputs_of(classifier(), tmp_path / "rows.npz").evaluation.data.store
-    assert store.labels == [LABEL_OF[x.tobytes()] for x in store.column("features")]
+    assert store.labels == [LABEL_OF[x.tobytes()] for x in column(store, "features")]
     small, images = Small(tmp_path), X[:, :1, None, None].expand(-1, 3, 4, 4)
     for data in (
         DataLoader(TensorDataset(images, Y), 7),
@@ -314,7 +318,7 @@ def test_a_module_takes_a_file_and_a_recipe_takes_a_loader(inputs_of, tmp_path):
     ):
         store = inputs_of(small.recipe(), data).evaluation.data.store
         assert store.labels == [
-            Y[X[:, 0] == x.flat[0]].item() for x in store.column("pixel_values")
+            Y[X[:, 0] == x.flat[0]].item() for x in column(store, "pixel_values")
         ]
     with pytest.raises(PipelineError, match=r"takes 'pixel_values', but a sample holds '0'"):
         inputs_of(small.recipe(), PAIRS)
@@ -333,6 +337,27 @@ def bert_folder(tmp_path_factory):
 
 
 TEXTS = [" ".join(words) for n in (1, 2, 3) for words in itertools.product(WORDS[5:], repeat=n)]
+
+
+def test_a_transformers_targets_are_not_its_inputs(inputs_of, bert_folder):
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(bert_folder)
+    batch = transformers.AutoTokenizer.from_pretrained(bert_folder)(
+        TEXTS, padding=True, return_tensors="pt"
+    )
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    spans = {**batch, "start_positions": ids[:, 0], "end_positions": ids[:, 0]}
+    assert set(inputs_of(transformers.BertForQuestionAnswering(config), spans).signature.names) == {
+        *batch
+    }
+    hidden = {**batch, "labels": ids.where(torch.arange(ids.shape[1]) == 1, -100)}
+    store = inputs_of(transformers.BertForMaskedLM(config), hidden).evaluation.data.store
+    assert store.labels == [{"position": 1, "token": x[0, 1]} for x in column(store, "input_ids")]
+    # The folder's model also takes token_type_ids, which the third item is not.
+    store = inputs_of({"model": str(bert_folder)}, (ids, mask, ids[:, 1] % 2)).evaluation.data.store
+    assert store.labels == [x[0, 1] % 2 for x in column(store, "input_ids")]
+    assert not any(x.any() for x in column(store, "token_type_ids"))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Which of a sample's fields are the model's inputs, and which is its label."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from pipeline.data.sources.fields import Fields, arrays_in, shown
 
 LABEL = "label"
 _LABEL_NAMES = (*LABEL_COLUMNS, "targets", "label_ids", "y")
+_FOR_THE_LOSS = re.compile("(^|_)labels?$|^(start|end)_positions$")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def layouts(
     label = label_field(sample, named_label, parameters[:required])
     arrays = {field: array for field, array in arrays_in(sample).items() if field != label}
     optional = [name for name in parameters[required:] if not find_column([name], _LABEL_NAMES)]
-    parameters = [*parameters[:required], *optional]
+    parameters = [*parameters[:required], *(n for n in optional if not _FOR_THE_LOSS.search(n))]
     if all(map(is_place, sample)):
         yield from _by_place(sample, arrays, parameters, max(required, 1), label)
         return
