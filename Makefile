@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: setup run test test-slow lint benchmark check-optimum check-gpu-wheel
+.PHONY: setup run test test-slow lint benchmark sweep check-optimum check-gpu-wheel
 
 setup: .venv/.installed
 
@@ -60,6 +60,9 @@ check-optimum: .venv-optimum/.installed
 
 check-gpu-wheel: .venv-gpu-wheel/.installed
 	GPU_WHEEL="$(CURDIR)/.venv-gpu-wheel" $(BIN)/pytest tests/targets/test_providers.py -k wheel
+
+sweep: setup
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 CASE ?= vit-base
 

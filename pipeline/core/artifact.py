@@ -41,6 +41,11 @@ class PassResult(BaseModel, frozen=True):
         return ()
 
     @property
+    def may_miss_branches(self) -> bool:
+        """Of the first pass: whether any real sample could take a path that the graph lacks."""
+        return False
+
+    @property
     def schemes(self) -> dict[str, str]:
         """For each layer that it quantized, how the layer's input is."""
         return {}

@@ -1,6 +1,7 @@
 """The outputs that every stage is measured against."""
 
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 
 from pipeline.core.artifact import Artifact
@@ -31,8 +32,10 @@ def find_reference(
     """The export's outputs, unless real samples show that it differs from PyTorch.
 
     The export was checked on synthetic inputs, which may miss the branches that real ones take.
+    The first few real ones are tried and the longest, or all where the exporter sees no branches.
     """
-    exported = model_outputs(export, scorer, Settings.suiting(threads=threads), cache)
+    settings = Settings.suiting(threads=threads)
+    exported = model_outputs(export, scorer, settings, cache)
     if not model.is_pytorch:
         return Reference(exported, None)
     from pipeline.graph.probe import relative_error
@@ -44,13 +47,20 @@ def find_reference(
         release_memory()
         return outputs
 
-    few = replace(scorer, data=scorer.data.head(_CHECKED_SAMPLES), post_process=None)
+    data = scorer.data if export.result.may_miss_branches else scorer.data.head(_CHECKED_SAMPLES)
+    few = replace(scorer, data=data, post_process=None)
     # With a post-process hook, the export's outputs were stored whole.
     kept = few.to_store if scorer.post_process else lambda outputs, batch: outputs
     error = max(
         relative_error(expected.arrays, kept(actual.arrays, batch))
         for expected, actual, batch in zip(pytorch(few), exported, few.data, strict=False)
     )
+    sizes = [sum(map(prod, shapes.values())) for shapes in scorer.data.store.shapes()]
+    if (index := sizes.index(max(sizes))) >= len(data.store):
+        store = scorer.data.store.part(slice(index, index + 1))
+        longest = replace(few, data=replace(data, store=store))
+        pair = pytorch(longest), model_outputs(export, longest, settings, cache)
+        error = max(error, relative_error(*(outputs[0].arrays for outputs in pair)))
     if error <= _TOLERANCE:
         return Reference(exported, error)
     return Reference(pytorch(scorer), min(error, 1e9), is_pytorch=True)

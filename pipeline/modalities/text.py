@@ -27,7 +27,17 @@ class Texts(Modality):
             raise PipelineError(f"task: it needs a text model, and {model.name} is not one")
         ids = torch.randint(model.config.vocab_size, (2, _EXAMPLE_TOKENS), generator=random)
         lengths = torch.tensor([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS // 2]])
-        example = {"input_ids": ids, MASK: (torch.arange(_EXAMPLE_TOKENS) < lengths).long()}
+        mask = torch.arange(_EXAMPLE_TOKENS) < lengths
+        end, padding = (getattr(model.config, f"{k}_token_id", None) for k in ("eos", "pad"))
+        # Some heads read the token that ends a text, and others the one before the padding.
+        special = [i for i in (end, padding) if type(i) is int and 0 <= i < model.config.vocab_size]
+        is_special = torch.isin(ids, torch.tensor(special, dtype=ids.dtype))
+        ids[is_special] = ids[~is_special][0]
+        if end in special:
+            ids.scatter_(1, lengths - 1, end)
+        if padding in special:
+            ids[~mask] = padding
+        example = {"input_ids": ids, MASK: mask.long()}
         tokenizer = model.takes("token_type_ids") and model.tokenizer
         if tokenizer and "token_type_ids" in tokenizer("a"):
             example["token_type_ids"] = torch.zeros_like(ids)

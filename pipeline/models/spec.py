@@ -14,6 +14,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest, content_digest
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.modalities.text import TOKENIZER_FILES
+from pipeline.models.configs import read_config
 from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.structured import Tensors, is_keyed
 from pipeline.models.text import tokenizer_in_folder
@@ -109,6 +110,14 @@ class ModelSpec(ABC):
     @cached_property
     def tokenizer(self) -> Any:
         return tokenizer_in_folder(self.folder, self.trusts_code) if self.folder else None
+
+    @property
+    def longest_text(self) -> int | None:
+        """The most tokens that the model is said to take, which may be more than a run gives it."""
+        config = read_config(self.folder / "config.json") if self.folder else {}
+        limit = getattr(self.tokenizer, "position_limit", None)
+        limit = limit or config.get("max_position_embeddings")
+        return limit if isinstance(limit, int) and limit > 0 else None
 
     def processor(self, signature: Signature) -> Any:
         """For hooks: a text model's tokenizer, or a function from one image to the inputs."""

@@ -11,8 +11,8 @@ import onnx_ir as ir
 import pytest
 
 from pipeline.graph.edit import Builder, replace
-from pipeline.passes.optimize import REWRITES, Rewrite
-from pipeline.passes.optimize.apply import Rewriter
+from pipeline.passes.optimize import REWRITES, Optimize, Rewrite
+from pipeline.passes.optimize.apply import Rewriter, optimize
 from pipeline.passes.optimize.rewrite import Outcome
 from tests.graphs import as_proto, graph, ints, normal, operators, outputs
 
@@ -393,3 +393,47 @@ def test_bags_are_pooled_without_a_loop_and_reject_foreign_ids(mode):
 
 def test_bags_pooled_by_maximum_keep_their_loop():
     assert_declined(rewritten(bags("max"), "embedding_bags", **BAGS)[1], "sum or mean")
+
+
+@pytest.mark.parametrize(
+    ("computed", "folds"),
+    [
+        ("norm = ReduceL2(v, axes)  unit = Div(v, norm)  w = Mul(unit, gain)", True),
+        ("w = MatMul(down, up)", False),
+    ],
+)
+def test_a_computed_weight_is_stored_unless_that_enlarges_it(computed, folds):
+    text = f"g (float[n, 600] x) => (float[n, 600] y) {{ {computed}  y = MatMul(x, w) }}"
+    source = graph(text, v=(600, 600), axes=ints(0), gain=(600,), down=(600, 2), up=(2, 600))
+    model, _ = rewritten(source, "fold", x=normal(3, 600))
+    assert (operators(model) == {"MatMul": 1}) == folds
+
+
+def test_a_rewrite_that_is_right_only_for_short_inputs_is_undone(tmp_path, monkeypatch):
+    def drop_window(model, probes):
+        (window,) = (node for node in model.graph if node.op_type == "Slice")
+        replace(window.outputs[0], window.inputs[0])
+        return Outcome(applied=1)
+
+    rewrite = SimpleNamespace(name="fold", opset=13, changes_padding=False, apply=drop_window)
+    monkeypatch.setattr("pipeline.passes.optimize.apply.REWRITES", [rewrite])
+    text = """g (float[n, t] x) => (float[n, 1] y) {
+        head = Slice(x, start, end, axes)  y = ReduceSum(head, axes) }"""
+    onnx.save(graph(text, start=ints(0), end=ints(64), axes=ints(1)), tmp_path / "in.onnx")
+    result = optimize(tmp_path / "in.onnx", Optimize(), {"x": (10,)}, tmp_path / "out.onnx")
+    assert_declined(vars(result.rewrites[0]), "changed the outputs")
+    assert operators(onnx.load(tmp_path / "out.onnx"))["Slice"] == 1
+
+
+def test_a_model_that_rejects_synthetic_inputs_is_left_as_it_is(tmp_path):
+    text = (
+        "g (float[n, 4] x, int64[n, 1] k) => (float[?, ?] y) { s = Sub(k, two)  r = Reshape(s, one)"
+    )
+    source = graph(text + "  y, at = TopK(x, r) }", two=ints(2), one=ints(1))
+    onnx.save(source, tmp_path / "in.onnx")
+    paths = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    result = optimize(paths[0], Optimize(), {"x": (4,), "k": (1,)}, paths[1])
+    assert "synthetic inputs" in result.declined
+    assert operators(onnx.load(paths[1])) == operators(source)
+    known = [{"x": normal(1, 4), "k": np.array([[3]])}]
+    assert not optimize(paths[0], Optimize(), {"x": (4,), "k": (1,)}, paths[1], known).declined

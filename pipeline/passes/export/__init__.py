@@ -5,13 +5,18 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from pipeline.core.artifact import PassResult
+from pipeline.core.artifact import Artifact, PassResult
+from pipeline.core.batching import Arrays
+from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest
+from pipeline.core.options import Count, Text
 from pipeline.core.progress import step
-from pipeline.core.signature import TensorSpec
+from pipeline.core.signature import Signature, TensorSpec
+from pipeline.data.store import Store
 from pipeline.hooks.registry import Registry
 from pipeline.models.spec import TORCH_LIBRARIES
 from pipeline.passes.base import Context, Pass, PassRun
+from pipeline.passes.fix_shapes import FixShapes
 
 
 class ExportResult(PassResult, frozen=True):
@@ -19,14 +24,51 @@ class ExportResult(PassResult, frozen=True):
     """Against PyTorch. ``None`` for a model that came as an ONNX file."""
     checked_shapes: list[dict[str, list[int]]] = Field(default_factory=list)
     outputs: list[TensorSpec] = Field(default_factory=list)
+    way: str | None = None
+    failed_ways: dict[str, str] = Field(default_factory=dict)
+    """Those tried before it, and what was wrong with each."""
+    sees_branches: bool = True
+    padded_length: int | None = None
+    fixed_shapes: dict[str, tuple[int | str, ...]] = Field(default_factory=dict)
+    """Of the inputs in which the model's code fixed an axis that was meant to be dynamic."""
+
+    @property
+    def may_miss_branches(self) -> bool:
+        return not self.sees_branches
 
     @property
     def output_specs(self) -> Sequence[TensorSpec]:
         return self.outputs
 
     def steps(self) -> Iterator[tuple[str, str]]:
+        yield from ((way, f"failed: {reason}") for way, reason in self.failed_ways.items())
+        if self.way:
+            yield self.way, "used"
         if self.max_error is not None:
-            yield "check against PyTorch", f"largest relative error {self.max_error:.2g}"
+            shapes = dict.fromkeys(str(next(iter(each.values()))) for each in self.checked_shapes)
+            error = f"largest relative error {self.max_error:.2g}"
+            yield "check against PyTorch", f"{error}, at {', '.join(shapes)}"
+
+    def warnings(self, name: str) -> Iterator[str]:
+        if self.may_miss_branches:
+            yield (
+                "torch.export could not export this model, so it was traced with TorchScript, "
+                "which keeps only the branches that one example took. Inputs unlike the "
+                "evaluation samples may take others."
+            )
+        if length := self.padded_length:
+            yield (
+                f"The model exports at one length only. It pads every text to {length} tokens, so "
+                "a short one takes as long as a long one, and it fails on a longer text."
+            )
+        for input_name, shape in self.fixed_shapes.items():
+            yield f"The model exports at one size only: {input_name!r} takes only {list(shape)}."
+
+
+def checked_inputs(export: Artifact) -> list[Arrays]:
+    """Those on which it matched PyTorch. The first two differ in every dynamic axis."""
+    is_checked = getattr(export.result, "checked_shapes", None)
+    return [batch.arrays for batch in Store(export.folder)] if is_checked else []
 
 
 @Registry.register_pass("export")
@@ -36,9 +78,17 @@ class Export(Pass):
 
     opset: Annotated[int, Field(ge=18, le=23, strict=True)] = 20
     """The ONNX opset of the export. Later passes raise it where they need to."""
+    axes: dict[Text, Count] = Field(default_factory=dict)
+    """The size of each named axis, for a model that exports only with that axis fixed."""
+
+    def signature_after(self, before: Signature) -> Signature:
+        try:
+            return FixShapes(axes=self.axes).signature_after(before) if self.axes else before
+        except PipelineError as error:
+            raise PipelineError(str(error).replace("fix_shapes", self.name)) from None
 
     def key(self, context: Context) -> Any:
-        return [self.opset, context.model.fingerprint, code_digest(*TORCH_LIBRARIES)]
+        return [self.opset, self.axes, context.model.fingerprint, code_digest(*TORCH_LIBRARIES)]
 
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.graph.files import load_model
@@ -47,6 +97,7 @@ class Export(Pass):
 
         model = run.context.model
         with step(f"Exporting {model.name}"):
-            # The model's own signature: the context's may have fixed shapes.
-            result = export(model, model.signature(run.context.cache), self.opset, run.output)
+            # Not the context's signature, in which a later pass may have fixed shapes.
+            signature = self.signature_after(model.signature(run.context.cache))
+            result = export(model, signature, self.opset, run.output)
         return result.model_copy(update={"outputs": output_specs(load_model(run.output).graph)})

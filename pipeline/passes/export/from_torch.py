@@ -1,169 +1,208 @@
-"""Tracing a PyTorch module, and checking the result at shapes that were not traced."""
+"""Exporting a PyTorch module in the first way that matches it at shapes that were not traced."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from textwrap import shorten
+from typing import Any, cast
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pipeline.core.batching import Arrays, repeat_to
+from pipeline.core.batching import MASK, batch_size
 from pipeline.core.errors import PipelineError, summary
+from pipeline.core.memory import discard, release_memory
 from pipeline.core.signature import Signature
 from pipeline.core.verbosity import quiet_streams
+from pipeline.data.store import Batch, write_batches
 from pipeline.graph.files import save_model
-from pipeline.graph.probe import relative_error
-from pipeline.models.spec import TorchModel
+from pipeline.models.spec import ModelSpec, TorchModel
+from pipeline.models.structured import Tensors
 from pipeline.passes.export import ExportResult
+from pipeline.passes.export.checks import Check, Checks, largest_error, length_of, shorter_by
+from pipeline.passes.export.exporters import Edge, Exporter, TorchExport, TorchScript
 from pipeline.runtime.session import Session
 
-_TOLERANCE = 1e-3
 # torch.export takes an axis of length 1 for a constant.
 _TRACED_BATCH = 2
-_CHECKED_BATCHES = (1, 3)
+_LARGEST_EDGE = {"batch": 65, "sequence": 4097}
+_TORCH_EXPORT, _AS_IT_IS = TorchExport(), shorter_by(0)
 
-Check = tuple[Arrays, Arrays]
-"""Inputs, and PyTorch's outputs for them."""
+
+@dataclass(frozen=True)
+class Way:
+    signature: Signature
+    exporter: Exporter = _TORCH_EXPORT
+    longest: int | None = None
+    """The most tokens that the model takes."""
+    pads_to: int | None = None
+    """The graph pads every text to this length, and refuses a longer one."""
+    note: str = ""
+
+    def __str__(self) -> str:
+        return self.exporter.name + self.note
+
+
+def _ways(spec: ModelSpec, example: Tensors, signature: Signature) -> Iterator[Way]:
+    """The best first."""
+    exporters = _TORCH_EXPORT, TorchScript()
+    shapes = {item.name: item.shape[1:] for item in signature.dense_inputs}
+    is_text = "input_ids" in shapes
+    for exporter in exporters:
+        longest = spec.longest_text if is_text else None
+        yield Way(signature, exporter, longest and min(longest, exporter.longest_check))
+    if is_text and spec.tokenizer is not None:
+        length = spec.tokenizer.model_max_length
+        for exporter in exporters if shapes.get(MASK) == ("sequence",) else ():
+            yield Way(signature, exporter, length, length, f", padded to {length} tokens")
+    elif any(isinstance(axis, str) for shape in shapes.values() for axis in shape):
+        fixed = (
+            item.model_copy(update={"shape": (item.shape[0], *example[item.name].shape[1:])})
+            if item.name in shapes
+            else item
+            for item in signature.inputs
+        )
+        yield Way(signature.model_copy(update={"inputs": tuple(fixed)}), note=", at fixed sizes")
+
+
+def find_export(
+    spec: ModelSpec, source: TorchModel, signature: Signature, opset: int, target: Path
+) -> ExportResult:
+    failures: dict[str, PipelineError] = {}
+    edges: set[Edge] = set()
+    for way in _ways(spec, source.example, signature):
+        if failures and spec.loads_anew:
+            source = cast(TorchModel, spec.load())
+        try:
+            checks = _export(source, way, opset, target, edges)
+            if spec.loads_anew:
+                # The exporter never lets go of the weights. These can be loaded again.
+                for weight in source.module.parameters():
+                    discard(weight.detach().numpy())
+            release_memory()
+            error = largest_error(checks, Session(target, optimize=False))
+        except PipelineError as failure:
+            failures[str(way)] = failure
+            continue
+        batches = (Batch(check.inputs, [None] * batch_size(check.inputs)) for check in checks)
+        write_batches(target.parent, batches)
+        return ExportResult(
+            max_error=error,
+            checked_shapes=[check.shapes for check in checks],
+            way=str(way),
+            failed_ways=_reasons(failures, target),
+            sees_branches=way.exporter.sees_branches,
+            padded_length=way.pads_to,
+            fixed_shapes={
+                s.name: s.shape for s in way.signature.inputs if s not in signature.inputs
+            },
+        )
+    message = _refusal(spec.name, signature, _reasons(failures, target))
+    raise PipelineError(message) from next(iter(failures.values()))
+
+
+def _reasons(failures: dict[str, PipelineError], target: Path) -> dict[str, str]:
+    texts = {way: str(error).replace(str(target), target.name) for way, error in failures.items()}
+    return {way: shorten(text, 300, placeholder=" ...").rstrip(".") for way, text in texts.items()}
+
+
+def _refusal(name: str, signature: Signature, reasons: dict[str, str]) -> str:
+    (first, reason), (second, other), *_ = reasons.items()
+    message = f"export: found no way to export {name}. With {first}: {reason}."
+    message += f" With {second}: {other}." if other != reason else ""
+    free = (axis for spec in signature.dense_inputs for axis in spec.shape if isinstance(axis, str))
+    if axes := ", ".join(
+        f"{axis}: {1 if axis == 'batch' else 'N'}" for axis in dict.fromkeys(free)
+    ):
+        message += f" If one shape is enough, start passes with {{export: {{axes: {{{axes}}}}}}}."
+    return message
+
+
+def export_module(source: TorchModel, signature: Signature, opset: int, target: Path) -> None:
+    """In the usual way, and unchecked."""
+    _export(source, Way(signature), opset, target, set())
+
+
+def _export(
+    source: TorchModel, way: Way, opset: int, target: Path, edges: set[Edge]
+) -> list[Check]:
+    """Saves the model, and returns what it must give. ``edges`` gains those that it finds."""
+    source.module.eval()
+    maker, exporter = Checks(source, way.signature), way.exporter
+    checks = maker.usual(way.longest)
+    outputs = _output_shapes(checks, way.signature)
+    module = _Flat(source, way.signature, outputs, way.pads_to).eval()
+    example = maker.inputs(_TRACED_BATCH, length_of(way.pads_to // 2) if way.pads_to else _AS_IT_IS)
+    tensors = [torch.tensor(array) for array in example.values()]
+    try:
+        # A failed trace prints its partial graph. The fused attention kernel lays its result out
+        # in another order than its export does, which breaks the view that follows.
+        with quiet_streams(), sdpa_kernel(SDPBackend.MATH):
+            trace = exporter.trace(module, tensors, way.signature, list(outputs), opset)
+    except (OSError, PipelineError):
+        raise
+    except Exception as error:
+        raise PipelineError(summary(error.__cause__ or error)) from error
+    edges.update(trace.edges)
+    largest = _LARGEST_EDGE | ({"sequence": way.pads_to} if way.pads_to else {})
+    checked = {("sequence", check.inputs[way.signature.names[0]].shape[-1]) for check in checks}
+    checks += maker.possible(
+        (size, _AS_IT_IS) if axis == "batch" else (1, length_of(size))
+        for axis, size in sorted(edges - checked)
+        if size <= largest.get(axis, 0)
+    )
+    if not exporter.sees_branches:
+        checks += [c for gain in (-1, 0.1, 4) for c in maker.possible([(1, _AS_IT_IS)], gain)]
+        # This exporter's own shapes are guesses.
+        for value in trace.model.graph.outputs:
+            value.shape = ir.Shape(outputs[str(value.name)])
+    # Stack traces would put this machine's paths in the model.
+    ClearMetadataAndDocStringPass()(trace.model)
+    save_model(trace.model, target)
+    return checks
+
+
+def _output_shapes(checks: Sequence[Check], signature: Signature) -> dict[str, list[Any]]:
+    """An axis that follows an input's axis in every check has that name."""
+    names = {
+        tuple(check.inputs[spec.name].shape[index] for check in checks): axis
+        for spec in reversed(signature.inputs)
+        for index, axis in enumerate(spec.shape)
+    }
+    return {
+        name: [
+            sizes[0] if len(set(sizes)) == 1 else names.get(sizes)
+            for sizes in zip(*(check.outputs[name].shape for check in checks), strict=False)
+        ]
+        for name in checks[0].outputs
+    }
 
 
 class _Flat(torch.nn.Module):
     """Takes tensors by position and returns them in a tuple, as an ONNX graph does."""
 
-    def __init__(self, source: TorchModel) -> None:
+    def __init__(
+        self,
+        source: TorchModel,
+        signature: Signature,
+        outputs: dict[str, list[Any]],
+        pads_to: int | None,
+    ) -> None:
         super().__init__()
-        self.model, self._source = source.module, source
-
-    def named(self, *tensors: Any) -> dict[str, Any]:
-        return self._source.call(dict(zip(self._source.example, tensors, strict=True)))
+        self.model, self._source, self._pads_to = source.module, source, pads_to
+        self._fills = {s.name: s.padding for s in signature.inputs if s.shape[1:] == ("sequence",)}
+        self._per_token = {name for name, shape in outputs.items() if shape[1:2] == ["sequence"]}
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        return tuple(self.named(*tensors).values())
-
-
-def export_module(
-    source: TorchModel, signature: Signature, opset: int, target: Path
-) -> list[Check]:
-    """Saves the model, and returns what it must give."""
-    module = _Flat(source).eval()
-    example = {name: tensor.detach().numpy() for name, tensor in source.example.items()}
-    traced = _tensors(repeat_to(example, _TRACED_BATCH))
-    model = _trace(module, traced, signature, opset)
-    dynamic = _name_dynamic_axes(model, signature)
-    _name_layers(model)
-    # Stack traces would put this machine's paths in the model.
-    ClearMetadataAndDocStringPass()(model)
-    save_model(model, target)
-    return [_check(module, example, dynamic, batch) for batch in _CHECKED_BATCHES]
-
-
-def _tensors(arrays: Arrays) -> list[Any]:
-    return [torch.tensor(array) for array in arrays.values()]
-
-
-def _trace(module: _Flat, inputs: list[Any], signature: Signature, opset: int) -> ir.Model:
-    axes = [
-        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if type(size) is str}
-        for spec in signature.inputs
-    ]
-    try:
-        with torch.no_grad():
-            outputs = list(module.named(*inputs))
-        # A failed trace prints its partial graph.
-        with quiet_streams():
-            program = torch.onnx.export(
-                module,
-                tuple(inputs),
-                input_names=[spec.name for spec in signature.inputs],
-                output_names=outputs,
-                dynamic_shapes=(tuple(axes),),
-                opset_version=opset,
-                dynamo=True,
-                verbose=False,
-            )
-    except Exception as error:
-        raise PipelineError(
-            f"export failed at batch size {_TRACED_BATCH}: {summary(error.__cause__ or error)}"
-        ) from error
-    return program.model
-
-
-def _name_dynamic_axes(model: ir.Model, signature: Signature) -> dict[str, list[int]]:
-    """Give the exporter's symbols readable names, and return the lengths that stayed dynamic."""
-    graph = model.graph
-    names: dict[str, str] = {}
-    dynamic: dict[str, list[int]] = {}
-    for spec, value in zip(signature.inputs, graph.inputs, strict=True):
-        assert value.shape is not None
-        axes = [axis for axis in range(len(spec.shape)) if value.shape.is_dynamic(axis)]
-        if "batch" in spec.shape and (axis := spec.shape.index("batch")) not in axes:
-            raise PipelineError(
-                f"export: the model's code fixes axis {axis} (batch) of {spec.name!r} "
-                f"to {value.shape[axis]}, so it would not run at other batch sizes"
-            )
-        dynamic[spec.name] = [axis for axis in axes if spec.shape[axis] == "sequence"]
-        for axis in axes:
-            symbol, name = str(value.shape[axis]), str(spec.shape[axis])
-            if symbol not in names:
-                # Two lengths that the model does not tie together must not share a name.
-                independent = name == "sequence" and name in names.values()
-                names[symbol] = f"{spec.name}_{name}" if independent else name
-    for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
-        if value.shape is not None:
-            value.shape = ir.Shape([names.get(str(size), size) for size in value.shape])
-    return dynamic
-
-
-def _name_layers(model: ir.Model) -> None:
-    """Name each linear layer and convolution after its PyTorch module, for reports."""
-    taken = set()
-    for node in model.graph:
-        scopes = node.metadata_props.get("namespace", "").split("/")
-        name = scopes[-2].partition(":")[0].removeprefix("model.") if len(scopes) > 1 else ""
-        weighted = any(value is not None and value.is_initializer() for value in node.inputs)
-        if node.op_type in ("MatMul", "Gemm", "Conv") and weighted and name and name not in taken:
-            node.name = name
-            taken.add(name)
-
-
-def _check(module: _Flat, example: Arrays, dynamic: dict[str, list[int]], batch: int) -> Check:
-    random, inputs = np.random.default_rng(batch), {}
-    for name, array in repeat_to(example, batch).items():
-        for axis in dynamic[name]:
-            array = array.take(range(max(1, array.shape[axis] - batch)), axis)
-        if array.dtype.kind == "f":
-            # Identical samples would hide a graph that mixes them up.
-            array = array * random.uniform(0.5, 1.5, array.shape).astype(array.dtype)
-        inputs[name] = array
-    with _running(inputs), torch.no_grad():
-        return inputs, {k: v.numpy() for k, v in module.named(*_tensors(inputs)).items()}
-
-
-def verify(checks: list[Check], session: Session) -> ExportResult:
-    errors = []
-    for inputs, expected in checks:
-        with _running(inputs):
-            errors.append(relative_error(expected, session.run(inputs)))
-        if errors[-1] > _TOLERANCE:
-            raise PipelineError(
-                f"export: with its batch axis or length changed ({_shapes(inputs)}), the ONNX "
-                f"model differs from PyTorch by {errors[-1]:.2g} of the largest output"
-            )
-    return ExportResult(max_error=max(errors), checked_shapes=[_shapes(x) for x, _ in checks])
-
-
-def _shapes(inputs: Arrays) -> dict[str, list[int]]:
-    return {name: list(array.shape) for name, array in inputs.items()}
-
-
-@contextmanager
-def _running(inputs: Arrays) -> Iterator[None]:
-    try:
-        yield
-    except Exception as failure:
-        raise PipelineError(
-            f"export: the model does not run with its batch axis or length changed "
-            f"({_shapes(inputs)}): {summary(failure)}"
-        ) from failure
+        inputs = dict(zip(self._source.example, tensors, strict=True))
+        if not self._pads_to:
+            return tuple(self._source.call(inputs).values())
+        batch, length = inputs[MASK].shape
+        for name, fill in self._fills.items():
+            # Unlike a pad, this fails on a text that is too long, and does not cut it.
+            padding = inputs[name].new_full((batch, self._pads_to - length), fill)
+            inputs[name] = torch.cat([inputs[name], padding], dim=1)
+        outputs = self._source.call(inputs).items()
+        return tuple(y[:, :length] if name in self._per_token else y for name, y in outputs)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pipeline.core.artifact import PassResult
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Context, Pass, PassRun
+from pipeline.passes.export import checked_inputs
 from pipeline.targets.base import Target
 
 
@@ -85,4 +86,5 @@ class Optimize(Pass):
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.passes.optimize.apply import optimize
 
-        return optimize(run.source, self, run.context.sample_shapes, run.output)
+        known = checked_inputs(run.earlier[0])
+        return optimize(run.source, self, run.context.sample_shapes, run.output, known)

@@ -1,6 +1,8 @@
 """Trying each rewrite on a copy of the model, and checking the outputs."""
 
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,31 +13,85 @@ from pipeline.core.errors import PipelineError, summary
 from pipeline.core.memory import release_memory
 from pipeline.core.progress import track
 from pipeline.core.synthetic import synthetic_inputs
-from pipeline.graph.files import input_spec, load_model, raise_opset, save_model, tidy
-from pipeline.graph.probe import Probe, relative_error, run_probes
+from pipeline.graph.files import load_model, raise_opset, save_model, tidy
+from pipeline.graph.inputs import input_specs
+from pipeline.graph.probe import Probe, open_session, relative_error, run_probes
 from pipeline.passes.optimize import REWRITES, Attempt, Optimize, OptimizeResult, Rewrite
 from pipeline.passes.optimize.remove_padding import attention_masks
 from pipeline.passes.optimize.rewrite import Outcome
 
 TOLERANCE = 1e-4
+_LONGER_BY = 128
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 def optimize(
-    source: Path, options: Optimize, sample_shapes: dict[str, tuple[int, ...]], target: Path
+    source: Path,
+    options: Optimize,
+    sample_shapes: Shapes,
+    target: Path,
+    known: Sequence[Arrays] = (),
 ) -> OptimizeResult:
-    rewriter = Rewriter(load_model(source), sample_shapes)
-    rewrites = [rewrite for rewrite in REWRITES if rewrite.name not in options.skip]
-    records = list(map(rewriter.attempt, track(rewrites, "Optimizing", len(rewrites))))
-    save_model(rewriter.model, target)
-    return OptimizeResult(rewrites=records)
+    """``known`` are inputs of several shapes, on which the export was checked."""
+    model = load_model(source)
+    try:
+        rewriter = Rewriter(model, sample_shapes, spare=known[:2])
+    except PipelineError as error:
+        save_model(model, target)
+        return OptimizeResult(rewrites=[], declined=f"on synthetic inputs, {error}")
+    longer = _longer_inputs(model, sample_shapes, known)
+    del model
+    result = rewriter.rewrite(options, target)
+    if changed := rewriter.changed_on(longer, source):
+        # On short inputs, a window or a padded length can look like a constant.
+        rewriter = Rewriter(load_model(source), sample_shapes, known[:2], more=changed)
+        result = rewriter.rewrite(options, target)
+    return result
+
+
+def _longer_inputs(model: ir.Model, shapes: Shapes, known: Sequence[Arrays]) -> Sequence[Arrays]:
+    specs = input_specs(model.graph)
+    if not any(isinstance(axis, str) for s in specs if s.name in shapes for axis in s.shape[1:]):
+        return []
+    return known or [synthetic_inputs(specs, shapes, batch=2, shorter_by=-_LONGER_BY)]
 
 
 class Rewriter:
-    def __init__(self, model: ir.Model, sample_shapes: dict[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        sample_shapes: Shapes,
+        spare: Sequence[Arrays] = (),
+        more: Sequence[Arrays] = (),
+    ) -> None:
+        """It probes with synthetic inputs, or else with ``spare``; and also with ``more``."""
         tidy(model)
         self.model = model
-        self._inputs, self._probes = _first_probes(model, sample_shapes)
+        self._inputs, self._probes = _first_probes(model, sample_shapes, spare)
+        if more:
+            self._inputs, self._probes = (
+                [*self._inputs, *more],
+                self._probes + run_probes(model, more),
+            )
         self._expected = [probe.outputs for probe in self._probes]
+        self._mask: str | None = None
+
+    def rewrite(self, options: Optimize, target: Path) -> OptimizeResult:
+        rewrites = [rewrite for rewrite in REWRITES if rewrite.name not in options.skip]
+        records = list(map(self.attempt, track(rewrites, "Optimizing", len(rewrites))))
+        save_model(self.model, target)
+        return OptimizeResult(rewrites=records)
+
+    def changed_on(self, inputs: Sequence[Arrays], source: Path) -> list[Arrays]:
+        """All the inputs that ``source`` takes, if the model now gives something else for any."""
+        before = _runs(load_model(source), inputs)
+        taken = [x for x, y in zip(inputs, before, strict=True) if y is not None]
+        after = [y for y in _runs(self.model, taken) if y is not None]
+        expected = [y for y in before if y is not None]
+        if len(after) == len(taken) and _error(taken, expected, after, self._mask) <= TOLERANCE:
+            return []
+        return taken
 
     def attempt(self, rewrite: Rewrite) -> Attempt:
         try:
@@ -50,7 +106,8 @@ class Rewriter:
         )
 
     def _verified(self, rewrite: Rewrite) -> tuple[Outcome, float | None]:
-        if not any(np.isfinite(y).any() for outputs in self._expected for y in outputs.values()):
+        arrays = (y for outputs in self._expected for y in outputs.values())
+        if not any(y.dtype == object or np.isfinite(y).any() for y in arrays):
             raise PipelineError(
                 "no output is finite on synthetic inputs, so nothing can be verified"
             )
@@ -64,18 +121,39 @@ class Rewriter:
             return outcome, None
         tidy(candidate)
         probes = run_probes(candidate, self._inputs)
-        expected, actual = self._expected, [probe.outputs for probe in probes]
+        name = self._mask
         if rewrite.changes_padding:
             name = str(attention_masks(self.model.graph)[0].name)
             masks = [inputs[name] for inputs in self._inputs]
             if not any((row[1:] == 0).any() and row.any() for mask in masks for row in mask):
                 raise PipelineError("no synthetic input has padding, so nothing can be verified")
-            expected, actual = _at_real_tokens(expected, masks), _at_real_tokens(actual, masks)
-        error = max(map(relative_error, expected, actual))
+        error = _error(self._inputs, self._expected, [probe.outputs for probe in probes], name)
         if error > TOLERANCE:
             raise PipelineError(f"it changed the outputs by {error:.2g} of their largest value")
-        self.model, self._probes = candidate, probes
+        self.model, self._probes, self._mask = candidate, probes, name
         return outcome, error
+
+
+def _runs(model: ir.Model, inputs: Sequence[Arrays]) -> list[Arrays | None]:
+    def run(arrays: Arrays) -> Arrays | None:
+        with suppress(PipelineError):
+            return session.run(arrays)
+        return None
+
+    if not inputs:
+        return []
+    session = open_session(model, [], optimize=False)
+    return list(map(run, inputs))
+
+
+def _error(
+    inputs: Sequence[Arrays], expected: list[Arrays], actual: list[Arrays], mask: str | None
+) -> float:
+    """With a ``mask``, at the real tokens alone."""
+    if mask and inputs:
+        masks = [arrays[mask] for arrays in inputs]
+        expected, actual = _at_real_tokens(expected, masks), _at_real_tokens(actual, masks)
+    return max(map(relative_error, expected, actual), default=0)
 
 
 def _names(model: ir.Model) -> set[str | None]:
@@ -83,10 +161,10 @@ def _names(model: ir.Model) -> set[str | None]:
 
 
 def _first_probes(
-    model: ir.Model, sample_shapes: dict[str, tuple[int, ...]]
+    model: ir.Model, sample_shapes: Shapes, spare: Sequence[Arrays]
 ) -> tuple[list[Arrays], list[Probe]]:
     """Two runs that differ in every dynamic axis, so far as the model really accepts that."""
-    specs = [input_spec(value) for value in model.graph.inputs]
+    specs = input_specs(model.graph)
     first = synthetic_inputs(specs, sample_shapes, batch=1)
     # An axis of one cannot shrink, and rewrites would take it for a constant.
     roomy = {
@@ -98,6 +176,9 @@ def _first_probes(
             return inputs, run_probes(model, inputs)
         except PipelineError:
             continue
+    with suppress(PipelineError):
+        if spare:
+            return list(spare), run_probes(model, spare)
     return [first], run_probes(model, [first])
 
 

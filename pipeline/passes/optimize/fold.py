@@ -1,7 +1,10 @@
 """Constant folding, and removal of identities, duplicates and dead nodes.
 
-A batch normalization or a bias that follows a convolution goes into its parameters.
+A batch normalization or a bias that follows a convolution goes into its parameters. A
+weight that is computed from constants, as under weight normalization, is stored at any size.
 """
+
+from math import prod
 
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
@@ -11,13 +14,21 @@ from pipeline.graph.edit import (
     Builder,
     constant,
     is_op,
+    nodes_behind,
     optional_operand,
     replace,
     sole_reader,
     with_constant,
 )
 from pipeline.graph.files import tidy
+from pipeline.graph.probe import Probe
 from pipeline.passes.optimize.rewrite import Outcome, Probes
+
+_ARITHMETIC = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "MatMul", "BatchNormalization"),
+    *("ReduceMean", "ReduceSum", "ReduceL2", "Abs", "Clip"),
+)
+_MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
 
 
 def fold(model: ir.Model, probes: Probes) -> Outcome:
@@ -25,11 +36,29 @@ def fold(model: ir.Model, probes: Probes) -> Outcome:
     before = set(model.graph)
     # The optimizer folds a batch normalization only if its numbers are initializers.
     LiftConstantsToInitializersPass(size_limit=0)(model)
+    if nodes := _computing_weights(model.graph, probes[0]):
+        optimizer.fold_constants_ir(model, should_fold=nodes.__contains__, output_size_limit=2**31)
     optimizer.optimize_ir(model)
     for conv in [node for node in model.graph if is_op(node, "Conv")]:
         _absorb_bias(conv)
     tidy(model)
     return Outcome(applied=len(before - set(model.graph)))
+
+
+def _computing_weights(graph: ir.Graph, probe: Probe) -> set[ir.Node]:
+    """Not those that only rearrange a weight, which may be shared, nor any that enlarge one."""
+    known = {value for value in graph.initializers.values() if not value.is_graph_input()}
+    for node in graph:
+        if is_op(node, *_ARITHMETIC, *_MOVES) and known.issuperset(filter(None, node.inputs)):
+            known.update(node.outputs)
+    found: set[ir.Node] = set()
+    for weight in (n.inputs[1] for n in graph if is_op(n, "MatMul", "Gemm", "Conv")):
+        nodes = nodes_behind([weight], lambda node: True) if weight in known else set()
+        if weight is not None and any(is_op(node, *_ARITHMETIC) for node in nodes):
+            stored = [constant(value) for node in nodes for value in node.inputs]
+            if any(x is not None and x.size >= prod(probe.shape(weight)) for x in stored):
+                found |= nodes
+    return found
 
 
 def _absorb_bias(conv: ir.Node) -> None:

@@ -1,0 +1,1 @@
+"""Tiny random models of many architectures, taken through the default passes."""
