@@ -96,8 +96,23 @@ def test_code_that_torch_export_cannot_follow_is_traced_and_says_so(register, bu
     [
         pytest.param(lambda h: h * 2 if h.shape[1] > 700 else h, id="long"),
         pytest.param(lambda h: h * 2 if h.shape[1] < 5 else h, id="short", marks=pytest.mark.slow),
-        pytest.param(lambda h: h * 2 if len(h) > 9 else h, id="batch", marks=pytest.mark.slow),
-        pytest.param(lambda h: h if h.abs().max() < 3 else -h, id="value", marks=pytest.mark.slow),
+    ],
+)
+def test_a_branch_on_the_length_leaves_only_the_traced_length(register, build, body):
+    result, model = build(register(Net(body), x=torch.randn(1, 12, 8)))
+    assert ["differs from PyTorch" in why for why in result.failed_ways.values()] == [True, True]
+    assert "takes only ['batch', 12, 8]" in next(result.warnings("export"))
+    with pytest.raises(Exception, match="invalid dimensions"):
+        outputs(model, x=normal(1, 800, 8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(lambda h: h * 2 if h.shape[0] > 9 else h, id="batch"),
+        pytest.param(lambda h: h * 2 if len(h) > 9 else h, id="len"),
+        pytest.param(lambda h: h if h.abs().max() < 3 else -h, id="value"),
     ],
 )
 def test_a_branch_that_the_example_does_not_take_is_refused(register, build, body):

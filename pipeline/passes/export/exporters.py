@@ -23,6 +23,8 @@ _LAYERS = ("MatMul", "Gemm", "Conv")
 
 Edge = tuple[str, int]
 """An axis, and a size on either side of a branch in the model's code."""
+_FAR = {"batch": 33, "sequence": 1024}
+"""Sizes to try where the exporter cannot tell at which one the code branches."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,9 @@ def _edges(program: Any, axes: dict[str, str]) -> Iterator[Edge]:
     """A branch on a size narrows that size's range, and the ONNX graph forgets it."""
     for symbol, bounds in program.range_constraints.items():
         if axis := axes.get(str(symbol)):
+            if bounds.lower == bounds.upper and axis in _FAR:
+                # The code read it as a plain number, as ``len(x)`` does.
+                yield axis, _FAR[axis]
             if bounds.lower > 2:
                 yield axis, int(bounds.lower) - 1
             if bounds.upper.is_Integer:
@@ -152,7 +157,7 @@ class TorchScript(Exporter):
         scopes = (str(node.name).split("/")[1:-1] for node in model.graph)
         _name_layers(model, [".".join(scope) for scope in scopes])
         raise_opset(model, opset)
-        return Trace(model)
+        return Trace(model, [("batch", _FAR["batch"])])
 
 
 class _DynamicStrides(torch.overrides.TorchFunctionMode):
