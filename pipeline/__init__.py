@@ -16,9 +16,19 @@ if TYPE_CHECKING:
     from pipeline.models.zoo import ModelAttribute, model_zoo
     from pipeline.report.model import Report
     from pipeline.runner import run
+    from pipeline.serve import load
     from pipeline.verdict.baseline import compare
 
-__all__ = ["ModelAttribute", "PipelineError", "Registry", "Report", "compare", "model_zoo", "run"]
+__all__ = [
+    "ModelAttribute",
+    "PipelineError",
+    "Registry",
+    "Report",
+    "compare",
+    "load",
+    "model_zoo",
+    "run",
+]
 
 _HOMES = {
     "ModelAttribute": "models.zoo",
@@ -26,6 +36,7 @@ _HOMES = {
     "Registry": "hooks.registry",
     "Report": "report.model",
     "compare": "verdict.baseline",
+    "load": "serve",
     "model_zoo": "models.zoo",
     "run": "runner",
 }

@@ -76,6 +76,7 @@ def project(tmp_path, monkeypatch, tiny_vit, image_folder, shared_cache):
     for name in ("images", "labelled", "production-images"):
         Path(name).symlink_to(image_folder)
     Path("my-vit").symlink_to(tiny_vit)
+    Path("cat.jpg").symlink_to(next(image_folder.rglob("*.png")))
     Path("model.yaml").write_text("{model: my-vit, data: {source: images}}")
     np.savez("rows.npz", input=normal(40, 32), labels=np.arange(40) % 4)
     return {**SMALL, "cache": str(shared_cache)}
@@ -140,6 +141,8 @@ def test_python_runs(block, project, monkeypatch):
                 )
     if "report" in scope:
         assert scope["report"].stages[-1].metrics["top1"].value > 0.9
+    elif "results" in scope:
+        assert scope["results"][0][0]["score"] > 0.5
     elif "logits" in scope:
         assert (scope["logits"].shape, scope["logits"].std() > 0.1) == ((1, 10), True)
     else:

@@ -2,7 +2,7 @@
 
 import typer
 
-from pipeline.cli import cache, recipes, runs, zoo
+from pipeline.cli import cache, predict, recipes, runs, zoo
 from pipeline.cli.exits import exiting
 
 app = typer.Typer(
@@ -11,7 +11,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (recipes.init, runs.run, runs.compare, recipes.convert, recipes.schema):
+for command in (
+    recipes.init,
+    runs.run,
+    runs.compare,
+    predict.predict,
+    recipes.convert,
+    recipes.schema,
+):
     app.command()(command)
 app.add_typer(zoo.app, name="zoo")
 app.add_typer(cache.app, name="cache")

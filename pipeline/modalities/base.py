@@ -50,6 +50,12 @@ class Modality:
             f"model: the inputs of {model.name} are unknown; register it in the zoo"
         )
 
+    def row_of(self, item: Any) -> dict[str, Any]:
+        """An input of ``predict``, as a row of the data would hold it."""
+        raise PipelineError(
+            f"expected the model's inputs as a dict, an array or an .npz file, not {item!r:.60}"
+        )
+
     def thumbnail(self, sample: np.ndarray) -> str:
         """For the gallery: a JPEG in base64, or nothing."""
         return ""

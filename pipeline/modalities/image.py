@@ -2,12 +2,15 @@
 
 import base64
 import io
+import os
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.signature import Signature
 from pipeline.modalities.base import Modality, ModelParts, ProcessorCall
 
@@ -30,6 +33,14 @@ class Images(Modality):
             sides = (size, size) if isinstance(size, int) else size
             shape = (getattr(model.config, "num_channels", 3), *sides)
         return {"pixel_values": torch.randn(1, *shape, generator=random)}
+
+    def row_of(self, item: Any) -> dict[str, Any]:
+        if isinstance(item, str | os.PathLike):
+            with failing_as(f"cannot read the image {item}"), Image.open(from_home(item)) as file:
+                return self.row_of(file)
+        if not isinstance(item, Image.Image):
+            raise PipelineError(f"expected an image or the path of one, not {item!r:.60}")
+        return {"image": ImageOps.exif_transpose(item)}
 
     def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:
         if model.names != ["pixel_values"] or "preprocessor_config.json" not in files:

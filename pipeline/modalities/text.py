@@ -43,6 +43,12 @@ class Texts(Modality):
             example["token_type_ids"] = torch.zeros_like(ids)
         return example
 
+    def row_of(self, item: Any) -> dict[str, Any]:
+        texts = item if isinstance(item, tuple | list) and len(item) == 2 else [item]
+        if not all(isinstance(text, str) for text in texts):
+            raise PipelineError(f"expected a text or a pair of texts, not {item!r:.60}")
+        return dict(zip(("text", "text_pair"), texts, strict=False))
+
     def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:
         if not set(model.names) <= _INPUTS or set(files).isdisjoint(TOKENIZER_FILES):
             return None

@@ -13,6 +13,9 @@ from pipeline.models.configs import loading, read_config
 ImageProcessor = Callable[[Image.Image], np.ndarray]
 """Turns one image into one ``[channels, height, width]`` array."""
 
+TIMM_KEYS = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
+"""What timm's preprocessing reads of a ``pretrained_cfg``."""
+
 
 def processor_in_folder(
     folder: Path, trusts_code: bool = False, config: dict[str, Any] | None = None
@@ -50,10 +53,18 @@ def timm_processor(pretrained_cfg: dict[str, Any]) -> ImageProcessor:
     return lambda image: transform(with_channels(image, config["input_size"][0])).numpy()
 
 
-def torchvision_processor(preset: Any, side: int) -> ImageProcessor:
-    """Without the preset of its weights, a model gets torchvision's usual one for ImageNet."""
+def torchvision_config(preset: Any, side: int) -> dict[str, Any]:
+    """In timm's form, which can be saved. Without a preset, the usual one for ImageNet."""
     from torchvision.models import ResNet18_Weights
 
     usual = ResNet18_Weights.IMAGENET1K_V1.transforms
-    transform = preset or usual(crop_size=side, resize_size=side * 8 // 7)
-    return lambda image: transform(with_channels(image, 3)).numpy()
+    preset = preset or usual(crop_size=side, resize_size=side * 8 // 7)
+    (crop,), (resize,) = preset.crop_size, preset.resize_size
+    return {
+        "input_size": (3, crop, crop),
+        # timm divides by it, and rounds down.
+        "crop_pct": crop / (resize + 0.001),
+        "interpolation": preset.interpolation.value,
+        "mean": preset.mean,
+        "std": preset.std,
+    }

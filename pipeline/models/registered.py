@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pipeline.core.cache import Cache
 from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import digest, source_digest
 from pipeline.core.run_scope import at_end
@@ -20,7 +21,8 @@ from pipeline.models.borrowing import borrow
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.module_code import behaviour_digest
 from pipeline.models.pretrained import download
-from pipeline.models.spec import ModelSpec, TorchModel, class_names, input_specs
+from pipeline.models.sentence.drop_in import as_text
+from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.structured import Tensors, embedding_rows, flatten
 from pipeline.models.text import tokenizer_in_folder
 from pipeline.models.zoo.registry import Untrained, ZooEntry
@@ -116,15 +118,31 @@ class ModuleModel(ModelSpec):
     def tokenizer(self) -> Any:
         return tokenizer_in_folder(self._origin) if self._origin else None
 
+    @property
+    def _timm_config(self) -> dict[str, Any] | None:
+        if type(self.module).__module__.startswith("torchvision."):
+            preset = getattr(self.module, "image_transform", None)
+            return images.torchvision_config(preset, self._image_side)
+        return getattr(self.module, "pretrained_cfg", None)
+
     @cached_property
     def image_processor(self) -> images.ImageProcessor | None:
-        module = self.module
-        if config := getattr(module, "pretrained_cfg", None):
+        if config := self._timm_config:
             return images.timm_processor(config)
-        if type(module).__module__.startswith("torchvision."):
-            preset = getattr(module, "image_transform", None)
-            return images.torchvision_processor(preset, self._image_side)
         return images.processor_in_folder(self._origin) if self._origin else None
+
+    def output_files(self, cache: Cache) -> dict[str, str | Path]:
+        """Its preprocessing, in the files that a hub model would have."""
+        if self.folder:
+            return super().output_files(cache)
+        if config := self._timm_config:
+            own = {key: config[key] for key in images.TIMM_KEYS if key in config}
+            return {"config.json": as_text({"pretrained_cfg": own})}
+        paths = [self._origin / name for name in COMPANION_FILES] if self._origin else []
+        files: dict[str, str | Path] = {path.name: path for path in paths if path.is_file()}
+        if files and hasattr(getattr(self.module, "config", None), "to_json_string"):
+            files["config.json"] = self.module.config.to_json_string()
+        return files
 
 
 class RegisteredModel(ModuleModel):

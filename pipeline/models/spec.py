@@ -81,13 +81,16 @@ class ModelSpec(ABC):
     def load(self) -> TorchModel | Path:
         """The PyTorch model, or the ONNX file that the user brought."""
 
+    def uncached_signature(self) -> Signature:
+        signature = self._read_signature()
+        return TASKS[signature.task].complete(signature)
+
     def signature(self, cache: Cache) -> Signature:
         """Cached, so that a repeated run never imports torch."""
 
         def build(folder: Path) -> None:
-            signature = self._read_signature()
-            signature = TASKS[signature.task].complete(signature)
-            (folder / "signature.json").write_bytes(signature.model_dump_json().encode())
+            text = self.uncached_signature().model_dump_json()
+            (folder / "signature.json").write_bytes(text.encode())
 
         named = self.task and TASKS[self.task].fingerprint
         key = [self.fingerprint, named, sorted(TASKS), code_digest(*TORCH_LIBRARIES)]

@@ -37,10 +37,17 @@ class Document:
     """What its paths are relative to, if not the working directory."""
 
 
-def shipped_recipes() -> dict[str, Path]:
+def _shipped(pattern: str) -> list[Path]:
     # A wheel has them inside the package, and a checkout beside it.
-    home = _PACKAGE if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent
-    return {file.stem: file for file in sorted(home.glob("recipes/*.json")) if "." not in file.stem}
+    return sorted((_PACKAGE if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent).glob(pattern))
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {file.stem: file for file in _shipped("recipes/*.json") if "." not in file.stem}
+
+
+def shipped_scripts() -> dict[str, Path]:
+    return {file.name: file for file in _shipped("user_scripts/*.py")}
 
 
 def read_document(source: RecipeSource) -> Document:

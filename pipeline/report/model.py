@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from pipeline.core.artifact import Precision
+from pipeline.core.signature import Signature
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
@@ -55,6 +56,7 @@ class DataSummary(BaseModel, frozen=True):
     """Drawn for calibration or evaluation, and left out because they cannot be read."""
     repeats: int = 0
     """Copies of other evaluation samples, which were left out."""
+    columns: list[str] = []
 
 
 class Goal(BaseModel, frozen=True):
@@ -253,6 +255,8 @@ class Report(_OfATask, frozen=True):
     """Python that runs the model from inside its folder, with ``onnxruntime`` or ``optimum``."""
     other_providers: dict[str, "Report"] = {}
     """The reports in the subfolders of these names. The verdict and summary cover them."""
+    signature: Signature | None = None
+    """What ``load`` needs to know of the model. For that alone: its keys may change."""
     samples: Samples | None = None
 
     def __repr__(self) -> str:

@@ -140,6 +140,7 @@ class Inputs:
             evaluation=selected(self.evaluation),
             skipped_images=len(self.skipped_images),
             repeats=self.evaluation.repeats,
+            columns=list(self.evaluation.columns),
         )
 
     def warnings(self) -> Iterator[str]:

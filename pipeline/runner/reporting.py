@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from pipeline.core.signature import Signature
+from pipeline.data.preprocessing.prepare import Prepared
 from pipeline.evaluate.machine import environment
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
@@ -59,8 +61,18 @@ def write_up(
         usage=usage(
             last, measured.execution, inputs.signature, batch, files, sets_threads, job.cache
         ),
+        signature=_with_class_names(job.scorer.model, inputs.evaluation),
         samples=samples,
     )
+
+
+def _with_class_names(model: Signature, data: Prepared) -> Signature:
+    """The data's, for a model that has none. ImageNet's are looked up when it is loaded."""
+    if model.class_names or not data.class_names or data.label_match not in ("index", "label_map"):
+        return model
+    numbers = map(str, range(model.class_count or 0))
+    names = tuple(data.class_names.get(number, number) for number in numbers)
+    return model.model_copy(update={"class_names": names})
 
 
 def _warnings(measured: Measurement, final: Stage) -> Iterator[str]:

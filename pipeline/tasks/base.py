@@ -20,6 +20,7 @@ from pipeline.hooks.scripts import user_code_digest
 from pipeline.modalities.base import Modality
 from pipeline.tasks.classes import score_classes
 from pipeline.tasks.metrics import TOP1, TOP5, Metric
+from pipeline.tasks.results import Answer, classes_or_tensors
 from pipeline.tasks.scores import Scores, Statistic, evidence_row
 
 
@@ -29,6 +30,8 @@ class Setting:
 
     model: Signature
     options: DataOptions
+    prompt: str | None = None
+    """The name of the one that ``predict`` was asked to use."""
 
 
 class Task(Named):
@@ -56,6 +59,8 @@ class Task(Named):
     can_be_cut = False
     """Whether a sample's label still holds when its end is cut off."""
     takes_any_input = False
+    takes_pairs = False
+    """Whether each input of ``predict`` is two texts."""
     stored_types: tuple[Any, Any, Any] = (
         int,
         float,
@@ -113,6 +118,14 @@ class Task(Named):
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         return row.get("label") if model.class_count else None
 
+    def pre_process_input(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
+        """For ``predict``. ``rows`` holds one, which the modality made of a user's input."""
+        return self.pre_process(rows, processor, setting)
+
+    def result(self, answer: Answer) -> Any:
+        """What ``predict`` returns for one input."""
+        return classes_or_tensors(answer)
+
     def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
         """The part of the outputs that ``score`` needs."""
         return outputs
@@ -152,12 +165,14 @@ class Task(Named):
     def fingerprint(self) -> list[str]:
         return [self.name, user_code_digest(type(self))]
 
-    def default_pre_process(self, setting: Setting) -> Hook:
+    def default_pre_process(self, setting: Setting, is_for_predict: bool = False) -> Hook:
+        own = self.pre_process_input if is_for_predict else self.pre_process
+
         def pre_process(rows: Any, processor: Any) -> Iterator[Any]:
             holds_inputs = isinstance(rows[0], Mapping) and setting.model.names[0] in rows[0]
             if holds_inputs and self.carrier(setting.model).modality.may_hold_inputs:
                 return self.as_samples(rows, setting)
-            return self.pre_process(rows, processor, setting)
+            return own(rows, processor, setting)
 
         return Hook("data.source", pre_process, fingerprint=digest(self.fingerprint))
 

@@ -16,6 +16,7 @@ from pipeline.hooks.registry import Registry
 from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.metrics import AUC, Metric
 from pipeline.tasks.ranking import area_under_curve, as_chances, label_error, too_few_of_a_class
+from pipeline.tasks.results import Answer, as_distribution, each_chance
 from pipeline.tasks.scores import (
     ONE_CLASS,
     PREDICTION,
@@ -80,6 +81,13 @@ class ClickPrediction(Task):
                 jagged_pairs(model.names)[ids.name]: present,
             }
             yield inputs, row["label"]
+
+    def result(self, answer: Answer) -> float:
+        scores = answer.outputs[0].get(PREDICTION, answer.main).astype(np.float64).ravel()
+        if len(scores) == 2:
+            return float(as_distribution(scores)[1])
+        is_hooked = PREDICTION in answer.outputs[0]
+        return float((as_chances(scores) if is_hooked else each_chance(answer).ravel())[0])
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         outputs = []

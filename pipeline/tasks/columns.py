@@ -1,10 +1,10 @@
 """Finding a task's columns among a source's, where that is unambiguous."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pipeline.core.errors import PipelineError, listing
-from pipeline.data.columns import find_column, plain, require_column
+from pipeline.data.columns import LABEL_COLUMNS, find_column, plain, require_column
 from pipeline.hooks.faults import kind_of
 from pipeline.tasks.base import Setting
 
@@ -66,16 +66,26 @@ def _repeats(rows: Any, column: str) -> bool:
     return 2 * len(set(cells)) <= len(cells)
 
 
+def _columns_by_name(columns: Collection[str]) -> list[str]:
+    for pair in _PAIRS:
+        if len(found := [c for name in pair if (c := find_column(columns, [name]))]) == 2:
+            return found
+    return [single] if (single := find_column(columns, _SINGLES)) else []
+
+
+def input_columns(columns: Collection[str], label: str | None) -> list[str]:
+    """Those that hold a sample, by their names alone."""
+    others = {*_NEVER_TEXT, *LABEL_COLUMNS, plain(label or "label")}
+    return _columns_by_name(columns) or [name for name in columns if plain(name) not in others]
+
+
 def text_columns(rows: Any, setting: Setting) -> list[str]:
     """One column, or a pair."""
     row = _some_rows(rows)[0]
     if named := setting.options.text_columns:
         return [require_column(row, name, "text_columns") for name in named]
-    for pair in _PAIRS:
-        if len(found := [c for name in pair if (c := find_column(row, [name]))]) == 2:
-            return found
-    if single := find_column(row, _SINGLES):
-        return [single]
+    if found := _columns_by_name(row):
+        return found
     others = {*_NEVER_TEXT, plain(setting.options.label_column or "label")}
     candidates = [name for name in columns_with(rows, _is_text) if plain(name) not in others]
     prose = columns_with(rows, lambda value: _is_text(value) and " " in as_text(value))

@@ -23,6 +23,7 @@ from pipeline.tasks.base import Setting, Task, has_fields
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
 from pipeline.tasks.metrics import SPEARMAN
 from pipeline.tasks.ranking import spearman
+from pipeline.tasks.results import Answer
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first
 
 _SCORE_COLUMNS = ("score", "similarity", "similarity_score", "label")
@@ -86,6 +87,10 @@ class Embeddings(Task):
                 axis=1, keepdims=True
             ).clip(1)
         return {"embedding": vectors}
+
+    def result(self, answer: Answer) -> np.ndarray:
+        vectors = [first(outputs)[0] for outputs in answer.outputs]
+        return vectors[0] if len(vectors) == 1 else np.stack(vectors)
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         pairs: dict[tuple[int, float], dict[int, np.ndarray]] = defaultdict(dict)

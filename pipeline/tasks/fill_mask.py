@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.batching import Arrays
+from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch
@@ -15,7 +16,10 @@ from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task, has_fields
 from pipeline.tasks.columns import as_text, text_columns, tokenize
 from pipeline.tasks.metrics import ACCURACY, TOP5
+from pipeline.tasks.results import Answer, Ranked, as_distribution
 from pipeline.tasks.scores import Scores, first
+
+_GUESSES = 10
 
 
 def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
@@ -39,7 +43,8 @@ class FillMask(Task):
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         """Also from transformers' row of labels, with -100 for each token that is not hidden."""
-        if np.ndim(label := row.get("label")) != 1:
+        label: Any = row.get("label")
+        if np.ndim(label) != 1:
             return label if isinstance(label, Mapping) else None
         hidden = np.flatnonzero(np.asarray(label) >= 0)
         tokens = np.asarray(label)[hidden]
@@ -58,6 +63,24 @@ class FillMask(Task):
             label = {"position": position, "token": encoding["input_ids"][position]}
             encoding["input_ids"][position] = tokenizer.mask_token_id
             yield encoding, label
+
+    def pre_process_input(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+        """A sample for each token that the user hid."""
+        encoding = tokenize(tokenizer, setting, as_text(rows[0][text_columns(rows, setting)[0]]))
+        hidden = np.flatnonzero(np.equal(encoding["input_ids"], tokenizer.mask_token_id)).tolist()
+        if not hidden:
+            raise PipelineError(f"expected a text with {tokenizer.mask_token} in it")
+        return ((encoding, {"position": position, "token": 0}) for position in hidden)
+
+    def result(self, answer: Answer) -> Ranked | list[Ranked]:
+        guesses = []
+        for outputs in answer.outputs:
+            chances = as_distribution(first(outputs)[0])
+            best = np.argsort(-chances, kind="stable")[:_GUESSES].tolist()
+            words = (answer.processor.decode([token]).strip() for token in best)
+            pairs = zip(words, chances[best].tolist(), strict=True)
+            guesses.append([{"label": word, "score": chance} for word, chance in pairs])
+        return guesses[0] if len(guesses) == 1 else guesses
 
     def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
         """One position's logits. All of them would take gigabytes."""

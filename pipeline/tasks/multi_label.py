@@ -21,6 +21,7 @@ from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import AnyInputTask, outputs_and_labels
 from pipeline.tasks.metrics import F1, Metric
 from pipeline.tasks.ranking import as_chances
+from pipeline.tasks.results import Answer, Ranked, each_chance, ranked
 from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic, evidence_row
 
 if TYPE_CHECKING:
@@ -98,6 +99,9 @@ class MultiLabel(AnyInputTask):
 
     def fits_output(self, kind: OutputKind) -> bool:
         return kind == "multi_label"
+
+    def result(self, answer: Answer) -> Ranked:
+        return ranked(each_chance(answer), answer.model)
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         outputs, labels = outputs_and_labels(batches)

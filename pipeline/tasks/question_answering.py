@@ -23,6 +23,7 @@ from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task, has_fields
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
 from pipeline.tasks.metrics import F1, Metric
+from pipeline.tasks.results import Answer, tensors
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first, objects
 
 _WINDOW = 384
@@ -48,15 +49,16 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
     )
 
 
-def _best_span(logits: np.ndarray, label: dict[str, Any]) -> tuple[float, str]:
+def _best_span(logits: np.ndarray, label: dict[str, Any]) -> tuple[float, str, int]:
+    """Its score, its text, and where that starts in the context."""
     inside = [index for index, span in enumerate(label["spans"]) if span]
     if not inside:
-        return -np.inf, ""
+        return -np.inf, "", 0
     totals = logits[inside, :1] + logits[inside, 1]
     lengths = np.arange(len(inside)) - np.arange(len(inside))[:, None]
     totals = np.where((lengths >= 0) & (lengths < _LONGEST_ANSWER), totals, -np.inf)
     start, end = (label["spans"][inside[i]] for i in divmod(int(totals.argmax()), len(inside)))
-    return float(totals.max()), label["context"][start[0] : end[1]]
+    return float(totals.max()), label["context"][start[0] : end[1]], start[0]
 
 
 def _words(answer: str) -> list[str]:
@@ -84,6 +86,7 @@ class QuestionAnswering(Task):
     optimum = "ORTModelForQuestionAnswering", "start_logits"
     hook_result = "a dict of the start and the end score of each token", 3
     predicts_class = False
+    takes_pairs = True
     stored_types = str, str, evidence_row(1, Annotated[float, Field(ge=0, le=1)])
 
     def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
@@ -128,8 +131,16 @@ class QuestionAnswering(Task):
             "logits": zero_padding(logits, batch.arrays[MASK]) if MASK in batch.arrays else logits
         }
 
+    def result(self, answer: Answer) -> Any:
+        windows = zip(answer.outputs, answer.samples, strict=True)
+        spans = [_best_span(first(x)[0], s.labels[0]) for x, s in windows if s.labels[0]]
+        if not spans:
+            return tensors(answer)
+        score, text, start = max(spans)
+        return {"answer": text, "score": score, "start": start, "end": start + len(text)}
+
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
-        best: dict[int, tuple[float, str]] = {}
+        best: dict[int, tuple[float, str, int]] = {}
         accepted, windows = {}, defaultdict(list)
         samples = (row for b in batches for row in zip(b.arrays["logits"], b.labels, strict=True))
         for index, (logits, label) in enumerate(samples):
@@ -140,7 +151,7 @@ class QuestionAnswering(Task):
                 windows[number].append(index)
         cases = [
             Case(tuple(windows[number]), answer, next(iter(accepted[number]), None))
-            for number, (_, answer) in best.items()
+            for number, (_, answer, _) in best.items()
         ]
         if not cases:
             return Scores()

@@ -19,6 +19,7 @@ from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import AnyInputTask, outputs_and_labels
 from pipeline.tasks.metrics import AUC, SPEARMAN, Metric
 from pipeline.tasks.ranking import area_under_curve, label_error, spearman, too_few_of_a_class
+from pipeline.tasks.results import Answer
 from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic
 
 if TYPE_CHECKING:
@@ -91,6 +92,9 @@ class Regression(AnyInputTask):
 
     def fits_output(self, kind: OutputKind) -> bool:
         return kind == "number"
+
+    def result(self, answer: Answer) -> float | list[float]:
+        return answer.main.squeeze().tolist()
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         outputs, labels = outputs_and_labels(batches)

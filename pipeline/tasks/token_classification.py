@@ -20,6 +20,7 @@ from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.columns import as_text, columns_with, label_column, text_columns, tokenize
 from pipeline.tasks.metrics import F1
+from pipeline.tasks.results import Answer, as_distribution, tensors
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first, objects
 from pipeline.tasks.tensors import real_tokens
 
@@ -54,6 +55,10 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
             found.append((kind, position, position))
         is_open = tag != "O" and prefix in "BI"
     return set(found)
+
+
+def _tag_names(model: Signature) -> Sequence[str]:
+    return model.class_names or ("O", *map(str, range(1, model.class_count or 0)))
 
 
 @Registry.register_task("token-classification")
@@ -113,6 +118,30 @@ class TokenClassification(Task):
             logits = np.eye(_MOST_TAGS, dtype=np.float32)[logits.astype(int)]
         return real_tokens({"logits": logits}, batch)
 
+    def pre_process_input(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+        """The label has each word's first token, which is the one that is scored, and its span."""
+        text = as_text(rows[0][text_columns(rows, setting)[0]])
+        encoding = tokenize(tokenizer, setting, text)
+        words = (word for word in dict.fromkeys(encoding.word_ids()) if word is not None)
+        spans = [[encoding.word_to_tokens(w).start, *encoding.word_to_chars(w)] for w in words]
+        yield encoding, {"text": text, "words": spans}
+
+    def result(self, answer: Answer) -> Any:
+        if not isinstance(label := answer.samples[0].labels[0], dict):
+            return tensors(answer)
+        text, words = label["text"], label["words"]
+        chances = as_distribution(answer.main)[[token for token, _, _ in words]]
+        names, found = _tag_names(answer.model), []
+        tags = [names[index] for index in chances.argmax(axis=1)]
+        for kind, head, last in sorted(entities(tags), key=lambda entity: entity[1]):
+            end = words[last][2]
+            said = text[words[head][1] : end].lstrip()
+            score = float(chances[head : last + 1].max(axis=1).mean())
+            found.append(
+                {"label": kind, "score": score, "text": said, "start": end - len(said), "end": end}
+            )
+        return found
+
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         every_token, predicted, truth = [], [], []
         cases: list[Case] = []
@@ -129,8 +158,7 @@ class TokenClassification(Task):
         tokens = np.concatenate(every_token)
         if not truth:
             return Scores(tokens, cases=cases)
-        names = model.class_names or ("O", *map(str, range(1, model.class_count or 0)))
-        counts = []
+        names, counts = _tag_names(model), []
         for sentence in zip(predicted, truth, strict=True):
             said, meant = (entities([names[index] for index in classes]) for classes in sentence)
             counts.append((2 * len(said & meant), len(said) + len(meant)))

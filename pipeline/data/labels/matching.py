@@ -199,6 +199,20 @@ def _by_synset(synsets: dict[str, str], model: Signature, options: DataOptions) 
     return {key: known[synset] for key, synset in synsets.items()}
 
 
+def imagenet_names(model: Signature, options: DataOptions) -> tuple[str, ...] | None:
+    """For a head that names no classes, and whose labels were matched by synset."""
+    if (offset := _imagenet_offset(model, options)) is None:
+        return None
+    return (*["background"] * offset, *_imagenet().values())
+
+
+def names_in_the_data(own: Labels, matched: Labels) -> dict[int, str]:
+    """What the data calls each class, where that is more than a number."""
+    pairs = set(zip(matched.values, own.values, strict=True))
+    names = sorted((i, _key(value, own.names) or "") for i, value in pairs if i is not None)
+    return {index: name for index, name in names if not _NUMBER.fullmatch(name)}
+
+
 def _imagenet_offset(model: Signature, options: DataOptions) -> int | None:
     """Where ImageNet's classes start in the model's head; ``None`` if it is not such a head."""
     if model.class_count not in (_IMAGENET_CLASSES, _IMAGENET_CLASSES + 1):

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.core.errors import PipelineError, summary
 from pipeline.core.signature import Signature
-from pipeline.data.labels.matching import Labels
+from pipeline.data.labels.matching import Labels, names_in_the_data
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.sampling import Subset, choose_splits, select_rows
@@ -50,6 +50,7 @@ class Drawn:
     """The rows' places in the split."""
     notes: Sequence[str]
     columns: Sequence[str]
+    class_names: dict[int, str]
 
 
 def draw(
@@ -92,6 +93,7 @@ def draw(
         numbers,
         split.notes,
         [*split.columns],
+        names_in_the_data(own, labels) if labels and rule.is_class and not rule.read else {},
     )
 
 

@@ -1,6 +1,6 @@
 """Cached calibration and evaluation data that share no sample."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,8 @@ class Prepared:
     """Copies of other samples, which were left out too."""
     split: str
     columns: Sequence[str]
+    class_names: Mapping[str, str]
+    """The data's, under the numbers of the model's classes."""
     label_match: str
     """How labels were matched to classes: synset, name, index, label_map, hook or none."""
     skipped: Sequence[str]

@@ -87,6 +87,7 @@ class Preprocessor(DataConfig):
         facts = {
             "split": drawn.split,
             "columns": [*map(str, drawn.columns)],
+            "class_names": drawn.class_names,
             "label_match": self.settle_labels(drawn, tracer, folder),
             "skipped": drawn.images.skipped,
             "warnings": [

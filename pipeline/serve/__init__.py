@@ -1,0 +1,86 @@
+"""Running an output folder on a user's inputs, with the code that evaluation used."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError
+from pipeline.core.redaction import clean_errors
+from pipeline.core.verbosity import quiet_datasets
+from pipeline.data.store import Batch
+from pipeline.evaluate.hooks import post_processed
+from pipeline.evaluate.inference import run_batch
+from pipeline.hooks.faults import noting
+from pipeline.runtime.session import Session
+from pipeline.serve.inputs import Preparer
+from pipeline.serve.script import Script
+from pipeline.serve.stored import StoredRun
+from pipeline.tasks import TASKS
+from pipeline.tasks.results import Answer
+
+
+class Model:
+    """What ``load`` returns."""
+
+    def __init__(
+        self, run: StoredRun, script: Script, provider: str | None, threads: int | None
+    ) -> None:
+        self._script = script
+        with script.running():
+            self._task = TASKS.find(run.report.task, "task")
+            self._session = Session(run.model_path, run.settings(provider, threads))
+            self._inputs = Preparer(run, self._task, script)
+            self._post_process = script.hook("post_process")
+        self.task: str = self._task.name
+
+    def predict(self, inputs: Iterable[Any], *, prompt: str | None = None) -> list[Any]:
+        """A result for each input: a text or a pair, a path, a PIL image or a dict of arrays.
+
+        ``prompt`` names one of the run's prompts, such as ``"query"``.
+        """
+        if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
+            raise PipelineError("predict takes a list of inputs. Put a single one in a list.")
+        results = []
+        with clean_errors(), quiet_datasets(), self._script.importing():
+            for number, item in enumerate(inputs, 1):
+                with noting(partial("input {}".format, number)):
+                    results.append(self._result(item, prompt))
+        return results
+
+    def _result(self, item: Any, prompt: str | None) -> Any:
+        row, samples = self._inputs.prepare(item, prompt)
+        outputs = list(map(self._outputs, samples))
+        signature, processor = self._inputs.signature, self._inputs.processor
+        answer = Answer(row, samples, outputs, signature, processor, bool(self._post_process))
+        return self._task.result(answer)
+
+    def _outputs(self, sample: Batch) -> dict[str, Any]:
+        outputs = run_batch(self._session, sample, self._inputs.signature)
+        if self._post_process:
+            return post_processed(self._post_process, outputs, sample, self._task)
+        return self._task.keep(outputs, sample)
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    provider: str | None = None,
+    threads: int | None = None,
+    user_script: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Open a run's output folder on ONNX Runtime, by default with the provider it was measured on.
+
+    A folder never runs code by itself. Name the ``user_script`` that has the run's hooks, if any.
+    """
+    with clean_errors():
+        with quiet_datasets():
+            run = StoredRun.read(from_home(folder), provider, trust_remote_code)
+            script = Script(run, from_home(user_script).resolve() if user_script else None)
+            model = Model(run, script, provider, threads)
+        for doubt in (*run.doubts(), *script.doubts):
+            warnings.warn(doubt, stacklevel=2)
+    return model

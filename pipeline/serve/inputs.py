@@ -1,0 +1,103 @@
+"""From what a user holds to the model's inputs, by the run's own preprocessing."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+
+from pipeline.compat.preprocessor import suiting_hooks
+from pipeline.core.disk import from_home
+from pipeline.core.errors import PipelineError, failing_as
+from pipeline.data.batches import Samples
+from pipeline.data.preprocessing.hook_results import checked_batches, one_by_one
+from pipeline.data.preprocessing.label_rule import LabelRule
+from pipeline.data.preprocessing.preprocessor import Preprocessor
+from pipeline.data.sources.source import Source
+from pipeline.data.store import Batch
+from pipeline.serve.script import Script
+from pipeline.serve.stored import StoredRun
+from pipeline.tasks.base import Setting, Task
+from pipeline.tasks.columns import input_columns
+
+_ANY_LABEL = LabelRule("anything", lambda *_: True)
+"""Labels are not scored here, but some say how to read the outputs."""
+_OTHER_PREPROCESSING = (
+    "The model was judged on arrays that were prepared elsewhere, but this input is prepared by "
+    "the processor in its folder. If the two differ, pass arrays."
+)
+
+
+class Preparer:
+    def __init__(self, run: StoredRun, task: Task, script: Script) -> None:
+        self._run, self._task, self.signature = run, task, run.signature
+        self._modality = task.carrier(self.signature).modality
+        self._hook, self._loader = script.hook("pre_process"), script.hook("dataloader")
+        options = run.recipe.data
+        self._options = options.model_copy(update={"labels": "none", "label_column": None})
+        self._named_columns = options.text_columns or [*filter(None, [options.image_column])]
+
+    @cached_property
+    def processor(self) -> Any:
+        return self._run.model.processor(self.signature)
+
+    def prepare(self, item: Any, prompt: str | None) -> tuple[dict[str, Any], list[Batch]]:
+        """Its row, and its samples."""
+        row, options = self._row(item), self._options
+        if not row.keys() >= set(self._named_columns):
+            options = options.model_copy(update={"text_columns": None, "image_column": None})
+        setting = Setting(self.signature, options, prompt)
+        has_arrays = any(isinstance(cell, np.ndarray) for cell in row.values())
+        hook = None if has_arrays and row.keys() >= set(self.signature.names) else self._hook
+        plain = Preprocessor(
+            source=Source("the input", None, lambda _: {}),
+            options=options,
+            model=self.signature,
+            pre_process=hook or self._task.default_pre_process(setting, is_for_predict=True),
+            dataloader=self._loader,
+            label_rule=_ANY_LABEL,
+            processor=lambda: self.processor,
+            processor_fingerprint="",
+            replaces_recipe_source=False,
+        )
+        config, rows = suiting_hooks(plain, hook is not None), [{"label": None, **row}]
+        if hook:
+            # A hook may read a label, and may use the methods of a Dataset.
+            rows = [{"label": 0, **self._under_the_datas_names(row, item)}]
+            rows = rows if has_arrays else datasets.Dataset.from_list(rows)
+        made = config.pre_process(rows, size=1, processor=self.processor)
+        samples: Any = list(config.samples_in(made))
+        if loader := config.batcher:
+            batches = loader(Samples(samples, 0), batch_size=1)
+            samples = one_by_one(checked_batches(loader, batches, self.signature, _ANY_LABEL))
+        return row, list(samples)
+
+    def _row(self, item: Any) -> dict[str, Any]:
+        main, reads_text = self.signature.inputs[0], self._modality.is_padded
+        is_path = isinstance(item, os.PathLike) or (isinstance(item, str) and not reads_text)
+        if is_path and Path(item).suffix.lower() == ".npz":
+            with failing_as(f"cannot read {item} as arrays"), np.load(from_home(item)) as file:
+                item = dict(file)
+        is_array = hasattr(item, "shape") and not isinstance(item, str)
+        is_numbers = isinstance(item, list | float | int) and not reads_text
+        if is_array or is_numbers or (main.dtype == "object" and isinstance(item, str)):
+            item = {main.name: np.asarray(item)}
+        if isinstance(item, Mapping):
+            return {k: np.asarray(v) if hasattr(v, "shape") else v for k, v in item.items()}
+        if self._task.takes_pairs and isinstance(item, str):
+            raise PipelineError(f"expected a pair of texts, not {item!r:.60}")
+        row = self._modality.row_of(item)
+        if not self._hook and main.name in self._run.report.data.columns:
+            warnings.warn(_OTHER_PREPROCESSING, stacklevel=5)
+        return row
+
+    def _under_the_datas_names(self, row: dict[str, Any], item: Any) -> dict[str, Any]:
+        """A hook reads the columns that the data had."""
+        label, columns = self._run.recipe.data.label_column, self._run.report.data.columns
+        names = self._named_columns or input_columns(columns, label)
+        is_renamed = len(names) == len(row) and not isinstance(item, Mapping)
+        return dict(zip(names, row.values(), strict=True)) if is_renamed else row
