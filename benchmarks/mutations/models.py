@@ -117,6 +117,15 @@ MODELS = {
         label=_hidden_token,
     ),
     "embeddings": Case("embeddings", "float[n, 64] y", _UNIT, _TEXT, label=lambda y: y[0]),
+    "retrieval": Case("retrieval", "float[n, 64] y", _UNIT, _TEXT, label=lambda y: y[0]),
+    "reranking": Case("reranking", _ONE, f"y = {_NUMBER}", _TEXT, label=lambda y: y[0].item()),
+    "image-embeddings": Case(
+        "image-embeddings",
+        "float[n, 64] y",
+        _UNIT,
+        "float[n, 1, 8, 8] x",
+        label=lambda y: int(y[0][:3].argmax()),
+    ),
     "click-prediction": Case(
         "click-prediction", _ONE, f"y = {_NUMBER}", label=lambda y: int(y[0][0] > 0)
     ),
@@ -193,7 +202,7 @@ def build(name: str, seed: int, noise: float = 0) -> onnx.ModelProto:
 
 @cache
 def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
-    """The labelled samples of each row. A row of embeddings is a pair."""
+    """The labelled samples of each row. A row may be a pair, or a query with its documents."""
     case, random = MODELS[name], np.random.default_rng([seed, 1])
     session = Session(build(name, seed, noise=0.15).SerializeToString())
 
@@ -214,6 +223,17 @@ def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
             other, vector = sample(length)
             pair = {"pair": number, "score": float(label @ vector)}
             found.append([(inputs, pair), (other, pair)])
+            continue
+        if case.task == "retrieval":
+            # The query is its document's first four fifths.
+            query = {key: array[: 4 * length // 5] for key, array in inputs.items()}
+            asked = {"query": number, "grades": {str(number): 1}}
+            found.append([(inputs, {"document": number}), (query, asked)])
+            continue
+        if case.task == "reranking":
+            best_first = sorted([(inputs, label), sample(length)], key=lambda pair: -pair[1])
+            asked = {"query": number, "grades": {"0": 1}}
+            found.append([(x, asked | {"document": i}) for i, (x, _) in enumerate(best_first)])
             continue
         found.append([(inputs, label | {"question": number} if case.label is _span else label)])
     return found

@@ -17,6 +17,7 @@ from pipeline.recipe.writing import as_yaml, refuse_existing, write_new
 _IMAGENET_CLASSES = 1000
 _OTHER_DATA = "an .npz file with an array for each of {inputs}, and optionally labels"
 _TEXT_DATA = "a CSV, TSV, JSON Lines or parquet file, a folder of those, or a hub id"
+_PROMPTS = 'If the model needs prompts, set data.prompts: {query: "query: ", document: "passage: "}'
 
 
 def write_starter(model: str, data: str | None, task: str | None, target: Path | None) -> Path:
@@ -45,16 +46,19 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     from pipeline.data.sources.find import find_source
     from pipeline.models.architectures import with_exact_task
     from pipeline.models.find import find_model
+    from pipeline.runner.data_plan import Rows, with_search_task
 
-    if recipe.data.source:
-        find_source(recipe.data, None, set())
+    source = find_source(recipe.data, None, set()) if recipe.data.source else None
     model = find_model(recipe.model, recipe.task)
     with TemporaryDirectory() as scratch:
         signature = with_exact_task(model.signature(Cache(Path(scratch))))
+    signature = with_search_task(signature, Rows(recipe.data, False, set(), source))
     takes_images = signature.inputs[0].role == "image" and model.image_processor is not None
     data: dict[str, Any]
     if recipe.data.source:
         data, advice = {"source": _relative(recipe.data.source, folder)}, []
+        if source and source.corpus and not getattr(model.tokenizer, "prompts", None):
+            advice = [_PROMPTS]
     elif takes_images and model.trained and signature.class_count == _IMAGENET_CLASSES:
         data = read_recipe_file(shipped_recipes()["resnet-50"])["data"]
         advice = ["The data is a part of ImageNet. For your own images, change data.source."]

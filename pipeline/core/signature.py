@@ -79,6 +79,11 @@ class Signature(BaseModel, frozen=True):
         return (self.class_count or 0) > 1 or self.first_output == "label"
 
     @property
+    def gives_one_score(self) -> bool:
+        """As a cross-encoder does: a number, or a choice between two classes."""
+        return self.class_count in (1, 2) if self.class_count else self.first_output == "number"
+
+    @property
     def dense_inputs(self) -> list[TensorSpec]:
         jagged = {name for pair in jagged_pairs(self.names).items() for name in pair}
         return [spec for spec in self.inputs if spec.name not in jagged]

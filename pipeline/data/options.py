@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
+from pydantic import Field, StrictBool, StrictInt, StrictStr, field_validator, model_validator
 
 from pipeline.core.options import Count, HookChoice, Options, Text
 
@@ -60,6 +60,12 @@ class DataOptions(SourceOptions):
     evaluation: Evaluation = Evaluation()
     seed: Annotated[StrictInt, Field(ge=0)] = 0
     """Decides which rows are drawn."""
+    prompts: dict[Literal["query", "document", "input"], StrictStr] = Field(default_factory=dict)
+    """Put before each query, each document, or any text. By default the model's own."""
+    corpus_size: Count = 100_000
+    """The most documents of a BEIR folder to search. The relevant ones are always among them."""
+    candidates: Annotated[StrictInt, Field(ge=2)] = 20
+    """The documents that a reranker orders for each query."""
     batch_size: Count = 1
     """Samples per model call in calibration and evaluation."""
     labels: Literal["auto", "index", "none"] = "auto"

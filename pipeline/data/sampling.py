@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -57,7 +57,11 @@ def select_rows(
 
 
 def choose_splits(
-    names: Sequence[str], options: DataOptions, lenient: bool, only: Subset | None = None
+    names: Sequence[str],
+    options: DataOptions,
+    lenient: bool,
+    only: Subset | None = None,
+    usual: Mapping[Subset, tuple[str, ...]] = PREFERRED_SPLITS,
 ) -> dict[Subset, str]:
     """``lenient`` drops the recipe's split names when a replacement source lacks them.
 
@@ -65,7 +69,7 @@ def choose_splits(
     """
     by_lower_case = {name.lower(): name for name in names}
     chosen: dict[Subset, str] = {}
-    for role, preferred in PREFERRED_SPLITS.items():
+    for role, preferred in usual.items():
         if only not in (None, role):
             continue
         asked = getattr(options, role).split

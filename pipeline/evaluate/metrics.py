@@ -120,12 +120,15 @@ class Scorer:
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
             near = {"agreement": rate((before.predictions == after.predictions)[real]), **near}
+        together = task.score_together(self.read(reference), self.read(final)) if is_regular else {}
+        near = {n: estimate(x) for n, x in together.items() if n not in before.statistics} | near
         if not self.uses_labels or main not in before.statistics:
             return Comparison({}, near, None, broken, (before, after), **known)
         drop = as_loss(measure_drop(before.statistics[main], after.statistics[main]), task)
         statistics = (
             self._statistics(before, reference, True),
-            self._statistics(after, final, False),
+            self._statistics(after, final, False)
+            | {name: x for name, x in together.items() if name in before.statistics},
         )
         old, new = ({name: estimate(m) for name, m in side.items()} for side in statistics)
         return Comparison(old, new | near, drop, broken, (before, after), statistics, **known)

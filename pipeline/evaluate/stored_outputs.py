@@ -16,7 +16,6 @@ from pipeline.tasks.base import Task
 from pipeline.tasks.scores import first
 
 _WHOLE = "whole/"
-_MOST_VALUES = 2**17
 # Measuring a batch takes about ten float64 copies of it.
 _JOINED_VALUES = 2**14
 _LEAST_MASK = -1e4
@@ -32,14 +31,14 @@ def stored_form(task: Task, outputs: Arrays, batch: Batch) -> Arrays:
     is_kept = has_rows(first(outputs).shape, len(batch.labels))
     kept, mask = task.keep(outputs, batch) if is_kept else {}, batch.arrays.get(MASK)
     others = {n: x for n, x in outputs.items() if n not in kept or kept[n].shape != x.shape}
-    return kept | {_WHOLE + name: _some_tokens(x, mask) for name, x in others.items()}
+    return kept | {_WHOLE + n: _some_tokens(x, mask, task.stored_values) for n, x in others.items()}
 
 
-def _some_tokens(output: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+def _some_tokens(output: np.ndarray, mask: np.ndarray | None, most: int) -> np.ndarray:
     """Evenly spaced ones, where all would take gigabytes. NaN in any other still shows."""
     if mask is None or output.ndim != 3 or output.shape[:2] != mask.shape:
         return output
-    count = max(_MOST_VALUES // (output.shape[2] or 1), 2)
+    count = max(most // (output.shape[2] or 1), 2)
     if output.shape[1] <= count:
         return output
     samples = []

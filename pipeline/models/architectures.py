@@ -54,9 +54,8 @@ def task_of_folder(name: str, saved: SavedModel, named: Task | None) -> Task:
         return task
     raise PipelineError(
         f"task: {name} is a {architecture(saved.config) or 'model of unknown class'}. Hub ids and "
-        f"folders can be used for {listing((task.name for task in tasks), limit=20)}, with "
-        "embeddings of text only. Name one of those, or bring the model as an .onnx file or with "
-        "model_zoo.register."
+        f"folders can be used for {listing((task.name for task in tasks), limit=20)}. Name "
+        "one of those, or bring the model as an .onnx file or with model_zoo.register."
     )
 
 

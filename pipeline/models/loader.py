@@ -140,6 +140,8 @@ class Loader:
                 "config.json gives them"
             )
         absent = set(outcome["missing_keys"]) - replaced
+        if not self.task.needs_pooler and any(key.startswith("pooler.") for key in absent):
+            module.pooler, absent = None, {key for key in absent if not key.startswith("pooler.")}
         unused = ("pooler.",) if self.task.pools_tokens or self.saved.sentence else ()
         if missing := sorted(key for key in absent if not key.startswith(unused)):
             # transformers would fill these with random numbers and carry on.

@@ -38,6 +38,7 @@ def fitted(tokenizer: Any, config: dict[str, Any], sentence: SentenceFolder | No
     """With a ``model_max_length`` that the model can take, and the model's ``prompts``."""
     tokenizer.prompts = sentence.prompts if sentence else {}
     tokenizer.default_prompt = sentence.default_prompt if sentence else ""
+    tokenizer.similarity = sentence.settings.get("similarity_fn_name") if sentence else None
     tokenizer.position_limit = _position_limit(config)
     lengths = (
         tokenizer.position_limit or config.get("max_position_embeddings"),

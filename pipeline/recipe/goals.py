@@ -41,6 +41,8 @@ class Goals(Options):
     """Without labels: the least share of predictions that must equal fp32's, in percent."""
     min_cosine: Percent = 99.0
     """Without labels, for embeddings or when set: the least mean cosine to fp32's, in percent."""
+    min_neighbours: Percent = 90.0
+    """For image embeddings: the least share of fp32's nearest neighbours to keep, in percent."""
     max_output_error: Positive | None = None
     """Each output's largest error, in percent of its variation. By default it follows the role."""
     max_disagreement: Percent | None = None

@@ -22,7 +22,7 @@ from pipeline.passes.base import Context
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
-from pipeline.runner.data_plan import find_rows, plan_data
+from pipeline.runner.data_plan import find_rows, plan_data, with_search_task
 from pipeline.runner.live import NOTHING_LIVE, Live
 from pipeline.runner.loaded import load_model
 from pipeline.tasks import TASKS
@@ -128,9 +128,12 @@ class Inputs:
         calibration = self.calibration.data if self.calibration else None
         return Context(self.model, self.signature, shapes, calibration, cache)
 
+    def _size(self, part: Prepared) -> int:
+        return self.plan.evaluation.label_rule.count(part.data.store.labels)
+
     def summary(self) -> DataSummary:
         def selected(part: Prepared) -> Selected:
-            return Selected(split=part.split, n=part.data.sample_count)
+            return Selected(split=part.split, n=self._size(part))
 
         return DataSummary(
             source=self.source.name,
@@ -155,9 +158,7 @@ class Inputs:
             return
         for role, part in (("calibration", self.calibration), ("evaluation", self.evaluation)):
             asked = getattr(self.options, role)
-            count = (
-                part.data.sample_count + len(part.skipped) + part.repeats if part else asked.size
-            )
+            count = self._size(part) + len(part.skipped) + part.repeats if part else asked.size
             if "size" in asked.model_fields_set and count < asked.size:
                 yield f"Only {count} of {asked.size} {role} samples exist."
         if skipped := self.skipped_images:
@@ -203,6 +204,7 @@ def gather_inputs(
         signature = signature.model_copy(update={"class_count": 2, "class_names": None})
     if not hooks.post_process:
         signature = with_exact_task(signature)
+    signature = with_search_task(signature, rows)
     calibrate = any(item.needs_calibration for item in hooks.passes) or recipe.tune is not None
     fed = signature
     for item in hooks.passes:

@@ -63,6 +63,8 @@ def _losses(
                 continue
             title = "Changed, %" if name == "agreement" else "1 − cosine, %"
             yield title, *_cautious(complement(metrics[name])), 100 - getattr(goals, f"min_{name}")
+    if kept := metrics.get("neighbours"):
+        yield "Neighbours lost, %", *_cautious(complement(kept)), 100 - goals.min_neighbours
     for output in judge_outputs(comparison, goals):
         if output.goal.measured and output.goal.limit:
             used = strain(output.goal)

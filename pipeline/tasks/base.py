@@ -31,7 +31,7 @@ class Setting:
     model: Signature
     options: DataOptions
     prompt: str | None = None
-    """The name of the one that ``predict`` was asked to use."""
+    """The name of the one to put before a text, such as ``query``."""
 
 
 class Task(Named):
@@ -46,6 +46,8 @@ class Task(Named):
     """Its name in Optimum's ``TasksManager``, which gives the class that loads a model for it."""
     pools_tokens = False
     """Whether a folder's encoder is followed by its sentence-transformers modules, or a mean."""
+    needs_pooler = True
+    """Whether a folder must hold the weights of its class's pooler, or may go without it."""
     has_named_classes = False
     """Whether the last axis of its output runs over the config's ``id2label``."""
     optimum: tuple[str, str] | None = None
@@ -61,6 +63,8 @@ class Task(Named):
     takes_any_input = False
     takes_pairs = False
     """Whether each input of ``predict`` is two texts."""
+    stored_values = 2**17
+    """The most numbers that are stored of a sample's output, where it has a row for each token."""
     stored_types: tuple[Any, Any, Any] = (
         int,
         float,
@@ -82,6 +86,10 @@ class Task(Named):
 
     def fits_output(self, kind: OutputKind) -> bool:
         """Whether it replaces a classifier's task for a first output of this kind."""
+        return False
+
+    def searches_with(self, model: Signature) -> bool:
+        """Whether it replaces this model's task where the data is a BEIR folder."""
         return False
 
     def carrier(self, model: Signature) -> "Task":
@@ -133,6 +141,12 @@ class Task(Named):
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         """Takes batches of kept outputs with their labels."""
         return score_classes(batches, model, self.main_metric.name)
+
+    def score_together(
+        self, reference: Iterable[Batch], final: Iterable[Batch]
+    ) -> dict[str, Statistic]:
+        """The final model's metrics that need both models' kept outputs."""
+        return {}
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         """Rebuilds the main metric from its table, which reports store. Its columns are fixed."""

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from pipeline.core.errors import PipelineError, listing
+from pipeline.core.errors import PipelineError, listing, suggestion
 from pipeline.data.columns import LABEL_COLUMNS, find_column, plain, require_column
+from pipeline.data.options import DataOptions
 from pipeline.hooks.faults import kind_of
 from pipeline.tasks.base import Setting
 
@@ -32,6 +33,8 @@ _NEVER_TEXT = {
     "answers",
 }
 _ROWS_TO_JUDGE_BY = 20
+# What sentence-transformers looks for in a model's config.
+_DOCUMENT_PROMPTS = ["document", "passage", "corpus"]
 
 
 def _some_rows(rows: Any) -> list[Mapping[str, Any]]:
@@ -103,6 +106,20 @@ def as_text(value: Any) -> str:
     return "" if value is None or value != value else str(value)
 
 
+def prompt_for(
+    tokenizer: Any, options: DataOptions, name: str | None, is_first: bool = True
+) -> str:
+    """The recipe's, or else the model's. The second text of a pair gets only one of this name."""
+    own = getattr(tokenizer, "prompts", {})
+    given: dict[Any, str] = options.prompts
+    if name and name not in (known := {*given, *own, "query", "document", "input"}):
+        raise PipelineError(f"prompt: the model has none named {name!r}. {suggestion(name, known)}")
+    names = _DOCUMENT_PROMPTS if name == "document" else [name]
+    found = [given.get(name), given.get("input") if is_first else None, *map(own.get, names)]
+    default = getattr(tokenizer, "default_prompt", "") if is_first else ""
+    return next((text for text in found if text is not None), default)
+
+
 def tokenize(tokenizer: Any, setting: Setting, *texts: Any, **options: Any) -> Any:
     defaults: dict[str, Any] = {
         "truncation": True,
@@ -114,7 +131,7 @@ def tokenize(tokenizer: Any, setting: Setting, *texts: Any, **options: Any) -> A
         defaults |= {"max_length": length, "padding": "max_length"}
         options.pop("max_length", None)
     if isinstance(texts[0], str):
-        texts = (getattr(tokenizer, "default_prompt", "") + texts[0], *texts[1:])
+        texts = (prompt_for(tokenizer, setting.options, setting.prompt) + texts[0], *texts[1:])
     encoding = tokenizer(*texts, **defaults | options)
     ids, limit = encoding["input_ids"], getattr(tokenizer, "position_limit", None)
     # Of several windows, the first is the longest.

@@ -40,7 +40,7 @@ class ImageClassification(Task):
     optimum = "ORTModelForImageClassification", "logits"
 
     def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
-        return "pretrained_cfg" in config  # timm's
+        return "pretrained_cfg" in config and config.get("num_classes") != 0  # timm's
 
     def fits_graph(self, inputs: Sequence[TensorSpec], width: int | None) -> bool:
         return len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].name != "input_ids"

@@ -28,14 +28,16 @@ ACCURACY = Metric(name="accuracy", title="Accuracy", is_percentage=True, style="
 F1 = Metric(name="f1", title="F1", is_percentage=True, style=".2f")
 SPEARMAN = Metric(name="spearman", title="Spearman", style=".4f")
 AUC = Metric(name="auc", title="AUC", style=".4f")
+NEIGHBOURS = Metric(name="neighbours", title="Neighbours kept", is_percentage=True, style=".1f")
 
 FIDELITY = (
+    NEIGHBOURS,
     Metric(name="agreement", title="Agreement with fp32", is_percentage=True, style=".1f"),
     Metric(name="kl", title="KL from fp32", style=".2g", higher_is_better=False),
     Metric(name="cosine", title="Cosine to fp32", style=".4f"),
     Metric(name="snr_db", title="Output SNR, dB", style=".1f"),
 )
-"""Every task has these, as they need no labels."""
+"""These need no labels."""
 
 
 def find_metric(name: str, own: Iterable[Metric] = ()) -> Metric:

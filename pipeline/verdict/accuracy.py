@@ -100,6 +100,9 @@ def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[
             yield unjudged(
                 "max_drop", goals.max_drop / 100, f"goals.max_drop cannot be judged: {reason}."
             )
+    if "neighbours" in comparison.final:
+        goal = _judge_fidelity(comparison, goals, "neighbours")
+        yield goal if basis.is_real else _only_shown(goal)
     if goals.max_disagreement is not None and basis.is_real:
         yield judge_disagreement(comparison.final.get("agreement"), goals.max_disagreement)
 
@@ -142,6 +145,8 @@ def unused_goals(comparison: Comparison, goals: Goals, has_baseline: bool) -> It
                 f"goals.{name} applies only to data without labels. To judge "
                 f"{name.removeprefix('min_')} on this data, set goals.{instead}."
             )
+    if goals.is_set("min_neighbours") and "neighbours" not in comparison.final:
+        yield "goals.min_neighbours applies only to the task image-embeddings."
     for name in ("max_slowdown", "max_growth"):
         if getattr(goals, name) is not None and not has_baseline:
             yield f"goals.{name} is judged only against a baseline, and this run has none."
@@ -212,7 +217,7 @@ def fidelity_goals(
 
 
 def _judge_fidelity(comparison: Comparison, goals: Goals, name: str) -> Goal:
-    """By ``agreement`` or ``cosine``."""
+    """By ``agreement``, ``cosine`` or ``neighbours``."""
     measured, wanted = comparison.final.get(name), getattr(goals, f"min_{name}")
     if measured is None:
         return unjudged(f"min_{name}", wanted / 100, f"goals.min_{name} {_NO_PREDICTIONS}")

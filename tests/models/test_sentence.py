@@ -45,7 +45,7 @@ def saved(folder, encoder, *later, first=None, **options):
 
 def our_inputs(spec, samples):
     """As a run prepares them."""
-    options = type("Options", (), {"max_length": None})
+    options = type("Options", (), {"max_length": None, "prompts": {}})
     setting = Setting(spec._read_signature(), options)
     rows = [tokenize(spec.tokenizer, setting, *np.atleast_1d(x).tolist()) for x in samples]
     return {

@@ -63,7 +63,8 @@ def draw(
     with _reading(config.source):
         splits = config.source.open(scratch)
         only = None if config.shares_source else role
-        chosen = choose_splits(list(splits), options, config.replaces_recipe_source, only)
+        lenient, usual = config.replaces_recipe_source, config.source.usual_splits
+        chosen = choose_splits(list(splits), options, lenient, only, usual)
         name, split = chosen[role], splits[chosen[role]]
         split.fit_to(config.model, bool(options.pre_process))
         rule = config.label_rule
@@ -75,7 +76,10 @@ def draw(
         if not own.values:
             raise PipelineError(f"data: split {name!r} has no rows")
         shared = config.shares_source and chosen["calibration"] == chosen["evaluation"]
-        numbers = select_rows([*map(str, own.values)], role, options, shared)
+        classes = [*map(str, own.values)] if rule.is_stratified else [None] * len(own.values)
+        split, numbers = split.with_context(
+            select_rows(classes, role, options, shared), role, config.model
+        )
         labels, method = match(own, split)
         if labels and labels.column and not options.pre_process:
             column = labels.column

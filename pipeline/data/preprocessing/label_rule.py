@@ -1,7 +1,7 @@
 """What a task takes as a label."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,19 @@ class LabelRule:
     """Gives every row's label, where rows have one each and it is not a class."""
     case_field: str | None = None
     """Where several samples get one prediction: the field of their labels that they share."""
+    has_corpus: bool = False
+    """Whether sizes count cases, and a sample whose label lacks that field serves them all."""
+    is_stratified: bool = True
+    """Whether every label is drawn once before any is drawn again."""
+
+    def is_document(self, label: Any) -> bool:
+        """Such a sample is no evidence by itself, so it stays where a copy would be left out."""
+        return self.has_corpus and label is not None and self.case_field not in label
+
+    def count(self, labels: Sequence[Any]) -> int:
+        """Of these samples, in the unit of the recipe's sizes."""
+        cases = {x.get(self.case_field) for x in labels if x and self.has_corpus} - {None}
+        return len(cases) or len(labels)
 
     @property
     def missing(self) -> float:

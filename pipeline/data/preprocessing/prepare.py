@@ -81,15 +81,19 @@ class DataPlan:
     ) -> Prepared:
         everything, size = Store(samples), config.options.batch_size
         model = config.model.fed_with(everything.shapes())
-        store = everything.without(excluded)
+        rule, pairs = config.label_rule, zip(everything.digests, everything.labels, strict=True)
+        kept = [
+            i for i, (x, label) in enumerate(pairs) if x not in excluded or rule.is_document(label)
+        ]
+        store = everything.part(kept)
         if not len(store):
             raise PipelineError(
                 f"data: every evaluation sample from {config.maker} is also a calibration sample. "
                 "Use different splits."
             )
-        duplicates, rule = len(everything) - len(store), config.label_rule
+        duplicates = len(everything) - len(store)
         if role == "evaluation":
-            store = first_of_each(store, rule.case_field)
+            store = first_of_each(store, rule)
         repeats = len(everything) - duplicates - len(store)
         # Padding would end up in the calibration statistics.
         group = 1 if role == "calibration" and MASK in model.names else size

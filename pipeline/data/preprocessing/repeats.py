@@ -2,20 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from pipeline.core.batching import join, sample_at, unpadded
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch, Store, arrays_digest
 
 
-def first_of_each(store: Store, case_field: str | None) -> Store:
+def first_of_each(store: Store, rule: LabelRule) -> Store:
     """Where several samples get one prediction, a copy has to repeat them all."""
-    digests = store.digests
+    digests, field, documents = store.digests, rule.case_field, []
     cases: dict[Any, list[int]] = defaultdict(list)
     for index, label in enumerate(store.labels):
-        cases[(label[case_field],) if case_field and label else index].append(index)
+        if rule.is_document(label):
+            documents.append(index)
+        else:
+            cases[(label[field],) if field and label else index].append(index)
     firsts = {tuple(digests[i] for i in case): case for case in reversed(cases.values())}
-    return store.part(sorted(index for case in firsts.values() for index in case))
+    return store.part(sorted(chain(documents, *firsts.values())))
 
 
 def without_copies(batches: Iterable[Batch]) -> Iterator[Batch]:

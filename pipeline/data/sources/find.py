@@ -14,6 +14,7 @@ from pipeline.core.errors import PipelineError, listing, summary
 from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
+from pipeline.data.sources.beir import beir_source
 from pipeline.data.sources.files import files_fingerprint, visible_files
 from pipeline.data.sources.hook import RowsMaker, hook_source
 from pipeline.data.sources.image_folder import image_splits, image_suffixes, left_out
@@ -104,7 +105,9 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
         by_split = _by_split(arrays, named) if is_split else {"all": arrays}
         return {s: NpzSplit(file, scratch / s, more) for s, (file, *more) in by_split.items()}
 
-    return Source(str(path), [files_fingerprint(path, ignored), options.subset], open_splits)
+    fingerprint = [files_fingerprint(path, ignored), options.subset]
+    corpus = beir_source(path, options, fingerprint)
+    return Source(str(path), fingerprint, open_splits, corpus=corpus)
 
 
 def _by_split(files: list[Path], named: set[str]) -> dict[str, list[Path]]:

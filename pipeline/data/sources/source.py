@@ -1,7 +1,7 @@
 """Where rows come from. Finding a source is cheap; its splits open only on a cache miss."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import datasets
 from huggingface_hub.errors import HfHubHTTPError
 
 from pipeline.core.errors import PipelineError
+from pipeline.data.sampling import PREFERRED_SPLITS, Subset
 from pipeline.data.sources.sequences import SequenceSplit
 from pipeline.data.sources.splits import DatasetSplit, Split, StreamSplit
 from pipeline.hooks.hook import Hook
@@ -36,6 +37,9 @@ class Source:
     hook: Hook | None = None
     """The dataset hook that gave the rows."""
     is_pre_processed: bool = False
+    usual_splits: Mapping[Subset, tuple[str, ...]] = field(default_factory=PREFERRED_SPLITS.copy)
+    corpus: "Source | None" = None
+    """The same files as queries and documents, if they are a BEIR folder."""
 
     def __str__(self) -> str:
         return str(self.hook or self.name)

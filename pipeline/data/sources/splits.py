@@ -16,6 +16,7 @@ from pipeline.core.signature import Signature
 from pipeline.data.columns import LABEL_COLUMNS, find_column, require_column
 from pipeline.data.labels.matching import Labels, are_classes
 from pipeline.data.options import DataOptions
+from pipeline.data.sampling import Subset
 from pipeline.data.sources.image_columns import ImageColumns
 
 _ROWS_AT_ONCE = 64
@@ -48,6 +49,12 @@ class Split(ABC):
 
     def fit_to(self, model: Signature, is_for_hook: bool) -> None:  # noqa: B027
         """Called first, for a layout that only the model's inputs explain."""
+
+    def with_context(
+        self, rows: list[int], role: Subset, model: Signature
+    ) -> tuple["Split", list[int]]:
+        """Which rows of what to take for the drawn ones: a query brings documents with it."""
+        return self, rows
 
     def label_column(
         self, named: str | None, usual_names: Sequence[str] = LABEL_COLUMNS

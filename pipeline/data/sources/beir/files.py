@@ -1,0 +1,123 @@
+"""The files of a BEIR folder: ``corpus.jsonl``, ``queries.jsonl`` and ``qrels/SPLIT.tsv``."""
+
+import csv
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from pipeline.core.errors import PipelineError, failing_as
+from pipeline.data.columns import plain
+
+Judgements = dict[str, dict[str, float]]
+"""For each query, the grade of each judged document."""
+
+_TEXTS = r"\.(jsonl|json|ndjson)(\.gz)?"
+_QRELS = r"(?:qrels[._-])?([^.~]+)\.(?:tsv|csv|txt|trec|qrels|jsonl)(?:\.gz)?"
+_HEADER = (
+    "(q|query|question|topic)(id)?",
+    "(corpus|d|doc|document|p|passage)(id|no)?",
+    "score|rel|relevance|label|grade",
+)
+# Without a header, by the number of columns. TREC's second one is unused.
+_PLACES = {2: [0, 1], 3: [0, 1, 2], 4: [0, 2, 3]}
+
+
+def _named(folder: Path, pattern: str) -> list[re.Match[str]]:
+    names = sorted(file.name for file in folder.iterdir()) if folder.is_dir() else []
+    return [found for name in names if (found := re.fullmatch(pattern, name, re.IGNORECASE))]
+
+
+def texts_file(folder: Path, stem: str) -> Path | None:
+    return next((folder / found[0] for found in _named(folder, stem + _TEXTS)), None)
+
+
+def qrels_files(folder: Path) -> dict[str, Path]:
+    """By split. A lone file beside the corpus is the test split."""
+    lone = [("test", folder / found[0]) for found in _named(folder, r"qrels\.(tsv|csv|txt|jsonl)")]
+    inner = (folder / found[0] for found in _named(folder, "qrels"))
+    return dict(lone) | {
+        m[1].lower(): place / m[0] for place in inner for m in _named(place, _QRELS)
+    }
+
+
+def read_texts(file: Path) -> Iterator[tuple[str, str]]:
+    """Each id, with its title and text joined as BEIR joins them."""
+    for place, line in _lines(file):
+        row = {plain(key): value for key, value in _object(line, place).items()}
+        ids = (row[key] for key in ("id", "docid", "corpusid", "queryid", "qid") if key in row)
+        if not (name := _id(next(ids, None))) or "text" not in row:
+            raise PipelineError(f"{place}: expected an _id and a text, but got {line:.80}")
+        parts = (row.get("title"), row["text"])
+        # pandas writes NaN for an empty title.
+        yield name, " ".join(str(x) for x in parts if x is not None and x == x).strip()
+
+
+def read_judgements(file: Path) -> Judgements:
+    found: Judgements = {}
+    places: list[int] = []
+    for place, line in _lines(file):
+        if line.startswith("{"):
+            row = _object(line, place)
+            cells, places = [*row.values()], _header([*row])
+        elif not any(cells := _cells(line)) or line.startswith("#"):
+            continue
+        elif header := _header(cells):
+            places = header
+            continue
+        places = places or _PLACES.get(len(cells), [])
+        try:
+            query, document, *rest = (cells[index] for index in places)
+            grade = float(str(rest[0]).replace(",", ".")) if rest else 1
+        except (IndexError, ValueError):
+            query, document, grade = "", "", math.nan
+        if not (_id(query) and _id(document) and math.isfinite(grade)):
+            raise PipelineError(
+                f"{place}: expected query-id, corpus-id and score, but got {line!r:.80}"
+            )
+        found.setdefault(_id(query), {})[_id(document)] = grade
+    return found
+
+
+def _lines(file: Path) -> Iterator[tuple[str, str]]:
+    """Those that are not empty, one at a time, each after its place for a message."""
+    with (
+        failing_as(f"data: cannot read {file} as UTF-8 text", (OSError, ValueError, EOFError)),
+        file.open("rb") as raw,
+    ):
+        unpack = fsspec.compression.compr[fsspec.utils.infer_compression(file.name)]
+        for number, line in enumerate(unpack(raw, mode="rb"), start=1):
+            if text := line.decode("utf-8-sig").strip(" \r\n"):
+                yield f"data: {file}, line {number}", text
+
+
+def _object(line: str, place: str) -> dict[str, Any]:
+    with failing_as(f"{place}: expected a JSON object on each line", (ValueError, TypeError)):
+        return {**json.loads(line)}
+
+
+def _cells(line: str) -> list[str]:
+    separator = next((mark for mark in "\t;," if mark in line), " ")
+    cells = [
+        x.strip() for x in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    ]
+    return cells[: max((index + 1 for index, cell in enumerate(cells) if cell), default=0)]
+
+
+def _header(cells: list[str]) -> list[int]:
+    """The places of the query, the document and any grade. Nothing unless they are all names."""
+    found = [
+        next((index for index, cell in enumerate(cells) if re.fullmatch(name, plain(cell))), None)
+        for name in _HEADER
+    ]
+    is_whole = None not in (found if len(cells) > 2 else found[:2])
+    return [index for index in found if index is not None] if is_whole else []
+
+
+def _id(value: Any) -> str:
+    """The same for 7, "7", and the 7.0 of a table that has been through floats."""
+    return "" if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
