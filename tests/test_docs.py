@@ -21,6 +21,7 @@ from pipeline.hooks.catalog import CATALOGS
 from pipeline.recipe.load import load_recipe, shipped_recipes
 from pipeline.report.folder import read_report
 from tests.graphs import normal
+from tests.tasks.test_search import Collection
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -96,6 +97,9 @@ def test_a_recipe_runs(block, project):
     if "://" in str(recipe.get("weights")):
         assert load_recipe(recipe, {}).weights.sha256
         project |= {"weights.source": "my-vit/model.safetensors", "weights.sha256": None}
+    if block.page == "search":
+        beir = Collection(Path.cwd())
+        project |= {"model": str(beir.model), "data.source": str(beir.images)}
     if recipe.get("tune"):
         project |= {"tune.minutes": 0.001, "tune.samples": 8}
     if "cuda" in recipe.get("providers", ()):
