@@ -72,6 +72,12 @@ def _span(outputs: list[np.ndarray]) -> Any:
     }
 
 
+def _objects(outputs: list[np.ndarray]) -> Any:
+    queries, classes = np.nonzero(outputs[0] > 0)
+    centres, sizes = np.split(outputs[1][queries], 2, axis=1)
+    return {"boxes": np.c_[centres - sizes / 2, centres + sizes / 2], "classes": classes}
+
+
 _TEXT = "int64[n, t] input_ids, int64[n, t] attention_mask"
 _SCORES, _ONE = f"float[n, {CLASSES}] logits", "float[n, 1] y"
 _VOCABULARY = f"float[n, t, {WORDS}]"
@@ -125,6 +131,15 @@ MODELS = {
         _UNIT,
         "float[n, 1, 8, 8] x",
         label=lambda y: int(y[0][:3].argmax()),
+    ),
+    "object-detection": Case(
+        "object-detection",
+        f"float[n, 2, {CLASSES}] logits, float[n, 2, 4] pred_boxes",
+        "a = MatMul(pooled, queries)  b = Reshape(a, by_query)  logits = Sub(b, rarity)"
+        "  c = MatMul(pooled, classes)  d = Reshape(c, by_query)  e = Div(d, spread)"
+        "  pred_boxes = Sigmoid(e)",
+        "float[n, 1, 8, 8] x",
+        label=_objects,
     ),
     "click-prediction": Case(
         "click-prediction", _ONE, f"y = {_NUMBER}", label=lambda y: int(y[0][0] > 0)
@@ -189,7 +204,11 @@ def build(name: str, seed: int, noise: float = 0) -> onnx.ModelProto:
         "large": np.array(100),
     }
     floats["inner"] += random.normal(0, noise / 8, (64, 64))
-    whole = {"last": [-1], "one": [1], "first": 0, "second": 1}
+    floats |= {"queries": random.normal(0, 0.5, (64, 2 * CLASSES))}
+    floats |= {"rarity": np.array(2), "spread": np.array(8)}
+    if case.label is _objects:
+        model.metadata_props.add(key="names", value=str(list("abcdefgh")))
+    whole = {"by_query": [0, 2, -1], "last": [-1], "one": [1], "first": 0, "second": 1}
     arrays = {k: v.astype(np.float32) for k, v in floats.items()} | {
         k: np.array(v) for k, v in whole.items()
     }

@@ -13,6 +13,7 @@ from pipeline.recipe.load import load_recipe, shipped_recipes
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.text import SUFFIXES, read_recipe_file
 from pipeline.recipe.writing import as_yaml, refuse_existing, write_new
+from pipeline.tasks import TASKS
 
 _IMAGENET_CLASSES = 1000
 _OTHER_DATA = "an .npz file with an array for each of {inputs}, and optionally labels"
@@ -59,6 +60,12 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
         data, advice = {"source": _relative(recipe.data.source, folder)}, []
         if source and source.corpus and not getattr(model.tokenizer, "prompts", None):
             advice = [_PROMPTS]
+    elif takes_images and TASKS[signature.task].predicts_boxes:
+        data = {"source": "./coco", "fallback": "sample"}
+        advice = [
+            "Set data.source to a folder of images with COCO annotations, or of images alone.",
+            "Until then the run uses a built-in sample without labels, and measures no accuracy.",
+        ]
     elif takes_images and model.trained and signature.class_count == _IMAGENET_CLASSES:
         data = read_recipe_file(shipped_recipes()["resnet-50"])["data"]
         advice = ["The data is a part of ImageNet. For your own images, change data.source."]

@@ -28,7 +28,7 @@ Role = Literal["image"] | OutputRole
 """What a tensor's numbers mean."""
 
 
-OutputKind = Literal["label", "number", "multi_label", "other"]
+OutputKind = Literal["label", "number", "multi_label", "detections", "other"]
 """What the config or the shape says of a sample's output, before anything has run."""
 
 

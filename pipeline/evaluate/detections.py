@@ -1,63 +1,78 @@
-"""Which detections two models share, whichever of their queries gave them.
+"""Judging a detector's outputs by the detections that they make, and not number by number."""
 
-A detection counts if either model is sure of it. The other has it too if it gives that class a
-fair score on an overlapping box; the gap between the two scores keeps near ties from counting.
-"""
-
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import expit, softmax
+from pydantic import BaseModel
+from scipy.special import logit
 
-from pipeline.evaluate.output_error import Rows
+from pipeline.evaluate.stored_outputs import StoredOutput
+from pipeline.tasks.detection.heads import Queries
+from pipeline.tasks.detection.matching import Matched, match, named
 
-_SURE, _FAIR, _OVERLAP = 0.7, 0.5, 0.65
-
-
-@dataclass(frozen=True)
-class Matches:
-    kept: int = 0
-    lost: int = 0
-    new: int = 0
+_SUREST = 0.9
+_SKEW, _SIGMAS = 0.25, 3.5
+_SATURATED = 0.999
 
 
-def match_detections(batches: Iterable[tuple[Rows, Rows]]) -> Matches | None:
-    """Takes each batch's scores and boxes. ``None`` if they are offsets, and not boxes yet."""
-    kept = lost = new = 0
-    for scores, boxes in batches:
-        for index in range(len(scores.real)):
-            logits = [x[index].reshape(-1, x.shape[-1]) for x in (scores.expected, scores.actual)]
-            # With a softmax, most queries say that there is no object, in the last class.
-            has_background = np.mean(logits[0].argmax(axis=1) == logits[0].shape[1] - 1) > 0.2
-            old, now = (softmax(x, axis=1)[:, :-1] if has_background else expit(x) for x in logits)
-            both = [x[index].reshape(-1, 4) for x in (boxes.expected, boxes.actual)]
-            if (both[0][:, 2:] < 0).any():
-                return None
+class Detections(BaseModel, frozen=True):
+    """Those that fp32 or the final model is sure of."""
+
+    kept: int
+    lost: int
+    new: int
+    surest: int
+    """Those that fp32 scores over 0.9."""
+    surest_lost: int
+
+    @classmethod
+    def of(cls, images: Sequence[Matched]) -> "Detections":
+        kept = [old["score"] for image in images for old, _ in image.kept]
+        lost = [old["score"] for image in images for old in image.lost]
+        return cls(
+            kept=len(kept),
+            lost=len(lost),
+            new=sum(len(image.new) for image in images),
+            surest=sum(score > _SUREST for score in kept + lost),
+            surest_lost=sum(score > _SUREST for score in lost),
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"{self.lost} of {self.kept + self.lost} detections were lost, and {self.new} are new; "
+            f"of those scored over {_SUREST}, {self.surest_lost} of {self.surest} were lost"
+        )
+
+
+def moved_one_way(images: Sequence[Matched]) -> str | None:
+    """mAP is blind to scores that all move one way, and a threshold in use is not."""
+    counts, nets = Detections.of(images), [len(x.new) - len(x.lost) for x in images]
+    if _is_shifted(nets, old := counts.kept + counts.lost):
+        return f"gives {old + sum(nets)} sure detections, and fp32's {old}"
+    scores = [np.reshape([[x["score"] for x in pair] for pair in x.kept], (-1, 2)) for x in images]
+    before, after = np.transpose([logit(x.clip(max=_SATURATED)).sum(axis=0) for x in scores])
+    if _is_shifted(after - before, before.sum()):
+        return f"makes its detections {'more' if after.sum() > before.sum() else 'less'} sure"
+    return None
+
+
+def _is_shifted(changes: Sequence[float], total: float) -> bool:
+    return bool(abs(sum(changes)) > max(_SKEW * total, _SIGMAS * float(np.linalg.norm(changes))))
+
+
+def match_queries(scores: StoredOutput, boxes: StoredOutput) -> list[Matched]:
+    """For a model of another task. Nothing if its boxes are offsets, and not boxes yet."""
+    images = []
+    for logits, places in zip(scores.batches(False), boxes.batches(False), strict=True):
+        for index in range(len(logits.real)):
+            old, now = (
+                (x[index].reshape(-1, x.shape[-1]), y[index].reshape(-1, 4))
+                for x, y in ((logits.expected, places.expected), (logits.actual, places.actual))
+            )
+            if (old[1][:, 2:] < 0).any():
+                return []
             # Of many centres and sizes, as DETR gives them, some size is less than its centre.
-            are_corners = (both[0][:, 2:] >= both[0][:, :2]).all()
-            near = _overlaps(*(x if are_corners else _corners(x) for x in both))
-            found, known = _are_in(old, now, near), _are_in(now, old, near.T)
-            kept, lost, new = kept + found.sum(), lost + (~found).sum(), new + (~known).sum()
-    return Matches(int(kept), int(lost), int(new))
-
-
-def _are_in(scores: np.ndarray, others: np.ndarray, near: np.ndarray) -> np.ndarray:
-    """For each sure detection."""
-    queries, classes = np.nonzero(scores > _SURE)
-    return (near[queries] & (others[:, classes].T > _FAIR)).any(axis=1)
-
-
-def _corners(boxes: np.ndarray) -> np.ndarray:
-    return np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
-
-
-def _overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each pair, whether the intersection is enough of the union."""
-    a, b = first[:, np.newaxis], second[np.newaxis]
-    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-    shared, areas = (
-        sides.clip(0).prod(axis=-1),
-        [(x[..., 2:] - x[..., :2]).prod(axis=-1) for x in (a, b)],
-    )
-    return (shared > _OVERLAP * (sum(areas) - shared)) | (a == b).all(axis=-1)
+            are_corners = bool((old[1][:, 2:] >= old[1][:, :2]).all())
+            head = Queries(Queries.guessed(old[0]).has_background, are_corners)
+            images.append(match(*(named(head.detections(*side), None) for side in (old, now))))
+    return images

@@ -38,6 +38,17 @@ def rate(hits: np.ndarray) -> Estimate:
     return Estimate(value=share, low=min(max(low, 0), share), high=max(min(high, 1), share), n=n)
 
 
+def pooled_rate(counts: np.ndarray) -> Estimate | None:
+    """Each row has one sample's hits and trials, which may all go wrong together."""
+    hits, trials = counts.sum(axis=0)
+    if not trials:
+        return None
+    apart, counts = rate(np.arange(trials) < hits), counts[counts[:, 1] > 0]
+    together = bootstrap(lambda chosen: np.divide(*counts[chosen].sum(axis=0)), len(counts))
+    low, high = min(apart.low, together.low), max(apart.high, together.high)
+    return together.model_copy(update={"low": low, "high": high})
+
+
 def paired_drop(before: np.ndarray, after: np.ndarray) -> Estimate:
     """The fall in a rate on the same samples, with Tango's score interval.
 

@@ -21,6 +21,7 @@ from pipeline.evaluate.intervals import (
     allow_for_unseen_flips,
     bootstrap,
     paired_drop,
+    pooled_rate,
     rate,
 )
 from pipeline.evaluate.output_fidelity import OutputFidelity, output_fidelity
@@ -29,6 +30,7 @@ from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
+from pipeline.tasks.detection.matching import match
 from pipeline.tasks.scores import PREDICTION, Scores, Statistic, first
 
 Metrics = dict[str, Estimate]
@@ -110,7 +112,9 @@ class Scorer:
         near, broken = (
             self._fidelity(reference, final) if is_regular else whole_fidelity(stored[0].pairs())
         )
-        outputs = output_fidelity(stored)
+        said = [[case.prediction for case in side.cases] for side in (before, after)]
+        images = [*map(match, *said)] if task.predicts_boxes else []
+        outputs = output_fidelity(stored, dict.fromkeys(self._scored() if images else (), images))
         known: dict[str, Any] = {
             "outputs": outputs,
             "scored": self._scored(),
@@ -120,6 +124,8 @@ class Scorer:
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
             near = {"agreement": rate((before.predictions == after.predictions)[real]), **near}
+        elif (counts := task.agreement(*said)) is not None and len(counts):
+            near = {"agreement": shared, **near} if (shared := pooled_rate(counts)) else near
         together = task.score_together(self.read(reference), self.read(final)) if is_regular else {}
         near = {n: estimate(x) for n, x in together.items() if n not in before.statistics} | near
         if not self.uses_labels or main not in before.statistics:
@@ -172,6 +178,7 @@ class Scorer:
                     outputs = post_processed(hook, outputs, batch, self.task)
             is_left_out = PREDICTION in outputs and not has_rows
             counted = {PREDICTION} if is_left_out else {next(iter(outputs)), PREDICTION}
+            counted |= {*self.task.kept_beside}
             yield Batch({name: x for name, x in outputs.items() if name in counted}, batch.labels)
             done += size
 

@@ -2,15 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.evaluate.detections import match_detections
-from pipeline.evaluate.intervals import Estimate, rate
+from pipeline.evaluate.detections import Detections, match_queries, moved_one_way
+from pipeline.evaluate.intervals import Estimate, pooled_rate, rate
 from pipeline.evaluate.output_error import (
     OutputError,
     Rows,
@@ -21,6 +21,7 @@ from pipeline.evaluate.output_error import (
     without_row_offsets,
 )
 from pipeline.evaluate.stored_outputs import StoredOutput
+from pipeline.tasks.detection.matching import Matched
 
 _AS_IT_IS = View()
 _SCORES = View(without_row_offsets, is_centred=False)
@@ -50,6 +51,7 @@ class OutputFidelity(BaseModel, frozen=True):
     """For labels and detections."""
     changes: str | None = None
     """What lies behind ``agreement``, in words."""
+    detections: Detections | None = None
     skew: str | None = None
     """How its decisions have plainly moved one way, in words. A rare one costs little agreement."""
     is_distribution: bool = False
@@ -64,9 +66,12 @@ def views_for(role: str, width: int) -> tuple[View, ...]:
     return views if width >= _FEWEST_SCORES else views[:1]
 
 
-def output_fidelity(outputs: Sequence[StoredOutput]) -> list[OutputFidelity]:
-    detected = _detections(outputs)
-    return [detected.get(output.spec.name) or _measure(output) for output in outputs]
+def output_fidelity(
+    outputs: Sequence[StoredOutput], matched: Mapping[str, Sequence[Matched]] | None = None
+) -> list[OutputFidelity]:
+    """``matched`` has a detection task's images, under the outputs that they are made from."""
+    matched = matched or _matched(outputs)
+    return [_detections(x, matched.get(x.spec.name, ())) or _measure(x) for x in outputs]
 
 
 def _measure(output: StoredOutput) -> OutputFidelity:
@@ -188,27 +193,28 @@ def _labels(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> Outp
     )
 
 
-def _detections(outputs: Sequence[StoredOutput]) -> dict[str, OutputFidelity]:
-    """For boxes and their scores. Empty unless fp32 detects something."""
+def _matched(outputs: Sequence[StoredOutput]) -> dict[str, list[Matched]]:
+    """For boxes and their scores."""
     by_role = {output.spec.role: output for output in reversed(outputs) if not output.obstacle}
     scores, boxes = by_role.get("token_scores"), by_role.get("boxes")
     if not (scores and boxes and scores.spec.shape[:-1] == boxes.spec.shape[:-1]):
         return {}
-    matches = match_detections(zip(scores.batches(False), boxes.batches(False), strict=True))
-    if not matches or not (total := matches.kept + matches.lost):
-        return {}
-    agreement = rate(np.arange(total + matches.new) < matches.kept)
-    changes = f"{matches.lost} of {total} detections were lost, and {matches.new} are new"
-    return {
-        x.spec.name: OutputFidelity(
-            name=x.spec.name,
-            role="detections",
-            broken=x.broken,
-            agreement=agreement,
-            changes=changes,
-        )
-        for x in (scores, boxes)
-    }
+    return dict.fromkeys((scores.spec.name, boxes.spec.name), match_queries(scores, boxes))
+
+
+def _detections(output: StoredOutput, images: Sequence[Matched]) -> OutputFidelity | None:
+    """``None`` unless fp32 detects something."""
+    if not ((counts := Detections.of(images)).kept or counts.lost):
+        return None
+    return OutputFidelity(
+        name=output.spec.name,
+        role="detections",
+        broken=_beyond_shape(output)[0],
+        agreement=pooled_rate(np.array([image.counts for image in images])),
+        changes=str(counts),
+        detections=counts,
+        skew=moved_one_way(images),
+    )
 
 
 def compare_sketches(

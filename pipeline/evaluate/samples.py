@@ -122,7 +122,7 @@ def record_samples(
 def _results(scores: Scores, scorer: Scorer, is_measured: bool) -> Results:
     cases = cases_of(scores, scorer.data)
     table = scores.statistics[scorer.task.main_metric.name].table if is_measured else ()
-    rows = ([*map(_short, row)] for row in np.asarray(table, np.float64))
+    rows = ([*map(_short, np.asarray(row, np.float64))] for row in table)
     return Results(
         predictions=[
             _short(c.prediction) if isinstance(c.prediction, float) else c.prediction for c in cases

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Role, Signature
+from pipeline.core.signature import Role, Signature, TensorSpec
 
 
 class ModelParts(Protocol):
@@ -49,6 +49,12 @@ class Modality:
         raise PipelineError(
             f"model: the inputs of {model.name} are unknown; register it in the zoo"
         )
+
+    def input_specs(
+        self, specs: tuple[TensorSpec, ...], model: ModelParts
+    ) -> tuple[TensorSpec, ...]:
+        """Those of ``example``, with the further axes that may vary named."""
+        return specs
 
     def row_of(self, item: Any) -> dict[str, Any]:
         """An input of ``predict``, as a row of the data would hold it."""

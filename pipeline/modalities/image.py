@@ -14,14 +14,13 @@ from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.signature import Signature
 from pipeline.modalities.base import Modality, ModelParts, ProcessorCall
 
-_THUMBNAIL_SIDE = 112
-
 
 class Images(Modality):
     input_role = "image"
     has_builtin_sample = True
     # A column of that name may as well hold pictures.
     may_hold_inputs = False
+    thumbnail_side = 112
 
     def example(self, model: ModelParts, random: Any) -> dict[str, Any]:
         import torch
@@ -57,7 +56,7 @@ class Images(Modality):
         pixels = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
         pixels = (pixels - pixels.min()) * (255 / max(float(np.ptp(pixels)), 1e-30))
         image = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8))
-        image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        image.thumbnail((self.thumbnail_side, self.thumbnail_side))
         file = io.BytesIO()
         image.save(file, "JPEG", quality=70)
         return base64.b64encode(file.getvalue()).decode()

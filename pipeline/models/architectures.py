@@ -84,4 +84,5 @@ def with_exact_task(model: Signature) -> Signature:
     if not TASKS[model.task].is_classifier:
         return model
     fitting = (name for name, task in TASKS.items() if task.fits_output(model.first_output))
-    return model.model_copy(update={"task": next(fitting, model.task)})
+    task = next(fitting, None)
+    return TASKS[task].complete(model.model_copy(update={"task": task})) if task else model

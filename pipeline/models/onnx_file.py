@@ -12,6 +12,8 @@ from pipeline.graph.noise import is_random
 from pipeline.graph.roles import classes_in, first_shape
 from pipeline.models.architectures import infer_task, output_kind
 from pipeline.models.configs import loading, read_config
+from pipeline.models.detectors import Detector
+from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.spec import ModelSpec, class_names
 from pipeline.tasks import TASKS
 
@@ -32,6 +34,7 @@ class OnnxModel(ModelSpec):
         self._inputs, self._is_random = input_specs(graph), is_random(model)
         self._output_shape, self._classes = first_shape(graph), classes_in(graph)
         self._is_float = not (kind := graph.outputs[0].dtype) or kind.is_floating_point()
+        self._detector = Detector.read(model, self._inputs[0])
         self._weights = external_files(model, path)
 
     @cached_property
@@ -39,6 +42,15 @@ class OnnxModel(ModelSpec):
         return digest(
             [content_digest([self._path, *self._weights]), self.preprocessing_fingerprint]
         )
+
+    @property
+    def _is_detector(self) -> bool:
+        return TASKS[self.task].predicts_boxes if self.task else self._detector.is_recognized
+
+    @cached_property
+    def image_processor(self) -> ImageProcessor | None:
+        own = processor_in_folder(self.folder, self.trusts_code)
+        return own or (self._detector.letterbox if self._is_detector else None)
 
     def _read_signature(self) -> Signature:
         config = read_config(self.folder / "config.json")
@@ -49,6 +61,10 @@ class OnnxModel(ModelSpec):
         count = last if TASKS[task].is_per_token and isinstance(last, int) else width
         with loading(f"id2label in {self.folder / 'config.json'}"):
             names = class_names(config.get("id2label")) or self._classes
+        kind = output_kind(self._output_shape[1:], self._is_float, config.get("problem_type"))
+        if self._is_detector:
+            kind, names = "detections", self._detector.class_names or names
+            count = self._detector.class_count or len(config.get("id2label") or ()) or None
         if names and count not in (None, len(names)):
             names = None  # the config belongs to another model in the same folder
         padding = {"padding": config.get("pad_token_id") or 0}
@@ -60,9 +76,7 @@ class OnnxModel(ModelSpec):
             class_count=len(names) if names else count,
             class_names=names,
             is_random=self._is_random,
-            first_output=output_kind(
-                self._output_shape[1:], self._is_float, config.get("problem_type")
-            ),
+            first_output=kind,
         )
 
     def load(self) -> Path:

@@ -122,6 +122,7 @@ class PretrainedModel(ModelSpec):
 
     def _read_signature(self) -> Signature:
         inputs, config = input_specs(self._example(), self.config), self.config
+        inputs = self._task.modality.input_specs(inputs, self)
         signature = Signature(inputs=inputs, task=self.task or self._task.name)
         if not self._task.has_named_classes:
             return signature

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pipeline.evaluate.samples import Results, Samples
 from pipeline.report.model import ClassLoss, Differences, Flip
 from pipeline.tasks.base import Task
+from pipeline.tasks.detection.matching import match
 
 _CLASSES_SHOWN = 10
 _ORDER = ("lost", "changed", "gained")
@@ -38,9 +39,8 @@ def find_differences(
     """``None`` if a side predicts nothing. The gallery prefers the ``pictured`` keys."""
     if any(all(pair[side].prediction is None for pair in pairs) for side in (0, 1)):
         return None
-    changed = [
-        (before, after, _change(before, after)) for before, after in pairs if _differ(before, after)
-    ]
+    shown = map(_unmatched, pairs) if task.predicts_boxes else (x for x in pairs if _differ(*x))
+    changed = [(before, after, _change(before, after)) for before, after in filter(None, shown)]
 
     def rank(item: tuple[Outcome, Outcome, str]) -> tuple[Any, ...]:
         before, after, change = item
@@ -58,6 +58,8 @@ def find_differences(
             label=_label(before, after, task),
             before=task.show(before.prediction, before.class_names),
             after=task.show(after.prediction, after.class_names),
+            lost=before.prediction if task.predicts_boxes else [],
+            new=after.prediction if task.predicts_boxes else [],
         )
         for before, after, change in sorted(changed, key=rank)[:gallery]
     ]
@@ -70,6 +72,15 @@ def find_differences(
         flips=flips,
         classes=_class_losses(pairs, task),
     )
+
+
+def _unmatched(pair: tuple[Outcome, Outcome]) -> tuple[Outcome, Outcome] | None:
+    """With only the detections that the other side lacks, if there are any."""
+    before, after = pair
+    found = match(before.prediction, after.prediction)
+    if not (found.lost or found.new):
+        return None
+    return replace(before, prediction=found.lost), replace(after, prediction=found.new)
 
 
 def _differ(before: Outcome, after: Outcome) -> bool:

@@ -17,6 +17,7 @@ from pipeline.evaluate.settings import SettingsTrial
 from pipeline.runtime.settings import Settings
 from pipeline.targets.base import DEFAULT_TARGET
 from pipeline.tasks import TASKS
+from pipeline.tasks.detection.matching import Detection
 from pipeline.tasks.metrics import Metric, find_metric
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -139,6 +140,9 @@ class Flip(BaseModel, frozen=True):
     label: str | None
     before: str
     after: str
+    lost: list[Detection] = []
+    """What only the first model detects, with corners as shares of the picture."""
+    new: list[Detection] = []
 
 
 class ClassLoss(BaseModel, frozen=True):

@@ -101,7 +101,7 @@ def plan_data(
         source = source or synthetic_source(options.made_up or {}, fed)
         source = source.corpus if source.corpus and task.label_rule.has_corpus else source
         plain = Preprocessor(
-            source=source,
+            source=task.source(source, rows.ignored),
             options=options,
             model=fed,
             pre_process=named or task.default_pre_process(Setting(fed, options)),

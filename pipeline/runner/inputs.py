@@ -29,6 +29,7 @@ from pipeline.tasks import TASKS
 from pipeline.verdict.accuracy import Basis
 
 _PROBED_TOKENS = 10
+_PROBED_SIDES = (320, 256)
 _FEWEST_TO_CALIBRATE = 16
 
 
@@ -125,6 +126,14 @@ class Inputs:
             shapes[spec.name] = (
                 (*shape[:-1], min(shape[-1], _PROBED_TOKENS)) if is_text and shape else shape
             )
+            if (
+                self.signature.inputs[0].role == "image"
+                and len({arrays[spec.name].shape[1:] for arrays in some}) > 1
+            ):
+                # The model takes images of any size, so small ones will do.
+                axes = zip(spec.shape[:0:-1], shape[::-1], _PROBED_SIDES, strict=False)
+                sides = [min(n, most) if type(axis) is str else n for axis, n, most in axes]
+                shapes[spec.name] = (*shape[:-2], *sides[::-1])
         calibration = self.calibration.data if self.calibration else None
         return Context(self.model, self.signature, shapes, calibration, cache)
 

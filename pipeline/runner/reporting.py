@@ -34,11 +34,13 @@ def write_up(
     pairs = zip(outcomes(samples, samples.reference), outcomes(samples, samples.final), strict=True)
     batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
     files, sets_threads = inputs.model.output_files(job.cache), recipe.threads is not None
+    summary = " ".join([*why_unmeasured(comparison, recipe, inputs.basis), summarize(goals)])
+    unsaid = {f" {x.changes}." for x in outputs if x.changes and x.changes not in summary}
     return Report(
         task=task.name,
         task_metrics=list(task.metrics),
         verdict=worst(goal.verdict for goal in goals),
-        summary=" ".join([*why_unmeasured(comparison, recipe, inputs.basis), summarize(goals)]),
+        summary=summary + "".join(unsaid),
         warnings=[
             *job.notes,
             *inputs.warnings(),

@@ -54,8 +54,8 @@ class Model:
         row, samples = self._inputs.prepare(item, prompt)
         outputs = list(map(self._outputs, samples))
         signature, processor = self._inputs.signature, self._inputs.processor
-        answer = Answer(row, samples, outputs, signature, processor, bool(self._post_process))
-        return self._task.result(answer)
+        hooks = bool(self._post_process), self._inputs.has_hook
+        return self._task.result(Answer(row, samples, outputs, signature, processor, *hooks))
 
     def _outputs(self, sample: Batch) -> dict[str, Any]:
         outputs = run_batch(self._session, sample, self._inputs.signature)

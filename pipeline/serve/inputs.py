@@ -37,7 +37,7 @@ class Preparer:
         self._run, self._task, self.signature = run, task, run.signature
         self._modality = task.carrier(self.signature).modality
         self._hook, self._loader = script.hook("pre_process"), script.hook("dataloader")
-        options = run.recipe.data
+        self.has_hook, options = self._hook is not None, run.recipe.data
         self._options = options.model_copy(update={"labels": "none", "label_column": None})
         self._named_columns = options.text_columns or [*filter(None, [options.image_column])]
 

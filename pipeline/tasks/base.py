@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -22,6 +22,9 @@ from pipeline.tasks.classes import score_classes
 from pipeline.tasks.metrics import TOP1, TOP5, Metric
 from pipeline.tasks.results import Answer, classes_or_tensors
 from pipeline.tasks.scores import Scores, Statistic, evidence_row
+
+if TYPE_CHECKING:
+    from pipeline.data.sources.source import Source
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ class Task(Named):
 
     hook_result: tuple[str, int] | None = None
     """Unless labels are classes: what a post-process hook returns, and the axes ``keep`` leaves."""
+    kept_beside: tuple[str, ...] = ()
+    """The arrays of ``keep`` that ``score`` needs besides the first."""
     predicts_class = True
+    predicts_boxes = False
     predicts_score = False
     is_per_token = False
     can_be_cut = False
@@ -114,6 +120,10 @@ class Task(Named):
         """Of the classes that occur. ``parts`` has the model's tokenizer."""
         return dict(enumerate(model.class_names or ()))
 
+    def source(self, found: "Source", ignored: set[Path]) -> "Source":
+        """As this task reads it. ``ignored`` holds the folders that the run writes in."""
+        return found
+
     def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
         """``(inputs, label)`` pairs. ``processor`` is the model's own."""
         return self.as_samples(rows, setting)
@@ -147,6 +157,10 @@ class Task(Named):
     ) -> dict[str, Statistic]:
         """The final model's metrics that need both models' kept outputs."""
         return {}
+
+    def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> np.ndarray | None:
+        """Where a prediction has parts: for each case, how many two models share, and all."""
+        return None
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         """Rebuilds the main metric from its table, which reports store. Its columns are fixed."""

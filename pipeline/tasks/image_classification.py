@@ -32,6 +32,17 @@ def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> An
     return row[images[0]]
 
 
+def labelled_images(rows: Any, setting: Setting) -> Iterator[tuple[Any, Any, Any]]:
+    """Each row's content, the image or array in that, and its label."""
+    input_name, column = setting.model.names[0], setting.options.image_column
+    for row in rows:
+        if not isinstance(row, Mapping) and not (isinstance(row, tuple | list) and len(row) == 2):
+            raise PipelineError(f"data: expected a dict or (image, label), but got {kind_of(row)}")
+        content, label = (row, row.get("label")) if isinstance(row, Mapping) else row
+        image = _image_in(content, input_name, column) if isinstance(content, Mapping) else content
+        yield content, image, label
+
+
 @Registry.register_task("image-classification")
 class ImageClassification(Task):
     modality = Images()
@@ -46,18 +57,7 @@ class ImageClassification(Task):
         return len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].name != "input_ids"
 
     def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-        input_name, column = setting.model.names[0], setting.options.image_column
-        for row in rows:
-            if not isinstance(row, Mapping) and not (
-                isinstance(row, tuple | list) and len(row) == 2
-            ):
-                raise PipelineError(
-                    f"data: expected a dict or (image, label), but got {kind_of(row)}"
-                )
-            content, label = (row, row.get("label")) if isinstance(row, Mapping) else row
-            image = (
-                _image_in(content, input_name, column) if isinstance(content, Mapping) else content
-            )
+        for _, image, label in labelled_images(rows, setting):
             if isinstance(image, Image.Image):
                 # An image that a dataset hook opened has not been turned upright yet.
                 image = processor(ImageOps.exif_transpose(image))

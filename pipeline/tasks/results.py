@@ -29,6 +29,8 @@ class Answer:
     model: Signature
     processor: Any
     is_post_processed: bool = False
+    is_pre_processed: bool = False
+    """By a hook, and not by ``processor`` alone."""
 
     @property
     def main(self) -> np.ndarray:

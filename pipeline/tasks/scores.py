@@ -75,6 +75,12 @@ def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, dtype=object, count=len(items))
 
 
+def as_table(rows: Sequence[Sequence[float]]) -> np.ndarray:
+    """From a report's rows, which may differ in length."""
+    arrays = [np.array(row, np.float64) for row in rows]
+    return np.array(arrays) if len(set(map(len, rows))) == 1 else objects(arrays)
+
+
 def evidence_row(width: int, item: Any = FiniteFloat) -> Any:
     """The type of a row in a ``Statistic``'s table, as ``report.json`` stores it."""
     return Annotated[list[item], Field(min_length=width, max_length=width)]

@@ -29,6 +29,10 @@ class Labels:
     """What the numbers in ``values`` stand for, where the source says."""
     column: str | None = None
     """The one that they were read from, if that was not the usual one."""
+    kind: Any = None
+    """Their ``datasets`` feature, if they are not numbers or lists of numbers."""
+    method: str = "value"
+    """How a task's own rule matched them."""
 
 
 def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tuple[Labels, str]:

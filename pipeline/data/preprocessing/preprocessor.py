@@ -116,7 +116,8 @@ class Preprocessor(DataConfig):
             if self.options.labels == "none":
                 return Labels([None] * len(own.values)), "none"
             labels = self.label_rule.read(split, self.model, self.options)
-            return labels, "none" if all(value is None for value in labels.values) else "value"
+            is_empty = all(value is None for value in labels.values)
+            return labels, "none" if is_empty else labels.method
         if not self.label_rule.is_class:
             return None, "none"
         wanted = Labels([None] * len(own.values)) if self.options.labels == "none" else own

@@ -106,6 +106,7 @@ class _TableSplit(Split):
         label_kind = datasets.List(number) if isinstance(given, list) else number
         if labels and labels.names and len(set(labels.names)) == len(labels.names):
             label_kind = datasets.ClassLabel(names=list(labels.names))
+        label_kind = (labels and labels.kind) or label_kind
         label_columns = dict.fromkeys([column or "label", "label"] if labels else [], label_kind)
         own = {name: images.feature(kind) for name, kind in self.columns.items()}
         features, file = datasets.Features(own | label_columns), scratch / "rows.arrow"

@@ -9,13 +9,14 @@ from operator import attrgetter
 import numpy as np
 
 from pipeline.core.errors import PipelineError
-from pipeline.evaluate.intervals import Estimate, mean, rate
+from pipeline.evaluate.intervals import Estimate, mean, pooled_rate, rate
 from pipeline.evaluate.metrics import as_loss, measure_drop
 from pipeline.evaluate.samples import Results
 from pipeline.report.differences import Pairs, outcomes
 from pipeline.report.model import DataSummary, Report
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
+from pipeline.tasks.scores import as_table
 
 Keys = Sequence[str | None]
 
@@ -76,7 +77,7 @@ class Pairing:
     def tables(self, pairs: Pairs) -> list[np.ndarray]:
         """Each side's table of the main metric; none without labels."""
         rows = [(a.evidence, b.evidence) for a, b in pairs if a.evidence and b.evidence]
-        return [np.array(side, np.float64) for side in zip(*rows, strict=True)]
+        return [as_table(side) for side in zip(*rows, strict=True)]
 
     def drop(self, pairs: Pairs) -> Estimate | None:
         tables = self.tables(pairs)
@@ -89,6 +90,9 @@ class Pairing:
     def agreement(self, pairs: Pairs) -> Estimate | None:
         if any(isinstance(side.prediction, float | None) for pair in pairs for side in pair):
             return None
+        said = ([pair[side].prediction for pair in pairs] for side in (0, 1))
+        if pairs and (counts := self.task.agreement(*said)) is not None:
+            return pooled_rate(counts)
         hits: list[bool] = []
         lists = (x.prediction for pair in pairs for x in pair if isinstance(x.prediction, list))
         classes = set(chain.from_iterable(lists))
@@ -167,11 +171,11 @@ def check_selection(old: Report, new: DataSummary) -> None:
 
 
 def check_task(old: Report, task: str) -> None:
-    # An older release took regressors and multi-label heads for classifiers.
+    # An older release took regressors, multi-label heads and detectors for classifiers.
     was_guessed = (
         {old.task, task} <= TASKS.keys()
         and TASKS[old.task].is_classifier
-        and TASKS[task].takes_any_input
+        and (TASKS[task].takes_any_input or TASKS[task].predicts_boxes)
     )
     if old.task != task and not was_guessed:
         raise PipelineError(

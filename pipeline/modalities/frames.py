@@ -1,0 +1,70 @@
+"""Whole images, as detectors take them: resized and perhaps padded, but never cropped."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pipeline.core.signature import TensorSpec
+from pipeline.modalities.base import ModelParts
+from pipeline.modalities.image import Images
+from pipeline.modalities.pixels import with_channels
+
+PIXEL_MASK = "pixel_mask"
+
+_WIDE, _TALL = (256, 128), (128, 256)
+# Small, and of unlike sides: the exporter takes equal ones for one axis.
+_TRACED = (320, 416)
+_GREY = 114
+
+
+class Frames(Images):
+    thumbnail_side = 256
+
+    def example(self, model: ModelParts, random: Any) -> dict[str, Any]:
+        import torch
+
+        pixels = super().example(model, random)["pixel_values"]
+        if _keeps_proportions(model):
+            pixels = torch.randn(*pixels.shape[:2], *_TRACED, generator=random)
+        process = model.image_processor
+        if process and model.takes(PIXEL_MASK) and (extent(process, _WIDE) != (0, 0, 1, 1)).any():
+            mask = torch.ones_like(pixels[:, 0], dtype=torch.int64)
+            return {"pixel_values": pixels, PIXEL_MASK: mask}
+        return {"pixel_values": pixels}
+
+    def input_specs(
+        self, specs: tuple[TensorSpec, ...], model: ModelParts
+    ) -> tuple[TensorSpec, ...]:
+        if not _keeps_proportions(model):
+            return specs
+        free = (x.model_copy(update={"shape": (*x.shape[:-2], "height", "width")}) for x in specs)
+        return tuple(free)
+
+
+def _keeps_proportions(model: ModelParts) -> bool:
+    process = model.image_processor
+    return not process or len({process(Image.new("RGB", x)).shape for x in (_WIDE, _TALL)}) > 1
+
+
+def extent(process: Callable[[Image.Image], np.ndarray], size: tuple[int, int]) -> np.ndarray:
+    """Where an image lands in the input, as shares of that: wherever black and white differ."""
+    black, white = (process(Image.new("RGB", size, colour)) for colour in ("black", "white"))
+    differs = (black != white).any(axis=0)
+    box = Image.fromarray(differs).getbbox()
+    return np.divide(box, np.tile(differs.shape[::-1], 2)) if box else np.array([0, 0, 1, 1])
+
+
+def letterbox(image: Image.Image, channels: int, height: int, width: int) -> np.ndarray:
+    """As YOLO is trained: from 0 to 1, in the middle of a grey frame."""
+    image = with_channels(image, channels)
+    scale = min(width / image.width, height / image.height)
+    across, down = (max(round(side * scale), 1) for side in image.size)
+    # Like OpenCV, and unlike ``resize``, this does not smooth an image that it shrinks.
+    fitted = image.transform(
+        (across, down), Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR
+    )
+    frame = Image.new(image.mode, (width, height), (_GREY,) * len(image.mode))
+    frame.paste(fitted, ((width - across) // 2, (height - down) // 2))
+    return np.moveaxis(np.atleast_3d(frame), -1, 0).astype(np.float32) / 255

@@ -1,0 +1,69 @@
+"""What an exported detector's graph and metadata show of it."""
+
+import ast
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import onnx_ir as ir
+
+from pipeline.core.signature import TensorSpec
+from pipeline.graph.roles import first_shape
+from pipeline.modalities.frames import letterbox
+from pipeline.models.images import ImageProcessor
+from pipeline.models.spec import class_names
+from pipeline.tasks.detection.heads import yolo_classes
+
+_USUAL_SIDE = 640
+
+
+@dataclass(frozen=True)
+class Detector:
+    """Whether the file is one, and what holds if it is."""
+
+    is_recognized: bool
+    class_count: int | None
+    class_names: tuple[str, ...] | None
+    letterbox: ImageProcessor | None
+    """For a YOLO file, which comes without a preprocessing config."""
+
+    @classmethod
+    def read(cls, model: ir.Model, image: TensorSpec) -> Self:
+        metadata, shape = model.metadata_props, first_shape(model.graph)
+        names = _literal(metadata.get("names"))
+        names = dict(enumerate(names)) if isinstance(names, list) else names
+        names = names if isinstance(names, dict) and {*map(str, names)} == _numbers(names) else {}
+        count = len(names) or yolo_classes(image.shape, shape)
+        outputs = {value.name for value in model.graph.outputs}
+        # Ultralytics' other models have the same grids, with more than classes in each row.
+        is_yolo = bool(count) and metadata.get("task", "detect") == "detect" and len(shape) == 3
+        is_yolo = is_yolo and all(x.shape and len(x.shape) != 4 for x in model.graph.outputs[:2])
+        takes_images = len(image.shape) == 4 and image.shape[1] in (1, 3, str(image.shape[1]))
+        has_queries = outputs >= {"logits", "pred_boxes"}
+        return cls(
+            takes_images and (is_yolo or has_queries),
+            count,
+            class_names(names),
+            _letterbox(image, metadata) if takes_images and not has_queries else None,
+        )
+
+
+def _numbers(names: dict[Any, Any]) -> set[str]:
+    return {*map(str, range(len(names)))}
+
+
+def _literal(text: str | None) -> Any:
+    with suppress(ValueError, SyntaxError, TypeError):
+        return ast.literal_eval(text or "")
+    return None
+
+
+def _letterbox(image: TensorSpec, metadata: dict[str, str]) -> ImageProcessor:
+    trained = _literal(metadata.get("imgsz")) or _USUAL_SIDE
+    usual = (3, *(trained if isinstance(trained, list | tuple) else (trained, trained)))
+    channels, height, width = (
+        size if isinstance(size, int) else default
+        for size, default in zip(image.shape[1:], usual, strict=True)
+    )
+    return partial(letterbox, channels=channels, height=height, width=width)

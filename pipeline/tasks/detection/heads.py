@@ -1,0 +1,125 @@
+"""From a detector's outputs to rows of ``x0, y0, x1, y1, score, class``, best first.
+
+Corners are shares of the width and height of the model's input.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from pipeline.core.errors import PipelineError
+
+SCORE, CLASS = 4, 5
+_MOST = 100
+# Ultralytics' own, for validation.
+_LEAST_SCORE, _SAME_OBJECT = 0.001, 0.7
+_STRIDES, _V5_ANCHORS = (8, 16, 32), 3
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Logits and a box for each query, as DETR and its descendants give them."""
+
+    has_background: bool
+    """A softmax whose last class is no object. Otherwise each class has a sigmoid."""
+    are_corners: bool = False
+
+    @classmethod
+    def guessed(cls, logits: np.ndarray, class_count: int | None = None) -> "Queries":
+        """With a softmax, most queries say that there is no object."""
+        last = logits.shape[-1] - 1
+        is_usual = last > 0 and bool(np.mean(logits.argmax(axis=-1) == last) > 0.2)
+        return cls(last == class_count if class_count else is_usual)
+
+    def detections(self, logits: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        boxes = boxes if self.are_corners else _corners(boxes)
+        with np.errstate(invalid="ignore"):
+            chances = softmax(logits, axis=1)[:, :-1] if self.has_background else expit(logits)
+        if self.has_background:
+            return _best(np.c_[boxes, chances.max(axis=1), chances.argmax(axis=1)])[:_MOST]
+        order = np.argsort(-chances, axis=None, kind="stable")[:_MOST]
+        queries, classes = np.divmod(order, chances.shape[1])
+        return _best(np.c_[boxes[queries], chances[queries, classes], classes])
+
+
+def yolo_detections(output: np.ndarray, size: np.ndarray, class_count: int | None) -> np.ndarray:
+    """``output`` is one image's, in the pixels of an input of this height and width."""
+    if _is_final(output, class_count):
+        found = final_detections(output)
+    else:
+        if class_count and not {4 + class_count, 5 + class_count} & set(output.shape):
+            raise PipelineError(
+                f"task: an output of shape {list(output.shape)} for each image does not hold boxes "
+                f"and the scores of {class_count} classes. Decode it in a data.post_process hook."
+            )
+        columns_first = _has_columns_first(output.shape, class_count)
+        rows = output.T if columns_first else output
+        has_objectness = rows.shape[1] == 5 + class_count if class_count else not columns_first
+        chances = rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:]
+        found = np.c_[_corners(rows[:, :4]), chances.max(axis=1), chances.argmax(axis=1)]
+        found = _suppressed(_best(found[found[:, SCORE] > _LEAST_SCORE]))
+    found[:, :4] /= np.tile(size[::-1], 2)
+    return found
+
+
+def final_detections(rows: np.ndarray) -> np.ndarray:
+    """Of a model or a hook that has chosen them itself. Rows of zeros are padding."""
+    return _best(rows[rows[:, SCORE] > 0])[:_MOST]
+
+
+def _is_final(output: np.ndarray, class_count: int | None) -> bool:
+    """Unlike a chance in the sixth column, a class is whole. A sure chance of 1 is no class."""
+    if output.shape[1] != CLASS + 1:
+        return False
+    classes = output[np.isfinite(output[:, CLASS]), CLASS]
+    return class_count not in (1, 2) or bool(np.isin(classes, range(-1, class_count)).all())
+
+
+def _has_columns_first(shape: Sequence[int], class_count: int | None) -> bool:
+    widths = (4 + class_count, 5 + class_count) if class_count else ()
+    return shape[0] in widths or (shape[1] not in widths and shape[0] < shape[1])
+
+
+def yolo_classes(image: Sequence[object], output: Sequence[object]) -> int | None:
+    """How many it has, if the output has a row for each cell or anchor of YOLO's three grids."""
+    sizes = [size for size in (*image[2:], *output[1:]) if isinstance(size, int)]
+    if (len(image), len(output), len(sizes)) != (4, 3, 4):
+        return None
+    height, width, first, second = sizes
+    cells = sum((height // stride) * (width // stride) for stride in _STRIDES)
+    count = first - 4 if second == cells else second - 5 if first == _V5_ANCHORS * cells else 0
+    return count if count > 0 else None
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The intersection over the union, for each pair of rows. Equal boxes have 1."""
+    a, b = first[:, np.newaxis, :4], second[np.newaxis, :, :4]
+    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    shared = sides.clip(0).prod(axis=-1)
+    union = sum((x[..., 2:] - x[..., :2]).prod(axis=-1) for x in (a, b)) - shared
+    return np.where((a == b).all(axis=-1), 1, shared / union.clip(1e-30))
+
+
+def _suppressed(found: np.ndarray) -> np.ndarray:
+    """Greedy non-maximum suppression within each class. torchvision's would load torch."""
+    is_open, kept = np.ones(len(found), bool), list[int]()
+    while is_open.any() and len(kept) < _MOST:
+        kept.append(best := int(is_open.argmax()))
+        rivals = np.flatnonzero(is_open & (found[:, CLASS] == found[best, CLASS]))
+        is_open[rivals] = overlaps(found[[best]], found[rivals])[0] <= _SAME_OBJECT
+    return found[kept]
+
+
+def _corners(boxes: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+
+
+def _best(found: np.ndarray) -> np.ndarray:
+    # A float32 score, as reports store it, so that a stored run has the same ties.
+    with np.errstate(over="ignore"):
+        found = found.astype(np.float32).astype(np.float64)
+    found = found[np.isfinite(found).all(axis=1)]
+    return found[np.argsort(-found[:, SCORE], kind="stable")]
