@@ -75,13 +75,14 @@ def _role(value: ir.Value) -> Role:
         # Such as a count, or an image's pixels.
         is_rounded = node and is_op(node, "Round", "Floor", "Ceil", "Clip", "Mul", "QuantizeLinear")
         return "values" if is_rounded else "label"
-    if node and is_op(node, "Div") and _is_a_length(operand(node, 1)):
+    if node and is_normalization(node):
         return "embedding"
     return _ROLES.get(node.op_type, "unknown") if node else "unknown"
 
 
-def _is_a_length(divisor: ir.Value) -> bool:
-    """As ``torch.nn.functional.normalize`` is exported."""
-    while node := produced_by(divisor, "Expand", "Clip", "Max"):
-        divisor = operand(node, 0)
+def is_normalization(node: ir.Node) -> bool:
+    """To unit length, as ``torch.nn.functional.normalize`` is exported."""
+    divisor = operand(node, 1) if is_op(node, "Div") else None
+    while before := produced_by(divisor, "Expand", "Clip", "Max"):
+        divisor = operand(before, 0)
     return produced_by(divisor, "ReduceL2") is not None

@@ -91,6 +91,28 @@ def test_a_layer_whose_activations_alone_are_weak_keeps_int8_weights(quantized):
     assert snr_db(*(outputs(m, x=UNSEEN)[0][:, :2] for m in (source, model))) > 28
 
 
+@pytest.mark.parametrize("end", ["Identity", "Tanh", "Softmax"])
+def test_an_error_that_every_sample_shares_is_subtracted(quantized, end):
+    """Every sample reads the table's first row, whose rounding is as large as their differences."""
+    body = f"""row = Gather(table, first)  a = MatMul(x, u)  h = Add(a, row)
+        b = MatMul(h, v)  c = Add(b, bias)  y = {end}(c)"""
+    table, v = normal(64, 64, seed=5), normal(64, 32, seed=6) / 16
+    table[0, 0], v[0] = 8, 0
+    weights = {"u": normal(64, 64) / 80, "v": v, "bias": (32,), "table": table, "first": ints(0)}
+    source = graph(f"g (float[n, 64] x) => (float[n, 32] y) {{ {body} }}", **weights)
+    batches, fresh = np.split(normal(256, 64, seed=7), 8), normal(200, 64, seed=8)
+    expected = outputs(source, x=fresh)[0]
+
+    def against_variation(model):
+        return snr_db(*(y - expected.mean(0) for y in (expected, outputs(model, x=fresh)[0])))
+
+    model, details = quantized(source, batches)
+    assert details["weak_layers"] == []
+    assert against_variation(quantized(source, batches, min_snr_db=0)[0]) < 17
+    assert against_variation(model) > 21
+    assert [node.op_type for node in model.graph.node[-2:]] == ["Sub", end]
+
+
 def test_tiny_probabilities_are_not_held_to_their_own_size():
     chances = np.abs(normal(32, 6)).clip(max=1) * np.float32([1, 1, 1, 1, 1e-3, 1e-6])
     assert Noise([chances], 0.01).multiples([chances + 1e-3]).max() < 1

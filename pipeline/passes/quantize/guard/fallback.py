@@ -14,6 +14,7 @@ from pipeline.data.batches import Data
 from pipeline.graph.noise import is_random
 from pipeline.passes.quantize import Quantize, QuantizedLayer
 from pipeline.passes.quantize.guard.check import Check
+from pipeline.passes.quantize.guard.offsets import Offsets
 from pipeline.passes.quantize.guard.suspects import Suspects
 from pipeline.passes.quantize.layers.weight import Weight, find_weights
 from pipeline.passes.quantize.leftovers import store
@@ -50,6 +51,7 @@ class Guard:
         """To calibrate on once the check has failed. Rounding is fitted to its samples, so a
         search that saw only those would stop too early."""
         self._suspects: Suspects[Variant] | None = None
+        self._offsets: Offsets | None = None
         self._rounds = 0
         self.weak: list[str] = []
 
@@ -75,7 +77,10 @@ class Guard:
     ) -> bool:
         """Whether the model fails the check, so that ``weak`` has grown."""
         with step("Checking on calibration samples"):
-            noise = self._noise(model).max() if layers else 0
+            noise = at_first = self._noise(model).max() if layers else 0
+            if noise > 1:
+                self._offsets = self._offsets or Offsets(draft(()).model, self.data)
+                noise = self._noise(model).max() if self._offsets.remove(model) else noise
         if noise <= 1:
             return False
         self._rounds += 1
@@ -84,7 +89,9 @@ class Guard:
             if self._rounds <= self._effort.rounds:
                 self._suspects = suspects = self._suspects or self._measured(draft(()), layers)
                 # Where the prediction fell short, the rest is taken to be as much too low.
-                bias = 1 if self._rounds == 1 else min(suspects.noise / noise, 1)
+                bias = 1 if self._rounds == 1 else min(suspects.noise / at_first, 1)
+                # The prediction includes the offsets.
+                bias *= at_first / noise
                 found = [name for name, _ in suspects.take_until(bias * _AIM**self._rounds)]
         self.weak += found or [layer.name for layer in layers]
         return True
