@@ -205,7 +205,7 @@ def build(name: str, seed: int, noise: float = 0) -> onnx.ModelProto:
     }
     floats["inner"] += random.normal(0, noise / 8, (64, 64))
     floats |= {"queries": random.normal(0, 0.5, (64, 2 * CLASSES))}
-    floats |= {"rarity": np.array(2), "spread": np.array(8)}
+    floats |= {"rarity": np.array(3.5), "spread": np.array(8)}
     if case.label is _objects:
         model.metadata_props.add(key="names", value=str(list("abcdefgh")))
     whole = {"by_query": [0, 2, -1], "last": [-1], "one": [1], "first": 0, "second": 1}

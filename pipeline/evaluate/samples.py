@@ -1,5 +1,6 @@
 """A run's result on every sample, in the form that ``report.json`` keeps for later pairing."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -122,7 +123,7 @@ def record_samples(
 def _results(scores: Scores, scorer: Scorer, is_measured: bool) -> Results:
     cases = cases_of(scores, scorer.data)
     table = scores.statistics[scorer.task.main_metric.name].table if is_measured else ()
-    rows = ([*map(_short, np.asarray(row, np.float64))] for row in table)
+    rows = ([*map(_short, np.asarray(row, np.float64).tolist())] for row in table)
     return Results(
         predictions=[
             _short(c.prediction) if isinstance(c.prediction, float) else c.prediction for c in cases
@@ -133,8 +134,8 @@ def _results(scores: Scores, scorer: Scorer, is_measured: bool) -> Results:
 
 def _short(number: float) -> int | float:
     """As few digits as float32 has. JSON has no NaN."""
-    if number not in (0, 1):
-        number = float(str(np.nan_to_num(np.float32(number))))
+    single = np.float32(number)
+    number = float(str(single if math.isfinite(single) else np.nan_to_num(single)))
     return int(number) if number in (0, 1) else number
 
 

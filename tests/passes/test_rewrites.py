@@ -101,6 +101,22 @@ def test_fold_takes_a_normalization_and_a_bias_for_each_channel_into_convolution
     assert operators(model) == Counter(Conv=2, Add=adds)
 
 
+@pytest.mark.parametrize(
+    ("shape", "more", "left"),
+    [
+        ((1, 4, 1, 1), "y = Identity(h)", {}),
+        ((4,), "y = Identity(h)", {"Mul": 2, "Add": 1}),
+        ((4, 1, 1), "y = Max(c, h)", {"Mul": 2, "Add": 1, "Max": 1}),
+    ],
+)
+def test_fold_takes_a_frozen_batch_norm_into_its_convolution(shape, more, left):
+    text = f"""g (float[n, 4, 4, 4] x) => (float[n, 4, 4, 4] y) {{
+        c = Conv<group=2>(x, w, b)  d = Mul(c, s)  e = Add(t, d)  h = Mul(t, e)  {more} }}"""
+    source = graph(text, w=(4, 2, 1, 1), b=(4,), s=shape, t=shape)
+    model, _ = rewritten(source, "fold", x=normal(2, 4, 4, 4))
+    assert operators(model) == {"Conv": 1, **left}
+
+
 def test_fold_keeps_what_depends_on_a_dynamic_axis():
     text = """g (float[n, m] x) => (float[n, m] y) {
         s = Shape<start=1>(x)  c = Cast<to=1>(s)  y = Div(x, c) }"""
@@ -115,6 +131,19 @@ def test_a_mask_that_hides_nothing_and_its_guard_are_removed():
     source = attention(mask, yes=np.array(True), lowest=np.float32(-np.inf))
     model, _ = rewritten(source, "clean_attention", x=X)
     assert not {"Where", "IsNaN", "Expand"} & set(operators(model))
+
+
+@pytest.mark.parametrize(("start", "fill", "stays"), [(0, 1, False), (-1, 1, True), (0, 0, True)])
+def test_a_mask_that_is_made_of_ones_and_positions_is_removed(start, fill, stays):
+    mask = """size = Shape<start=3>(scaled)  ones = Expand(fill, wide)
+        small = Resize(ones, , , size)  real = Cast<to=9>(small)  count = Squeeze(size)
+        end = Add(count, start)  places = Range(start, end, one)  seen = Gather(real, places)
+        inside = GreaterOrEqual(places, none)  m = And(inside, seen)
+        bias = Where(m, zero, low)  masked = Add(scaled, bias)"""
+    whole = {"start": np.array(start), "one": np.array(1), "none": np.array(0), "wide": ints(20)}
+    source = attention(mask, fill=np.float32(fill), low=np.float32(-9), **whole)
+    model, _ = rewritten(source, "clean_attention", x=X)
+    assert ("Resize" in operators(model)) == stays
 
 
 def test_a_real_mask_stays_and_so_does_a_guard_that_it_needs():

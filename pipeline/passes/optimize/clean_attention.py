@@ -7,10 +7,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import constant, is_op, operand, produced_by, replace, scalar
+from pipeline.graph.edit import attribute, constant, is_op, operand, produced_by, replace, scalar
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 
-_SAME_ELEMENTS = ("Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Identity")
+_SAME_ELEMENTS = (
+    *("Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Slice", "Identity"),
+    *("Flatten", "Gather", "GatherND"),
+)
 
 
 def clean_attention(model: ir.Model, probes: Probes) -> Outcome:
@@ -63,4 +66,25 @@ def possible_values(value: ir.Value) -> set[float] | None:
         condition = possible_values(operand(node, 0)) or {True, False}
         branches = [possible_values(operand(node, 1 if taken else 2)) for taken in condition]
         return None if None in branches else set().union(*filter(None, branches))
+    if (node := produced_by(value, "Cast", "And")) or (node := _picks_nearest(value)):
+        operands = node.inputs if is_op(node, "And") else node.inputs[:1]
+        # Every type has a 1.
+        return {1} if all(x and possible_values(x) == {1} for x in operands) else None
+    if (node := produced_by(value, "GreaterOrEqual")) and scalar(node.inputs[1]) == 0:
+        return {1} if _counts_up(operand(node, 0)) else None
     return None
+
+
+def _picks_nearest(value: ir.Value) -> ir.Node | None:
+    if not (node := produced_by(value, "Resize")):
+        return None
+    extrapolates = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    return node if attribute(node, "mode", "nearest") == "nearest" and not extrapolates else None
+
+
+def _counts_up(value: ir.Value) -> bool:
+    """From zero, as the positions do from which transformers builds a mask."""
+    while node := produced_by(value, *_SAME_ELEMENTS):
+        value = operand(node, 0)
+    node = produced_by(value, "Range")
+    return node is not None and (scalar(node.inputs[0]), scalar(node.inputs[2])) == (0, 1)

@@ -1,11 +1,12 @@
 """Constant folding, and removal of identities, duplicates and dead nodes.
 
-A batch normalization or a bias that follows a convolution goes into its parameters. A
+A batch normalization, a scale or a bias that follows a convolution goes into its parameters. A
 weight that is computed from constants, as under weight normalization, is stored at any size.
 """
 
 from math import prod
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from onnxscript import optimizer
@@ -40,7 +41,8 @@ def fold(model: ir.Model, probes: Probes) -> Outcome:
         optimizer.fold_constants_ir(model, should_fold=nodes.__contains__, output_size_limit=2**31)
     optimizer.optimize_ir(model)
     for conv in [node for node in model.graph if is_op(node, "Conv")]:
-        _absorb_bias(conv)
+        while _absorb(conv):
+            pass
     tidy(model)
     return Outcome(applied=len(before - set(model.graph)))
 
@@ -61,13 +63,26 @@ def _computing_weights(graph: ir.Graph, probe: Probe) -> set[ir.Node]:
     return found
 
 
-def _absorb_bias(conv: ir.Node) -> None:
-    weight, add = constant(conv.inputs[1]), sole_reader(conv.outputs[0], "Add")
-    pair = with_constant(add) if add and optional_operand(conv, 2) is None else None
-    if add is None or pair is None or weight is None:
-        return
+def _absorb(conv: ir.Node) -> bool:
+    """``s · conv(x, W, b) + t = conv(x, s W, s b + t)``, as a frozen batch norm is written."""
+    weight, node = constant(conv.inputs[1]), sole_reader(conv.outputs[0], "Mul", "Add")
+    pair, own = with_constant(node) if node else None, optional_operand(conv, 2)
+    if node is None or pair is None or weight is None or (own and constant(own) is None):
+        return False
     per_channel = (len(weight), *[1] * (weight.ndim - 2))
-    if pair[1].shape in (per_channel, (1, *per_channel)):
-        conv.resize_inputs(3)
-        conv.replace_input_with(2, Builder(conv).constant(pair[1].reshape(-1), "bias"))
-        replace(add.outputs[0], conv.outputs[0])
+    # In float16, the new parameters would be rounded too coarsely.
+    is_exact = weight.itemsize > 2 or (is_op(node, "Add") and not own)
+    if pair[1].shape not in (per_channel, (1, *per_channel)) or not is_exact:
+        return False
+    builder, numbers = Builder(conv), pair[1].reshape(-1)
+    bias = np.asarray(constant(own)) if own else np.zeros_like(numbers)
+    if is_op(node, "Mul"):
+        scaled = weight * numbers.reshape(*per_channel, 1)
+        conv.replace_input_with(1, builder.constant(scaled, f"{conv.name}.weight"))
+    bias = bias * numbers if is_op(node, "Mul") else bias + numbers
+    conv.resize_inputs(3)
+    conv.replace_input_with(2, builder.constant(bias, "bias"))
+    replace(node.outputs[0], conv.outputs[0])
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+    return True

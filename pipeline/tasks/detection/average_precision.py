@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from pipeline.tasks.detection.heads import CLASS, SCORE
 from pipeline.tasks.detection.matching import SURE
@@ -90,10 +91,13 @@ class AveragePrecision(Statistic):
 
     def __init__(self, table: np.ndarray, thresholds: int = THRESHOLDS) -> None:
         super().__init__(lambda rows: _Curves(rows, thresholds).mean(), table, "smooth")
-        self._curves = _Curves(table, thresholds)
+        self._curves, self._known = _Curves(table, thresholds), dict[int, float]()
 
     def of(self, chosen: np.ndarray) -> float:
-        return self._curves.mean(np.bincount(chosen, minlength=self.n))
+        """Its own interval and the drop's draw the same resamples."""
+        if (key := xxh3_64_intdigest(chosen.tobytes())) not in self._known:
+            self._known[key] = self._curves.mean(np.bincount(chosen, minlength=self.n))
+        return self._known[key]
 
 
 class _Curves:
