@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 import pipeline
-from benchmarks.mutations.models import MODELS, SAMPLES, build
+from benchmarks.mutations.models import MODELS, SAMPLES, save
 from pipeline.core.progress import silenced
 
 SOUND: dict[str, list[Any]] = {
@@ -20,7 +18,7 @@ def verdict(name: str, passes: list[Any], is_labelled: bool, seed: int, folder: 
     case, file = MODELS[name], folder / f"{name} {seed}" / "model.onnx"
     if not file.exists():
         file.parent.mkdir()
-        onnx.save(build(name, seed), file)
+        save(name, seed, file)
     hook = {"name": "samples", "model": name, "seed": seed, "is_labelled": is_labelled}
     recipe = {
         "model": str(file),

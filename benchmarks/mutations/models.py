@@ -7,16 +7,20 @@ other weights, so that some answers are wrong and some are near ties.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from pipeline.core.cache import write_json
 from pipeline.runtime.session import Session
 
 SAMPLES, ROWS = 600, 728
 LONGEST, WORDS, CLASSES = 16, 40, 8
+SYMBOLS = "_|abcdef"
 
 _TOKENS = """
     looked = Gather(words, input_ids)  mixed = MatMul(looked, inner)  alone = Tanh(mixed)
@@ -25,6 +29,7 @@ _TOKENS = """
     root = Sqrt(count)  pooled = Div(sums, root)
     context = Unsqueeze(pooled, one)  tokens = Add(alone, context)"""
 _DENSE = "flat = Flatten(x)  mixed = MatMul(flat, inner)  pooled = Tanh(mixed)"
+_FRAMES = "mean = ReduceMean<keepdims=0>(x, one)  mixed = MatMul(mean, inner)  pooled = Tanh(mixed)"
 _ROW = "MatMul(pooled, classes)"
 _NUMBER = "MatMul(pooled, single)"
 
@@ -76,6 +81,12 @@ def _objects(outputs: list[np.ndarray]) -> Any:
     queries, classes = np.nonzero(outputs[0] > 0)
     centres, sizes = np.split(outputs[1][queries], 2, axis=1)
     return {"boxes": np.c_[centres - sizes / 2, centres + sizes / 2], "classes": classes}
+
+
+def _transcript(outputs: list[np.ndarray]) -> Any:
+    return "".join(SYMBOLS[best].strip("_") for best, _ in groupby(_best(outputs))).replace(
+        "|", " "
+    )
 
 
 _TEXT = "int64[n, t] input_ids, int64[n, t] attention_mask"
@@ -141,6 +152,14 @@ MODELS = {
         "float[n, 1, 8, 8] x",
         label=_objects,
     ),
+    "speech-recognition": Case(
+        "speech-recognition",
+        f"float[n, {LONGEST}, {CLASSES}] logits",
+        "heard = MatMul(x, inner)  frames = Tanh(heard)  logits = MatMul(frames, classes)",
+        f"float[n, {LONGEST}, 64] x",
+        has_softmax=True,
+        label=_transcript,
+    ),
     "click-prediction": Case(
         "click-prediction", _ONE, f"y = {_NUMBER}", label=lambda y: int(y[0][0] > 0)
     ),
@@ -190,7 +209,7 @@ MODELS = {
 @cache
 def build(name: str, seed: int, noise: float = 0) -> onnx.ModelProto:
     case, random = MODELS[name], np.random.default_rng(seed)
-    trunk = _TOKENS if case.is_text else _DENSE
+    trunk = _TOKENS if case.is_text else _FRAMES if case.label is _transcript else _DENSE
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 20]>
         g ({case.inputs}) => ({case.outputs}, float[n, 3] extra) {{
             {trunk}  {case.body}  extra = MatMul(pooled, other)
@@ -217,6 +236,14 @@ def build(name: str, seed: int, noise: float = 0) -> onnx.ModelProto:
         numpy_helper.from_array(x, k) for k, x in arrays.items() if k in used
     )
     return model
+
+
+def save(name: str, seed: int, file: Path) -> None:
+    onnx.save(build(name, seed), file)
+    if MODELS[name].label is _transcript:
+        write_json(file.with_name("vocab.json"), {x: i for i, x in enumerate(SYMBOLS)})
+        tokenizer = {"tokenizer_class": "Wav2Vec2CTCTokenizer", "pad_token": SYMBOLS[0]}
+        write_json(file.with_name("tokenizer_config.json"), tokenizer)
 
 
 @cache

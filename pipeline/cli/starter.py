@@ -17,6 +17,7 @@ from pipeline.tasks import TASKS
 
 _IMAGENET_CLASSES = 1000
 _OTHER_DATA = "an .npz file with an array for each of {inputs}, and optionally labels"
+_AUDIO_DATA = "a folder of WAV, FLAC or MP3 files, with file_name and text in a metadata.csv"
 _TEXT_DATA = "a CSV, TSV, JSON Lines or parquet file, a folder of those, or a hub id"
 _PROMPTS = 'If the model needs prompts, set data.prompts: {query: "query: ", document: "passage: "}'
 
@@ -78,6 +79,7 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     else:
         reads_text = "input_ids" in signature.names and model.tokenizer is not None
         kinds = _TEXT_DATA if reads_text else _OTHER_DATA.format(inputs=", ".join(signature.names))
+        kinds = _AUDIO_DATA if signature.inputs[0].role == "audio" else kinds
         data = {"made_up": {}}
         advice = [
             "Synthetic inputs show speed and size, but no accuracy. Before you ship the model,",

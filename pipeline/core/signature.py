@@ -24,7 +24,7 @@ OutputRole = Literal[
     "boxes",
     "unknown",
 ]
-Role = Literal["image"] | OutputRole
+Role = Literal["image", "audio"] | OutputRole
 """What a tensor's numbers mean."""
 
 
@@ -47,6 +47,8 @@ class TensorSpec(BaseModel, frozen=True):
     """If not, ``shape`` has only the batch axis."""
     default: Any = None
     """Of an optional input, as nested lists."""
+    usual_length: int | None = None
+    """Of its free axis in a synthetic input, where a few positions would be too short."""
 
     @property
     def is_batch_first(self) -> bool:

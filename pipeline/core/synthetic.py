@@ -8,6 +8,7 @@ from pipeline.core.batching import Arrays, jagged_pairs
 from pipeline.core.signature import TensorSpec
 
 LARGEST_BAG = 3
+_WAVE, _WAVE_STEP = 8000, 641
 
 
 def synthetic_inputs(
@@ -43,13 +44,18 @@ def synthetic_inputs(
     }
 
 
+def shortened(size: int, steps: int) -> int:
+    """A wave takes long steps, since one sample less leaves its number of frames as it was."""
+    return max(1, size - steps * (_WAVE_STEP if size >= _WAVE else 1))
+
+
 def _shape(spec: TensorSpec, sample: tuple[int, ...], batch: int, shorter_by: int) -> list[int]:
     if not spec.has_rank:
         return [batch, *sample]
-    wanted = [batch, *(max(1, size - shorter_by) for size in sample)]
+    wanted = [batch, *(shortened(size, shorter_by) for size in sample)]
     if len(sample) == len(spec.shape):
         # The sample is a whole call, in which an axis of one is probably the batch.
-        wanted = [batch if size == 1 else max(1, size - shorter_by) for size in sample]
+        wanted = [batch if size == 1 else shortened(size, shorter_by) for size in sample]
     return [d if type(d) is int else w for d, w in zip(spec.shape, wanted, strict=True)]
 
 

@@ -85,6 +85,7 @@ class Data:
         batches = (batch.arrays for batch in replace(self, group=size))
         first = next(batches)
         varies = any(array.dtype.kind == "i" for array in first.values())
+        varies |= len({str(shapes) for shapes in self.store.shapes()}) > 1
         chosen = [first, *islice(batches, _BATCHES_TO_TIME - 1 if varies else 0)]
         return [b for b in chosen if batch_size(b) == size] or [repeat_to(first, size)]
 

@@ -75,7 +75,7 @@ class DataOptions(SourceOptions):
     label_offset: StrictInt | None = None
     """Added to numbered labels, for a head that starts with a background class."""
     skip_unreadable: StrictBool = False
-    """Leave out images that cannot be read, and count them, instead of stopping at the first."""
+    """Leave out images and recordings that cannot be read, and count them, instead of stopping."""
     post_process: HookChoice | None = None
 
     @field_validator("label_map", mode="before")

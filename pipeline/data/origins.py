@@ -22,6 +22,7 @@ from pipeline.core.fingerprint import described, digest
 from pipeline.data.columns import find_column
 from pipeline.data.rows import RowsView, is_pair
 from pipeline.data.store import Batch, Store, read_lines, write_lines
+from pipeline.modalities.sound import Recording
 
 _FILE = "origins.jsonl"
 _LONGEST_CAPTION = 300
@@ -83,6 +84,8 @@ class Tracer:
         if isinstance(content, Mapping):
             label = content.get(self._label, content.get("label", label))
             cells = [cell for name, cell in content.items() if not self._is_label(name)]
+        # The other cells beside a recording are its path, its transcript and notes.
+        cells = [cell for cell in cells if isinstance(cell, Recording)] or cells
         caption = " · ".join(filter(None, map(_caption, cells)))[:_LONGEST_CAPTION]
         self._read.append(f"{digest([*map(_content, cells)])} {caption}")
         self._labels_read.append(sys.intern(_text(label)))
@@ -148,6 +151,8 @@ def _text(label: Any) -> str:
 
 
 def _content(cell: Any) -> Any:
+    if isinstance(cell, Recording):
+        return cell.digest
     if not isinstance(cell, Image.Image):
         return described(cell)
     try:
@@ -158,6 +163,8 @@ def _content(cell: Any) -> Any:
 
 
 def _caption(cell: Any) -> str:
+    if isinstance(cell, Recording):
+        return Path(cell).name
     if isinstance(cell, Image.Image):
         return Path(str(getattr(cell, "filename", ""))).name
     if isinstance(cell, list) and all(isinstance(word, str) for word in cell):

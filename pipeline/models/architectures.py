@@ -59,11 +59,15 @@ def task_of_folder(name: str, saved: SavedModel, named: Task | None) -> Task:
     )
 
 
-def infer_task(inputs: Sequence[TensorSpec], width: int | None, class_name: str) -> str:
-    """``width`` is the last axis of the first output, if that has two."""
+def infer_task(
+    inputs: Sequence[TensorSpec], output: Sequence[object], class_name: str, parts: Any
+) -> str:
+    """``output`` is the shape of the first, and ``parts`` has the model's processors."""
+    width = output[1] if len(output) == 2 and isinstance(output[1], int) else None
     reads_text = any(spec.name == "input_ids" for spec in inputs)
     hub_task = hub_task_of(class_name) if reads_text and class_name else None
     named = [name for name, task in TASKS.items() if hub_task and task.hub_task == hub_task]
+    named += [name for name, task in TASKS.items() if task.fits_parts(parts, output)]
     fitting = (name for name, task in TASKS.items() if task.fits_graph(inputs, width))
     return named[0] if named else next(fitting, DEFAULT_TASK)
 

@@ -9,6 +9,8 @@ from pipeline.core.cache import read_json
 from pipeline.core.errors import PipelineError, summary
 
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
+ONLY_FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed")
+"""The ends of keys that a checkpoint may lack."""
 
 
 def untrusted(what: str) -> PipelineError:

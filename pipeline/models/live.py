@@ -20,6 +20,8 @@ from pipeline.core.seeding import random_state
 from pipeline.core.signature import TensorSpec
 from pipeline.core.verbosity import quiet_streams
 from pipeline.data.sources.fields import Fields
+from pipeline.modalities.audio import noise
+from pipeline.modalities.sound import Recording
 from pipeline.models.borrowing import borrow, name_of, plain
 from pipeline.models.calling import Call, run
 from pipeline.models.checkpoints import Checkpoint
@@ -98,15 +100,18 @@ class LiveModel(ModuleModel):
         self._built = _Called(self.module, tensors, how=call)
         self._call = call
 
-    def sample_to_try(self, raw: Fields) -> Fields:
-        """What its own processor makes of a text or a picture."""
-        if any(isinstance(cell, Image.Image) for cell in raw.values()):
+    def sample_to_try(self, raw: Fields, seconds: int = 1) -> Fields:
+        """What its own processor makes of a text, a picture or a recording."""
+        if any(isinstance(cell, Recording) for cell in raw.values()):
+            if self.audio_processor:
+                return {name: x[0] for name, x in noise(self.audio_processor, seconds).items()}
+        elif any(isinstance(cell, Image.Image) for cell in raw.values()):
             if process := self.image_processor:
                 return {"0": process(Image.new("RGB", (256, 256)))}
         elif self.tokenizer is not None:
             return dict(self.tokenizer("a b c d e f g h i j k l m n", truncation=True))
         raise PipelineError(
-            f"data: {self.name} does not say how a text or an image becomes its inputs. "
+            f"data: {self.name} does not say how a text, an image or audio becomes its inputs. "
             "Pass a DataLoader or a Dataset that gives tensors, or an .npz file."
         )
 

@@ -14,7 +14,7 @@ from pipeline.core.verbosity import quiet_streams
 from pipeline.models.adapters import ADAPTER_FILE
 from pipeline.models.architectures import auto_class
 from pipeline.models.checkpoints import Checkpoint
-from pipeline.models.configs import loading
+from pipeline.models.configs import ONLY_FOR_TRAINING, loading
 from pipeline.models.saved import SavedModel
 from pipeline.tasks.base import Task
 
@@ -139,7 +139,9 @@ class Loader:
                 f"model: in {self.name}, {listing(misfits)} do not have the shapes that "
                 "config.json gives them"
             )
-        absent = set(outcome["missing_keys"]) - replaced
+        absent = {
+            k for k in outcome["missing_keys"] if not k.endswith(ONLY_FOR_TRAINING)
+        } - replaced
         if not self.task.needs_pooler and any(key.startswith("pooler.") for key in absent):
             module.pooler, absent = None, {key for key in absent if not key.startswith("pooler.")}
         unused = ("pooler.",) if self.task.pools_tokens or self.saved.sentence else ()

@@ -57,7 +57,7 @@ class OnnxModel(ModelSpec):
         rank, last = len(self._output_shape), self._output_shape[-1]
         architecture = next(iter(config.get("architectures") or ()), "")
         width = last if rank == 2 and isinstance(last, int) else None
-        task = self.task or infer_task(self._inputs, width, architecture)
+        task = self.task or infer_task(self._inputs, self._output_shape, architecture, self)
         count = last if TASKS[task].is_per_token and isinstance(last, int) else width
         with loading(f"id2label in {self.folder / 'config.json'}"):
             names = class_names(config.get("id2label")) or self._classes

@@ -11,6 +11,7 @@ from pipeline.core.errors import PipelineError, listing
 from pipeline.core.fingerprint import content_digest, digest
 from pipeline.core.signature import Signature
 from pipeline.models.architectures import output_kind, task_of_folder
+from pipeline.models.audio import extractor_in_folder
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.configs import weight_files
 from pipeline.models.hub import download as download
@@ -85,6 +86,10 @@ class PretrainedModel(ModelSpec):
     @cached_property
     def image_processor(self) -> ImageProcessor | None:
         return processor_in_folder(self._saved.processor, self.trusts_code, self._saved.config)
+
+    @cached_property
+    def audio_processor(self) -> Any:
+        return extractor_in_folder(self._saved.processor, self.trusts_code)
 
     @cached_property
     def tokenizer(self) -> Any:

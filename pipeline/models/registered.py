@@ -17,6 +17,7 @@ from pipeline.core.signature import Signature, TensorSpec
 from pipeline.hooks.faults import user_code
 from pipeline.models import images
 from pipeline.models.architectures import infer_task, output_kind
+from pipeline.models.audio import extractor_in_folder
 from pipeline.models.borrowing import borrow
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.module_code import behaviour_digest
@@ -83,7 +84,7 @@ class ModuleModel(ModelSpec):
         config = getattr(model.module, "config", None)
         inputs = self._input_specs()
         width = scores.shape[1] if scores.ndim == 2 else None
-        task = self.task or infer_task(inputs, width, self._class_name)
+        task = self.task or infer_task(inputs, scores.shape, self._class_name, self)
         return Signature(
             inputs=inputs,
             task=task,
@@ -113,6 +114,10 @@ class ModuleModel(ModelSpec):
         except Exception:
             return tuple(fixed)
         return inputs
+
+    @cached_property
+    def audio_processor(self) -> Any:
+        return extractor_in_folder(self._origin) if self._origin else None
 
     @cached_property
     def tokenizer(self) -> Any:

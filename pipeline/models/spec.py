@@ -14,6 +14,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest, content_digest
 from pipeline.core.signature import Signature, TensorSpec
 from pipeline.modalities.text import TOKENIZER_FILES
+from pipeline.models.audio import extractor_in_folder
 from pipeline.models.configs import read_config
 from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.structured import Tensors, is_keyed
@@ -83,7 +84,10 @@ class ModelSpec(ABC):
 
     def uncached_signature(self) -> Signature:
         signature = self._read_signature()
-        return TASKS[signature.task].complete(signature)
+        if symbols := (task := TASKS[signature.task]).symbols(self):
+            vocabulary = {"class_names": symbols, "class_count": len(symbols)}
+            signature = signature.model_copy(update=vocabulary)
+        return task.complete(signature)
 
     def signature(self, cache: Cache) -> Signature:
         """Cached, so that a repeated run never imports torch."""
@@ -111,6 +115,10 @@ class ModelSpec(ABC):
         return processor_in_folder(self.folder, self.trusts_code) if self.folder else None
 
     @cached_property
+    def audio_processor(self) -> Any:
+        return extractor_in_folder(self.folder, self.trusts_code) if self.folder else None
+
+    @cached_property
     def tokenizer(self) -> Any:
         return tokenizer_in_folder(self.folder, self.trusts_code) if self.folder else None
 
@@ -123,10 +131,12 @@ class ModelSpec(ABC):
         return limit if isinstance(limit, int) and limit > 0 else None
 
     def processor(self, signature: Signature) -> Any:
-        """For hooks: a text model's tokenizer, or a function from one image to the inputs."""
+        """For hooks: a tokenizer, a feature extractor, or a function of one image."""
         is_text = "input_ids" in signature.names
         if is_text and self.tokenizer is not None:
             return self.tokenizer
+        if not is_text and self.audio_processor:
+            return self.audio_processor
         if not is_text and (process := self.image_processor):
             return lambda image: {signature.names[0]: process(image)}
         files = "tokenizer files" if is_text else "preprocessor_config.json"

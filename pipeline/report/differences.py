@@ -60,6 +60,7 @@ def find_differences(
             after=task.show(after.prediction, after.class_names),
             lost=before.prediction if task.predicts_boxes else [],
             new=after.prediction if task.predicts_boxes else [],
+            words=task.aligned(before.prediction, after.prediction),
         )
         for before, after, change in sorted(changed, key=rank)[:gallery]
     ]

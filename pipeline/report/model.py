@@ -143,6 +143,8 @@ class Flip(BaseModel, frozen=True):
     lost: list[Detection] = []
     """What only the first model detects, with corners as shares of the picture."""
     new: list[Detection] = []
+    words: list[tuple[str, str]] = []
+    """Two transcripts in parts, which are equal or replace each other."""
 
 
 class ClassLoss(BaseModel, frozen=True):

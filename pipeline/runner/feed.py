@@ -21,6 +21,7 @@ from pipeline.data.sources.layout import LABEL, Layout, is_place, layouts, raw_r
 from pipeline.data.sources.loader import Loader, StoredRows
 from pipeline.data.sources.sequences import SequenceSplit
 from pipeline.data.sources.source import Source
+from pipeline.modalities.sound import Recording
 from pipeline.recipe.schema import Recipe
 from pipeline.tasks import TASKS
 
@@ -178,7 +179,9 @@ def is_raw(sample: Fields) -> bool:
     """Beside a tensor, a text is only a note, such as a file's name."""
     cells = (x[0] if isinstance(x, list) and x else x for x in sample.values())
     has_tensors = any(np.size(x) > 1 for x in sample.values() if isinstance(x, np.ndarray))
-    return any(isinstance(cell, str | Image.Image) for cell in cells) and not has_tensors
+    return (
+        any(isinstance(cell, str | Image.Image | Recording) for cell in cells) and not has_tensors
+    )
 
 
 def layout_for(model: Signature, named_label: str | None, sample: Fields) -> Layout:

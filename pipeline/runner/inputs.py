@@ -134,6 +134,8 @@ class Inputs:
                 axes = zip(spec.shape[:0:-1], shape[::-1], _PROBED_SIDES, strict=False)
                 sides = [min(n, most) if type(axis) is str else n for axis, n, most in axes]
                 shapes[spec.name] = (*shape[:-2], *sides[::-1])
+            if spec.usual_length:
+                shapes[spec.name] = (spec.usual_length, *shape[1:])
         calibration = self.calibration.data if self.calibration else None
         return Context(self.model, self.signature, shapes, calibration, cache)
 
@@ -172,7 +174,8 @@ class Inputs:
                 yield f"Only {count} of {asked.size} {role} samples exist."
         if skipped := self.skipped_images:
             names = listing(skipped, limit=20)
-            yield f"Images that cannot be read were skipped, {len(skipped)} in all: {names}."
+            kind = "Recordings" if self.signature.inputs[0].role == "audio" else "Images"
+            yield f"{kind} that cannot be read were skipped, {len(skipped)} in all: {names}."
         yield from self.evaluation.warnings
         data, samples = self.evaluation.data, self.evaluation.samples
         if data.sample_count != samples.sample_count:

@@ -90,4 +90,5 @@ def _first_rows(source: Source, options: DataOptions) -> list[Fields]:
 
 def _learn_from_processor(model: LiveModel, raw: Fields) -> None:
     call = find_call(model.module, sample := model.sample_to_try(raw), None)
-    model.learn(call, [call.layout.row(sample)])
+    longer = model.sample_to_try(raw, seconds=2)
+    model.learn(call, [call.layout.row(sample)], [call.layout.row(longer)])

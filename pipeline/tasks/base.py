@@ -90,6 +90,10 @@ class Task(Named):
         """``width`` is the last axis of the first output, if that has two."""
         return False
 
+    def fits_parts(self, parts: Any, shape: Sequence[object]) -> bool:
+        """Whether a graph's processors say so. ``shape`` is that of its first output."""
+        return False
+
     def fits_output(self, kind: OutputKind) -> bool:
         """Whether it replaces a classifier's task for a first output of this kind."""
         return False
@@ -115,6 +119,10 @@ class Task(Named):
         main, *others = model.inputs
         main = main.model_copy(update={"role": self.carrier(model).modality.input_role})
         return model.model_copy(update={"inputs": (main, *others)})
+
+    def symbols(self, parts: Any) -> tuple[str, ...] | None:
+        """The text that each class stands for, where the model's tokenizer says."""
+        return None
 
     def class_names(self, model: Signature, parts: Any, used: list[int]) -> dict[int, str]:
         """Of the classes that occur. ``parts`` has the model's tokenizer."""
@@ -175,6 +183,10 @@ class Task(Named):
         if isinstance(value, int) and self.predicts_class:
             return "no class" if value < 0 else class_names.get(value, f"class {value}")
         return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    def aligned(self, before: Any, after: Any) -> list[tuple[str, str]]:
+        """For the gallery: two predictions in parts, which are equal or replace each other."""
+        return []
 
     @property
     def is_classifier(self) -> bool:

@@ -18,6 +18,10 @@ class Metric(BaseModel, frozen=True):
         return 100 if self.is_percentage else 1
 
     @property
+    def loss_title(self) -> str:
+        return f"{self.title} {'drop' if self.higher_is_better else 'rise'}"
+
+    @property
     def title_with_unit(self) -> str:
         return f"{self.title}, %" if self.is_percentage else self.title
 

@@ -160,9 +160,7 @@ def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
     reason = _why_it_proves_nothing(comparison, TASKS[model.task])
     doubt = f"{PROVES_NOTHING}: {reason}" if reason else None
     doubt = doubt or (None if unit.has_flips else too_few(comparison.drop.n))
-    return judge(
-        "max_drop", goals.max_drop, f"{metric.title} drop", comparison.drop, unit, doubt=doubt
-    )
+    return judge("max_drop", goals.max_drop, metric.loss_title, comparison.drop, unit, doubt=doubt)
 
 
 def _why_it_proves_nothing(comparison: Comparison, task: Task) -> str | None:

@@ -466,3 +466,39 @@ def test_a_model_that_rejects_synthetic_inputs_is_left_as_it_is(tmp_path):
     assert operators(onnx.load(paths[1])) == operators(source)
     known = [{"x": normal(1, 4), "k": np.array([[3]])}]
     assert not optimize(paths[0], Optimize(), {"x": (4,), "k": (1,)}, paths[1], known).declined
+
+
+def frames(first="", second="", between="b = Gelu(a)", taps=3):
+    text = f"""g (float[n, 64, t] x) => (float[n, ?, 64] y) {{
+        start = Gelu(x)  a = Conv{first}(start, w, bias)  {between}
+        c = Conv{second}(b, v)  d = Gelu(c)  y = Transpose<perm=[0, 2, 1]>(d)
+    }}"""
+    numbers = {"half": np.float32(0.5), "one": np.float32(1), "root": np.float32(2**0.5)}
+    return graph(text, w=(64, 64, taps), v=(64, 64, 2), bias=(64,), **numbers)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        frames("<strides=[2]>", "<strides=[2]>"),
+        frames("<pads=[2, 1], dilations=[2]>", "<strides=[3]>"),
+        frames(
+            between="e = Div(a, root) f = Erf(e) g = Add(f, one) h = Mul(a, g) b = Mul(h, half)"
+        ),
+    ],
+)
+def test_convolutions_between_gelus_become_products_with_one_transpose(model):
+    result, record = rewritten(model, "frame_product", x=normal(2, 64, 23))
+    assert (record["applied"], operators(result)["Conv"], operators(result)["Transpose"]) == (
+        2,
+        0,
+        1,
+    )
+    other = {"x": normal(1, 64, 40)}
+    np.testing.assert_allclose(outputs(result, **other), outputs(model, **other), atol=1e-4)
+
+
+def test_a_convolution_stays_after_a_relu_or_where_its_windows_overlap_much():
+    model = frames(between="b = Relu(a)", taps=7)
+    _, record = rewritten(model, "frame_product", x=normal(2, 64, 23))
+    assert_declined(record, "overlap")

@@ -95,8 +95,9 @@ class DataPlan:
         if role == "evaluation":
             store = first_of_each(store, rule)
         repeats = len(everything) - duplicates - len(store)
-        # Padding would end up in the calibration statistics.
-        group = 1 if role == "calibration" and MASK in model.names else size
+        # Padding would end up in the calibration statistics, or in a recording's transcript.
+        is_harmful = role == "calibration" or model.inputs[0].role == "audio"
+        group = 1 if is_harmful and MASK in model.names else size
         padding = {spec.name: spec.padding for spec in model.inputs if spec.padding}
         group = 1 if model.runs_singly else model.fixed_batch or group
         data = unbatched = Data(store, group, padding, config.maker)

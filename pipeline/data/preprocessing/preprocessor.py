@@ -22,7 +22,16 @@ from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
 
 FACTS_FILE = "facts.json"
-_LIBRARIES = ("datasets", "pillow", "numpy", "transformers", "timm", "torchvision")
+_LIBRARIES = (
+    "datasets",
+    "pillow",
+    "numpy",
+    "transformers",
+    "timm",
+    "torchvision",
+    "soundfile",
+    "soxr",
+)
 _SELECTION_OPTIONS = {
     "seed",
     "image_column",

@@ -18,7 +18,7 @@ def first_of_each(store: Store, rule: LabelRule) -> Store:
         if rule.is_document(label):
             documents.append(index)
         else:
-            cases[(label[field],) if field and label else index].append(index)
+            cases[(label[field],) if field and isinstance(label, dict) else index].append(index)
     firsts = {tuple(digests[i] for i in case): case for case in reversed(cases.values())}
     return store.part(sorted(chain(documents, *firsts.values())))
 

@@ -14,6 +14,7 @@ from pipeline.core.errors import PipelineError, listing, summary
 from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
+from pipeline.data.sources.audio_folder import AUDIO_SUFFIXES, audio_splits
 from pipeline.data.sources.beir import beir_source
 from pipeline.data.sources.files import files_fingerprint, visible_files
 from pipeline.data.sources.hook import RowsMaker, hook_source
@@ -72,6 +73,7 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
         raise UnreachableError(f"{path} does not exist")
     suffixes = {"npz": {".npz"}, "parquet": {".parquet"}, "table": TABLE_SUFFIXES}
     suffixes["image"] = image_suffixes() if path.is_dir() else set()
+    suffixes["audio"] = AUDIO_SUFFIXES if path.is_dir() else set()
 
     def files(kind: str) -> Iterator[Path]:
         """Listed anew each time: a dataset's million paths would fill the memory."""
@@ -82,7 +84,8 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
     if not (any(counts.values()) or _is_saved_dataset(path)):
         raise PipelineError(
             f"data.source: {path} is not a csv, tsv, json, jsonl, parquet or npz file, "
-            f"or a folder of those or of images in a readable format; it holds {listing(found)}"
+            "or a folder of those or of images in a readable format or of WAV, FLAC or MP3 files; "
+            f"it holds {listing(found)}"
         )
     # Fewer images are plots beside the data.
     has_images = counts["image"] > counts["table"] + counts["npz"]
@@ -93,7 +96,11 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
         if counts["parquet"] and path.is_file():
             return {"all": ParquetSplit([str(path)], None, path.stem)}
         tables = list(files("table")) if counts["table"] else []
-        if counts["parquet"] or (has_images and any(file.stem == "metadata" for file in tables)):
+        has_metadata = any(file.stem == "metadata" for file in tables)
+        others = counts["image"] + counts["npz"] + (0 if has_metadata else len(tables))
+        if counts["audio"] > others and not counts["parquet"]:
+            return audio_splits(path, files("audio"), tables, _named_splits(options), options)
+        if counts["parquet"] or (has_images and has_metadata):
             return _load(str(path), bool(counts["parquet"]), name=options.subset, cache_dir=scratch)
         if has_images:
             notes = left_out(path, visible_files(path, ignored), options.skip_unreadable)

@@ -1,4 +1,4 @@
-"""How the images in a table's rows are checked and decoded."""
+"""How the images and recordings in a table's rows are checked and decoded."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from PIL import Image
 
 from pipeline.core.errors import PipelineError, summary
 from pipeline.modalities.pixels import is_deep, plain_colours, scaling
+from pipeline.modalities.sound import Recording
 
 
 class _Named(datasets.Image):
@@ -31,6 +32,13 @@ class _Plain(_Named):
         return plain_colours(image)
 
 
+class _Recordings(datasets.Audio):
+    """datasets would decode with FFmpeg, and the whole file at once."""
+
+    def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
+        return Recording.of(value)
+
+
 @dataclass
 class ImageColumns:
     may_skip: bool = False
@@ -41,6 +49,8 @@ class ImageColumns:
     """The first image that is handed on with more than 8 bits."""
 
     def feature(self, stored: Any) -> Any:
+        if isinstance(stored, datasets.Audio) and stored.decode:
+            return _Recordings()
         if not isinstance(stored, datasets.Image):
             return stored
         kind = _Plain if self.is_grey_or_rgb else _Named
@@ -50,11 +60,23 @@ class ImageColumns:
         self, table: pa.Table, features: Mapping[str, Any], numbers: Sequence[int]
     ) -> list[bool]:
         """For each row. Inside a hook it would be too late to skip one."""
-        columns = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
-        if not columns:
-            return [True] * len(table)
-        rows = zip(numbers, table.select(columns).to_pylist(), strict=True)
-        return [self._is_readable([*filter(None, row.values())], n) for n, row in rows]
+        for media, check in ((datasets.Image, self._is_readable), (_Recordings, self._is_audible)):
+            if columns := [name for name, kind in features.items() if isinstance(kind, media)]:
+                rows = zip(numbers, table.select(columns).to_pylist(), strict=True)
+                return [check([*filter(None, row.values())], n) for n, row in rows]
+        return [True] * len(table)
+
+    def _is_audible(self, cells: list[dict[str, Any]], number: int) -> bool:
+        recording = Recording.of(cells[0]) if cells else Recording(f"in row {number}", b"")
+        try:
+            sum(map(len, recording.blocks()))
+        except PipelineError as error:
+            if not self.may_skip:
+                advice = "Set data.skip_unreadable to leave such files out."
+                raise PipelineError(f"data: {error}. {advice}") from error
+            self.skipped.append(str(recording))
+            return False
+        return True
 
     def _is_readable(self, images: list[dict[str, Any]], number: int) -> bool:
         name = f"in row {number}"

@@ -37,7 +37,9 @@ class SyntheticRows(Sequence[dict[str, np.ndarray]]):
         if spec.default is not None:
             return np.array(spec.default)
         axes = (size for axis, size in enumerate(spec.shape) if axis != spec.batch_axis)
-        usual = [size if isinstance(size, int) else _OPEN_LENGTH for size in axes]
+        usual = [
+            size if isinstance(size, int) else spec.usual_length or _OPEN_LENGTH for size in axes
+        ]
         shape = self._shapes.get(spec.name, usual)
         if spec.dtype == "object":
             return random.integers(0, 1000, shape).astype(str)

@@ -23,9 +23,13 @@ def table_splits(files: Mapping[str, Sequence[Path]], options: DataOptions) -> d
 
 def _split(files: Sequence[Path], options: DataOptions) -> Split:
     readers = {file: Delimited(options.text_columns or (), options.label_column) for file in files}
-    rows = _spelled_alike([row for file in files for row in read_rows(file, readers[file])])
+    rows = [row for file in files for row in read_rows(file, readers[file])]
     notes = [f"In {file.name}, {note}." for file in files for note in readers[file].notes]
-    columns = {}
+    return DatasetSplit(datasets.Dataset(pa.table(as_columns(rows, files))), notes)
+
+
+def as_columns(rows: list[dict[str, Any]], files: Sequence[Path]) -> dict[str, pa.Array]:
+    rows, columns = _spelled_alike(rows), {}
     for column in dict.fromkeys(key for row in rows for key in row):
         cells = [row.get(column) for row in rows]
         if {type(cell) for cell in cells} - {int, float, type(None)} == {str}:
@@ -36,7 +40,7 @@ def _split(files: Sequence[Path], options: DataOptions) -> Split:
         except (pa.ArrowException, OverflowError, UnicodeError) as error:
             names = ", ".join(map(str, files))
             raise PipelineError(f"data: {names}: column {column!r}: {error}") from error
-    return DatasetSplit(datasets.Dataset(pa.table(columns)), notes)
+    return columns
 
 
 def _spelled_alike(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ import torch
 from pipeline.core.errors import PipelineError, listing
 from pipeline.models.checkpoints.fused import fuse_qkv, vit_to_timm
 from pipeline.models.checkpoints.keys import apply_rules, renamed, without_wrapping
+from pipeline.models.configs import ONLY_FOR_TRAINING
 
 _SHOWN = 4
 
@@ -24,8 +25,8 @@ def load_tensors(tensors: dict[str, Any], key_map: dict[str, str | None], module
     computed = {key for key in tensors if key in known or key.endswith(".position_ids")}
     tensors = {key: item for key, item in tensors.items() if key in state or key not in computed}
     # And they predate BatchNorm's counter, which inference does not read.
-    counters = {key: item for key, item in state.items() if key.endswith("num_batches_tracked")}
-    tensors = counters | tensors | _tied(tensors, state)
+    unread = {key: item for key, item in state.items() if key.endswith(ONLY_FOR_TRAINING)}
+    tensors = unread | tensors | _tied(tensors, state)
     _require_fit(tensors, state)
     module.load_state_dict(tensors)
 

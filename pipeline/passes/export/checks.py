@@ -10,6 +10,7 @@ import torch
 from pipeline.core.batching import MASK, Arrays, batch_size, repeat_to
 from pipeline.core.errors import PipelineError, summary
 from pipeline.core.signature import Signature
+from pipeline.core.synthetic import shortened
 from pipeline.graph.probe import relative_error
 from pipeline.models.spec import TorchModel
 from pipeline.runtime.session import Session
@@ -52,7 +53,7 @@ def length_of(length: int) -> Resize:
 
 
 def shorter_by(count: int) -> Resize:
-    return lambda axis, size: max(1, size - count)
+    return lambda axis, size: shortened(size, count)
 
 
 class Checks:

@@ -36,6 +36,7 @@ REWRITES = (
     Rewrite("clean_attention"),
     Rewrite("fuse_attention", opset=23),
     Rewrite("patch_product"),
+    Rewrite("frame_product"),
     Rewrite("read_rows"),
     Rewrite("single_query"),
     Rewrite("merge_projections"),

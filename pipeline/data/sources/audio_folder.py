@@ -1,0 +1,115 @@
+"""Recordings in a folder, with their transcripts in tables beside them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from pipeline.core.errors import PipelineError, listing
+from pipeline.data.columns import find_column
+from pipeline.data.options import DataOptions
+from pipeline.data.sampling import split_in_name
+from pipeline.data.sources.delimited import Delimited
+from pipeline.data.sources.splits import DatasetSplit, Split
+from pipeline.data.sources.tables import as_columns, read_rows
+
+AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
+TRANSCRIPT_COLUMNS = (
+    *("text", "transcription", "transcript", "sentence", "normalized_text", "raw_transcription"),
+    *("target_text", "reference"),
+)
+_FILE_COLUMNS = ("file_name", "audio", "path", "file", "audio_filepath", "audio_path", "file_path")
+_AUDIO, _UNSPLIT = "audio", "all"
+
+Row = dict[str, Any]
+
+
+def audio_splits(
+    root: Path, files: Iterable[Path], tables: Sequence[Path], named: set[str], options: DataOptions
+) -> dict[str, Split]:
+    """``named`` holds the split names that the recipe uses."""
+    files, by_name = list(files), defaultdict(list)
+    for file in files:
+        for name in {file.name.casefold(), file.stem.casefold()}:
+            by_name[name].append(file)
+
+    def split_of(*paths: Path) -> str:
+        inside = (path.relative_to(root) for path in paths if path.is_relative_to(root))
+        parts = [Path(part) for path in inside for part in path.parts]
+        found = (x.stem if x.stem in named else split_in_name(x) for x in parts)
+        return next(filter(None, found), _UNSPLIT)
+
+    rows: dict[str, list[Row]] = defaultdict(list)
+    notes: list[str] = []
+    for table in tables:
+        for row in _listed(table, by_name, options, notes):
+            stated = Path(str(row.get(find_column(row, ["split"]) or "") or ""))
+            rows[split_of(root / stated, table, row[_AUDIO].parent)].append(row)
+    listed, described = {row[_AUDIO] for part in rows.values() for row in part}, set(rows)
+    unlisted = []
+    for file in (file for file in files if file not in listed):
+        if (split := split_of(file.parent)) in described or (described and split == _UNSPLIT):
+            unlisted.append(str(file.relative_to(root)))
+        else:
+            rows[split].append({_AUDIO: file})
+    if unlisted:
+        notes.append(f"No table lists these recordings, which were left out: {listing(unlisted)}.")
+    return {name: _split(part, root, notes) for name, part in rows.items()}
+
+
+def _listed(
+    table: Path, by_name: Mapping[str, list[Path]], options: DataOptions, notes: list[str]
+) -> list[Row]:
+    """A table's rows with their files under ``audio``. None, if it is about something else."""
+
+    def located(cell: Any) -> Path | None:
+        """By its path from the table, or else by its name, with or without the suffix."""
+        path = table.parent / PurePath(str(cell).replace("\\", "/"))
+        if path.suffix.lower() in AUDIO_SUFFIXES and len(path.name) < 256 and path.is_file():
+            return path
+        below = [x for x in by_name.get(path.name.casefold(), ()) if table.parent in x.parents]
+        # A file in another folder may have the same name, and other words.
+        is_bare = path.parent == table.parent
+        fitting = [x for x in below if is_bare or x.parent.name == path.parent.name]
+        return fitting[0] if len(fitting) == 1 else None
+
+    reader = Delimited((*_FILE_COLUMNS, *TRANSCRIPT_COLUMNS, options.label_column or "text"))
+    is_needed = table.stem.lower() == "metadata"
+    try:
+        rows = read_rows(table, reader)
+    except PipelineError:
+        if is_needed or table.suffix.lower() != ".json":
+            raise
+        return []
+    columns = list(rows[0]) if rows else []
+    if any(map(located, columns)):
+        raise PipelineError(f"data: {table} needs a header, such as file_name,text")
+    hits = {name: sum(bool(located(row.get(name))) for row in rows[:100]) for name in columns}
+    usual = find_column([name for name in columns if hits[name]], _FILE_COLUMNS)
+    column = usual or max(columns, key=hits.__getitem__, default=None)
+    if column is None or not hits[column]:
+        if is_needed:
+            raise PipelineError(f"data: no column of {table} names a recording beside it")
+        notes.append(f"{table.name} names no recording, and was not used.")
+        return []
+    notes += [f"In {table.name}, {note}." for note in reader.notes]
+    # Without a header, the transcript comes after the file.
+    renamed = {columns[-1]: "text"} if columns[0] == "column_1" == column != columns[-1] else {}
+    return [
+        {renamed.get(name, name): cell for name, cell in row.items() if name.casefold() != _AUDIO}
+        | {_AUDIO: located(row[column]) or table.parent / str(row[column])}
+        for row in rows
+        if row.get(column) not in (None, "")
+    ]
+
+
+def _split(rows: list[Row], root: Path, notes: Sequence[str]) -> Split:
+    files = [{"bytes": None, "path": str(row.pop(_AUDIO))} for row in rows]
+    columns = {_AUDIO: pa.array(files, datasets.Audio.pa_type), **as_columns(rows, [root])}
+    table = pa.table(columns)
+    features = datasets.Features.from_arrow_schema(table.schema) | {_AUDIO: datasets.Audio()}
+    info = datasets.DatasetInfo(features=datasets.Features(features))
+    return DatasetSplit(datasets.Dataset(table, info), notes)

@@ -1,0 +1,83 @@
+"""Recordings, as the wave or the spectrogram that a model's feature extractor makes of them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.batching import MASK, Arrays
+from pipeline.core.errors import PipelineError
+from pipeline.core.signature import Signature, TensorSpec
+from pipeline.modalities.base import Modality, ModelParts
+from pipeline.modalities.sound import Recording
+
+# Attention's memory grows with the square of the length. Models train on clips of up to this.
+_LONGEST_SECONDS = 36
+# About a second, in samples and in frames.
+_USUAL_WAVE, _USUAL_FRAMES = 16000, 50
+
+
+class Audio(Modality):
+    input_role = "audio"
+
+    def example(self, model: ModelParts, random: Any) -> dict[str, Any]:
+        import torch
+
+        if not model.audio_processor:
+            raise PipelineError(f"model: {model.name} has no preprocessor_config.json for audio")
+        arrays = noise(model.audio_processor, seconds=1)
+        return {name: torch.tensor(array) for name, array in arrays.items()}
+
+    def input_specs(self, specs: Sequence[TensorSpec], model: ModelParts) -> tuple[TensorSpec, ...]:
+        """An axis is free if it follows the recording's length."""
+        short, long = (noise(model.audio_processor, seconds) for seconds in (1, 2))
+
+        def freed(spec: TensorSpec) -> TensorSpec:
+            sizes = zip(short[spec.name].shape[1:], long[spec.name].shape[1:], strict=True)
+            shape = ("batch", *(a if a == b else "time" for a, b in sizes))
+            return spec.model_copy(update={"shape": shape})
+
+        return tuple(map(freed, specs))
+
+    def with_usual_lengths(self, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+        known = {"usual_length": _USUAL_FRAMES if specs[0].shape[2:] else _USUAL_WAVE}
+        is_free = (any(type(axis) is str for axis in spec.shape[1:2]) for spec in specs)
+        pairs = zip(specs, is_free, strict=True)
+        return tuple(spec.model_copy(update=known if free else {}) for spec, free in pairs)
+
+    def row_of(self, item: Any) -> dict[str, Any]:
+        return {"audio": Recording.of(item)}
+
+    def samples(self, recording: Recording, processor: Any, model: Signature) -> Iterator[Arrays]:
+        """One for each piece. Only a model of a fixed length gets padding."""
+        rate, length = processor.sampling_rate, model.inputs[0].shape[1]
+        longest = _LONGEST_SECONDS * rate
+        if isinstance(length, int):
+            short, long = (next(iter(noise(processor, n).values())).shape[1] for n in (1, 2))
+            longest = length * rate // (long - short)
+        for wave in recording.pieces(rate, longest):
+            main, *mask = _extracted(processor, wave, MASK in model.names).values()
+            arrays = dict(zip((model.names[0], MASK), (main, *mask), strict=False))
+            yield _padded(arrays, length) if isinstance(length, int) else arrays
+
+
+def noise(processor: Any, seconds: int) -> Arrays:
+    """The inputs of a model with this processor. It takes a mask only if that is to get one."""
+    wave = np.random.default_rng(0).normal(0, 0.1, seconds * processor.sampling_rate)
+    return _extracted(processor, wave.astype(np.float32), processor.return_attention_mask)
+
+
+def _extracted(processor: Any, wave: np.ndarray, with_mask: bool) -> Arrays:
+    found = processor(wave, sampling_rate=processor.sampling_rate, return_attention_mask=with_mask)
+    name = processor.model_input_names[0]
+    mask = {MASK: np.asarray(found[MASK], np.int64)} if with_mask else {}
+    return {name: np.asarray(found[name], np.float32), **mask}
+
+
+def _padded(arrays: Arrays, length: int) -> Arrays:
+    return {
+        name: np.pad(
+            x, [(0, length - size if axis == 1 else 0) for axis, size in enumerate(x.shape)]
+        )
+        for name, x in arrays.items()
+    }
