@@ -32,7 +32,7 @@ SMALL = {
     "report.diagnose": "never",
 }
 # Their commands need a cluster, Olive's recipes, Criteo's data or a full-size model.
-ONLY_PARSED = {"cluster", "olive", "tasks", "benchmarks", "zoo"}
+ONLY_PARSED = {"cluster", "olive", "tasks", "benchmarks", "zoo", "speech"}
 TUTORIAL = "tutorial"
 
 

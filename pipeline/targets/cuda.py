@@ -17,8 +17,8 @@ class Cuda(Target):
     requirements = "an NVIDIA GPU, its driver, and the CUDA and cuDNN libraries"
 
     # single_query takes a fused attention apart. remove_padding makes shapes depend on the data,
-    # so the GPU would wait for the host.
-    skipped_rewrites = ("single_query", "remove_padding")
+    # so the GPU would wait for the host. frame_product serves only the CPU's scales for each frame.
+    skipped_rewrites = ("frame_product", "single_query", "remove_padding")
     prefers_float16 = True
     kernels = Kernels(
         emitter="weight_only",

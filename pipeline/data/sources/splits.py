@@ -122,9 +122,7 @@ class _TableSplit(Split):
                 writer.write_table(pa.table(data).cast(schema).filter(readable))
                 is_kept += readable
         if not any(is_kept):
-            raise PipelineError(
-                f"data: no image or recording can be read: {listing(images.skipped, limit=3)}"
-            )
+            raise PipelineError(f"data: no image can be read: {listing(images.skipped, limit=3)}")
         info = datasets.DatasetInfo(features=features, dataset_name="selection")
         dataset, kept = datasets.Dataset.from_file(str(file), info=info), ascending[is_kept]
         order = np.searchsorted(kept, np.compress(np.isin(rows, kept), rows))
