@@ -121,7 +121,7 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
         if not value or not isinstance(value, str | os.PathLike):
             return
         try:
-            path = (base / Path(value).expanduser()).resolve()
+            path = _followed(base / Path(value).expanduser())
             is_there = path.exists()
         except (OSError, RuntimeError, ValueError) as error:
             raise PipelineError(
@@ -142,6 +142,13 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
     resolve(raw, "model", may_be_a_name=True)
     resolve(raw.get("data"), "source", may_be_a_name=True)
     resolve(_calibration_data(raw.get("data")), "source", may_be_a_name=True)
+
+
+def _followed(path: Path) -> Path:
+    """In a hub's cache, a file links to a blob, which has neither its suffix nor its neighbours."""
+    real = path.resolve()
+    is_blob = path.suffix and not real.suffix and real.is_file()
+    return path.parent.resolve() / path.name if is_blob else real
 
 
 def _calibration_data(section: Any) -> Any:

@@ -1,5 +1,6 @@
 """ONNX files as other exporters write them: any opset, any inputs and any outputs."""
 
+import json
 import os
 
 import numpy as np
@@ -306,6 +307,21 @@ def test_named_classes_meet_their_labels(convert, first):
     (labels,) = outputs(with_outputs("string[n] y", LABEL), x=X)
     report = convert(with_outputs(*first), {"x": X, "labels": labels}, passes=["export"])
     assert report.stages[0].metrics["top1"].value == 1
+
+
+def test_files_in_a_hubs_cache_keep_their_names_and_neighbours(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    onnx.save(net(ROW, "float[n, 8] y", "y = Identity(h)"), blobs / "8fbe")
+    with (blobs / "51ea").open("wb") as file:
+        np.savez(file, x=X, labels=np.array([*"abcdefgh"] * 10))
+    (snapshot / "config.json").write_text(json.dumps({"id2label": dict(enumerate("abcdefgh"))}))
+    (model := snapshot / "m.onnx").symlink_to("../blobs/8fbe")
+    (source := snapshot / "d.npz").symlink_to("../blobs/51ea")
+    recipe = {"model": str(model), "data": {"source": str(source)}, "passes": ["export"]}
+    report = pipeline.run(recipe, output=tmp_path / "out", cache=tmp_path / "cache")
+    assert "top1" in report.stages[0].metrics
+    assert (tmp_path / "out/config.json").exists()
 
 
 def test_a_length_that_differs_is_said_and_no_pass(convert):
