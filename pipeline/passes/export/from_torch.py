@@ -145,12 +145,12 @@ def _export(
         raise
     except Exception as error:
         raise PipelineError(summary(error.__cause__ or error)) from error
-    edges.update(trace.edges)
+    edges.update(trace.edges if exporter.sees_branches else ())
     largest = _LARGEST_EDGE | ({"sequence": way.pads_to} if way.pads_to else {})
     checked = {("sequence", check.inputs[way.signature.names[0]].shape[-1]) for check in checks}
     checks += maker.possible(
         (size, _AS_IT_IS) if axis == "batch" else (1, length_of(size))
-        for axis, size in sorted(edges - checked)
+        for axis, size in sorted({*edges, *trace.edges} - checked)
         if size <= largest.get(axis, 0)
     )
     if not exporter.sees_branches:
