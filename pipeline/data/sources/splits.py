@@ -122,7 +122,11 @@ class _TableSplit(Split):
                 writer.write_table(pa.table(data).cast(schema).filter(readable))
                 is_kept += readable
         if not any(is_kept):
-            raise PipelineError(f"data: no image can be read: {listing(images.skipped, limit=3)}")
+            has_audio = any(isinstance(kind, datasets.Audio) for kind in own.values())
+            names = listing(images.skipped, limit=3)
+            raise PipelineError(
+                f"data: no {'recording' if has_audio else 'image'} can be read: {names}"
+            )
         info = datasets.DatasetInfo(features=features, dataset_name="selection")
         dataset, kept = datasets.Dataset.from_file(str(file), info=info), ascending[is_kept]
         order = np.searchsorted(kept, np.compress(np.isin(rows, kept), rows))

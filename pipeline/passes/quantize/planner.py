@@ -108,11 +108,13 @@ def _linears(plan: Plan, layers: list[LinearLayer], total: int) -> Iterator[Line
         elif block and layer.width % block:
             reason = f"{config.kernels.label}'s fused kernels need a multiple of {block} inputs"
             _leave(plan, layer.name, reason)
-        elif config.per_token:
-            input = ActivationPlan.per_token(config.per_token, layer.lower_bound)
-            yield LayerPlan(layer, config.weights, input)
         else:
-            yield LayerPlan(layer, config.weights, ActivationPlan(config.static))
+            input = ActivationPlan(config.static)
+            if config.per_token:
+                input = ActivationPlan.per_token(config.per_token, layer.lower_bound)
+            yield LayerPlan(
+                layer, config.weights, input, "gptq" if layer.reads_windows else "nearest"
+            )
     matched = {layer.node for layer in layers}
     for node in plan.model.graph:
         if is_op(node, "MatMul", "Gemm") and node not in matched and with_constant(node):

@@ -41,6 +41,13 @@ class LinearLayer(Layer):
         return _LOWER_BOUNDS[node.op_type] if node else None
 
     @property
+    def reads_windows(self) -> bool:
+        """Whether a row holds neighbouring frames, whose channels are strongly correlated."""
+        flat = produced_by(self.input, "Reshape")
+        windows = produced_by(flat.inputs[0], "Gather") if flat else None
+        return windows is not None and bool(produced_by(windows.inputs[1], "Add"))
+
+    @property
     def is_head(self) -> bool:
         last = sole_reader(self.linear.output, "Softmax", "LogSoftmax", "Sigmoid")
         return (last.outputs[0] if last else self.linear.output).is_graph_output()
