@@ -91,6 +91,10 @@ def test_a_recipe_runs(block, project):
         return
     data = {"source": "images", **fields.get("data", {})}
     recipe = {"model": "my-vit", **fields, "data": data}
+    if block.page == "generation":
+        # tests/tasks/test_generation.py runs such recipes, on models that take seconds to export.
+        assert load_recipe(recipe, {}).generation.model_fields_set
+        return
     if "user_script" in recipe:
         scripts = (b.text for b in BLOCKS if (b.page, b.language) == (block.page, "python"))
         Path(recipe["user_script"]).write_text("\n".join(scripts))

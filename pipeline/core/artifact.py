@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from pipeline.core.signature import TensorSpec
 
-MODEL_FILE = "model.onnx"
+MAIN_GRAPH = "model"
+MODEL_FILE = f"{MAIN_GRAPH}.onnx"
 WEIGHTS_FILE = f"{MODEL_FILE}.data"
 _SMALL_BYTES = 16 * 2**20
 
@@ -63,10 +64,14 @@ class Artifact:
     folder: Path
     result: PassResult = field(default_factory=PassResult, compare=False)
     precision: Precision = "fp32"
+    graph: str = MAIN_GRAPH
+    """The one that samples are fed to, or that a pass is working on."""
+    export: "Artifact | None" = field(default=None, compare=False)
+    """The first stage, unless this is it."""
 
     @property
     def key(self) -> str:
-        return self.folder.name
+        return self.folder.name + ("" if self.graph == MAIN_GRAPH else f" {self.graph}")
 
     @property
     def graphs(self) -> dict[str, Path]:
@@ -74,8 +79,7 @@ class Artifact:
 
     @property
     def model_path(self) -> Path:
-        """The graph that samples are fed to."""
-        return self.folder / MODEL_FILE
+        return self.folder / f"{self.graph}.onnx"
 
     def files_of(self, graph: str) -> list[Path]:
         """The graph and, for a large one, its weights."""

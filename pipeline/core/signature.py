@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from pipeline.core.batching import Arrays, jagged_pairs
 from pipeline.core.errors import PipelineError, listing
+from pipeline.core.generation import Generation
 
 DEFAULT_TASK = "tensors"
 """For a model that no other task recognizes."""
@@ -71,6 +72,8 @@ class Signature(BaseModel, frozen=True):
     """With their roles. Known only once the model has been exported."""
     is_random: bool = False
     """Whether its graph draws random numbers."""
+    generation: Generation | None = None
+    """Of a model that generates. The inputs are then the prompt's or the encoder's."""
 
     @property
     def names(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The recipe's ``data`` section."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, StrictStr, field_validator, model_validator
@@ -82,6 +83,17 @@ class DataOptions(SourceOptions):
     @classmethod
     def _numbers_are_labels_too(cls, value: Any) -> Any:
         return {str(k): v for k, v in value.items()} if isinstance(value, dict) else value
+
+    def with_usual_sizes(self, sizes: Mapping[str, int]) -> "DataOptions":
+        """A task's, where the recipe gives none."""
+        update: dict[str, Any] = {}
+        for name, size in sizes.items():
+            part = getattr(self, name)
+            if isinstance(part, int):
+                update |= {} if name in self.model_fields_set else {name: size}
+            elif "size" not in (given := part.model_fields_set):
+                update[name] = part.model_construct(given, **dict(part) | {"size": size})
+        return self.model_copy(update=update)
 
     def for_calibration(self) -> "DataOptions":
         """These options, with those of ``calibration.data`` in their place."""

@@ -25,9 +25,12 @@ class NoReferenceError(PipelineError):
 
 
 def fidelity(
-    pairs: Iterable[tuple[np.ndarray, np.ndarray]], is_distribution: bool
+    pairs: Iterable[tuple[np.ndarray, np.ndarray]], is_distribution: bool, of_tokens: bool = False
 ) -> tuple[dict[str, Estimate], int]:
-    """The metrics, and how many samples are not finite where fp32's are."""
+    """The metrics, and how many samples are not finite where fp32's are.
+
+    With ``of_tokens``, a sample has a row of logits for each of several tokens.
+    """
     sums, divergences = list[np.ndarray](), []
     for expected, actual in pairs:
         if expected.shape != actual.shape:
@@ -44,8 +47,9 @@ def fidelity(
         )
         products = (before * before, (after - before) ** 2, after * after, before * after)
         sums.append(np.stack([*(x.reshape(len(x), -1).sum(axis=1) for x in products), lost]))
-        if is_distribution and are_scores(before):
-            divergences.append(np.where(lost, _LOST_SAMPLE_KL, _divergence(before, after)))
+        if of_tokens or (is_distribution and are_scores(before)):
+            rows = _divergence(*(x.reshape(-1, x.shape[-1]) for x in (before, after)))
+            divergences.append(np.where(lost, _LOST_SAMPLE_KL, rows.reshape(len(lost), -1).mean(1)))
     signal, noise, energy, overlap, broken = np.concatenate(sums, axis=1)
 
     def decibels(chosen: np.ndarray) -> float:

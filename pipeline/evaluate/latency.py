@@ -33,6 +33,10 @@ class Latency(BaseModel, frozen=True):
     """Samples per second."""
     speedup: Estimate | None = None
     """The median of the first model's time over this one's, run by run."""
+    first_token_ms: float | None = None
+    """Of generation: the median time for the prompt or the encoder, and one token."""
+    tokens_per_second: float | None = None
+    """After the first."""
     times_ms: list[float] = []
     """Each timed run, or an even selection of them."""
     operators_ms: dict[str, float] = {}

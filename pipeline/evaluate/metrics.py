@@ -1,6 +1,6 @@
 """A task's metrics for two models on the same samples, and the drop between them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -65,6 +65,8 @@ class Scorer:
     uses_labels: bool = True
     post_process: Hook | None = None
     custom: Sequence[Hook] = ()
+    decode: Callable[[Sequence[int]], str] = str
+    """From generated tokens to their text."""
 
     @property
     def task(self) -> Task:
@@ -130,7 +132,7 @@ class Scorer:
         near = {n: estimate(x) for n, x in together.items() if n not in before.statistics} | near
         if not self.uses_labels or main not in before.statistics:
             return Comparison({}, near, None, broken, (before, after), **known)
-        drop = as_loss(measure_drop(before.statistics[main], after.statistics[main]), task)
+        drop = measure_loss(before.statistics[main], after.statistics[main], task)
         statistics = (
             self._statistics(before, reference, True),
             self._statistics(after, final, False)
@@ -157,7 +159,9 @@ class Scorer:
         both = (Batch({"a": first(a.arrays), "b": first(b.arrays)}, a.labels) for a, b in pairs)
         try:
             return fidelity(
-                ((x.arrays["a"], x.arrays["b"]) for x in _joined(both)), is_distribution
+                ((x.arrays["a"], x.arrays["b"]) for x in _joined(both)),
+                is_distribution,
+                self.task.generates,
             )
         except NoReferenceError as error:
             raise PipelineError(f"{error} ({self.data.name_of(error.sample)})") from error
@@ -232,6 +236,13 @@ def measure_drop(before: Statistic, after: Statistic) -> Estimate:
     # Constant outputs have no correlation, which counts as 0.
     drop = bootstrap(lambda chosen: before.of(chosen) - np.nan_to_num(after.of(chosen)), before.n)
     return drop if before.kind == "smooth" else allow_for_unseen_flips(drop)
+
+
+def measure_loss(before: Statistic, after: Statistic, task: Task) -> Estimate:
+    """In the task's main metric."""
+    if not task.main_metric.is_relative:
+        return as_loss(measure_drop(before, after), task)
+    return as_loss(bootstrap(lambda rows: 1 - after.of(rows) / before.of(rows), before.n), task)
 
 
 def as_loss(fall: Estimate, task: Task) -> Estimate:

@@ -12,21 +12,27 @@ from pipeline.core.cache import Cache
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.progress import say, track
 from pipeline.data.store import Store, write_batches
+from pipeline.evaluate.generation import Reader, Writer, guide_from
 from pipeline.evaluate.inference import Runnable, run_over_data
 from pipeline.evaluate.machine import cpu_name, gpu_name
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.remote import remote_outputs
+from pipeline.runtime.generator import Generator
 from pipeline.runtime.session import VERSION, Session
 from pipeline.runtime.settings import Settings
 
 
 def model_outputs(artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> Store:
     is_random = scorer.model.is_random
-    start = functools.partial(_repeatable if is_random else Session, artifact.model_path, settings)
+    start: Callable[[], Runnable] = functools.partial(
+        _repeatable if is_random else Session, artifact.model_path, settings
+    )
+    if scorer.model.generation:
+        start = functools.partial(_generating, artifact, scorer, settings, cache)
     kernels = settings.model_dump(exclude={"threads", "parallel"})
     key = [artifact.key, kernels, settings.target.is_gpu and gpu_name()]
     title, workers = f"the {artifact.name} stage", current_workers()
-    if workers and settings.target.is_default and not is_random:
+    if workers and settings.target.is_default and not (is_random or scorer.model.generation):
         shards = (replace(scorer, data=shard) for shard in scorer.data.shards())
         missing = [shard for shard in shards if not cache.has("outputs", _key(key, shard))]
         results = remote_outputs(workers, artifact, settings, missing) if missing else ()
@@ -41,6 +47,16 @@ def _repeatable(path: Path, settings: Settings) -> Session:
     from pipeline.graph.probe import open_session
 
     return open_session(load_model(path), [], True, settings)
+
+
+def _generating(artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> Runnable:
+    rules, guide = scorer.model.generation, {}
+    assert rules
+    if rules.start and artifact.export:
+        usual = Settings.suiting(threads=settings.threads)
+        guide = guide_from(scorer.data, model_outputs(artifact.export, scorer, usual, cache))
+    generator = Generator(artifact.graphs, rules, settings)
+    return Writer(generator, scorer.decode, guide) if rules.start else Reader(generator)
 
 
 def cached_outputs(
@@ -72,6 +88,7 @@ def _key(model_key: Any, scorer: Scorer) -> dict[str, Any]:
         "model": model_key,
         "data": scorer.data.fingerprint,
         "kept": [task.fingerprint, scorer.post_process is None, code_digest()],
+        "generation": repr(scorer.model.generation),
         "positions": task.class_labels or scorer.data.store.labels,
         # Kernels differ between CPUs, and so can their results.
         "runtime": [VERSION, cpu_name()],

@@ -36,7 +36,8 @@ def find_reference(
     """
     settings = Settings.suiting(threads=threads)
     exported = model_outputs(export, scorer, settings, cache)
-    if not model.is_pytorch:
+    # Generation's cached path was checked step by step as it was exported.
+    if not model.is_pytorch or scorer.model.generation:
         return Reference(exported, None)
     from pipeline.graph.probe import relative_error
 

@@ -52,7 +52,9 @@ class Audio(Modality):
         """One for each piece. Only a model of a fixed length gets padding."""
         rate, length = processor.sampling_rate, model.inputs[0].shape[1]
         longest = _LONGEST_SECONDS * rate
-        if isinstance(length, int):
+        if window := _window(processor):
+            longest, length = window, "padded already"
+        elif isinstance(length, int):
             short, long = (next(iter(noise(processor, n).values())).shape[1] for n in (1, 2))
             longest = length * rate // (long - short)
         for wave in recording.pieces(rate, longest):
@@ -64,7 +66,13 @@ class Audio(Modality):
 def noise(processor: Any, seconds: int) -> Arrays:
     """The inputs of a model with this processor. It takes a mask only if that is to get one."""
     wave = np.random.default_rng(0).normal(0, 0.1, seconds * processor.sampling_rate)
-    return _extracted(processor, wave.astype(np.float32), processor.return_attention_mask)
+    with_mask = processor.return_attention_mask and not _window(processor)
+    return _extracted(processor, wave.astype(np.float32), with_mask)
+
+
+def _window(processor: Any) -> int | None:
+    """The samples that Whisper's pads every recording to."""
+    return getattr(processor, "n_samples", None)
 
 
 def _extracted(processor: Any, wave: np.ndarray, with_mask: bool) -> Arrays:

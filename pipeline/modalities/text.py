@@ -12,6 +12,7 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "spm.model"),
     *("sentencepiece.bpe.model", "sentence_bert_config.json"),
+    *("tokenizer.model", "source.spm", "target.spm"),
 )
 _INPUTS = {"input_ids", MASK, "token_type_ids"}
 _EXAMPLE_TOKENS = 16

@@ -66,7 +66,9 @@ def infer_task(
     width = output[1] if len(output) == 2 and isinstance(output[1], int) else None
     reads_text = any(spec.name == "input_ids" for spec in inputs)
     hub_task = hub_task_of(class_name) if reads_text and class_name else None
-    named = [name for name, task in TASKS.items() if hub_task and task.hub_task == hub_task]
+    # A module or a file that could generate is judged as it is, without a cache.
+    tasks = (task for task in TASKS.values() if task.hub_task == hub_task and not task.generates)
+    named = [task.name for task in tasks if hub_task]
     named += [name for name, task in TASKS.items() if task.fits_parts(parts, output)]
     fitting = (name for name, task in TASKS.items() if task.fits_graph(inputs, width))
     return named[0] if named else next(fitting, DEFAULT_TASK)

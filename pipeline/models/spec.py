@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ from pipeline.tasks import TASKS
 
 COMPANION_FILES = (
     *("config.json", "preprocessor_config.json", "processor_config.json"),
+    *("generation_config.json", "chat_template.jinja"),
     *TOKENIZER_FILES,
 )
 TORCH_LIBRARIES = (
@@ -39,6 +40,8 @@ class TorchModel:
     output_transform: Callable[[Any], Any] = lambda output: output
     arguments: Callable[[Tensors], Tensors] = lambda tensors: tensors
     """Turns the graph's inputs into the module's keyword arguments."""
+    generator: Any = None
+    """The transformers model that generates. If it has an encoder, that is the ``module``."""
 
     def call(self, tensors: Tensors) -> Tensors:
         """The tensors that the module returns, under the names that the ONNX outputs get."""
@@ -129,6 +132,11 @@ class ModelSpec(ABC):
         limit = getattr(self.tokenizer, "position_limit", None)
         limit = limit or config.get("max_position_embeddings")
         return limit if isinstance(limit, int) and limit > 0 else None
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            raise PipelineError(f"model: {self.name} has no tokenizer files. Put them beside it.")
+        return str(self.tokenizer.decode([*tokens], skip_special_tokens=True))
 
     def processor(self, signature: Signature) -> Any:
         """For hooks: a tokenizer, a feature extractor, or a function of one image."""

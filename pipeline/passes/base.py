@@ -29,7 +29,7 @@ class Context:
     model: ModelSpec
     signature: Signature
     sample_shapes: dict[str, tuple[int, ...]]
-    """A shape that each input is known to accept, without the batch axis."""
+    """A shape that each input is known to accept, without the batch axis. None for a decoder."""
     calibration: Data | None
     cache: Cache
 
@@ -51,7 +51,7 @@ class PassRun:
 
     @property
     def output(self) -> Path:
-        return self.folder / MODEL_FILE
+        return self.folder / (self.source.name if self.earlier else MODEL_FILE)
 
 
 class Pass(Options, Named):
@@ -65,6 +65,8 @@ class Pass(Options, Named):
     needs_float32: ClassVar[bool] = False
     keeps_float32: ClassVar[bool] = True
     """Whether what is float32 before it, and not quantized by it, is float32 after it."""
+    suits_generation: ClassVar[bool] = True
+    """Whether it can be applied to each graph of a model that generates."""
     merges_tokens: ClassVar[bool] = False
     reuses: ClassVar[tuple[str, ...]] = ()
     """The cache's stages in which it keeps work that other options can share."""

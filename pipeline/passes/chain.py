@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.core.artifact import Artifact
+from pipeline.core.artifact import MAIN_GRAPH, Artifact
 from pipeline.core.fingerprint import code_digest
+from pipeline.core.generation import ENCODER
 from pipeline.core.memory import release_memory
 from pipeline.passes import PASSES
 from pipeline.passes.base import Context, Pass, PassRun
+from pipeline.passes.graphs import apply_to_each
 from pipeline.runtime.session import VERSION
 
 _RESULT_FILE = "result.json"
@@ -26,24 +28,26 @@ def apply_passes(passes: Sequence[Pass], context: Context) -> list[Artifact]:
 
 
 def _apply(item: Pass, earlier: Sequence[Artifact], context: Context) -> Artifact:
-    parent = earlier[-1] if earlier else None
+    parent, generation = earlier[-1] if earlier else None, context.signature.generation
     context = context if item.needs_calibration else replace(context, calibration=None)
 
     def fill(folder: Path) -> None:
-        result = item.apply(PassRun(context, earlier, folder))
+        run = PassRun(context, earlier, folder)
+        result = apply_to_each(item, run) if parent and generation else item.apply(run)
         (folder / _RESULT_FILE).write_text(result.model_dump_json(exclude_unset=True), "utf-8")
         if parent:
             _carry_over(parent, Artifact(item.name, folder))
         release_memory()
 
-    data = context.calibration and context.calibration.fingerprint
+    data = context.calibration and [context.calibration.fingerprint, repr(generation)]
     key = [parent and parent.key, item.key(context), data, code_digest(*_LIBRARIES), VERSION]
     # A user's name need not be fit for a folder.
     stage = item.name if PASSES.built_in.get(item.name) is type(item) else "custom"
     folder = context.cache.entry(stage, key, fill)
     result = item.result_type.model_validate_json((folder / _RESULT_FILE).read_bytes())
     precision = result.precision(parent.precision if parent else "fp32")
-    return Artifact(item.name, folder, result, precision)
+    graph = ENCODER if generation and generation.start else MAIN_GRAPH
+    return Artifact(item.name, folder, result, precision, graph, next(iter(earlier), None))
 
 
 def _carry_over(parent: Artifact, child: Artifact) -> None:

@@ -36,7 +36,7 @@ class Limit(Options):
 
 class Goals(Options):
     max_drop: Percent = 1.0
-    """The most that the task's main metric may lose, in points."""
+    """The most that the task's main metric may lose, in points. For perplexity, in percent."""
     min_agreement: Percent = 95.0
     """Without labels: the least share of predictions that must equal fp32's, in percent."""
     min_cosine: Percent = 99.0

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from pipeline.core.generation import GenerationOptions
 from pipeline.core.options import Count, HookChoice, Options, Positive, Text
 from pipeline.core.signature import OutputRole
 from pipeline.data.options import DataOptions
@@ -121,6 +122,8 @@ class Recipe(Options, title="pipeline recipe"):
     user_script: Text | None = None
     """A Python file that registers hooks and zoo models. It is code, and it runs."""
     data: DataOptions
+    generation: GenerationOptions = GenerationOptions()
+    """For a model that generates."""
     outputs: dict[Text, OutputRole] = Field(default_factory=dict)
     """What each named output means, where that is not inferred rightly."""
     passes: tuple[PassChoice, ...] = Field(list(DEFAULT_PASSES), validate_default=True)

@@ -13,6 +13,7 @@ Result = Report | Comparison | str
 
 LIBRARIES = {
     "onnxruntime": "With ONNX Runtime",
+    "pipeline": "With pipeline",
     "optimum": "With Optimum",
     "sentence-transformers": "With sentence-transformers",
 }
@@ -99,10 +100,14 @@ def _accuracy_rows(stages: list[Stage], result: Report | Comparison) -> Iterator
 def _timing_rows(
     where: str, timings: list[Latency | None], missing: str = ""
 ) -> Iterator[list[str]]:
-    cells_by_title = {
+    cells_by_title: dict[str, list[object]] = {
         "Median time, ms": [t and figure(t.p50_ms) for t in timings],
         "p90 / p99, ms": [t and f"{figure(t.p90_ms)} / {figure(t.p99_ms)}" for t in timings],
         "Samples per second": [t and figure(t.throughput) for t in timings],
+        "First token, ms": [t and t.first_token_ms and figure(t.first_token_ms) for t in timings],
+        "Tokens per second": [
+            t and t.tokens_per_second and figure(t.tokens_per_second) for t in timings
+        ],
         "Speed-up over fp32": [t and interval(t.speedup, 1, ".2f") for t in timings],
         "Matrix products": [t and _counts(t.products, "in") for t in timings],
         "Nodes": [t and _counts(t.nodes, "on") for t in timings],

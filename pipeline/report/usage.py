@@ -15,6 +15,7 @@ from pipeline.report.model import Execution
 from pipeline.runtime.settings import LEVELS, Settings
 from pipeline.tasks import TASKS
 
+_GENERATING = 'import pipeline\n\nresults = pipeline.load(".").predict(inputs)'
 _READ_BY_OPTIMUM = {"last_hidden_state", "logits"}
 _SENTENCE_CALLS = {
     "SentenceTransformer": 'encode(["Your text."])',
@@ -38,6 +39,8 @@ def usage(
     cache: Cache,
 ) -> dict[str, str]:
     """Under the name of each library that can run it. ``batch`` shows the inputs' shapes."""
+    if signature.generation:
+        return {"pipeline": _GENERATING}
     model, settings = _interface(final, cache), execution.settings
     setup = list(_setup(settings, sets_threads or bool(execution.trials)))
     # An input that has no batch axis is stored with one.

@@ -23,6 +23,7 @@ from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
 from pipeline.runner.data_plan import find_rows, plan_data, with_search_task
+from pipeline.runner.generation import with_generation
 from pipeline.runner.live import NOTHING_LIVE, Live
 from pipeline.runner.loaded import load_model
 from pipeline.tasks import TASKS
@@ -113,7 +114,8 @@ class Inputs:
         labels = data.store.labels if self.uses_labels else []
         classes = len({label for label in labels if isinstance(label, int)})
         signature = with_roles(self.signature, export.result.output_specs, roles, classes)
-        return Scorer(signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
+        scorer = Scorer(signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
+        return replace(scorer, decode=self.model.decode) if signature.generation else scorer
 
     def context(self, cache: Cache) -> Context:
         some = [batch.arrays for batch in islice(self.evaluation.samples.store, 32)]
@@ -217,6 +219,8 @@ def gather_inputs(
     if not hooks.post_process:
         signature = with_exact_task(signature)
     signature = with_search_task(signature, rows)
+    signature = with_generation(signature, model, recipe, hooks)
+    rows = replace(rows, options=rows.options.with_usual_sizes(TASKS[signature.task].usual_sizes))
     calibrate = any(item.needs_calibration for item in hooks.passes) or recipe.tune is not None
     fed = signature
     for item in hooks.passes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pipeline.core.artifact import Artifact
 from pipeline.core.errors import summary
 from pipeline.data.store import Store
+from pipeline.evaluate.generation_latency import time_generation
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import time_models
 from pipeline.evaluate.metrics import Metrics
@@ -72,7 +73,7 @@ class Measurement:
         diagnosis = Diagnosis(
             export_error=reference.export_error,
             steps=self._steps() if is_thorough else [],
-            layers=self._layers(passes) if is_thorough else [],
+            layers=self._layers(passes) if is_thorough and not job.scorer.task.generates else [],
             predicted_noise={k: v for a in self.artifacts for k, v in a.result.noise.items()},
         )
         # Advice goes into the recipe, so it must not hold what one target added.
@@ -103,7 +104,10 @@ class Measurement:
         if self.build.is_present:
             timed = {a: settings for a, settings in self._settings.items() if a in self._metrics}
             batches = [job.inputs.evaluation.samples.batches_to_time(n) for n in job.batch_sizes]
-            latency = time_models(timed, batches, job.recipe.latency)
+            if rules := job.scorer.model.generation:
+                latency = time_generation(timed, rules, batches[0], job.recipe.latency)
+            else:
+                latency = time_models(timed, batches, job.recipe.latency)
         for artifact in {self.artifacts[0], self.artifacts[-1]}:
             self._metrics[artifact] = self._metrics[artifact] | self._model_metrics(artifact)
         return [

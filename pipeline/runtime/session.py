@@ -54,8 +54,10 @@ class Session:
             raise PipelineError(f"provider {settings.provider!r} is installed but did not start")
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         outputs = self._session.get_outputs()
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self.output_names: list[str] = [output.name for output in outputs]
         self.input_shapes = {value.name: tuple(value.shape) for value in inputs}
+        self._stored_ranks = {name: len(shape) + 1 for name, shape in self.input_shapes.items()}
         self.types: dict[str, str] = {value.name: value.type for value in (*inputs, *outputs)}
         self.half_inputs = {value.name for value in inputs if value.type == "tensor(float16)"}
 
@@ -87,10 +89,9 @@ class Session:
 
     def bind(self, inputs: Arrays) -> ort.IOBinding:
         """Puts the inputs and outputs in the provider's own memory."""
-        device, binding = self.target.device, self._session.io_binding()
+        device, binding = self.target.device, self.new_binding()
         with _naming_shapes(inputs):
-            for name, array in self._typed(inputs).items():
-                binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array, device))
+            self.bind_inputs(binding, inputs)
             for name in self.output_names:
                 binding.bind_output(name, device)
             binding.synchronize_inputs()
@@ -98,13 +99,24 @@ class Session:
             self.run_bound(binding)
         return binding
 
+    def new_binding(self) -> ort.IOBinding:
+        return self._session.io_binding()
+
+    def bind_inputs(self, binding: ort.IOBinding, inputs: Arrays) -> dict[str, ort.OrtValue]:
+        """On the CPU, the values share the arrays' memory."""
+        device, values = self.target.device, {}
+        for name, array in self._typed(inputs).items():
+            values[name] = ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"), device)
+            binding.bind_ortvalue_input(name, values[name])
+        return values
+
     def run_bound(self, binding: ort.IOBinding) -> None:
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
 
     def feed(self, inputs: Arrays) -> Arrays:
         """Without the axis 0 under which a tensor that has no batch axis there is stored."""
-        ranks = {name: len(shape) + 1 for name, shape in self.input_shapes.items()}
+        ranks = self._stored_ranks
         return {name: x[0, ...] if x.ndim == ranks.get(name) else x for name, x in inputs.items()}
 
     def _typed(self, inputs: Arrays) -> Arrays:

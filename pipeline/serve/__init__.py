@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from pipeline.core.batching import unpadded
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError
 from pipeline.core.redaction import clean_errors
@@ -14,11 +15,13 @@ from pipeline.data.store import Batch
 from pipeline.evaluate.hooks import post_processed
 from pipeline.evaluate.inference import run_batch
 from pipeline.hooks.faults import noting
+from pipeline.runtime.generator import Generator
 from pipeline.runtime.session import Session
 from pipeline.serve.inputs import Preparer
 from pipeline.serve.script import Script
 from pipeline.serve.stored import StoredRun
 from pipeline.tasks import TASKS
+from pipeline.tasks.generative import TEXT, as_rows
 from pipeline.tasks.results import Answer
 
 
@@ -31,8 +34,14 @@ class Model:
         self._script = script
         with script.running():
             self._task = TASKS.find(run.report.task, "task")
-            self._session = Session(run.model_path, run.settings(provider, threads))
             self._inputs = Preparer(run, self._task, script)
+            settings, self._run = run.settings(provider, threads), run
+            rules = self._inputs.signature.generation
+            self._model = (
+                Generator(run.graphs, rules, settings)
+                if rules
+                else Session(run.model_path, settings)
+            )
             self._post_process = script.hook("post_process")
         self.task: str = self._task.name
 
@@ -58,7 +67,10 @@ class Model:
         return self._task.result(Answer(row, samples, outputs, signature, processor, *hooks))
 
     def _outputs(self, sample: Batch) -> dict[str, Any]:
-        outputs = run_batch(self._session, sample, self._inputs.signature)
+        if isinstance(self._model, Generator):
+            text = self._run.model.decode(self._model.generate(unpadded(sample.arrays)))
+            return {TEXT: as_rows([text.encode()])}
+        outputs = run_batch(self._model, sample, self._inputs.signature)
         if self._post_process:
             return post_processed(self._post_process, outputs, sample, self._task)
         return self._task.keep(outputs, sample)

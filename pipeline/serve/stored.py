@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from pipeline.core.artifact import MODEL_FILE
+from pipeline.core.artifact import MODEL_FILE, Artifact
 from pipeline.core.errors import PipelineError
+from pipeline.core.generation import ENCODER
 from pipeline.core.signature import Signature
 from pipeline.data.labels.matching import imagenet_names
 from pipeline.evaluate.roles import with_roles
@@ -40,9 +41,15 @@ class StoredRun:
         return cls(folder, report, trusts_code)
 
     @property
+    def graphs(self) -> dict[str, Path]:
+        return Artifact("", self.folder).graphs
+
+    @property
     def model_path(self) -> Path:
-        if not (path := self.folder / MODEL_FILE).is_file():
-            raise PipelineError(f"{self.folder} holds a report, but no {MODEL_FILE}")
+        """The graph that inputs are fed to."""
+        name = f"{ENCODER}.onnx" if f"{ENCODER}.onnx" in self.report.files else MODEL_FILE
+        if not (path := self.folder / name).is_file():
+            raise PipelineError(f"{self.folder} holds a report, but no {name}")
         return path
 
     @cached_property

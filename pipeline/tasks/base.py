@@ -67,6 +67,10 @@ class Task(Named):
     can_be_cut = False
     """Whether a sample's label still holds when its end is cut off."""
     takes_any_input = False
+    generates = False
+    """Whether its model is exported with a key-value cache, and run token by token."""
+    usual_sizes: Mapping[str, int] = {}
+    """Where the recipe's usual ``calibration``, ``evaluation`` or ``batch_size`` do not suit."""
     takes_pairs = False
     """Whether each input of ``predict`` is two texts."""
     stored_values = 2**17

@@ -12,6 +12,8 @@ class Metric(BaseModel, frozen=True):
     """It runs from 0 to 1, and is shown from 0 to 100."""
     style: str = ".4g"
     higher_is_better: bool = True
+    is_relative: bool = False
+    """Whether a loss is a share of fp32's value, and not a difference."""
 
     @property
     def factor(self) -> int:

@@ -156,11 +156,11 @@ def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
     assert comparison.drop is not None
     metric = TASKS[model.task].main_metric
     statistic = comparison.scores[0].statistics.get(metric.name)
-    unit = judging.SMOOTH_POINTS if statistic and statistic.kind == "smooth" else judging.POINTS
+    title, unit = judging.loss_of(metric, not (statistic and statistic.kind == "smooth"))
     reason = _why_it_proves_nothing(comparison, TASKS[model.task])
     doubt = f"{PROVES_NOTHING}: {reason}" if reason else None
     doubt = doubt or (None if unit.has_flips else too_few(comparison.drop.n))
-    return judge("max_drop", goals.max_drop, metric.loss_title, comparison.drop, unit, doubt=doubt)
+    return judge("max_drop", goals.max_drop, title, comparison.drop, unit, doubt=doubt)
 
 
 def _why_it_proves_nothing(comparison: Comparison, task: Task) -> str | None:

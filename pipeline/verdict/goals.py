@@ -5,6 +5,7 @@ from typing import Literal
 
 from pipeline.evaluate.intervals import FEWEST_FOR_MEDIAN, Estimate, samples_needed
 from pipeline.report.model import WORST_FIRST, Goal, Verdict
+from pipeline.tasks.metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ MILLISECONDS = Quantity(" ms", counts="runs")
 SLOWDOWN = Quantity("%", 100, counts="runs")
 MEGABYTES = Quantity(" MB", counts=None)
 GROWTH = Quantity("%", 100, counts=None)
+
+
+def loss_of(metric: Metric, has_flips: bool) -> tuple[str, Quantity]:
+    """What ``max_drop`` is called for this metric, and its unit."""
+    points = POINTS if has_flips else SMOOTH_POINTS
+    return metric.loss_title, COSINE if metric.is_relative else points
 
 
 def judge(

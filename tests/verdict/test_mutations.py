@@ -22,7 +22,12 @@ RUNS = [
 
 
 def test_every_task_is_in_the_suite():
-    assert {case.task for case in MODELS.values()} == TASKS.built_in.keys()
+    assert {case.task for case in MODELS.values()} == {
+        # These are damaged in tests/tasks/test_generation.py.
+        name
+        for name, task in TASKS.built_in.items()
+        if not task.generates
+    }
 
 
 @pytest.mark.parametrize(("name", "is_labelled", "third"), RUNS)

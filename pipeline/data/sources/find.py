@@ -20,6 +20,7 @@ from pipeline.data.sources.files import files_fingerprint, visible_files
 from pipeline.data.sources.hook import RowsMaker, hook_source
 from pipeline.data.sources.image_folder import image_splits, image_suffixes, left_out
 from pipeline.data.sources.npz import NpzSplit
+from pipeline.data.sources.passages import PassageSplit
 from pipeline.data.sources.sample import sample_splits
 from pipeline.data.sources.source import Source, Splits, UnreachableError, as_splits, hub_refusal
 from pipeline.data.sources.splits import ParquetSplit
@@ -72,6 +73,7 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
     if not path.exists():
         raise UnreachableError(f"{path} does not exist")
     suffixes = {"npz": {".npz"}, "parquet": {".parquet"}, "table": TABLE_SUFFIXES}
+    suffixes["text"] = {".txt"}
     suffixes["image"] = image_suffixes() if path.is_dir() else set()
     suffixes["audio"] = AUDIO_SUFFIXES if path.is_dir() else set()
 
@@ -83,7 +85,7 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
     counts = {kind: sum(found[s] for s in known) for kind, known in suffixes.items()}
     if not (any(counts.values()) or _is_saved_dataset(path)):
         raise PipelineError(
-            f"data.source: {path} is not a csv, tsv, json, jsonl, parquet or npz file, "
+            f"data.source: {path} is not a csv, tsv, json, jsonl, parquet, npz or txt file, "
             "or a folder of those or of images in a readable format or of WAV, FLAC or MP3 files; "
             f"it holds {listing(found)}"
         )
@@ -93,6 +95,9 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
     def open_splits(scratch: Path) -> Splits:
         if _is_saved_dataset(path):
             return as_splits(datasets.load_from_disk(str(path)))
+        if counts["text"] == sum(counts.values()):
+            texts = _by_split(list(files("text")), _named_splits(options), are_splits=False)
+            return {name: PassageSplit(some, options.max_length) for name, some in texts.items()}
         if counts["parquet"] and path.is_file():
             return {"all": ParquetSplit([str(path)], None, path.stem)}
         tables = list(files("table")) if counts["table"] else []
@@ -117,14 +122,17 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
     return Source(str(path), fingerprint, open_splits, corpus=corpus)
 
 
-def _by_split(files: list[Path], named: set[str]) -> dict[str, list[Path]]:
-    """A JSON file that no split is named after is taken for notes, if other files are."""
+def _by_split(files: list[Path], named: set[str], are_splits: bool = True) -> dict[str, list[Path]]:
+    """A JSON file that no split is named after is taken for notes, if other files are.
+
+    Unless the others ``are_splits`` under their own names, they make one together.
+    """
     found: dict[str, list[Path]] = {}
     has_names = any(map(split_in_name, files))
     for file in files:
         split = file.stem if file.stem in named else split_in_name(file)
         if split or not has_names or file.suffix.lower() != ".json":
-            found.setdefault(split or file.stem, []).append(file)
+            found.setdefault(split or (file.stem if are_splits else "all"), []).append(file)
     return found
 
 

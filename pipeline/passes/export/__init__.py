@@ -1,8 +1,10 @@
 """The plain fp32 ONNX model, which is the reference for every measurement."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field
 
 from pipeline.core.artifact import Artifact, PassResult
@@ -12,7 +14,6 @@ from pipeline.core.fingerprint import code_digest
 from pipeline.core.options import Count, Text
 from pipeline.core.progress import step
 from pipeline.core.signature import Signature, TensorSpec
-from pipeline.data.store import Store
 from pipeline.hooks.registry import Registry
 from pipeline.models.spec import TORCH_LIBRARIES
 from pipeline.passes.base import Context, Pass, PassRun
@@ -67,8 +68,18 @@ class ExportResult(PassResult, frozen=True):
 
 def checked_inputs(export: Artifact) -> list[Arrays]:
     """Those on which it matched PyTorch. The first two differ in every dynamic axis."""
-    is_checked = getattr(export.result, "checked_shapes", None)
-    return [batch.arrays for batch in Store(export.folder)] if is_checked else []
+    found: dict[str, Arrays] = {}
+    if (file := export.model_path.with_suffix(".npz")).exists():
+        with np.load(file) as saved:
+            for key, array in saved.items():
+                number, _, name = key.partition(" ")
+                found.setdefault(number, {})[name] = array
+    return list(found.values())
+
+
+def save_checked_inputs(graph: Path, inputs: Sequence[Arrays]) -> None:
+    arrays: Any = {f"{i} {name}": x for i, some in enumerate(inputs) for name, x in some.items()}
+    np.savez(graph.with_suffix(".npz"), **arrays)
 
 
 @Registry.register_pass("export")
@@ -91,13 +102,10 @@ class Export(Pass):
         return [self.opset, self.axes, context.model.fingerprint, code_digest(*TORCH_LIBRARIES)]
 
     def apply(self, run: PassRun) -> PassResult:
-        from pipeline.graph.files import load_model
-        from pipeline.graph.roles import output_specs
         from pipeline.passes.export.apply import export
 
         model = run.context.model
         with step(f"Exporting {model.name}"):
             # Not the context's signature, in which a later pass may have fixed shapes.
             signature = self.signature_after(model.signature(run.context.cache))
-            result = export(model, signature, self.opset, run.output)
-        return result.model_copy(update={"outputs": output_specs(load_model(run.output).graph)})
+            return export(model, signature, self.opset, run.output)

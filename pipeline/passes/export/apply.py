@@ -2,16 +2,42 @@
 
 from pathlib import Path
 
+from pipeline.core.artifact import PassResult
 from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
+from pipeline.core.generation import ENCODER, MERGED_DECODER
+from pipeline.core.signature import Signature, TensorSpec
 from pipeline.graph.files import load_model, save_model, unlist_weights
-from pipeline.models.spec import ModelSpec
+from pipeline.graph.roles import output_specs
+from pipeline.models.spec import ModelSpec, TorchModel
 from pipeline.passes.export import ExportResult
+from pipeline.passes.graphs import merged
 from pipeline.runtime.session import Session
 
+_LOGITS = TensorSpec(
+    name="logits", dtype="FLOAT", shape=("batch", "position", "token"), role="token_scores"
+)
 
-def export(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> ExportResult:
+
+def export(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> PassResult:
     source = spec.load()
+    if isinstance(source, Path) or source.generator is None:
+        result: PassResult = _export_graph(spec, source, signature, opset, target)
+        return result.model_copy(update={"outputs": output_specs(load_model(target).graph)})
+    from pipeline.passes.export.decoder import export_decoder
+
+    if source.module is source.generator:
+        result = export_decoder(spec.name, source, target)
+    else:
+        # First, since the encoder's export gives up the weights.
+        decoder = export_decoder(spec.name, source, target.with_stem(MERGED_DECODER))
+        encoder = _export_graph(spec, source, signature, opset, target.with_stem(ENCODER))
+        result = merged(decoder, encoder)
+    return result.model_copy(update={"outputs": [_LOGITS]})
+
+
+def _export_graph(
+    spec: ModelSpec, source: TorchModel | Path, signature: Signature, opset: int, target: Path
+) -> ExportResult:
     if isinstance(source, Path):
         model = load_model(source)
         unlist_weights(model)

@@ -11,16 +11,15 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pipeline.core.batching import MASK, batch_size
+from pipeline.core.batching import MASK
 from pipeline.core.errors import PipelineError, summary
 from pipeline.core.memory import discard, release_memory
 from pipeline.core.signature import Signature
 from pipeline.core.verbosity import quiet_streams
-from pipeline.data.store import Batch, write_batches
 from pipeline.graph.files import save_model
 from pipeline.models.spec import ModelSpec, TorchModel
 from pipeline.models.structured import Tensors
-from pipeline.passes.export import ExportResult
+from pipeline.passes.export import ExportResult, save_checked_inputs
 from pipeline.passes.export.checks import Check, Checks, largest_error, length_of, shorter_by
 from pipeline.passes.export.exporters import Edge, Exporter, TorchExport, TorchScript
 from pipeline.runtime.session import Session
@@ -86,8 +85,7 @@ def find_export(
         except PipelineError as failure:
             failures[str(way)] = failure
             continue
-        batches = (Batch(check.inputs, [None] * batch_size(check.inputs)) for check in checks)
-        write_batches(target.parent, batches)
+        save_checked_inputs(target, [check.inputs for check in checks])
         return ExportResult(
             max_error=error,
             checked_shapes=[check.shapes for check in checks],

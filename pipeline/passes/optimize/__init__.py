@@ -35,6 +35,7 @@ REWRITES = (
     Rewrite("fold", opset=1),
     Rewrite("clean_attention"),
     Rewrite("fuse_attention", opset=23),
+    Rewrite("share_cache", opset=23),
     Rewrite("patch_product"),
     Rewrite("frame_product"),
     Rewrite("read_rows"),

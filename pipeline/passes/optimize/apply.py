@@ -52,7 +52,9 @@ def optimize(
 
 def _longer_inputs(model: ir.Model, shapes: Shapes, known: Sequence[Arrays]) -> Sequence[Arrays]:
     specs = input_specs(model.graph)
-    if not any(isinstance(axis, str) for s in specs if s.name in shapes for axis in s.shape[1:]):
+    if shapes and not any(
+        isinstance(axis, str) for s in specs if s.name in shapes for axis in s.shape[1:]
+    ):
         return []
     return known or [synthetic_inputs(specs, shapes, batch=2, shorter_by=-_LONGER_BY)]
 
@@ -164,6 +166,8 @@ def _first_probes(
     model: ir.Model, sample_shapes: Shapes, spare: Sequence[Arrays]
 ) -> tuple[list[Arrays], list[Probe]]:
     """Two runs that differ in every dynamic axis, so far as the model really accepts that."""
+    if spare and not sample_shapes:
+        return list(spare), run_probes(model, spare)
     specs = input_specs(model.graph)
     first = synthetic_inputs(specs, sample_shapes, batch=1)
     # An axis of one cannot shrink, and rewrites would take it for a constant.

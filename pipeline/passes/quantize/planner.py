@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.errors import PipelineError, suggestion
@@ -35,10 +36,32 @@ def make_plan(parent: Artifact, options: Quantize, calibrated: bool) -> Plan:
     else:
         config = config.at_opset(model.opset_imports[""], calibrated)
     tidy(model)
+    options = _for_graph(options, parent, model)
     plan = _draft(Plan(model, [parent.key], config), options, calibrated)
     if quantized(plan.convolutions) and emitter_for(config).respell(model):
         return _draft(Plan(model, [parent.key], config), options, calibrated)
     return plan
+
+
+def _for_graph(options: Quantize, parent: Artifact, model: ir.Model) -> Quantize:
+    """Without the layers' names that belong to another graph of the model."""
+
+    def has(graph: ir.Graph, pattern: str) -> bool:
+        return any(
+            is_named(str(x), pattern) for x in (*graph.initializers, *(n.name for n in graph))
+        )
+
+    if not (options.keep_float or options.activations):
+        return options
+    others = [load_model(x).graph for name, x in parent.graphs.items() if name != parent.graph]
+    own = {
+        pattern
+        for pattern in (*options.keep_float, *options.activations)
+        if has(model.graph, pattern) or not any(has(graph, pattern) for graph in others)
+    }
+    activations = {name: x for name, x in options.activations.items() if name in own}
+    kept = tuple(name for name in options.keep_float if name in own)
+    return options.model_copy(update={"keep_float": kept, "activations": activations})
 
 
 def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.core.errors import PipelineError
 from pipeline.evaluate.intervals import Estimate, mean, pooled_rate, rate
-from pipeline.evaluate.metrics import as_loss, measure_drop
+from pipeline.evaluate.metrics import measure_loss
 from pipeline.evaluate.samples import Results
 from pipeline.report.differences import Pairs, outcomes
 from pipeline.report.model import DataSummary, Report
@@ -81,11 +81,10 @@ class Pairing:
 
     def drop(self, pairs: Pairs) -> Estimate | None:
         tables = self.tables(pairs)
-        return (
-            as_loss(measure_drop(*map(self.task.main_statistic, tables)), self.task)
-            if tables
-            else None
-        )
+        if not tables:
+            return None
+        before, after = map(self.task.main_statistic, tables)
+        return measure_loss(before, after, self.task)
 
     def agreement(self, pairs: Pairs) -> Estimate | None:
         if any(isinstance(side.prediction, float | None) for pair in pairs for side in pair):

@@ -1,0 +1,62 @@
+"""What the tasks of generating models share: the outputs that evaluation gives them."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.batching import Arrays
+from pipeline.data.store import Batch
+from pipeline.tasks.base import Task
+from pipeline.tasks.results import Answer
+
+# Each has a row for each sample, filled up with NaN.
+CHOICES = "choices"
+"""The likeliest token at each position, where both models were given the same tokens before it."""
+LOG_CHANCES = "log_chances"
+"""Of each token of a given text but the first."""
+TOKENS = "tokens"
+"""What the model generates by itself."""
+TEXT = "text"
+"""The bytes of their text."""
+
+
+def as_rows(rows: Iterable[Any]) -> np.ndarray:
+    items = [np.array([*row], np.float32) for row in rows]
+    width = max(map(len, items))
+    return np.stack([np.pad(x, (0, width - len(x)), constant_values=np.nan) for x in items])
+
+
+def unpadded(row: np.ndarray) -> list[int]:
+    return [*map(int, row[~np.isnan(row)])]
+
+
+def texts_in(outputs: Arrays) -> Iterator[str]:
+    return (bytes(unpadded(row)).decode() for row in outputs[TEXT])
+
+
+def without_logits(batches: Iterable[Batch]) -> list[Batch]:
+    """They would not fit in memory."""
+    return [
+        Batch({k: x for k, x in batch.arrays.items() if k != "logits"}, batch.labels)
+        for batch in batches
+    ]
+
+
+def choices_in(batches: Iterable[Batch]) -> np.ndarray:
+    return np.concatenate([batch.arrays[CHOICES].ravel() for batch in batches])
+
+
+class GenerativeTask(Task):
+    generates = True
+    kept_beside = CHOICES, LOG_CHANCES, TEXT
+    role = "token_scores"
+    predicts_class = False
+
+    def outputs(self, result: Any) -> dict[str, Any]:
+        """The encoder's. A decoder is exported in a way of its own."""
+        return {"last_hidden_state": result[0]}
+
+    def result(self, answer: Answer) -> str:
+        texts = (text.strip() for outputs in answer.outputs for text in texts_in(outputs))
+        return " ".join(filter(None, texts))

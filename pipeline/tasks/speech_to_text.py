@@ -1,0 +1,25 @@
+"""Speech recognition by an encoder and a decoder that generates, such as Whisper."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from pipeline.core.signature import Signature
+from pipeline.data.store import Batch
+from pipeline.hooks.registry import Registry
+from pipeline.tasks.generative import GenerativeTask, choices_in, texts_in, without_logits
+from pipeline.tasks.scores import Scores
+from pipeline.tasks.transcripts import Transcription
+
+
+@Registry.register_task("speech-to-text")
+class SpeechToText(GenerativeTask, Transcription):
+    hub_task = "automatic-speech-recognition"
+
+    def fits_config(self, config: Mapping[str, Any]) -> bool:
+        return bool(config.get("is_encoder_decoder"))
+
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        light = without_logits(batches)
+        texts = (pair for b in light for pair in zip(texts_in(b.arrays), b.labels, strict=True))
+        return replace(self.score_texts(texts), predictions=choices_in(light))

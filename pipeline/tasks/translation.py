@@ -1,0 +1,87 @@
+"""A text for a text, such as a translation or a summary, scored by chrF as sacreBLEU has it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import PipelineError, listing
+from pipeline.core.signature import Signature
+from pipeline.data.preprocessing.label_rule import LabelRule
+from pipeline.data.store import Batch
+from pipeline.hooks.registry import Registry
+from pipeline.modalities.text import Texts
+from pipeline.tasks.base import Setting
+from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
+from pipeline.tasks.generative import GenerativeTask, choices_in, texts_in, without_logits
+from pipeline.tasks.metrics import Metric
+from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, objects
+
+_TARGETS = ("target", "target_text", "reference", "translation", "summary", "highlights", "label")
+# For each of six lengths of character n-grams: the text's, the reference's, and those in both.
+_COUNTS = 18
+
+
+def _chrf(counts: np.ndarray) -> float:
+    """The F2 of the mean precision and the mean recall, over the lengths that occur."""
+    said, meant, shared = counts.reshape(-1, 3).T
+    occurs = (said > 0) & (meant > 0)
+    if not shared.any():
+        return 0
+    precision, recall = (np.mean(shared[occurs] / total[occurs]) for total in (said, meant))
+    return float(5 * precision * recall / (4 * precision + recall))
+
+
+def _counts(said: str, meant: str) -> np.ndarray:
+    from sacrebleu.metrics.helpers import extract_all_char_ngrams
+
+    pairs = zip(*(extract_all_char_ngrams(x, _COUNTS // 3) for x in (said, meant)), strict=True)
+    return np.ravel([(a.total() * bool(b), b.total(), (a & b).total()) for a, b in pairs])
+
+
+@Registry.register_task("translation")
+class Translation(GenerativeTask):
+    aliases = ("summarization", "text2text-generation", "seq2seq")
+    modality = Texts()
+    metrics = (Metric(name="chrf", title="chrF", is_percentage=True, style=".2f"),)
+    label_rule = LabelRule("a text", lambda label, *_: isinstance(label, str))
+    hub_task = "text2text-generation"
+    stored_types = str, str, evidence_row(2 + _COUNTS)
+
+    def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
+        return label if isinstance(label := row.get("label"), str) else None
+
+    def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
+        if isinstance(rows[0], Mapping) and isinstance(rows[0].get("translation"), Mapping):
+            # As hub datasets hold the languages of a pair.
+            rows = [{**row, **row["translation"], "translation": None} for row in rows]
+        target = label_column(rows, setting, _TARGETS, lambda cell: isinstance(cell, str))
+        options = setting.options.model_copy(update={"label_column": target})
+        columns = text_columns(rows, replace(setting, options=options))
+        if len(columns) > 1 and not (target or options.text_columns):
+            raise PipelineError(
+                f"data: one of {listing(columns)} may be the reference. Name the input in "
+                "data.text_columns, and the reference in data.label_column."
+            )
+        for row in rows:
+            text = " ".join(as_text(row[name]) for name in columns if name != target)
+            reference = as_text(row[target]).strip() if target else None
+            yield tokenize(tokenizer, setting, text), reference or None
+
+    def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
+        light = without_logits(batches)
+        pairs = (pair for b in light for pair in zip(texts_in(b.arrays), b.labels, strict=True))
+        cases = [Case((i,), text.strip(), label) for i, (text, label) in enumerate(pairs)]
+        if not (known := [(case.prediction, case.label) for case in cases if case.label]):
+            return Scores(choices_in(light), cases=cases)
+        table = np.array([(_chrf(x), 1, *x) for x in (_counts(*pair) for pair in known)])
+        said, meant = map(objects, zip(*known, strict=True))
+        # Any text of the language shares many n-grams with the reference.
+        unrelated = _chrf(sum(map(_counts, np.roll(said, 1), meant), np.zeros(_COUNTS)))
+        statistics = {"chrf": self.main_statistic(table)}
+        return Scores(choices_in(light), statistics, (said, meant), cases, unrelated)
+
+    def main_statistic(self, table: np.ndarray) -> Statistic:
+        """Each row holds a text's own chrF as a fraction, and then its counts."""
+        return Statistic(lambda rows: _chrf(rows[:, 2:].sum(axis=0)), table, "smooth")

@@ -1,0 +1,256 @@
+"""Language models and translation, against transformers' own generation and sacreBLEU."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import sacrebleu
+import torch
+
+import pipeline
+from pipeline import PipelineError
+from pipeline.core.generation import Generation, GenerationOptions
+from pipeline.data.sources.passages import PassageSplit
+from pipeline.models.generation import generation_of
+from pipeline.runtime.decoder import Decoding
+from pipeline.runtime.generator import Generator
+from pipeline.runtime.session import Session
+from pipeline.runtime.settings import Settings
+from pipeline.tasks import TASKS
+from pipeline.tasks.translation import _chrf, _counts
+from tests.generating import CONFIGS, WORDS, Generating
+from tests.graphs import operators
+
+PROMPTS = ["aaa1 aaa2", "ccc7 ddd1 ddd2 ddd3", "fff0"]
+FLOAT = ["optimize"]
+# Wrong from the ninth token on, which only a run through the cache comes to.
+LATE = """
+import numpy as np, onnx
+from pipeline import Registry
+
+@Registry.register_pass
+def late(model, after=8):
+    graph = model.graph
+    if graph.output[0].name != "logits":
+        return
+    for node in graph.node:
+        node.output[:] = ["sound" if name == "logits" else name for name in node.output]
+    names = [x.name for x in graph.input]
+    length = "Shape<start=1>(attention_mask)" if "attention_mask" in names else "Abs(past_length)"
+    tail = onnx.parser.parse_graph(f'''g () => () {{
+        seen = {length}  limit = Constant<value_ints=[{after}]>()  is_late = Greater(seen, limit)
+        wrong = Neg(sound)  logits = Where(is_late, wrong, sound) }}''')
+    graph.node.extend(tail.node)
+"""
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return Generating(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    return Generating(tmp_path_factory.mktemp("t5"), "t5")
+
+
+def rewrites(report):
+    return {r["name"] for r in report.stages[1].details["rewrites"] if r["applied"]}
+
+
+def assert_generates_as_transformers_does(model):
+    report = model.run(passes=FLOAT, output="float")
+    assert report.verdict == "pass" and report.stages[-1].metrics["kl"].value < 1e-8
+    said = pipeline.load(model.folder / "float").predict(PROMPTS)
+    assert said == [model.greedy(text) for text in PROMPTS] and all(said)
+    return report
+
+
+def test_perplexity_is_pytorchs(llama):
+    report = assert_generates_as_transformers_does(llama)
+    split = PassageSplit([llama.folder / "data/validation.txt"], None)
+    split.fit_to(report.signature, False)
+    ids = [llama.tokenizer(x, return_tensors="pt").input_ids[:, :48] for x in split._values("text")]
+    with torch.no_grad():
+        losses = [llama.module(x, labels=x).loss * (x.numel() - 1) for x in ids]
+    expected = np.exp(sum(losses).item() / sum(x.numel() - 1 for x in ids))
+    assert report.task == "text-generation" and 1.5 < expected < 5
+    assert report.stages[0].metrics["perplexity"].value == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_int8_language_model(llama):
+    report = llama.run()
+    final, (timing,) = report.stages[-1], report.stages[-1].latency
+    assert report.verdict == "pass" and "Perplexity rise" in report.summary
+    assert 0 < final.metrics["kl"].value < 0.002 and final.metrics["agreement"].n > 1800
+    assert timing.first_token_ms < timing.p50_ms and timing.tokens_per_second > 0
+    graph = onnx.load(llama.folder / "out/model.onnx").graph
+    # The head is the embedding.
+    assert sum(len(WORDS) in x.dims and len(x.raw_data) > 1000 for x in graph.initializer) == 1
+    assert [x.name for x in graph.input][:4] == [
+        *("input_ids", "attention_mask", "position_ids", "past_key_values.0.key")
+    ]
+    assert llama.run(baseline=llama.folder / "out").baseline.verdict == "pass"
+
+
+def test_decoding_writes_into_its_cache(llama):
+    assert "share_cache" in rewrites(llama.run(passes=FLOAT, output="float"))
+    decoding = Decoding(Session(llama.folder / "float/model.onnx"), 1, 20, {})
+    (buffer, *_) = decoding._cache.values()
+    for tokens in ([[5, 6, 7]], [[8]]):
+        decoding.step(np.array(tokens))
+    filled = buffer.numpy().any(axis=(0, 1, 3))
+    assert filled.tolist() == [True] * 4 + [False] * 16
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"no_repeat_ngram_size": 1, "max_new_tokens": 44},
+        {"repetition_penalty": 30.0, "max_new_tokens": 44},
+        {"suppress_tokens": [7, 12], "begin_suppress_tokens": [8], "max_new_tokens": 12},
+        {"eos_token_id": [9, 14], "min_new_tokens": 4, "max_new_tokens": 12},
+    ],
+)
+def test_options_mean_what_they_do_in_transformers(llama, options):
+    llama.run(passes=FLOAT, output="float")
+    graphs = {"model": llama.folder / "float/model.onnx"}
+    generator = Generator(graphs, Generation(**options), Settings.suiting())
+    ids = torch.tensor([[30, 31, 5, 6]])
+    expected = llama.module.generate(ids, do_sample=False, **options)[0, 4:].tolist()
+    assert generator.generate({"input_ids": ids.numpy()}) == expected
+
+
+def test_predict_uses_the_chat_template(llama):
+    llama.run(passes=FLOAT, output="chat")
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}eee1 eee2"
+    (llama.folder / "chat/chat_template.jinja").write_text(template)
+    model, chat = pipeline.load(llama.folder / "chat"), [{"role": "user", "content": "aaa1"}]
+    assert model.predict(["aaa1", {"messages": chat}]) == [llama.greedy("aaa1 eee1 eee2")] * 2
+    with pytest.raises(PipelineError, match=r"has 52 tokens.*limit of 48"):
+        model.predict(["aaa1 " * 50])
+
+
+def test_chrf_is_sacrebleus(t5):
+    report = assert_generates_as_transformers_does(t5)
+    said, meant = report.samples.reference.predictions, report.samples.labels
+    expected = sacrebleu.corpus_chrf(said, [meant]).score / 100
+    assert report.stages[0].metrics["chrf"].value == pytest.approx(expected)
+    for pair in (("", "a b"), ("Größe", "ab"), ("The cat sat.", "the cat is sitting")):
+        assert _chrf(_counts(*pair)) == pytest.approx(
+            sacrebleu.corpus_chrf([pair[0]], [[pair[1]]]).score / 100
+        )
+
+
+def test_an_int8_encoder_decoder(t5):
+    passes = ["optimize", {"quantize": {"keep_float": ["*decoder.block.0.layer.2*"]}}]
+    report = t5.run({"batch_size": 8}, passes=passes)
+    assert report.verdict != "fail" and 0 < report.stages[-1].metrics["kl"].value < 0.002
+    assert {"encoder_model.onnx", "decoder_model_merged.onnx"} <= set(report.files)
+    assert len(report.stages[-1].details["left_in_float"]["the recipe keeps it in float"]) == 2
+    assert operators(onnx.load(t5.folder / "out/decoder_model_merged.onnx"))["If"] == 2
+
+
+@pytest.mark.parametrize("passes", [["export"], FLOAT])
+def test_the_merged_decoder_runs_as_optimum_feeds_it(t5, passes):
+    """With a dummy cache at first, and the first step's cross-attention keys ever after."""
+    t5.run(passes=passes, output="float")
+    encoder, decoder = map(Session, sorted((t5.folder / "float").glob("*.onnx"), reverse=True))
+    text = dict(t5.tokenizer(PROMPTS, padding=True, return_tensors="np"))
+    feed = {n: np.ones((3, 4, 1, 16), np.float32) for n in decoder.input_shapes if "past_key" in n}
+    feed["encoder_hidden_states"] = encoder.run(text)["last_hidden_state"]
+    feed["encoder_attention_mask"], tokens = text["attention_mask"], np.array([[0, 9, 4]] * 3)
+    with torch.no_grad():
+        inputs = {name: torch.tensor(x) for name, x in text.items()}
+        expected = t5.module(**inputs, decoder_input_ids=torch.tensor(tokens)).logits
+    for step in range(3):
+        feed |= {"input_ids": tokens[:, [step]], "use_cache_branch": np.array([step > 0])}
+        outputs = decoder.run(feed)
+        np.testing.assert_allclose(outputs.pop("logits")[:, 0], expected[:, step], atol=1e-4)
+        for name, array in outputs.items():
+            if step and ".encoder." in name:
+                assert not array.size
+            else:
+                feed[name.replace("present", "past_key_values")] = array
+
+
+@pytest.mark.parametrize(("name", "after"), [("llama", 8), ("t5", 1)])
+def test_damage_that_shows_only_through_the_cache_fails(name, after, request):
+    model = request.getfixturevalue(name)
+    (script := model.folder / "late.py").write_text(LATE)
+    passes = [{"late": {"after": after}}]
+    report = model.run(passes=passes, user_script=str(script), output="late")
+    assert report.verdict == "fail" and report.stages[-1].metrics["kl"].value > 0.5
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"generation": {"language": "de"}}, "takes no language"),
+        ({"generation": {"max_tokens": 3}}, "max_new_tokens"),
+        ({"tune": True}, "tune: a model that generates"),
+        ({"latency": {"batch_sizes": [8]}}, "latency.batch_sizes"),
+        ({"task": "embeddings"}, "does not generate"),
+    ],
+)
+def test_mistakes_are_named(llama, sections, message):
+    with pytest.raises(PipelineError, match=message):
+        llama.run(**sections)
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "longest"),
+    [
+        ({"max_length": 20}, {}, 266),
+        ({"max_length": 142}, {}, 142),
+        ({"max_length": 142}, {"max_new_tokens": 200}, 210),
+        ({"max_new_tokens": 5}, {"max_length": 30}, 30),
+        ({}, {"max_new_tokens": 9000}, 1024),
+    ],
+)
+def test_the_recipes_length_replaces_the_models(tmp_path, own, asked, longest):
+    class Model:
+        name, companion_files = "m", [tmp_path / "config.json", tmp_path / "generation_config.json"]
+
+    for file, content in zip(Model.companion_files, ({"n_positions": 1024}, own), strict=True):
+        file.write_text(json.dumps(content))
+    assert generation_of(Model, GenerationOptions(**asked)).longest(10) == longest
+
+
+def test_text_files_as_people_save_them(tmp_path):
+    class Model:
+        generation = Generation(positions=8)
+
+    def passages(content):
+        (file := tmp_path / "text.txt").write_bytes(content)
+        (split := PassageSplit([file], None)).fit_to(Model, False)
+        return split._values("text")
+
+    text = "\n One line of words, and then\n\nanother that goes on for a while.\n" * 3
+    clean = passages(text.encode())
+    assert " ".join(clean).split() == text.split() and len(clean) == 5
+    assert passages(text.replace("\n", "\r\n").encode("utf-8-sig")) == clean
+    assert [*map(len, passages("字".encode() * 100))] == [41, 41, 18]
+    with pytest.raises(PipelineError, match=r"text.txt is not UTF-8"):
+        passages(text.encode("utf-16"))
+
+
+def test_a_module_that_could_generate_keeps_its_task():
+    from pipeline.core.signature import TensorSpec
+    from pipeline.models.architectures import infer_task
+
+    ids = TensorSpec(name="input_ids", dtype="int64", shape=("batch", "sequence"))
+    parts = SimpleNamespace(audio_processor=None, tokenizer=None)
+    assert not TASKS[infer_task([ids], (1, 4, 9), "GPT2LMHeadModel", parts)].generates
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [kind for kind in CONFIGS if kind not in ("llama", "t5")])
+def test_other_architectures(kind, tmp_path):
+    model = Generating(tmp_path, kind, steps=150)
+    report = assert_generates_as_transformers_does(model)
+    # One has heads of four channels, and the other an attention of its own.
+    assert ("share_cache" in rewrites(report)) == (kind not in ("gpt_neox", "bloom"))
+    assert model.run().stages[-1].metrics["kl"].value < 0.005
