@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from math import prod
 from typing import Any
 
 from pipeline.core.batching import Arrays, batch_size, can_join, jagged_pairs, join, repeat_to
@@ -11,6 +12,7 @@ from pipeline.data.origins import read_origins
 from pipeline.data.store import Batch, Store
 
 _BATCHES_TO_TIME = 32
+_LARGE_SAMPLE = 3 * 640**2
 SHARD_SAMPLES = 64
 
 
@@ -36,6 +38,12 @@ class Data:
     @property
     def batch_count(self) -> int:
         return -(-len(self.store) // self.group)
+
+    @property
+    def has_large_samples(self) -> bool:
+        """Larger than a colour image of 640×640."""
+        shapes = (shape for batch in self.store.shapes() for shape in batch.values())
+        return any(prod(shape[1:]) > _LARGE_SAMPLE for shape in shapes)
 
     def __iter__(self) -> Iterator[Batch]:
         return (batch for shard in self.shards() for batch in shard._batches())

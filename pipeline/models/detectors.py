@@ -13,7 +13,7 @@ from pipeline.graph.roles import first_shape
 from pipeline.modalities.frames import letterbox
 from pipeline.models.images import ImageProcessor
 from pipeline.models.spec import class_names
-from pipeline.tasks.detection.heads import yolo_classes
+from pipeline.tasks.detection.heads import BOXES, LOGITS, yolo_classes
 
 _USUAL_SIDE = 640
 
@@ -40,7 +40,7 @@ class Detector:
         is_yolo = bool(count) and metadata.get("task", "detect") == "detect" and len(shape) == 3
         is_yolo = is_yolo and all(x.shape and len(x.shape) != 4 for x in model.graph.outputs[:2])
         takes_images = len(image.shape) == 4 and image.shape[1] in (1, 3, str(image.shape[1]))
-        has_queries = outputs >= {"logits", "pred_boxes"}
+        has_queries = outputs >= {LOGITS, BOXES}
         return cls(
             takes_images and (is_yolo or has_queries),
             count,

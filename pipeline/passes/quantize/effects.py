@@ -38,7 +38,7 @@ def layer_effects(
     # A dataloader hook's batches are stored whole, and have a group of one.
     singly = replace(scorer.data, group=min(scorer.data.group, scorer.model.fixed_batch or 1))
     count = _SAMPLES_IF_SMALL if parent.is_small else _SAMPLES_IF_LARGE
-    scorer = replace(scorer, data=singly.head(count))
+    scorer = replace(scorer, data=singly.head(1 if singly.has_large_samples else count))
     # So the result serves whichever layers a search goes on to keep in float.
     every_layer = options.model_copy(update={"keep_float": ()})
 

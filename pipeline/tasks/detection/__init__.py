@@ -21,7 +21,7 @@ from pipeline.hooks.registry import Registry
 from pipeline.modalities.frames import PIXEL_MASK, Frames, extent
 from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.detection.average_precision import AveragePrecision, checked_row, evidence
-from pipeline.tasks.detection.heads import Queries, final_detections, yolo_detections
+from pipeline.tasks.detection.heads import BOXES, LOGITS, Queries, final_detections, yolo_detections
 from pipeline.tasks.detection.labels import OBJECTS
 from pipeline.tasks.detection.matching import Detection, match, named
 from pipeline.tasks.image_classification import labelled_images
@@ -29,7 +29,7 @@ from pipeline.tasks.metrics import Metric
 from pipeline.tasks.results import Answer
 from pipeline.tasks.scores import PREDICTION, Case, Scores, Statistic, first, objects
 
-_BOXES, _SIZE = "kept/boxes", "kept/input_size"
+_KEPT_BOXES, _KEPT_SIZE = "kept/boxes", "kept/input_size"
 _BOX_NAME = re.compile("box|^dets$", re.IGNORECASE)
 # The least score that ``predict`` returns: transformers' own, and Ultralytics'.
 _SHOWN, _SHOWN_BY_YOLO = 0.5, 0.25
@@ -49,7 +49,7 @@ class ObjectDetection(Task):
     hub_task = "object-detection"
     has_named_classes = True
     hook_result = "rows of x0, y0, x1, y1 as shares of the input, a score and a class", 3
-    kept_beside = (_BOXES, _SIZE)
+    kept_beside = (_KEPT_BOXES, _KEPT_SIZE)
     predicts_class = False
     predicts_boxes = True
     stored_types = (
@@ -62,7 +62,7 @@ class ObjectDetection(Task):
         return kind == "detections"
 
     def outputs(self, result: Any) -> dict[str, Any]:
-        return {"logits": result["logits"], "pred_boxes": result["pred_boxes"]}
+        return {name: result[name] for name in (LOGITS, BOXES)}
 
     def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
         """The scores and the boxes, or one output that holds both."""
@@ -105,8 +105,8 @@ class ObjectDetection(Task):
                 f"gives it, but the model gives {shapes}. Decode them in a data.post_process hook."
             )
         if boxes:
-            return {name: scores, _BOXES: boxes[0]}
-        return {name: scores, _SIZE: np.tile(first(batch.arrays).shape[-2:], (len(scores), 1))}
+            return {name: scores, _KEPT_BOXES: boxes[0]}
+        return {name: scores, _KEPT_SIZE: np.tile(first(batch.arrays).shape[-2:], (len(scores), 1))}
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         samples = [
@@ -145,7 +145,9 @@ class ObjectDetection(Task):
         corner, far = np.split(frame, 2)
         shares = (found[:, :4].reshape(-1, 2, 2) - corner) / (far - corner)
         found[:, :4] = (shares.clip(0, 1) * size).reshape(-1, 4)
-        return named(found, answer.model.class_names, _SHOWN if _BOXES in kept else _SHOWN_BY_YOLO)
+        return named(
+            found, answer.model.class_names, _SHOWN if _KEPT_BOXES in kept else _SHOWN_BY_YOLO
+        )
 
     def show(self, value: Any, class_names: Mapping[int, str]) -> str:
         if value and isinstance(value[0], int):
@@ -155,10 +157,12 @@ class ObjectDetection(Task):
 
 def _detections(kept: Arrays, index: int, model: Signature) -> np.ndarray:
     output = first(kept)[index]
-    if _BOXES in kept:
-        return Queries.guessed(output, model.class_count).detections(output, kept[_BOXES][index])
-    if _SIZE in kept:
-        return yolo_detections(output, kept[_SIZE][index], model.class_count)
+    if _KEPT_BOXES in kept:
+        return Queries.guessed(output, model.class_count).detections(
+            output, kept[_KEPT_BOXES][index]
+        )
+    if _KEPT_SIZE in kept:
+        return yolo_detections(output, kept[_KEPT_SIZE][index], model.class_count)
     return final_detections(output)
 
 

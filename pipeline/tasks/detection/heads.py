@@ -12,6 +12,8 @@ from scipy.special import expit, softmax
 from pipeline.core.errors import PipelineError
 
 SCORE, CLASS = 4, 5
+LOGITS, BOXES = "logits", "pred_boxes"
+"""What transformers calls the outputs."""
 _MOST = 100
 # Ultralytics' own, for validation.
 _LEAST_SCORE, _SAME_OBJECT = 0.001, 0.7
@@ -33,10 +35,12 @@ class Queries:
         is_usual = last > 0 and bool(np.mean(logits.argmax(axis=-1) == last) > 0.2)
         return cls(last == class_count if class_count else is_usual)
 
-    def detections(self, logits: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        boxes = boxes if self.are_corners else _corners(boxes)
+    def chances(self, logits: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            chances = softmax(logits, axis=1)[:, :-1] if self.has_background else expit(logits)
+            return softmax(logits, axis=1)[:, :-1] if self.has_background else expit(logits)
+
+    def detections(self, logits: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        boxes, chances = boxes if self.are_corners else _corners(boxes), self.chances(logits)
         if self.has_background:
             return _best(np.c_[boxes, chances.max(axis=1), chances.argmax(axis=1)])[:_MOST]
         order = np.argsort(-chances, axis=None, kind="stable")[:_MOST]

@@ -11,7 +11,7 @@ from pipeline.passes.quantize.algorithms.range_search import search_range
 from pipeline.passes.quantize.algorithms.weights import quantize_weights
 from pipeline.passes.quantize.calibration.covariance import CovarianceObserver
 from pipeline.passes.quantize.calibration.histogram import Histogram
-from pipeline.passes.quantize.calibration.region import observe_reach
+from pipeline.passes.quantize.calibration.region import observe_reach, region_runs
 from pipeline.passes.quantize.layers.convolution import Convolution
 from pipeline.passes.quantize.layers.region import find_region
 from tests.graphs import graph, normal, operators, outputs, snr_db
@@ -383,3 +383,19 @@ def test_nan_at_some_positions_is_ignored_and_nan_everywhere_is_named(quantized)
     assert fidelity(source, quantized(source, [x])[0]) > 30
     with pytest.raises(PipelineError, match="tensor 'x' is NaN"):
         quantized(source, [x * np.nan])
+
+
+def test_large_maps_are_observed_in_bands_that_move(quantized, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.data.batches._LARGE_SAMPLE", 1000)
+    monkeypatch.setattr("pipeline.passes.quantize.calibration.bands._MOST_VALUES", 8 * 12 * 4)
+    monkeypatch.setattr("pipeline.passes.quantize.calibration.bands._FEWEST_ROWS", 2)
+    source = network("c = Conv(x, v)  y = Conv(c, v)", v=np.eye(8, dtype="f")[..., None, None])
+    plan, seen = planned(source, tmp_path), list[np.ndarray]()
+    region = find_region(plan.model.graph, [x.layer for x in plan.convolutions], plan.config)
+    rows = np.broadcast_to(np.arange(12, dtype="f")[:, None], IMAGES.shape)
+    region_runs(plan.model, region, stored(tmp_path, [rows])).show(
+        [(region[0].output, seen.append)]
+    )
+    assert {band.shape for band in seen} == {(1, 8, 3, 12)}
+    assert len(np.unique(seen)) == 12
+    assert fidelity(residual(), quantized(residual())[0]) > 45

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from pipeline.passes.quantize import Quantize, QuantizeResult
 from pipeline.passes.quantize.guard.noise import Noise
+from pipeline.passes.quantize.guard.queries import paired_queries
 from pipeline.passes.quantize.guard.suspects import Suspects
 from tests.graphs import graph, hostile_network, ints, normal, outputs, snr_db
 from tests.quantizing import SAME, UNSEEN, fidelity, kernel, network
@@ -131,3 +132,15 @@ def test_the_search_is_short_and_bounded(trials, most):
     taken = Suspects(range(200), measure, trials).take_until(1)
     assert {17, 150} <= set(taken) and len(taken) <= most
     assert len(measured) <= min(trials + 1, 33)
+
+
+def test_a_detectors_queries_are_paired_and_its_idle_ones_left_out():
+    logits = np.array([[[0, 0, 9], [9, 0, 0], [0, 9, 0]]], "f")
+    boxes = np.arange(12, dtype="f").reshape(1, 3, 4) / 12
+    expected = {"logits": logits, "pred_boxes": boxes, "other": boxes}
+    turned = {name: x[:, ::-1] + np.float32(0.01) for name, x in expected.items()}
+    paired = paired_queries(expected, turned)
+    assert paired["pred_boxes"] == pytest.approx(boxes[0, 1:] + 0.01)
+    assert paired["logits"] == pytest.approx(logits[0, 1:] + 0.01)
+    assert paired["other"] is turned["other"]
+    assert paired_queries({"logits": logits}, turned) is turned

@@ -15,6 +15,7 @@ from pipeline.core.memory import release_memory
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.probe import fixed_batch, open_session
+from pipeline.passes.quantize.calibration.bands import PLACE, place, with_bands
 
 Tensors = dict[ir.Value, np.ndarray]
 Observers = Sequence[tuple[ir.Value, Callable[[np.ndarray], None]]]
@@ -29,6 +30,8 @@ class Runs:
     singly: bool = False
     """One sample at a time where the model allows it, for when the values are many."""
     adjust: Callable[[Tensors], Tensors] | None = None
+    in_bands: bool = False
+    """Whether only a band of each large feature map is shown."""
 
     def _starts(self, samples: int) -> range:
         least = fixed_batch(self.model) or 1
@@ -40,17 +43,24 @@ class Runs:
     def show(self, observers: Observers, title: str = "Calibrating") -> None:
         """One pass over the data."""
         inside = [value for value in self.values if not value.is_graph_input()]
-        session = open_session(self.model, inside, optimize=True)
-        for batch in track(self.data, title, self.data.batch_count):
+        model = self.model
+        names = shown = [str(value.name) for value in inside]
+        if self.in_bands:
+            model, shown = with_bands(model, names)
+        # Only an unoptimized session runs the nodes in their order, and so cuts each band at once.
+        session = open_session(model, [] if self.in_bands else inside, optimize=not self.in_bands)
+        for number, batch in enumerate(track(self.data, title, self.data.batch_count)):
             for start in (starts := self._starts(batch_size(batch.arrays))):
                 named = repeat_to({n: a[start:] for n, a in batch.arrays.items()}, starts.step)
-                named = session.feed(named) | session.run(named, [str(x.name) for x in inside])
+                named = named | {PLACE: place(number + start)} if self.in_bands else named
+                results = session.run(named, shown).values()
+                named = session.feed(named) | dict(zip(names, results, strict=False))
                 tensors = {value: named[str(value.name)] for value in self.values}
                 tensors = self.adjust(tensors) if self.adjust else tensors
                 for value, observe in observers:
                     observe(tensors[value])
                 # Or they would stay alive beside the next run's.
-                del named, tensors
+                del named, results, tensors
         del session
         release_memory()
 

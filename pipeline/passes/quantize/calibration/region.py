@@ -13,6 +13,7 @@ from pipeline.passes.quantize.layers.region import IntegerOp, tensors_of
 
 # Below these inputs, each activation is within 0.003 of zero.
 _FLAT_BELOW = {("HardSwish",): -3.0, ("Gelu",): -3.2, ("Mul", "Sigmoid"): -8.0}
+_BAND_OPSET = 12
 
 
 class Reach:
@@ -46,7 +47,9 @@ def observe_reach(model: ir.Model, region: list[IntegerOp], data: Data) -> dict[
 def region_runs(model: ir.Model, region: list[IntegerOp], data: Data, raw: bool = False) -> Runs:
     tidy(model)
     adjust = None if raw else partial(_visible, region=region)
-    return Runs(model, data, tensors_of(region), singly=True, adjust=adjust)
+    # Another tool's method, such as minmax, must see every value to give that tool's ranges.
+    in_bands = not raw and model.opset_imports[""] >= _BAND_OPSET and data.has_large_samples
+    return Runs(model, data, tensors_of(region), singly=True, adjust=adjust, in_bands=in_bands)
 
 
 def _visible(tensors: Tensors, region: list[IntegerOp]) -> Tensors:

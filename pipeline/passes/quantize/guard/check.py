@@ -18,6 +18,7 @@ from pipeline.graph.edit import is_op, nodes_behind
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.quantize.guard.noise import Noise
+from pipeline.passes.quantize.guard.queries import paired_queries
 from pipeline.runtime.session import Session
 
 _DRAWS = (
@@ -49,6 +50,7 @@ class Check:
             runs.append(_meaningful(_numbers(results), feed.get(MASK)))
             if len(runs) > 1 and sum(x.size for run in runs for x in run.values()) > _MOST_VALUES:
                 break
+        self._expected, runs = runs, [*map(paired_queries, runs, runs)]
         self._noise = {
             name: Noise([run[name] for run in runs], 10 ** (-min_snr_db / 10))
             for name in runs[0]
@@ -63,6 +65,7 @@ class Check:
         """The noise, in units of what is allowed, on this share of the samples."""
         feeds = self._feeds[: max(round(share * len(self._feeds)), 1)]
         runs = [_numbers(session.run(feed | inputs)) for feed in feeds]
+        runs = [*map(paired_queries, self._expected, runs)]
         found = (
             noise.multiples([run[name] for run in runs]) for name, noise in self._noise.items()
         )
