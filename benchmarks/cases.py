@@ -25,5 +25,6 @@ CASES = {
     "ner": Case("recipes/bert-ner.json", _TEXT_PEERS, 128, 300, (1, 32)),
     "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 200, (1, 32)),
     "minilm": Case("recipes/minilm-stsb.json", _TEXT_PEERS, 128, 1372, (1, 32)),
+    "detr": Case("recipes/detr-resnet-50.json", ("ort-mixed", "ort-dynamic-tuned"), 32, 100),
     "dlrm": Case("recipes/dlrm.json", (), 1024, 1000, (512,)),
 }

@@ -35,7 +35,7 @@ def _ort_dynamic(work: Path, target: Path, **options: Any) -> None:
     quantize_dynamic(_fp32(work), target, **options)
 
 
-def _ort_static(work: Path, target: Path, **options: Any) -> None:
+def _ort_static(work: Path, target: Path, model: Any = None, **options: Any) -> None:
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
     batches = (inputs for inputs, _ in samples(work / "calibration"))
@@ -44,7 +44,28 @@ def _ort_static(work: Path, target: Path, **options: Any) -> None:
         def get_next(self) -> Any:
             return next(batches, None)
 
-    quantize_static(_fp32(work), target, Reader(), activation_type=QuantType.QUInt8, **options)
+    quantize_static(
+        model or _fp32(work), target, Reader(), activation_type=QuantType.QUInt8, **options
+    )
+
+
+def _ort_mixed(work: Path, target: Path) -> None:
+    """Static ranges up to the last convolution, and dynamic ones for the linear layers after it."""
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization.shape_inference import quant_pre_process
+
+    # This folds the normalizations into the convolutions.
+    folded = work / "folded.onnx"
+    quant_pre_process(_fp32(work), folded, skip_symbolic_shape=True)
+    model = onnx.load(folded)
+    last = [node for node in model.graph.node if node.op_type == "Conv"][-1]
+    needed, backbone = {*last.output}, []
+    for node in reversed(model.graph.node):
+        if needed & {*node.output}:
+            needed |= {*node.input}
+            backbone.append(node.name)
+    _ort_static(work, target, model, nodes_to_quantize=backbone, **_TUNED)
+    quantize_dynamic(onnx.load(target), target, **_PRODUCTS)
 
 
 def _nncf(work: Path, target: Path, transformer: bool) -> None:
@@ -80,6 +101,10 @@ PEERS: dict[str, tuple[str, Callable[[Path, Path], None]]] = {
     "ort-static-tuned": (
         "ORT static, uint8 activations, per channel, reduced range",
         partial(_ort_static, **_TUNED),
+    ),
+    "ort-mixed": (
+        "ORT static for the folded convolutions, dynamic for MatMul, per channel, reduced range",
+        _ort_mixed,
     ),
     "nncf": ("NNCF, defaults", partial(_nncf, transformer=False)),
     "ort-static-products": (

@@ -20,6 +20,7 @@ from pipeline.cli import app
 from pipeline.hooks.catalog import CATALOGS
 from pipeline.recipe.load import load_recipe, shipped_recipes
 from pipeline.report.folder import read_report
+from tests.detectors import detector, write_coco
 from tests.graphs import normal
 from tests.tasks.test_search import Collection
 
@@ -104,6 +105,9 @@ def test_a_recipe_runs(block, project):
     if block.page == "search":
         beir = Collection(Path.cwd())
         project |= {"model": str(beir.model), "data.source": str(beir.images)}
+    if block.page == "detection":
+        coco = write_coco(Path.cwd() / "coco")
+        project |= {"model": str(detector(Path.cwd() / "yolo")), "data.source": str(coco)}
     if recipe.get("tune"):
         project |= {"tune.minutes": 0.001, "tune.samples": 8}
     if "cuda" in recipe.get("providers", ()):

@@ -327,3 +327,18 @@ def test_transformers_detectors_predict_what_their_processors_decode(family, coc
         close = {"score": pytest.approx(score, abs=1e-3), "label": NAMES[label]}
         box = box.numpy().clip(0, [70, 50, 70, 50]).tolist()
         assert close | {"box": pytest.approx(box, abs=0.05)} in found
+
+
+def test_a_table_with_the_hubs_columns_gives_the_same_labels(yolo, coco, tmp_path):
+    import datasets
+
+    content, rows = json.loads((coco / "annotations/instances_val2017.json").read_text()), []
+    names = {category["id"]: category["name"] for category in content["categories"]}
+    for image in content["images"]:
+        own = [x for x in content["annotations"] if x["image_id"] == image["id"]]
+        boxes, classes = [x["bbox"] for x in own], [names[x["category_id"]] for x in own]
+        picture = Image.open(coco / "val2017" / image["file_name"])
+        rows.append(image | {"image": picture, "objects": {"bbox": boxes, "category": classes}})
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "rows.parquet")
+    found = labels(tmp_path, yolo, tmp_path / "rows.parquet")
+    assert len(found) == 20 and found.items() <= labels(tmp_path, yolo, coco).items()
