@@ -163,8 +163,8 @@ class TorchScript(Exporter):
 class _DynamicStrides(torch.overrides.TorchFunctionMode):
     """The tracer takes strides for constants. Here they follow from the sizes, which it traces."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        return _IN_ROW_ORDER.get(function, function)(*args, **kwargs or {})
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _IN_ROW_ORDER.get(func, func)(*args, **kwargs or {})
 
 
 def _stride(tensor: Any, dim: int | None = None) -> Any:
@@ -179,7 +179,7 @@ def _as_strided(input: Any, size: Any, stride: Any, storage_offset: Any = 0) -> 
     return input.reshape(-1)[index]
 
 
-_IN_ROW_ORDER = {
+_IN_ROW_ORDER: dict[Any, Any] = {
     torch.Tensor.stride: _stride,
     torch.Tensor.as_strided: _as_strided,
     torch.as_strided: _as_strided,
