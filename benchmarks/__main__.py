@@ -1,5 +1,6 @@
 """``python -m benchmarks CASE --data PATH``"""
 
+import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +18,7 @@ def main(
     data: Annotated[Path, typer.Option(exists=True, resolve_path=True, help="Labelled data.")],
     samples: Annotated[int | None, typer.Option(help="Evaluation samples.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help="Only these; the best first.")] = None,
+    changes: Annotated[list[str] | None, typer.Option("--set", help="FIELD=JSON")] = None,
     peers_python: Annotated[Path, typer.Option(exists=True)] = ROOT / ".venv-peers/bin/python",
 ) -> None:
     """Run a recipe from an empty cache and again, build the peers, and compare them all."""
@@ -33,6 +35,8 @@ def main(
             "cache": str(work / "cache"),
             "output": str(work / "ours"),
         }
+        pairs = (change.split("=", 1) for change in changes or ())
+        settings |= {field: json.loads(value) for field, value in pairs}
         command = [sys.executable, "-m", "pipeline", "run", case.recipe, "--data", data]
         command += [f"--set={key}={value}" for key, value in settings.items()]
         costs = {}

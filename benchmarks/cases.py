@@ -14,6 +14,7 @@ class Case:
 
 
 _TEXT_PEERS = ("ort-dynamic-per-channel", "ort-dynamic")
+_SEARCH_PEERS = ("ort-dynamic-tuned", "ort-dynamic")
 
 CASES = {
     "vit-base": Case(
@@ -26,5 +27,8 @@ CASES = {
     "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 200, (1, 32)),
     "minilm": Case("recipes/minilm-stsb.json", _TEXT_PEERS, 128, 1372, (1, 32)),
     "detr": Case("recipes/detr-resnet-50.json", ("ort-mixed", "ort-dynamic-tuned"), 32, 100),
+    "e5": Case("recipes/e5-scifact.json", _SEARCH_PEERS, 32, 300),
+    "reranker": Case("recipes/minilm-reranker.json", _SEARCH_PEERS, 64, 100, (20,)),
+    "dinov2": Case("recipes/dinov2-small.json", _SEARCH_PEERS),
     "dlrm": Case("recipes/dlrm.json", (), 1024, 1000, (512,)),
 }

@@ -262,7 +262,7 @@ def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
         outputs = session.run({key: array[np.newaxis] for key, array in inputs.items()})
         return inputs, case.label and case.label([y[0] for y in outputs.values()])
 
-    found = []
+    found: list[list[tuple[dict[str, np.ndarray], Any]]] = []
     for number, length in enumerate(random.integers(4, LONGEST + 1, ROWS)):
         inputs, label = sample(length)
         if case.task == "embeddings":

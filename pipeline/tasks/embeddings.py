@@ -21,7 +21,7 @@ from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task, has_fields
 from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
-from pipeline.tasks.metrics import SPEARMAN
+from pipeline.tasks.metrics import SPEARMAN, Metric
 from pipeline.tasks.ranking import spearman
 from pipeline.tasks.results import Answer
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first
@@ -51,7 +51,7 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
 @Registry.register_task("embeddings")
 class Embeddings(Task):
     modality = Texts()
-    metrics = (SPEARMAN,)
+    metrics: tuple[Metric, ...] = (SPEARMAN,)
     role = "embedding"
     label_rule = LabelRule('{"pair": number, "score": number}', _is_label, case_field="pair")
     hub_task = "feature-extraction"
@@ -60,7 +60,7 @@ class Embeddings(Task):
     hook_result = "a vector for each text or token", 2
     predicts_class = False
     can_be_cut = True
-    stored_types = FiniteFloat, float, evidence_row(2)
+    stored_types: tuple[Any, Any, Any] = FiniteFloat, float, evidence_row(2)
 
     def fits_config(self, config: Mapping[str, Any]) -> bool:
         # Every bare encoder has a class without a head, whatever it encodes.

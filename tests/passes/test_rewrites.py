@@ -263,6 +263,23 @@ def test_a_shared_weight_is_not_copied_into_a_merge(second):
     assert_declined(record, "shared")
 
 
+SCALED = "g (float[n, 4] x) => (float[n, 4] y) {{ p = MatMul(x, w)  h = Add(p, b)  {} }}"
+
+
+@pytest.mark.parametrize("end", ["y = Mul(s, h)", "m = Mul(h, s)  y = Add(m, x)"])
+def test_a_scale_after_a_layer_goes_into_its_weights(end):
+    source = graph(SCALED.format(end), w=(4, 4), b=(4,), s=(4,))
+    model, record = rewritten(source, "layer_scale", x=normal(3, 4))
+    assert (record["applied"], operators(model)["Mul"]) == (1, 0)
+
+
+def test_a_scale_stays_where_the_unscaled_result_or_the_weight_is_used_again():
+    for end, reasons in (("y = Add(m, h)", 0), ("y = MatMul(m, w)", 1)):
+        source = graph(SCALED.format(f"m = Mul(h, s)  {end}"), w=(4, 4), b=(4,), s=(4,))
+        _, record = rewritten(source, "layer_scale", x=normal(3, 4))
+        assert (record["applied"], len(record["declined"])) == (0, reasons)
+
+
 def test_a_rewrite_that_changes_the_numbers_is_undone():
     def wrong(model, probes):
         last = model.graph.outputs[0].producer()

@@ -38,6 +38,7 @@ REWRITES = (
     Rewrite("share_cache", opset=23),
     Rewrite("patch_product"),
     Rewrite("frame_product"),
+    Rewrite("layer_scale"),
     Rewrite("read_rows"),
     Rewrite("single_query"),
     Rewrite("merge_projections"),

@@ -113,6 +113,8 @@ class QuantizeResult(PassResult, frozen=True):
     int8_bytes: int = 0
     weak_layers: list[str] = Field(default_factory=list)
     """Those that the check on calibration samples took out of the integer kernels."""
+    is_refined: bool = False
+    """Whether it was built again, with GPTQ, because it passed that check narrowly."""
     old_opset: int | None = None
     """The model's own, if it could not be raised."""
 
@@ -122,6 +124,8 @@ class QuantizeResult(PassResult, frozen=True):
     def steps(self) -> Iterator[tuple[str, str]]:
         for kind, count in Counter(layer.kind for layer in self.layers).items():
             yield "int8", f"{count} {kind}"
+        if self.is_refined:
+            yield "GPTQ", "the first build passed the check narrowly, and this one has less noise"
         for reason, names in self.left_in_float.items():
             size = f" ({self.float_bytes[reason]:,} bytes)" if reason in self.float_bytes else ""
             yield "left in float", f"{listing(names, limit=3)}: {reason}{size}"

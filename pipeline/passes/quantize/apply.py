@@ -12,7 +12,12 @@ from pipeline.passes.quantize import EMBEDDING, Quantize, QuantizedLayer, Quanti
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import Emitter
 from pipeline.passes.quantize.guard.fallback import Guard
-from pipeline.passes.quantize.improve import improve_convolutions, improve_linears, round_with_gptq
+from pipeline.passes.quantize.improve import (
+    improve_convolutions,
+    improve_linears,
+    refine,
+    round_with_gptq,
+)
 from pipeline.passes.quantize.layers.convolution import Convolution
 from pipeline.passes.quantize.layers.embedding import Embedding
 from pipeline.passes.quantize.layers.weight import Weight, find_weights
@@ -37,6 +42,11 @@ def quantize(
     layers = carry_out(plan, data, cache)
     while guard and guard.finds_more(plan.model, layers, draft):
         layers = carry_out(plan := draft(guard.weak), guard.data, cache)
+    is_refined = False
+    if guard and guard.is_near_the_floor and refine(finer := draft(guard.weak), guard.data):
+        finer_layers = carry_out(finer, guard.data if guard.weak else data, cache)
+        if is_refined := guard.prefers(finer.model):
+            plan, layers = finer, finer_layers
 
     leftovers = storable(plan)
     stored = guard.survivors(plan, leftovers) if guard else leftovers
@@ -51,6 +61,7 @@ def quantize(
         left_in_float=left,
         float_bytes=sizes,
         int8_bytes=sum(x.tensor.nbytes for x in find_weights(plan.model.graph) if x.is_integer),
+        is_refined=is_refined,
         old_opset=plan.config.old_opset,
         weak_layers=[*left.get(_WEAK, []), *left.get(_WEAK_INPUT, [])],
     )

@@ -11,13 +11,19 @@ from pipeline.passes.quantize.algorithms.equalization import equalize, unlike_jo
 from pipeline.passes.quantize.algorithms.range_search import region_ranges
 from pipeline.passes.quantize.algorithms.weights import quantize_weights
 from pipeline.passes.quantize.calibration import Runs
-from pipeline.passes.quantize.calibration.covariance import CovarianceObserver, observe_covariances
+from pipeline.passes.quantize.calibration.covariance import (
+    CovarianceObserver,
+    fit_one_pass,
+    observe_covariances,
+)
 from pipeline.passes.quantize.calibration.histogram import Histogram
 from pipeline.passes.quantize.calibration.region import observe_reach, region_runs
 from pipeline.passes.quantize.groups import calibrate_groups
 from pipeline.passes.quantize.layers.folding import ColumnFold
 from pipeline.passes.quantize.layers.region import find_region, tensors_of
 from pipeline.passes.quantize.plan import LayerPlan, Plan, quantized
+
+_PER_TOKEN_GAIN = 1.6
 
 
 def improve_convolutions(plan: Plan, data: Data) -> None:
@@ -56,12 +62,30 @@ def improve_linears(plan: Plan, data: Data, cache: Cache) -> None:
         # The layers share one scheme, and the safer one wins.
         fitting = (x for x in first.alternatives if x.scheme in asked)
         input = min(fitting, key=lambda x: x.scheme != "per_token", default=first.alternatives[0])
+        if plan.per_token_gain and asked == {None}:
+            finest = min(first.alternatives, key=lambda x: x.noise or 0)
+            input = (
+                finest if (input.noise or 0) > plan.per_token_gain * (finest.noise or 0) else input
+            )
         for member in group.members:
             member.input = input
         if not isinstance(group.fold, ColumnFold):
             first.norm_fold = group.fold
         elif input.smoothing:
             plans[group.fold.producer].column_folds.append((group.fold.columns, input.smoothing))
+
+
+def refine(plan: Plan, data: Data) -> bool:
+    """Has the plan spend time on less noise, unless that would take many passes over the data."""
+    linears = quantized(plan.linears)
+    if quantized(plan.convolutions) or not linears or not fit_one_pass([x.layer for x in linears]):
+        return False
+    for linear in linears:
+        linear.rounding = "gptq"
+    # On a short text, the nodes of a per-token scale take as long as the layer itself.
+    if len({str(shapes) for shapes in data.store.shapes()}) == 1:
+        plan.per_token_gain = _PER_TOKEN_GAIN
+    return True
 
 
 def round_with_gptq(plan: Plan, linears: Sequence[LayerPlan[Any]], data: Data) -> None:

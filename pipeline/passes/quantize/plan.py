@@ -98,6 +98,8 @@ class Plan:
     region: list[IntegerOp] = field(default_factory=list)
     ranges: dict[ir.Value, ActivationPlan] = field(default_factory=dict)
     """For each tensor of the region."""
+    per_token_gain: float | None = None
+    """If set, inputs get per-token scales wherever those cut the noise by this factor."""
 
     @property
     def layers(self) -> list[LayerPlan[Any]]:

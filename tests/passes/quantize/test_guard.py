@@ -40,6 +40,19 @@ def test_a_recipe_can_set_the_floor(quantized):
         Quantize(mode="dynamic", min_snr_db=20)
 
 
+def test_a_large_model_that_passes_narrowly_is_built_again_with_gptq(quantized, monkeypatch):
+    monkeypatch.setattr("pipeline.core.artifact.Artifact.is_small", False)
+    source = graph("g (float[n, t, 64] x) => (float[n, t, 32] y) { y = MatMul(x, w) }", w=(64, 32))
+    # GPTQ gains where inputs are correlated.
+    rows = normal(40, 100, 8) @ normal(8, 64, seed=2)
+    plain, details = quantized(source, [rows[:32]])
+    assert not details["is_refined"]
+    noise = fidelity(source, plain, rows[32:])
+    refined, details = quantized(source, [rows[:32]], min_snr_db=round(noise - 4))
+    assert details["is_refined"] and not details["weak_layers"]
+    assert fidelity(source, refined, rows[32:]) > noise + 1
+
+
 def ending_in(body, result, **weights):
     """The hostile network, whose output is now ``h4``."""
     source = onnx.ModelProto()

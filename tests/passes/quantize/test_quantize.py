@@ -163,6 +163,31 @@ def test_smoothing_leaves_a_norm_alone_when_something_else_reads_it(quantized):
     assert fidelity(source, model, x) > 38
 
 
+def test_a_mul_and_a_static_scale_are_preferred_to_a_scale_for_each_token(quantized):
+    """As after a normalization that the residual stream reads too."""
+    weight, x = normal(64, 32), normal(10, 100, 64)
+    weight[:3], x[:, ::20, :3] = weight[:3] / 60, x[:, ::20, :3] * 60
+    source = graph(LINEAR, w=weight, b=(32,))
+    model, details = quantized(source, [x[:8]])
+    assert [(x["activations"], x["smoothed"]) for x in details["layers"]] == [("static", True)]
+    assert fidelity(source, model, x[8:]) > 32
+
+
+def test_smoothing_folds_through_attention_on_packed_tokens(quantized):
+    text = """g (float[n, 100, 64] x) => (float[?, 32] y) {
+        rows = Flatten<axis=2>(x)  v = MatMul(rows, u)  values = Gather(v, places)
+        a = Attention<q_num_heads=2, kv_num_heads=2, scale=1.0>(x, x, values)
+        flat = Flatten<axis=2>(a)  packed = Gather(flat, kept)  y = MatMul(packed, w) }"""
+    first, second = normal(64, 64), normal(64, 32, seed=2)
+    first[:, :3], second[:3] = first[:, :3] * 200, second[:3] / 200
+    indices = {"places": np.arange(800).reshape(8, 100), "kept": np.arange(700)}
+    source = graph(text, opset=23, u=first, w=second, **indices)
+    model, details = quantized(source, [normal(8, 100, 64)], "static")
+    assert details["layers"][1]["smoothed"]
+    assert "Mul" not in operators(model)
+    assert fidelity(source, model, normal(8, 100, 64, seed=3)) > 31
+
+
 @pytest.mark.parametrize(
     "middle", ["a = Relu(v)", "a = Attention<q_num_heads=2, kv_num_heads=2, scale=1.0>(x, x, v)"]
 )

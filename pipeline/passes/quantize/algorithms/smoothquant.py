@@ -54,6 +54,11 @@ class SmoothQuant:
             plans = [self._search(static, fold)]
             if per_token:
                 slower = self._search(per_token, fold)
+                # One Mul costs far less than a scale for each token. An activation function's
+                # result is sparse, and has no range to rely on.
+                is_dense = slower.lower_bound is None and self._lower_bound is None
+                if may_smooth and not fold and is_dense and _is_worthwhile(slower, plans[0]):
+                    plans = [self._search(static, None, needs_mul=True)]
                 plans.insert(0 if _is_worthwhile(slower, plans[0]) else 1, slower)
         if may_smooth and fold is None and (plans[0].noise or 0) > _WORTHWHILE_NOISE:
             slower = self._search(per_token or static, None, needs_mul=True)

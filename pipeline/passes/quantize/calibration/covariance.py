@@ -88,6 +88,10 @@ def observe_covariances(
         yield seen
 
 
+def fit_one_pass(layers: Sequence[Layer]) -> bool:
+    return len(list(_rounds(layers))) == 1
+
+
 def _rounds(layers: Sequence[Layer]) -> Iterator[range]:
     start = total = 0
     for place, layer in enumerate(layers):

@@ -23,6 +23,8 @@ from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
 # A prediction is not exact, and the weights that are stored afterwards add noise of their own.
 _AIM = 0.7
+# Within 7 dB of what is allowed.
+_NEAR = 0.2
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Guard:
         search that saw only those would stop too early."""
         self._suspects: Suspects[Variant] | None = None
         self._offsets: Offsets | None = None
-        self._rounds = 0
+        self._rounds, self._last_noise = 0, 0.0
         self.weak: list[str] = []
 
     @classmethod
@@ -81,6 +83,7 @@ class Guard:
             if noise > 1:
                 self._offsets = self._offsets or Offsets(draft(()).model, self.data)
                 noise = self._noise(model).max() if self._offsets.remove(model) else noise
+        self._last_noise = noise
         if noise <= 1:
             return False
         self._rounds += 1
@@ -95,6 +98,16 @@ class Guard:
                 found = [name for name, _ in suspects.take_until(bias * _AIM**self._rounds)]
         self.weak += found or [layer.name for layer in layers]
         return True
+
+    @property
+    def is_near_the_floor(self) -> bool:
+        """Of the model that passed. A small one has a wide margin already."""
+        return self._effort is _IF_LARGE and self._last_noise > _NEAR
+
+    def prefers(self, model: ir.Model) -> bool:
+        """To the one that passed."""
+        with step("Checking on calibration samples"):
+            return bool(self._noise(model).max() < self._last_noise)
 
     def survivors(self, plan: Plan, weights: Sequence[Weight]) -> list[Weight]:
         """Those of the model's float weights that can be stored as int8 on top of the rest."""

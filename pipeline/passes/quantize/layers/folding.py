@@ -101,12 +101,22 @@ def _into_norm(value: ir.Value, width: int) -> Fold | None:
 def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | None:
     """Columns of an earlier layer, reached through attention's values or a ReLU."""
     can_shift, start = True, 0
+    if (flat := _rows_behind(value)) and (node := produced_by(flat, "Flatten")):
+        # remove_padding packs attention's result.
+        is_packed = attribute(node, "axis") == 2 and produced_by(node.inputs[0], "Attention")
+        value = operand(node, 0) if is_packed and sole_reader(operand(node, 0)) else value
     while value not in producers:
         node = value.producer()
         if node is not None and is_op(node, "Attention") and _mixes_values_only(node):
             # Attention weights sum to one, so a shift passes too, unless a mask can zero a row.
             can_shift &= len(node.inputs) == 3
             value = operand(node, 2)
+            if (
+                sole_reader(value)
+                and node.inputs.count(value) == 1
+                and (rows := _rows_behind(value))
+            ):
+                node, value = value.producer(), rows
         elif node is not None and is_op(node, "Relu"):
             can_shift, value = False, operand(node, 0)
         elif node is not None and is_op(node, "Split") and attribute(node, "axis") == -1:
@@ -120,6 +130,13 @@ def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | N
         if not sole_reader(value) or sum(use.node is node for use in value.uses()) > 1:
             return None
     return ColumnFold(producers[value], slice(start, start + width), can_shift)
+
+
+def _rows_behind(value: ir.Value) -> ir.Value | None:
+    """The tensor whose rows ``value`` picks, if nothing else reads that."""
+    node = produced_by(value, "Gather")
+    is_sole = node is not None and attribute(node, "axis", 0) == 0 and sole_reader(operand(node, 0))
+    return operand(node, 0) if node and is_sole else None
 
 
 def _mixes_values_only(attention: ir.Node) -> bool:
