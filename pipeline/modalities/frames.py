@@ -67,4 +67,4 @@ def letterbox(image: Image.Image, channels: int, height: int, width: int) -> np.
     )
     frame = Image.new(image.mode, (width, height), (_GREY,) * len(image.mode))
     frame.paste(fitted, ((width - across) // 2, (height - down) // 2))
-    return np.moveaxis(np.atleast_3d(frame), -1, 0).astype(np.float32) / 255
+    return np.moveaxis(np.atleast_3d(np.asarray(frame)), -1, 0).astype(np.float32) / 255
