@@ -93,7 +93,7 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
         "passes": [item.name for item in recipe.passes],
     }
     budget = "With labels, the main metric may lose one point. goals: {max_drop: 0.5} changes that."
-    return content, [*advice, budget]
+    return content, [*advice, *TASKS[signature.task].advice, budget]
 
 
 def _relative(location: str, folder: Path) -> str:

@@ -48,13 +48,35 @@ def ready_to_export(module: Any, checkpoint: Checkpoint | None) -> Any:
     return module
 
 
-def saved_sentence_model(module: Any) -> Path | None:
-    """sentence-transformers' folder says how texts are prepared, which ``forward`` does not."""
-    if not hasattr(module, "model_card_data"):
+def saved_folder(module: Any, may_generate: bool) -> Path | None:
+    """A folder says how sentence-transformers prepares texts, and how a model generates."""
+    generates = may_generate and hasattr(module, "can_generate") and module.can_generate()
+    if not (generates or hasattr(module, "model_card_data")):
         return None
     with failing_as(f"model: cannot save {name_of(module)}"), quiet_streams():
-        module.save(str(folder := scratch_folder()), create_model_card=False)
+        if generates:
+            module.save_pretrained(folder := _with_files_of(_origin_of(module)))
+        else:
+            module.save(str(folder := scratch_folder()), create_model_card=False)
     return folder
+
+
+def _with_files_of(origin: Path | None) -> Path:
+    folder = scratch_folder()
+    for name in COMPANION_FILES if origin else ():
+        with suppress(FileNotFoundError):
+            shutil.copyfile(Path(str(origin), name), folder / name)
+    return folder
+
+
+def _origin_of(module: Any) -> Path | None:
+    name = getattr(module, "name_or_path", None)
+    if name and Path(name).is_dir():
+        return Path(name)
+    # A loader's tensors need none of its files.
+    with suppress(OSError, ValueError):
+        return download(name, with_weights=False) if name else None
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,10 +96,7 @@ class LiveModel(ModuleModel):
         self.trusts_code = trusts_code
         self._varying: dict[str, list[int]] = {}
         if hasattr(getattr(module, "config", None), "save_pretrained"):
-            self.folder = scratch_folder()
-            for name in COMPANION_FILES if self._origin else ():
-                with suppress(FileNotFoundError):
-                    shutil.copyfile(Path(str(self._origin), name), self.folder / name)
+            self.folder = _with_files_of(self._origin)
             config = deepcopy(module.config)
             config.update({"architectures": [self.name], "dtype": "float32"})
             config.save_pretrained(self.folder)
@@ -140,10 +159,4 @@ class LiveModel(ModuleModel):
         return "" if name.endswith("PreTrainedModel") else name
 
     def _find_origin(self) -> Path | None:
-        name = getattr(self.module, "name_or_path", None)
-        if name and Path(name).is_dir():
-            return Path(name)
-        # A loader's tensors need none of its files.
-        with suppress(OSError, ValueError):
-            return download(name, with_weights=False) if name else None
-        return None
+        return _origin_of(self.module)

@@ -69,7 +69,7 @@ class Inputs:
 
     @property
     def uses_labels(self) -> bool:
-        return self.model.trained and not self.unreachable and self.options.labels != "none"
+        return self.model.trained and self.is_real and self.options.labels != "none"
 
     @property
     def why_unmeasured(self) -> str:

@@ -14,12 +14,13 @@ from pipeline.data.sources.source import Source
 from pipeline.models.calling import Call, find_call
 from pipeline.models.checkpoints import find_checkpoint
 from pipeline.models.find import find_model
-from pipeline.models.live import LiveModel, ready_to_export, saved_sentence_model
+from pipeline.models.live import LiveModel, ready_to_export, saved_folder
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.schema import Recipe
 from pipeline.runner.data_plan import Rows
 from pipeline.runner.feed import Feed, is_raw, layout_for, read_feed
 from pipeline.runner.live import Live
+from pipeline.tasks import TASKS
 
 _ROWS_TO_LEARN_FROM = 64
 
@@ -28,9 +29,11 @@ def load_model(
     recipe: Recipe, live: Live, rows: Rows, cache: Cache
 ) -> tuple[ModelSpec, Feed | None, Rows]:
     checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
+    # A loader's batches are for ``forward``.
+    may_generate = TASKS.find(recipe.task, "task").generates if recipe.task else live.data is None
     if live.module is None:
         model = find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
-    elif folder := saved_sentence_model(module := ready_to_export(live.module, checkpoint)):
+    elif folder := saved_folder(module := ready_to_export(live.module, checkpoint), may_generate):
         model = find_model(str(folder), recipe.task, None, recipe.trust_remote_code)
         model.name = type(module).__name__
     else:

@@ -71,6 +71,8 @@ class Task(Named):
     """Whether its model is exported with a key-value cache, and run token by token."""
     usual_sizes: Mapping[str, int] = {}
     """Where the recipe's usual ``calibration``, ``evaluation`` or ``batch_size`` do not suit."""
+    advice: tuple[str, ...] = ()
+    """Lines for the recipe that ``pipeline init`` writes."""
     takes_pairs = False
     """Whether each input of ``predict`` is two texts."""
     stored_values = 2**17

@@ -15,6 +15,7 @@ from pipeline.tasks.transcripts import Transcription
 @Registry.register_task("speech-to-text")
 class SpeechToText(GenerativeTask, Transcription):
     hub_task = "automatic-speech-recognition"
+    advice = ("Whisper detects each recording's language, unless you set generation.language.",)
 
     def fits_config(self, config: Mapping[str, Any]) -> bool:
         return bool(config.get("is_encoder_decoder"))

@@ -41,6 +41,7 @@ class TextGeneration(GenerativeTask):
     can_be_cut = True
     # A sample is hundreds of steps, which cost far less side by side.
     usual_sizes: Mapping[str, int] = {"calibration": 32, "evaluation": 64, "batch_size": 16}
+    advice = ("Plain text will do, as train.txt and validation.txt. A point is 1% of perplexity.",)
     stored_types = str, int, evidence_row(2)
 
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:

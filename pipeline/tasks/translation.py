@@ -47,6 +47,10 @@ class Translation(GenerativeTask):
     metrics = (Metric(name="chrf", title="chrF", is_percentage=True, style=".2f"),)
     label_rule = LabelRule("a text", lambda label, *_: isinstance(label, str))
     hub_task = "text2text-generation"
+    advice = (
+        "Name the input's column in data.text_columns, and the reference's in data.label_column.",
+        'T5 needs a prompt, such as data.prompts: {input: "translate English to German: "}',
+    )
     stored_types = str, str, evidence_row(2 + _COUNTS)
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:

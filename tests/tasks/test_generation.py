@@ -95,6 +95,29 @@ def test_an_int8_language_model(llama):
     assert llama.run(baseline=llama.folder / "out").baseline.verdict == "pass"
 
 
+def test_synthetic_tokens_cannot_pass_a_model(llama):
+    report = llama.run({"source": None, "made_up": {}}, passes=FLOAT, output="synthetic")
+    assert report.verdict == "inconclusive" and "perplexity" not in report.stages[-1].metrics
+
+
+@pytest.mark.slow
+def test_a_live_model_generates(llama):
+    live = type(llama.module).from_pretrained(llama.folder / "model").train()
+    places = {"output": llama.folder / "live", "cache": llama.folder / "cache"}
+    overrides = {"generation.max_new_tokens": 12, "passes": ["export"], "latency.runs": 1}
+    report = pipeline.run(live, data=llama.folder / "data", overrides=overrides, **places)
+    assert (report.task, report.verdict, live.training) == ("text-generation", "pass", True)
+    assert pipeline.load(places["output"]).predict(PROMPTS) == [*map(llama.greedy, PROMPTS)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_models_for_gpus_are_built_and_checked(name, request):
+    report = request.getfixturevalue(name).run(build_for=["cuda", "tensorrt"], output="gpus")
+    for other in report.other_providers.values():
+        assert 0 < other.stages[-1].metrics["kl"].value < 0.02
+
+
 def test_decoding_writes_into_its_cache(llama):
     assert "share_cache" in rewrites(llama.run(passes=FLOAT, output="float"))
     decoding = Decoding(Session(llama.folder / "float/model.onnx"), 1, 20, {})

@@ -23,7 +23,7 @@ RUNS = [
 
 def test_every_task_is_in_the_suite():
     assert {case.task for case in MODELS.values()} == {
-        # These are damaged in tests/tasks/test_generation.py.
+        # These are damaged in test_generation_mutations.py.
         name
         for name, task in TASKS.built_in.items()
         if not task.generates

@@ -1,0 +1,75 @@
+"""The mutation suite for models that generate: no damaged one passes, and no sound one fails."""
+
+import pytest
+
+from tests.generating import END, Generating
+
+# ``y`` is the sound output. ``is_late`` holds only once the cache has been used.
+LOGITS = {
+    "negate": "z = Neg(y)",
+    "scale": "z = Add(y, y)",
+    "shift": "z = Add(y, every_other)",
+    "permute": "z = Gather<axis=-1>(y, rolled)",
+    "ban a token": "z = Add(y, banned)",
+    "end early": "z = Add(y, ending)",
+    "late tokens": "wrong = Neg(y)  z = Where(is_late, wrong, y)",
+    "NaN on late tokens": "wrong = Add(y, nan)  z = Where(is_late, wrong, y)",
+}
+DAMAGE = """
+import numpy as np, onnx
+from pipeline import Registry
+
+@Registry.register_pass
+def damage(model, output, text):
+    graph = model.graph
+    names = [x.name for x in graph.output if x.name.endswith(output)]
+    width = graph.output[0].type.tensor_type.shape.dim[-1].dim_value
+    is_merged = any(x.name == "past_length" for x in graph.input)
+    seen = "Add(past_length, eight)" if is_merged else "Shape<start=1>(attention_mask)"
+    text = f"seen = {seen}  is_late = Greater(seen, nine)  " * ("is_late" in text) + text
+    tokens = np.arange(width)
+    constants = {
+        "every_other": 4 * (tokens % 2), "banned": -99 * (tokens % 9 == 0), "nan": np.nan,
+        "ending": 99 * (tokens == END),
+    }
+    constants = {k: np.float32(x) for k, x in constants.items()}
+    constants |= {"rolled": np.roll(tokens, 1), "eight": np.array([8]), "nine": np.array([9])}
+    for name in names:
+        own = {x.name: x.name for x in graph.input} | {"z": name}
+        for node in graph.node:
+            for values in (node.input, node.output):
+                values[:] = [f"{name}/y" if x == name else x for x in values]
+        for node in onnx.parser.parse_graph(f"g () => () {{ {text} }}").node:
+            for values in (node.input, node.output):
+                values[:] = [own.get(x, f"{name}/{x}") for x in values]
+            graph.node.append(node)
+        arrays = (onnx.numpy_helper.from_array(x, f"{name}/{k}") for k, x in constants.items())
+        graph.initializer.extend(arrays)
+"""
+DAMAGES = {name: ("logits", text) for name, text in LOGITS.items()}
+# The toy language needs little context, so the values must grow to matter.
+DAMAGES["the cache"] = ".value", "z = Add(y, y)"
+DAMAGES["the encoder"] = "last_hidden_state", "z = Abs(y)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "bart"])
+def test_damage_never_passes_and_soundness_never_fails(kind, tmp_path):
+    model, has_encoder = Generating(tmp_path, kind, steps=150), kind != "llama"
+    (script := tmp_path / "damage.py").write_text(f"END = {END}\n{DAMAGE}")
+
+    def verdict(labels, *passes):
+        data = {"labels": labels}
+        return model.run(data, passes=list(passes), user_script=str(script)).verdict
+
+    for labels in ("auto", "none"):
+        assert verdict(labels, "export") == "pass"
+        for options in ({}, {"mode": "dynamic"}):
+            assert verdict(labels, "optimize", {"quantize": options}) != "fail"
+        # Without optimize, so that each step reads the cache that the last one returned.
+        verdicts = {
+            name: verdict(labels, "quantize", {"damage": {"output": output, "text": text}})
+            for name, (output, text) in DAMAGES.items()
+            if has_encoder or name != "the encoder"
+        }
+        assert [name for name, said in verdicts.items() if said != "fail"] == []
