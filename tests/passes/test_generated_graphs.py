@@ -29,7 +29,7 @@ from tests.generated import FAMILIES, generated
 from tests.graphs import as_proto, snr_db
 
 # Few and small, but every rewrite applies and declines among them. A test below holds that.
-QUICK = [31, 59, 66, 75, 1, 50, 4, 55, 62, 48, 56, 130]
+QUICK = [7, 31, 59, 66, 75, 1, 50, 4, 55, 62, 48, 56, 130]
 EVERY = list(dict.fromkeys([*QUICK, *range(60)]))
 SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for seed in EVERY]
 # Batch sizes and lengthenings that the optimizer's probes do not have.
