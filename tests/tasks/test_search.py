@@ -229,7 +229,7 @@ def test_bm25_by_hand():
     "text",
     [
         "query-id\tcorpus-id\tscore\n1\td1\t2\n1\t7\t0\n",
-        "1\td1\t2\n\n1\t7\t0",
+        "1\td1\t2\r\r1\t7\t0",
         "\ufeffQuery ID;Corpus ID;Score;\r\n1.0;d1;2,0;\r\n;;;\r\n1;7.0;0;\r\n",
         ',score,doc_id,qid\n0,2,"d1",1\n1,0,7,1\n',
         "1 Q0 d1  2\n1 0 7 0\n",
@@ -324,3 +324,25 @@ def test_init_names_the_task(beir, cli):
     assert cli("init", beir.model, "--data", beir.images, "--output", "r.yaml")[0] == 0
     text = (beir.folder / "r.yaml").read_text()
     assert "task: retrieval" in text and "data.prompts" in text
+
+
+@pytest.mark.slow
+def test_fp32_scores_what_sentence_transformers_does_in_pytorch(beir):
+    import sentence_transformers as st
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(WORDS), initializer_range=0.3, **sizes)
+    transformers.BertModel(config).save_pretrained(folder := beir.folder / "bert")
+    transformers.AutoTokenizer.from_pretrained(beir.model).save_pretrained(folder)
+    model = st.SentenceTransformer(str(folder), prompts=PROMPTS, local_files_only=True)
+    model.save(str(folder := beir.folder / "sentence"), create_model_card=False)
+    queries = model.encode_query([beir.queries[name] for name in beir.qrels])
+    scores = model.similarity(queries, model.encode_document([*beir.documents.values()])).tolist()
+    found = (dict(zip(beir.documents, row, strict=True)) for row in scores)
+    expected = trec(beir.qrels, dict(zip(beir.qrels, found, strict=True)))
+    assert metrics(beir.run(model=str(folder))) == pytest.approx(expected)
+    (ours,) = pipeline.load(beir.folder / "out").predict([beir.queries["20"]], prompt="query")
+    np.testing.assert_allclose(ours, queries[0], atol=1e-4)

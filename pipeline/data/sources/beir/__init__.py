@@ -43,7 +43,7 @@ class _Query:
 
     def label(self, documents: Mapping[str, str]) -> Row:
         # As in ArguAna and Quora, whose queries are documents too.
-        is_own = documents.get(self.id, "").endswith(self.text) and self.id in documents
+        is_own = self.text and documents.get(self.id, "").endswith(self.text)
         own = {"own": self.id} if is_own and self.id not in self.relevant else {}
         kept = self.relevant or list(self.grades)[:1]
         return {"query": self.id, "grades": {name: self.grades[name] for name in kept}, **own}

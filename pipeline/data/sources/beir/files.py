@@ -1,6 +1,7 @@
 """The files of a BEIR folder: ``corpus.jsonl``, ``queries.jsonl`` and ``qrels/SPLIT.tsv``."""
 
 import csv
+import io
 import json
 import math
 import re
@@ -90,8 +91,9 @@ def _lines(file: Path) -> Iterator[tuple[str, str]]:
         file.open("rb") as raw,
     ):
         unpack = fsspec.compression.compr[fsspec.utils.infer_compression(file.name)]
-        for number, line in enumerate(unpack(raw, mode="rb"), start=1):
-            if text := line.decode("utf-8-sig").strip(" \r\n"):
+        for number, line in enumerate(io.TextIOWrapper(unpack(raw, mode="rb"), "utf-8"), start=1):
+            # Files that were joined end to end have several byte order marks.
+            if text := line.strip("\ufeff \n"):
                 yield f"data: {file}, line {number}", text
 
 
