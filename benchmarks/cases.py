@@ -30,5 +30,8 @@ CASES = {
     "e5": Case("recipes/e5-scifact.json", _SEARCH_PEERS, 32, 300),
     "reranker": Case("recipes/minilm-reranker.json", _SEARCH_PEERS, 64, 100, (20,)),
     "dinov2": Case("recipes/dinov2-small.json", _SEARCH_PEERS),
+    "wav2vec2": Case(
+        "recipes/wav2vec2-base.json", ("ort-dynamic-tuned", "ort-dynamic"), 32, evaluation=100
+    ),
     "dlrm": Case("recipes/dlrm.json", (), 1024, 1000, (512,)),
 }

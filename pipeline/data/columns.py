@@ -6,6 +6,10 @@ from collections.abc import Collection, Iterable
 from pipeline.core.errors import PipelineError, suggestion
 
 LABEL_COLUMNS = ("label", "labels", "target", "class", "cls")
+TRANSCRIPT_COLUMNS = (
+    *("text", "transcription", "transcript", "sentence", "normalized_text", "raw_transcription"),
+    *("target_text", "reference"),
+)
 
 
 def plain(name: str) -> str:

@@ -19,6 +19,7 @@ from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.preprocessing.preprocessor import Preprocessor
 from pipeline.data.sources.source import Source
 from pipeline.data.store import Batch
+from pipeline.modalities.sound import Recording
 from pipeline.serve.script import Script
 from pipeline.serve.stored import StoredRun
 from pipeline.tasks.base import Setting, Task
@@ -68,7 +69,8 @@ class Preparer:
         if hook:
             # A hook may read a label, and may use the methods of a Dataset.
             rows = [{"label": 0, **self._under_the_datas_names(row, item)}]
-            rows = rows if has_arrays else datasets.Dataset.from_list(rows)
+            is_table = not (has_arrays or any(isinstance(x, Recording) for x in row.values()))
+            rows = datasets.Dataset.from_list(rows) if is_table else rows
         made = config.pre_process(rows, size=1, processor=self.processor)
         samples: Any = list(config.samples_in(made))
         if loader := config.batcher:
@@ -100,4 +102,5 @@ class Preparer:
         label, columns = self._run.recipe.data.label_column, self._run.report.data.columns
         names = self._named_columns or input_columns(columns, label)
         is_renamed = len(names) == len(row) and not isinstance(item, Mapping)
+        is_renamed &= bool(self._named_columns) or not row.keys() <= set(columns)
         return dict(zip(names, row.values(), strict=True)) if is_renamed else row

@@ -16,8 +16,8 @@ from rapidfuzz.distance import Levenshtein
 from pipeline.core.batching import Arrays
 from pipeline.core.errors import PipelineError, listing
 from pipeline.core.signature import Signature
+from pipeline.data.columns import TRANSCRIPT_COLUMNS
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.sources.audio_folder import TRANSCRIPT_COLUMNS
 from pipeline.modalities.audio import Audio
 from pipeline.modalities.sound import Recording
 from pipeline.tasks.base import Setting, Task, has_fields

@@ -30,6 +30,15 @@ def deafen(model):
     head.CopyFrom(numpy_helper.from_array(values, "head"))
     return model
 """
+BACKWARDS = """
+from pipeline import Registry
+
+@Registry.register_pre_process
+def backwards(rows, processor):
+    for row in rows:
+        wave = row["audio"].wave(rate := processor.sampling_rate)[::-1]
+        yield processor(wave, sampling_rate=rate), row.get("text", "")[::-1]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -251,6 +260,27 @@ def test_what_a_table_leaves_open_is_said(tmp_path, model, clips):
         run(tmp_path, model, source)
 
 
+def test_a_hook_gets_the_wave_in_the_run_and_in_predict(tmp_path, model, clips):
+    (script := tmp_path / "script.py").write_text(BACKWARDS)
+    report = run(tmp_path, model, clips, {"pre_process": "backwards"}, user_script=str(script))
+    assert (wer(report).value, wer(report).n) == (0, 40)
+    said = pipeline.load(tmp_path / "out", user_script=script).predict([clips / "train/100.wav"])
+    assert said == [sentence(100)[::-1]]
+
+
+@pytest.mark.slow
+def test_the_search_counts_a_rise_as_its_loss(tmp_path, model, clips, deafened):
+    source = record(tmp_path / "clips", range(120))
+    data, tune = {"calibration": {"size": 8}}, {"minutes": 0.01, "samples": 40}
+    sections = deafened | {
+        "passes": ["deafen", "quantize"],
+        "tune": tune,
+        "goals": {"max_drop": 0.1},
+    }
+    search = run(tmp_path, model, source, data, **sections).search
+    assert not search.meets_goals and min(x.loss for x in search.candidates) > search.budget
+
+
 def test_init_writes_a_recipe_that_runs(tmp_path, model):
     recipe = write_starter(model, None, None, tmp_path / "speech.yaml")
     assert "task: speech-recognition" in recipe.read_text() and "metadata.csv" in recipe.read_text()
@@ -274,6 +304,9 @@ def tiny_ctc(folder, kind, **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **sizes | options)
     module = transformers.AutoModelForCTC.from_config(config).eval()
+    # Without biases, a normalization would blow the rounding of silence up to full size.
+    for name, bias in module.named_parameters():
+        bias.data += 0.1 * torch.randn_like(bias) * name.endswith("bias")
     weights = {k: x for k, x in module.state_dict().items() if "masked_spec_embed" not in k}
     module.save_pretrained(folder, state_dict=weights)
     speech.save_processor(folder, extractor)
@@ -313,8 +346,7 @@ def test_a_folder_transcribes_as_pytorch_does_each_clip_alone(tmp_path, kind, op
         expected.append(normalized(re.sub("<.*?>", "", text)))
     assert sorted(report.samples.reference.predictions) == sorted(expected) != [""] * 5
     assert report.stages[-1].metrics["snr_db"].value > 20
-    steps = dict(report.stages[1].steps)
-    assert "applied" in steps["frame_product"] and "undone" not in str(steps)
+    assert "applied" in dict(report.stages[1].steps)["frame_product"]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import datasets
 import pyarrow as pa
 
 from pipeline.core.errors import PipelineError, listing
-from pipeline.data.columns import find_column
+from pipeline.data.columns import TRANSCRIPT_COLUMNS, find_column
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import split_in_name
 from pipeline.data.sources.delimited import Delimited
@@ -17,10 +17,6 @@ from pipeline.data.sources.splits import DatasetSplit, Split
 from pipeline.data.sources.tables import as_columns, read_rows
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
-TRANSCRIPT_COLUMNS = (
-    *("text", "transcription", "transcript", "sentence", "normalized_text", "raw_transcription"),
-    *("target_text", "reference"),
-)
 _FILE_COLUMNS = ("file_name", "audio", "path", "file", "audio_filepath", "audio_path", "file_path")
 _AUDIO, _UNSPLIT = "audio", "all"
 
