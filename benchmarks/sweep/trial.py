@@ -87,7 +87,7 @@ def _initialize(module: nn.Module) -> None:
     module.eval()
 
 
-def _prepare_texts(name: str, module: nn.Module, folder: Path) -> tuple[Path, list[Any]]:
+def _prepare_texts(name: str, module: Any, folder: Path) -> tuple[Path, list[Any]]:
     random = np.random.default_rng(0)
     words = [str(index) for index in range(VOCABULARY - len(_SPECIAL))]
     ids = {word: index for index, word in enumerate([*_SPECIAL, *words])}
@@ -96,6 +96,8 @@ def _prepare_texts(name: str, module: nn.Module, folder: Path) -> tuple[Path, li
     core.post_processor = tokenizers.processors.BertProcessing(("</s>", END), ("<s>", START))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>")
     tokenizer.save_pretrained(folder / "model")
+    # For some architectures, such as Qwen2, transformers loads a tokenizer class of their own.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model", config=module.config)
 
     def texts(count: int, longest: int) -> list[str]:
         lengths = [longest, *random.integers(3, longest, count - 1)]
