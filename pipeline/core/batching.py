@@ -11,6 +11,8 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 MASK = "attention_mask"
+LOGITS, BOXES = "logits", "pred_boxes"
+"""What transformers calls a detector's outputs."""
 
 
 def jagged_pairs(names: Collection[str]) -> dict[str, str]:

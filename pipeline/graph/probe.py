@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import Arrays
+from pipeline.core.batching import BOXES, LOGITS, Arrays
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.core.synthetic import synthetic_inputs
@@ -130,7 +130,7 @@ def _is_tensor(value: ir.Value) -> bool:
 
 def relative_error(expected: Arrays, actual: Arrays) -> float:
     """The largest difference in any output, as a share of that output's largest magnitude."""
-    worst = 0.0
+    worst, actual = 0.0, _in_query_order(expected, actual)
     for name, reference in expected.items():
         if reference.dtype == object:
             worst = max(worst, 0 if np.array_equal(reference, actual[name]) else np.inf)
@@ -143,3 +143,18 @@ def relative_error(expected: Arrays, actual: Arrays) -> float:
             scale = max(np.abs(wanted).max(), 1e-12)
             worst = max(worst, float(np.abs(result[finite] - wanted).max() / scale))
     return worst
+
+
+def _in_query_order(expected: Arrays, actual: Arrays) -> Arrays:
+    """A detector's queries are a set. RT-DETR sorts them by a score, so near ties change places."""
+    names = [LOGITS, *(name for name in expected if name.endswith(BOXES))]
+    shapes = [np.shape(side.get(name)) for side in (expected, actual) for name in names]
+    if len(names) != 2 or shapes[1] != (*shapes[0][:2], 4) or shapes[:2] != shapes[2:]:
+        return actual
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    rows = (np.nan_to_num(np.dstack([side[name] for name in names])) for side in (expected, actual))
+    order = np.array([linear_sum_assignment(cdist(*x))[1] for x in zip(*rows, strict=True)])
+    images = np.arange(len(order))[:, np.newaxis]
+    return {k: x[images, order] if x.shape[:2] == order.shape else x for k, x in actual.items()}

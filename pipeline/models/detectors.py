@@ -8,12 +8,13 @@ from typing import Any, Self
 
 import onnx_ir as ir
 
+from pipeline.core.batching import BOXES, LOGITS
 from pipeline.core.signature import TensorSpec
 from pipeline.graph.roles import first_shape
 from pipeline.modalities.frames import letterbox
 from pipeline.models.images import ImageProcessor
 from pipeline.models.spec import class_names
-from pipeline.tasks.detection.heads import BOXES, LOGITS, yolo_classes
+from pipeline.tasks.detection.heads import yolo_classes
 
 _USUAL_SIDE = 640
 

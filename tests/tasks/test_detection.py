@@ -1,6 +1,7 @@
 """Detectors: their outputs, COCO's metric, matched detections and annotation files."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ import pipeline
 from pipeline import PipelineError
 from pipeline.core.cache import Cache
 from pipeline.evaluate.detections import moved_one_way
+from pipeline.graph.probe import relative_error
 from pipeline.report.folder import read_report
 from pipeline.runner.inputs import gather_inputs
 from pipeline.runner.request import Request
@@ -134,6 +136,15 @@ def test_one_class_with_objectness_is_not_taken_for_final_rows():
     assert yolo_detections(rows, np.array([1, 1]), 1)[0] == pytest.approx([15, 15, 25, 25, 0.9, 0])
     rows[0, 5] = 0
     assert yolo_detections(rows, np.array([1, 1]), 1)[0] == pytest.approx(rows[0])
+
+
+def test_an_export_may_give_its_queries_in_another_order():
+    random = np.random.default_rng(0)
+    outputs = {"logits": random.normal(size=(2, 9, 3)), "pred_boxes": random.random((2, 9, 4))}
+    turned = {name: x[:, ::-1] for name, x in outputs.items()}
+    assert relative_error(outputs, turned) == 0
+    assert relative_error(outputs, outputs | {"logits": turned["logits"]}) > 0.3
+    assert relative_error({"logits": outputs["logits"]}, turned) > 0.3
 
 
 def test_two_objects_that_merge_are_not_both_kept():
@@ -290,7 +301,7 @@ def test_transformers_detectors_predict_what_their_processors_decode(family, coc
     stages = ["stage2", "stage3", "stage4"]
     parts = ("encoder", "decoder")
     small = {f"{part}_{k}": v for part in parts for k, v in {"layers": 1, "ffn_dim": 32}.items()}
-    small |= {"d_model": 32, "num_queries": 12}
+    small |= {"d_model": 32, "num_queries": 12, "decoder_layers": 2}
     options = {
         "Yolos": {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 1}
         | {"image_size": [96, 128], "num_detection_tokens": 12},
@@ -304,9 +315,12 @@ def test_transformers_detectors_predict_what_their_processors_decode(family, coc
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(id2label=dict(enumerate(NAMES)), **options)
     model = getattr(transformers, f"{family}ForObjectDetection")(config).eval()
+    # As they start, all queries are alike and none finds anything.
     for name, weight in model.named_parameters():
-        if ("class" in name and "embed." in name) or "class_labels" in name:
-            torch.nn.init.normal_(weight, std=1)
+        if weight.ndim > 1:
+            torch.nn.init.kaiming_normal_(weight, nonlinearity="linear")
+        elif re.search(r"class_(embed|labels).*bias", name):
+            weight.data[:] = torch.eye(len(weight))[1] * 3
     size = {"height": 96, "width": 96} if family == "RTDetr" else {"shortest_edge": 96}
     processor = getattr(transformers, f"{family}ImageProcessor")(
         size=size if family == "RTDetr" else size | {"longest_edge": 160}
@@ -323,8 +337,10 @@ def test_transformers_detectors_predict_what_their_processors_decode(family, coc
     (expected,) = processor.post_process_object_detection(outputs, 0.5, [(50, 70)])
     (found,) = pipeline.load(tmp_path / "out").predict([image])
     assert len(expected["scores"]) > 0
+    # RT-DETR's processor keeps only as many as there are queries.
+    assert len(found) == len(expected["scores"]) or family == "RTDetr"
     for score, label, box in zip(*expected.values(), strict=True):
-        close = {"score": pytest.approx(score, abs=1e-3), "label": NAMES[label]}
+        close = {"score": pytest.approx(score.item(), abs=1e-3), "label": NAMES[label]}
         box = box.numpy().clip(0, [70, 50, 70, 50]).tolist()
         assert close | {"box": pytest.approx(box, abs=0.05)} in found
 

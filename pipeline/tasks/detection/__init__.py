@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from pydantic import AfterValidator, FiniteFloat
 
-from pipeline.core.batching import Arrays
+from pipeline.core.batching import BOXES, LOGITS, Arrays
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import OutputKind, Signature
 from pipeline.data.store import Batch
@@ -21,7 +21,7 @@ from pipeline.hooks.registry import Registry
 from pipeline.modalities.frames import PIXEL_MASK, Frames, extent
 from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.detection.average_precision import AveragePrecision, checked_row, evidence
-from pipeline.tasks.detection.heads import BOXES, LOGITS, Queries, final_detections, yolo_detections
+from pipeline.tasks.detection.heads import Queries, final_detections, yolo_detections
 from pipeline.tasks.detection.labels import OBJECTS
 from pipeline.tasks.detection.matching import Detection, match, named
 from pipeline.tasks.image_classification import labelled_images

@@ -12,8 +12,6 @@ from scipy.special import expit, softmax
 from pipeline.core.errors import PipelineError
 
 SCORE, CLASS = 4, 5
-LOGITS, BOXES = "logits", "pred_boxes"
-"""What transformers calls the outputs."""
 _MOST = 100
 # Ultralytics' own, for validation.
 _LEAST_SCORE, _SAME_OBJECT = 0.001, 0.7
