@@ -41,16 +41,18 @@ test-slow: setup
 	touch $@
 
 # optimum-onnx pins an older transformers, so it too gets an environment that borrows from ours.
-.venv-optimum/.installed: .venv/.installed
+.venv-optimum/.installed: .venv/.installed Makefile
 	$(PYTHON) -m venv .venv-optimum
 	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' \
 		> "$$(.venv-optimum/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
 	.venv-optimum/bin/pip install --quiet --no-warn-conflicts \
-		optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 sentence-transformers==5.7.0
+		optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 sentence-transformers==5.7.0 \
+		onnxruntime-genai==0.18.0
 	touch $@
 
 check-optimum: .venv-optimum/.installed
-	OPTIMUM_PYTHON="$(CURDIR)/.venv-optimum/bin/python" $(BIN)/pytest tests/check_optimum.py
+	OPTIMUM_PYTHON="$(CURDIR)/.venv-optimum/bin/python" \
+		$(BIN)/pytest tests/check_optimum.py tests/check_generation.py
 
 # The wheel alone, without CUDA's libraries: it shows how a provider that cannot load is refused.
 .venv-gpu-wheel/.installed: .venv/.installed

@@ -20,6 +20,7 @@ from pipeline.models.sentence import MODEL_SETTINGS, MODULE_FILE, MODULES_FILE
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
 from pipeline.report.cleaning import cleaned, with_short_paths
+from pipeline.report.generating import GENAI_FILE
 from pipeline.report.html import Previews
 from pipeline.report.model import Comparison, Report
 from pipeline.report.reading import load_report
@@ -32,7 +33,7 @@ REPORT_FILES = ("report.html", "report.md", "report.json")
 
 _EVERY_FILE = (
     *(MODEL_FILE, WEIGHTS_FILE, *COMPANION_FILES, MODULES_FILE, MODEL_SETTINGS),
-    *(PREVIEWS_FILE, TUNED_FILE, *REPORT_FILES),
+    *(GENAI_FILE, PREVIEWS_FILE, TUNED_FILE, *REPORT_FILES),
 )
 _COMPARISON_FILE = "comparison.json"
 _GRAPH_FILE = re.compile(r"\w+\.onnx(\.data)?")

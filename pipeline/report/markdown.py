@@ -83,7 +83,7 @@ def _usage(report: Report) -> Iterator[str]:
     ]
     if blocks:
         title = "<details><summary>Run the model, from inside its folder</summary>"
-        yield "\n\n".join([title, *blocks, "</details>"])
+        yield "\n\n".join([title, *blocks, *map(escape, report.usage_notes), "</details>"])
 
 
 def _comparison(comparison: Comparison) -> Iterator[str]:

@@ -258,7 +258,9 @@ class Report(_OfATask, frozen=True):
     provenance: Provenance | None = None
     execution: Execution | None = None
     usage: dict[str, str] = {}
-    """Python that runs the model from inside its folder, with ``onnxruntime`` or ``optimum``."""
+    """Python that runs the model from inside its folder, under each library's name."""
+    usage_notes: list[str] = []
+    """What a library cannot do with the folder."""
     other_providers: dict[str, "Report"] = {}
     """The reports in the subfolders of these names. The verdict and summary cover them."""
     signature: Signature | None = None

@@ -15,6 +15,7 @@ LIBRARIES = {
     "onnxruntime": "With ONNX Runtime",
     "pipeline": "With pipeline",
     "optimum": "With Optimum",
+    "onnxruntime-genai": "With onnxruntime-genai",
     "sentence-transformers": "With sentence-transformers",
 }
 _UNMEASURED = "not measured"

@@ -1,32 +1,24 @@
 """The few lines that run a final model, from inside its output folder."""
 
-import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.core.artifact import MODEL_FILE, Artifact
 from pipeline.core.batching import MASK, Arrays, jagged_pairs
-from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.core.cache import Cache
 from pipeline.core.signature import Signature
 from pipeline.models.sentence import MODEL_SETTINGS, MODULES_FILE
 from pipeline.models.sentence.drop_in import content_of
+from pipeline.report.interface import Interface, interface_of, quoted, session_setup
 from pipeline.report.model import Execution
-from pipeline.runtime.settings import LEVELS, Settings
+from pipeline.runtime.settings import Settings
 from pipeline.tasks import TASKS
 
-_GENERATING = 'import pipeline\n\nresults = pipeline.load(".").predict(inputs)'
 _READ_BY_OPTIMUM = {"last_hidden_state", "logits"}
 _SENTENCE_CALLS = {
     "SentenceTransformer": 'encode(["Your text."])',
     "CrossEncoder": 'predict([("Your query.", "Your text.")])',
 }
-
-
-@dataclass(frozen=True)
-class _Interface:
-    input_types: dict[str, str]
-    outputs: list[str]
 
 
 def usage(
@@ -39,10 +31,8 @@ def usage(
     cache: Cache,
 ) -> dict[str, str]:
     """Under the name of each library that can run it. ``batch`` shows the inputs' shapes."""
-    if signature.generation:
-        return {"pipeline": _GENERATING}
-    model, settings = _interface(final, cache), execution.settings
-    setup = list(_setup(settings, sets_threads or bool(execution.trials)))
+    model, settings = interface_of(final, cache), execution.settings
+    setup = list(session_setup(settings, sets_threads or bool(execution.trials)))
     # An input that has no batch axis is stored with one.
     ranks = {spec.name: len(spec.shape) for spec in signature.inputs if spec.has_rank}
     batch = {n: x[0, ...] if x.ndim > ranks.get(n, x.ndim) else x for n, x in batch.items()}
@@ -54,39 +44,7 @@ def usage(
     return {library: text for library, lines in snippets.items() if (text := "\n".join(lines))}
 
 
-def _interface(final: Artifact, cache: Cache) -> _Interface:
-    """Cached, so that a repeated run neither imports onnx nor reads the weights for it."""
-
-    def build(folder: Path) -> None:
-        import onnx
-
-        graph = onnx.load(final.model_path, load_external_data=False).graph
-        in_numpy = onnx.helper.tensor_dtype_to_np_dtype
-        types = {x.name: in_numpy(x.type.tensor_type.elem_type).name for x in graph.input}
-        write_json(folder / "interface.json", [types, [value.name for value in graph.output]])
-
-    entry = cache.entry("interface", final.key, build, quiet=True)
-    return _Interface(*read_json(entry / "interface.json"))
-
-
-def _quoted(names: str | list[str]) -> str:
-    return json.dumps(names, ensure_ascii=False)
-
-
-def _setup(settings: Settings, with_threads: bool) -> Iterator[str]:
-    if not settings.target.runs_anywhere:
-        yield "ort.preload_dlls()"
-    yield "options = ort.SessionOptions()"
-    if with_threads:
-        yield f"options.intra_op_num_threads = {settings.threads}"
-    if settings.optimization != "all":
-        level = LEVELS[settings.optimization]
-        yield f"options.graph_optimization_level = ort.GraphOptimizationLevel.{level}"
-    if settings.parallel:
-        yield "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL"
-
-
-def _plain(model: _Interface, settings: Settings, setup: list[str], batch: Arrays) -> Iterator[str]:
+def _plain(model: Interface, settings: Settings, setup: list[str], batch: Arrays) -> Iterator[str]:
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
     providers = repr(settings.providers).replace("'", '"')
     yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
@@ -102,12 +60,12 @@ def _plain(model: _Interface, settings: Settings, setup: list[str], batch: Array
         fill = "ones" if name == MASK or name in jagged.values() or is_setting else "zeros"
         kind = model.input_types[name]
         value = f'full({shape}, "", object)' if kind == "object" else f"{fill}({shape}, np.{kind})"
-        yield f"    {_quoted(name)}: np.{value},"
-    yield from ("}", f"outputs = session.run({_quoted(model.outputs)}, inputs)")
+        yield f"    {quoted(name)}: np.{value},"
+    yield from ("}", f"outputs = session.run({quoted(model.outputs)}, inputs)")
 
 
 def _optimum(
-    model: _Interface,
+    model: Interface,
     settings: Settings,
     setup: list[str],
     signature: Signature,
@@ -132,7 +90,7 @@ def _optimum(
 
 
 def _sentence(
-    model: _Interface,
+    model: Interface,
     settings: Settings,
     setup: list[str],
     signature: Signature,

@@ -8,6 +8,7 @@ from pipeline.evaluate.machine import environment
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
+from pipeline.report.generating import Generating
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
 from pipeline.report.usage import usage
 from pipeline.runner.builds import Build
@@ -60,12 +61,21 @@ def write_up(
         search=tuned.search,
         provenance=provenance(measured.artifacts, inputs, job.hooks, job.cache),
         execution=measured.execution,
-        usage=usage(
+        usage=generating.usage(files)
+        if (generating := _generating(measured))
+        else usage(
             last, measured.execution, inputs.signature, batch, files, sets_threads, job.cache
         ),
+        usage_notes=generating.notes if generating else [],
         signature=_with_class_names(job.scorer.model, inputs.evaluation),
         samples=samples,
     )
+
+
+def _generating(measured: Measurement) -> Generating | None:
+    job, last, settings = measured.job, measured.artifacts[-1], measured.execution.settings
+    signature, rules = job.inputs.signature, job.inputs.signature.generation
+    return rules and Generating(last, settings, signature, rules, job.recipe, job.cache)
 
 
 def _with_class_names(model: Signature, data: Prepared) -> Signature:
@@ -108,6 +118,7 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
         previews = make_previews(measured.comparison, report.samples, job.inputs, shown)
     graphs = {file.name: file for file in measured.artifacts[-1].model_files}
     files = {**graphs, **job.inputs.model.output_files(job.cache)}
+    files |= generating.files() if (generating := _generating(measured)) else {}
     names = [*files, *REPORT_FILES]
     names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
     report = report.model_copy(update={"files": names})

@@ -16,6 +16,7 @@ from pipeline.tasks.transcripts import Transcription
 class SpeechToText(GenerativeTask, Transcription):
     hub_task = "automatic-speech-recognition"
     advice = ("Whisper detects each recording's language, unless you set generation.language.",)
+    optimum = "ORTModelForSpeechSeq2Seq", "logits"
 
     def fits_config(self, config: Mapping[str, Any]) -> bool:
         return bool(config.get("is_encoder_decoder"))

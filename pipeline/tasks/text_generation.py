@@ -38,6 +38,7 @@ class TextGeneration(GenerativeTask):
     metrics = (_PERPLEXITY,)
     label_rule = LabelRule("anything: a text is its own label", lambda *_: True)
     hub_task = "text-generation"
+    optimum = "ORTModelForCausalLM", "logits"
     can_be_cut = True
     # A sample is hundreds of steps, which cost far less side by side.
     usual_sizes: Mapping[str, int] = {"calibration": 32, "evaluation": 64, "batch_size": 16}

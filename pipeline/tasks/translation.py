@@ -51,6 +51,7 @@ class Translation(GenerativeTask):
         "Name the input's column in data.text_columns, and the reference's in data.label_column.",
         'T5 needs a prompt, such as data.prompts: {input: "translate English to German: "}',
     )
+    optimum = "ORTModelForSeq2SeqLM", "logits"
     stored_types = str, str, evidence_row(2 + _COUNTS)
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:

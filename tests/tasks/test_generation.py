@@ -11,7 +11,7 @@ import torch
 
 import pipeline
 from pipeline import PipelineError
-from pipeline.core.generation import Generation, GenerationOptions
+from pipeline.core.generation import Generation, GenerationOptions, present_of
 from pipeline.data.sources.passages import PassageSplit
 from pipeline.models.generation import generation_of
 from pipeline.runtime.decoder import Decoding
@@ -118,6 +118,21 @@ def test_models_for_gpus_are_built_and_checked(name, request):
         assert 0 < other.stages[-1].metrics["kl"].value < 0.02
 
 
+def test_the_folder_says_how_others_run_it(llama, t5, monkeypatch):
+    report = llama.run(passes=FLOAT, output="float")
+    config = json.loads((llama.folder / "float/genai_config.json").read_text())
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_size": 16}
+    assert config["model"]["decoder"] == {"filename": "model.onnx", **sizes}
+    assert config["search"]["past_present_share_buffer"] and "genai_config.json" in report.files
+    assert [*report.usage] == ["pipeline", "optimum", "onnxruntime-genai"]
+    monkeypatch.chdir(llama.folder / "float")
+    exec(report.usage["pipeline"].replace("Your text.", PROMPTS[0]), scope := {})
+    assert scope["text"] == llama.greedy(PROMPTS[0])
+    report = t5.run(passes=FLOAT, output="float")
+    assert [*report.usage] == ["pipeline", "optimum"] and "genai_config.json" not in report.files
+    assert "onnxruntime-genai cannot load" in (t5.folder / "float/report.md").read_text()
+
+
 def test_decoding_writes_into_its_cache(llama):
     assert "share_cache" in rewrites(llama.run(passes=FLOAT, output="float"))
     decoding = Decoding(Session(llama.folder / "float/model.onnx"), 1, 20, {})
@@ -183,6 +198,7 @@ def test_the_merged_decoder_runs_as_optimum_feeds_it(t5, passes):
     encoder, decoder = map(Session, sorted((t5.folder / "float").glob("*.onnx"), reverse=True))
     text = dict(t5.tokenizer(PROMPTS, padding=True, return_tensors="np"))
     feed = {n: np.ones((3, 4, 1, 16), np.float32) for n in decoder.input_shapes if "past_key" in n}
+    assert [*map(present_of, feed)] == decoder.output_names[1:]
     feed["encoder_hidden_states"] = encoder.run(text)["last_hidden_state"]
     feed["encoder_attention_mask"], tokens = text["attention_mask"], np.array([[0, 9, 4]] * 3)
     with torch.no_grad():
@@ -213,6 +229,7 @@ def test_damage_that_shows_only_through_the_cache_fails(name, after, request):
     [
         ({"generation": {"language": "de"}}, "takes no language"),
         ({"generation": {"max_tokens": 3}}, "max_new_tokens"),
+        ({"passes": ["reduce_tokens"]}, "no tokens to reduce"),
         ({"tune": True}, "tune: a model that generates"),
         ({"latency": {"batch_sizes": [8]}}, "latency.batch_sizes"),
         ({"task": "embeddings"}, "does not generate"),

@@ -40,9 +40,12 @@ def merge_steps(model: ir.Model) -> None:
             node.replace_input_with(index, value)
     graph.inputs.remove(inputs[MASK])
 
+    own_values = pasts[1::2]
     for node in [node for node in graph if is_op(node, "Attention")]:
         if is_cross(str(operand(node, 1).name)):
-            graph.inputs.extend(_read_cache_instead(node, use_cache))
+            # Optimum pairs the caches' inputs and outputs by their order.
+            after = graph.inputs.index(own_values.pop(0)) + 1
+            graph.inputs[after:after] = _read_cache_instead(node, use_cache)
     graph.inputs.extend([use_cache, filled])
     # The cut result has another length than the input whose axis it was named after.
     for value in (x for node in graph for x in node.outputs if x.shape):

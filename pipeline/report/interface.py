@@ -1,0 +1,58 @@
+"""What a final graph takes and gives, and the Python that sets its session up."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.core.fingerprint import code_digest
+from pipeline.runtime.settings import LEVELS, Settings
+
+
+@dataclass(frozen=True)
+class Interface:
+    input_types: dict[str, str]
+    outputs: list[str]
+    shapes: dict[str, list[int]]
+    """Of the inputs and outputs, with 0 for a free axis."""
+    metadata: list[str]
+
+
+def interface_of(final: Artifact, cache: Cache) -> Interface:
+    """Cached, so that a repeated run neither imports onnx nor reads the weights for it."""
+
+    def build(folder: Path) -> None:
+        import onnx
+
+        model = onnx.load(final.model_path, load_external_data=False)
+        graph, in_numpy = model.graph, onnx.helper.tensor_dtype_to_np_dtype
+        tensors = {x.name: x.type.tensor_type for x in (*graph.input, *graph.output)}
+        fields = [
+            {x.name: in_numpy(tensors[x.name].elem_type).name for x in graph.input},
+            [value.name for value in graph.output],
+            {name: [axis.dim_value for axis in x.shape.dim] for name, x in tensors.items()},
+            [entry.key for entry in model.metadata_props],
+        ]
+        write_json(folder / "interface.json", fields)
+
+    entry = cache.entry("interface", [final.key, code_digest()], build, quiet=True)
+    return Interface(*read_json(entry / "interface.json"))
+
+
+def quoted(names: str | list[str]) -> str:
+    return json.dumps(names, ensure_ascii=False)
+
+
+def session_setup(settings: Settings, with_threads: bool) -> Iterator[str]:
+    if not settings.target.runs_anywhere:
+        yield "ort.preload_dlls()"
+    yield "options = ort.SessionOptions()"
+    if with_threads:
+        yield f"options.intra_op_num_threads = {settings.threads}"
+    if settings.optimization != "all":
+        level = LEVELS[settings.optimization]
+        yield f"options.graph_optimization_level = ort.GraphOptimizationLevel.{level}"
+    if settings.parallel:
+        yield "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL"
