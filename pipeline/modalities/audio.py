@@ -76,10 +76,16 @@ def _window(processor: Any) -> int | None:
 
 
 def _extracted(processor: Any, wave: np.ndarray, with_mask: bool) -> Arrays:
-    found = processor(wave, sampling_rate=processor.sampling_rate, return_attention_mask=with_mask)
-    name = processor.model_input_names[0]
-    mask = {MASK: np.asarray(found[MASK], np.int64)} if with_mask else {}
-    return {name: np.asarray(found[name], np.float32), **mask}
+    options = {"sampling_rate": processor.sampling_rate, "return_attention_mask": with_mask}
+    is_whispers = type(processor).__name__ == "WhisperFeatureExtractor"
+    if is_cut := is_whispers and not (with_mask or processor.dither):
+        # All frames of padding are equal, so a few are computed and the last is repeated.
+        options["max_length"] = min(processor.n_samples, len(wave) + 2 * processor.n_fft)
+    found, name = processor(wave, **options), processor.model_input_names[0]
+    main = np.asarray(found[name], np.float32)
+    if is_cut:
+        main = np.pad(main, [(0, 0), (0, 0), (0, processor.nb_max_frames - main.shape[2])], "edge")
+    return {name: main, **({MASK: np.asarray(found[MASK], np.int64)} if with_mask else {})}
 
 
 def _padded(arrays: Arrays, length: int) -> Arrays:

@@ -67,6 +67,8 @@ class Pass(Options, Named):
     """Whether what is float32 before it, and not quantized by it, is float32 after it."""
     suits_generation: ClassVar[bool] = True
     """Whether it can be applied to each graph of a model that generates."""
+    takes_all_graphs: ClassVar[bool] = False
+    """Whether it is applied to such a model once, and not once for each graph."""
     merges_tokens: ClassVar[bool] = False
     reuses: ClassVar[tuple[str, ...]] = ()
     """The cache's stages in which it keeps work that other options can share."""

@@ -33,7 +33,8 @@ def _apply(item: Pass, earlier: Sequence[Artifact], context: Context) -> Artifac
 
     def fill(folder: Path) -> None:
         run = PassRun(context, earlier, folder)
-        result = apply_to_each(item, run) if parent and generation else item.apply(run)
+        is_for_each = parent and generation and not item.takes_all_graphs
+        result = apply_to_each(item, run) if is_for_each else item.apply(run)
         (folder / _RESULT_FILE).write_text(result.model_dump_json(exclude_unset=True), "utf-8")
         if parent:
             _carry_over(parent, Artifact(item.name, folder))

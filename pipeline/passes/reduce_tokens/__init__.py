@@ -1,4 +1,4 @@
-"""Token Merging: a vision transformer's similar tokens become one, so later blocks do less."""
+"""Fewer tokens, so that blocks do less: Token Merging for images, and pooled silence for speech."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -6,8 +6,10 @@ from typing import Annotated
 from pydantic import Field
 
 from pipeline.core.artifact import PassResult
+from pipeline.core.errors import PipelineError
 from pipeline.core.options import Count
 from pipeline.core.progress import step
+from pipeline.core.signature import Signature
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Pass, PassRun
 
@@ -16,23 +18,44 @@ class ReduceTokensResult(PassResult, frozen=True):
     blocks: int = 0
     tokens: int = 0
     keep: list[int] = Field(default_factory=list)
+    pool: int = 0
 
     def steps(self) -> Iterator[tuple[str, str]]:
         yield from super().steps()
         if self.keep:
             yield f"of {self.tokens} tokens", ", ".join(map(str, self.keep))
+        if self.pool:
+            yield f"of {self.tokens} tokens", f"those of padding are pooled by {self.pool}"
 
 
 @Registry.register_pass("reduce_tokens")
 class ReduceTokens(Pass):
     result_type = ReduceTokensResult
     merges_tokens = True
+    takes_all_graphs = True
 
-    keep: tuple[Count, ...] | Annotated[float, Field(gt=0, le=1, strict=True)]
-    """The tokens left after each block's attention, or the share of the work to keep."""
+    keep: tuple[Count, ...] | Annotated[float, Field(gt=0, le=1, strict=True)] | None = None
+    """For images: the tokens left after each block's attention, or the share of the work."""
+    pool: Annotated[int, Field(ge=2, strict=True)] = 16
+    """For speech: how many tokens of the silence that pads a recording become one."""
+
+    def signature_after(self, before: Signature) -> Signature:
+        is_speech = before.generation and before.inputs[0].role == "audio"
+        if before.generation and not is_speech:
+            problem = "a model that generates from text has no tokens to reduce. Leave it out"
+        elif is_speech and self.keep is not None:
+            problem = "keep is for images. Leave it out, and the silence after speech is pooled"
+        elif not is_speech and self.keep is None:
+            problem = "keep is missing. Give the share of the work to keep, such as 0.7"
+        else:
+            return before
+        raise PipelineError(f"passes.reduce_tokens: {problem}.")
 
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.passes.reduce_tokens.apply import reduce_tokens
+        from pipeline.passes.reduce_tokens.silence import pool_silence
 
         with step("Reducing tokens"):
+            if self.keep is None:
+                return pool_silence(run.parent.graphs, self.pool, run.folder)
             return reduce_tokens(run.source, self.keep, run.output)

@@ -57,8 +57,8 @@ class Encoder:
     """Every value that holds tokens, from the first block's stream on."""
 
 
-def find_encoder(model: ir.Model) -> Encoder:
-    graph = model.graph
+def fused_attentions(graph: ir.Graph) -> list[ir.Node]:
+    """Each of them treats all tokens alike."""
     attentions = [node for node in graph if is_op(node, "Attention")]
     if not attentions:
         raise Decline(_NO_BLOCKS)
@@ -66,6 +66,11 @@ def find_encoder(model: ir.Model) -> Encoder:
         raise Decline("the attention has a mask or a relative position bias")
     if any(has_options(node) for node in attentions):
         raise Decline("the attention has grouped heads, a cache or other options")
+    return attentions
+
+
+def find_encoder(model: ir.Model) -> Encoder:
+    graph, attentions = model.graph, fused_attentions(model.graph)
     specs = [input_spec(value) for value in graph.inputs]
     if any(type(size) is str for spec in specs for size in spec.shape[1:]):
         raise Decline("an input's size is not fixed, so neither is the number of tokens")
@@ -76,13 +81,18 @@ def find_encoder(model: ir.Model) -> Encoder:
         raise Decline(_NO_BLOCKS)
     tokens = probe.shape(stream)[1]
     encoder = Encoder(probe, tokens, _leading_tokens(stream, probe), [Block(attentions[0], stream)])
-    encoder.places[stream] = Place(1, 0)
-    for node in graph:
-        if any(value in encoder.places for value in _inputs(node)) and not is_op(node, "Shape"):
-            _follow(node, encoder)
+    follow_tokens(graph, encoder)
     if any(output in encoder.places for output in graph.outputs):
         raise Decline(_NEEDS_EVERY_TOKEN)
     return encoder
+
+
+def follow_tokens(graph: ir.Graph, encoder: Encoder) -> None:
+    """From its one block's stream on, to find the other blocks and every place of the tokens."""
+    encoder.places |= {block.stream: Place(1, 0) for block in encoder.blocks if block.stream}
+    for node in graph:
+        if any(value in encoder.places for value in _inputs(node)) and not is_op(node, "Shape"):
+            _follow(node, encoder)
 
 
 def _is_masked(attention: ir.Node) -> bool:
