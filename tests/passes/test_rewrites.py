@@ -515,6 +515,14 @@ def test_convolutions_between_gelus_become_products_with_one_transpose(model):
     np.testing.assert_allclose(outputs(result, **other), outputs(model, **other), atol=1e-4)
 
 
+@pytest.mark.parametrize(("activation", "applied"), [("Gelu", 1), ("Relu", 0)])
+def test_the_first_convolution_becomes_a_product_before_a_gelu(activation, applied):
+    text = f"""g (float[n, 64, t] x) => (float[n, 64, t] y) {{
+        a = Conv<pads=[1, 1]>(x, w)  y = {activation}(a) }}"""
+    _, record = rewritten(graph(text, w=(64, 64, 3)), "frame_product", x=normal(2, 64, 23))
+    assert record["applied"] == applied
+
+
 def test_a_convolution_stays_after_a_relu_or_where_its_windows_overlap_much():
     model = frames(between="b = Relu(a)", taps=7)
     _, record = rewritten(model, "frame_product", x=normal(2, 64, 23))

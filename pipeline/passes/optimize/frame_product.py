@@ -20,6 +20,7 @@ from pipeline.graph.edit import (
     optional_operand,
     replace,
     scalar,
+    sole_reader,
 )
 from pipeline.graph.linear import build_linear
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
@@ -49,7 +50,8 @@ def _rewrite(conv: ir.Node) -> bool:
     if min(width, channels) < _FEWEST_CHANNELS or attribute(conv, "group", 1) != 1:
         return False
     # Elsewhere, as between ReLUs, integer convolutions hand their results straight on.
-    if not (is_after_gelu or (taps == 1 and _was_swapped(source))):
+    is_first_before_gelu = source.is_graph_input() and sole_reader(conv.outputs[0], "Gelu")
+    if not (is_after_gelu or is_first_before_gelu or (taps == 1 and _was_swapped(source))):
         return False
     addend = optional_operand(conv, 2)
     bias = np.zeros(width, np.float32) if addend is None else constant(addend)

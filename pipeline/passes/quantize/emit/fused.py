@@ -8,6 +8,7 @@ import onnx_ir as ir
 from pipeline.graph.edit import Builder, constant, ints, is_op, readers
 from pipeline.passes.quantize.config import BLOCK_OPSET
 from pipeline.passes.quantize.emit import pairs, storage
+from pipeline.passes.quantize.emit.attention import speed_up_attention
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
 from pipeline.passes.quantize.emit.gating import respell_gates, speed_up_gating
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
@@ -29,6 +30,7 @@ class FusedEmitter(Emitter):
         super().write_linears(plan)
         if quantized(plan.linears):
             cheapen_gelu(plan.model.graph)
+            speed_up_attention(plan.model.graph)
 
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
         """The kernel scales and adds the bias as it writes."""
