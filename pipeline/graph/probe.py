@@ -56,7 +56,9 @@ def open_session(
             path = Path(folder, "model.onnx")
             ir.save(with_fixed_noise(model), path, external_data="weights")
             unmap_weights(model)
-            return Session(path, provider, optimize=optimize)
+            # It would fuse a convolution with the Add after it, and lose it as an output.
+            skipped = ["ConvAddActivationFusion"] if extra_outputs else []
+            return Session(path, provider, optimize=optimize, skipped_optimizers=skipped)
     finally:
         while len(outputs) > count:
             outputs.pop()

@@ -38,6 +38,7 @@ class Session:
         threads: int | None = None,
         optimize: bool = True,
         profile_in: Path | None = None,
+        skipped_optimizers: Sequence[str] = (),
     ) -> None:
         settings = provider
         if isinstance(settings, str):
@@ -48,7 +49,11 @@ class Session:
             options.profile_file_prefix = str(profile_in / str(id(self)))
         with failing_as("ONNX Runtime cannot load the model"):
             self._session = ort.InferenceSession(
-                model, options, providers=settings.providers, enable_fallback=False
+                model,
+                options,
+                providers=settings.providers,
+                enable_fallback=False,
+                disabled_optimizers=set(skipped_optimizers),
             )
         if self.target.execution_provider not in self._session.get_providers():
             raise PipelineError(f"provider {settings.provider!r} is installed but did not start")

@@ -5,6 +5,7 @@ import pytest
 
 from pipeline import PipelineError
 from pipeline.graph.files import tidy
+from pipeline.graph.probe import open_session
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.algorithms.equalization import equalize
 from pipeline.passes.quantize.algorithms.range_search import search_range
@@ -399,3 +400,14 @@ def test_large_maps_are_observed_in_bands_that_move(quantized, tmp_path, monkeyp
     assert {band.shape for band in seen} == {(1, 8, 3, 12)}
     assert len(np.unique(seen)) == 12
     assert fidelity(residual(), quantized(residual())[0]) > 45
+
+
+def test_a_convolution_can_be_observed_before_a_sum():
+    """As in FastViT's parallel branches. The runtime would fuse the two, and lose the first."""
+    body = f"c = Conv{DEPTHWISE}(x, u, b)  e = Conv<group=8>(x, v, b)  s = Add(c, e)  y = Tanh(s)"
+    source = network(body, u=(16, 1, 3, 3), v=(16, 1, 1, 1), b=(16,))
+    model = ir.from_proto(source)
+    c, _, s, _ = (node.outputs[0] for node in model.graph)
+    seen = open_session(model, [c, s], optimize=True).run({"x": IMAGES})
+    np.testing.assert_allclose(np.tanh(seen["s"]), outputs(source, x=IMAGES)[0], atol=1e-5)
+    assert seen["c"].shape == seen["s"].shape
