@@ -75,7 +75,7 @@ def write_up(
 def _generating(measured: Measurement) -> Generating | None:
     job, last, settings = measured.job, measured.artifacts[-1], measured.execution.settings
     signature, rules = job.inputs.signature, job.inputs.signature.generation
-    return rules and Generating(last, settings, signature, rules, job.recipe, job.cache)
+    return Generating(last, settings, signature, rules, job.recipe, job.cache) if rules else None
 
 
 def _with_class_names(model: Signature, data: Prepared) -> Signature:

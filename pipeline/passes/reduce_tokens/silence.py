@@ -51,7 +51,7 @@ def _pool_encoder(model: ir.Model, pool: int) -> int:
     features, shape = graph.inputs[0], input_spec(graph.inputs[0]).shape[1:]
     if len(graph.inputs) > 1 or any(type(size) is not int for size in shape):
         raise Decline("the encoder does not pad recordings to a fixed length")
-    axis, clip = 1 + int(np.argmax(shape)), np.zeros((1, *shape), np.float32)
+    axis, clip = 1 + int(np.argmax(shape)), np.zeros((1, *map(int, shape)), np.float32)
     sound = np.moveaxis(clip, axis, 0)[: clip.shape[axis] // 4]
     sound[:] = np.random.default_rng(0).standard_normal(sound.shape)
     tidy(model)
@@ -89,7 +89,7 @@ def _pool_encoder(model: ir.Model, pool: int) -> int:
     for value in encoder.places:
         value.shape = None
     for output in (x for x in graph.outputs if x in encoder.places):
-        output.shape = ir.Shape([(features.shape or ())[0], "encoder_sequence", width])
+        output.shape = ir.Shape([input_spec(features).shape[0], "encoder_sequence", width])
     return tokens
 
 

@@ -29,5 +29,5 @@ def _is_long(value: ir.Value) -> bool:
     """By the nearest value before it whose shape is known. A wrong guess costs only time."""
     while value.shape is None and (node := value.producer()) and node.inputs:
         value = operand(node, 0)
-    shape = value.shape or ()
+    shape = [*(value.shape or ())]
     return len(shape) == 3 and isinstance(tokens := shape[1], int) and tokens >= _FEWEST_TOKENS
