@@ -115,9 +115,7 @@ def blocks(d, style, x, masks=(), hide=None):
 
     def mlp(y):
         inner = d.tap(d.activation(d.linear(y, width, hidden, weights[0])), per_token=True)
-        result = d.linear(inner, hidden, width, weights[1])
-        layer_scale = np.linspace(0.2, 1, width, dtype=np.float32)
-        return d.op("Mul", result, layer_scale) if shares or hidden == 32 else result
+        return d.linear(inner, hidden, width, weights[1])
 
     for _ in range(4 if shares else d.choose(1, 2)):
         for part in (lambda y: attention(d, style, y, y, masks, hide), mlp):
