@@ -320,7 +320,9 @@ def test_transformers_detectors_predict_what_their_processors_decode(family, coc
         if weight.ndim > 1:
             torch.nn.init.kaiming_normal_(weight, nonlinearity="linear")
         elif re.search(r"class_(embed|labels).*bias", name):
-            weight.data[:] = torch.eye(len(weight))[1] * 3
+            weight.data[:] = torch.eye(len(weight))[1] * 4
+        elif name.endswith("weight"):
+            torch.nn.init.ones_(weight)
     size = {"height": 96, "width": 96} if family == "RTDetr" else {"shortest_edge": 96}
     processor = getattr(transformers, f"{family}ImageProcessor")(
         size=size if family == "RTDetr" else size | {"longest_edge": 160}
