@@ -6,6 +6,7 @@ from functools import partial
 from pipeline.core.cache import Cache
 from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.run_scope import scratch_folder
+from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.options import DataOptions
 from pipeline.data.sources.fields import Fields, fields_of
 from pipeline.data.sources.image_columns import ImageColumns
@@ -23,6 +24,7 @@ from pipeline.runner.live import Live
 from pipeline.tasks import TASKS
 
 _ROWS_TO_LEARN_FROM = 64
+_NOT_YET_KNOWN = Signature(inputs=(TensorSpec(name="", dtype="float32", shape=("batch",)),))
 
 
 def load_model(
@@ -85,6 +87,7 @@ def _first_rows(source: Source, options: DataOptions) -> list[Fields]:
     with failing_as(f"data: cannot read {source}"):
         scratch, images = scratch_folder(), ImageColumns(options.skip_unreadable)
         split = next(iter(source.open(scratch).values()))
+        split.fit_to(_NOT_YET_KNOWN, is_for_hook=True)
         numbers = range(min(len(split.labels(None).values), _ROWS_TO_LEARN_FROM))
         if not numbers:
             raise PipelineError(f"data: {source} has no rows")

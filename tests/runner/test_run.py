@@ -24,8 +24,10 @@ def test_the_default_run(run, tmp_path, pixels, digits):
     assert final.metrics["agreement"].value > 0.98
     assert final.metrics["kl"].value < 0.003
     assert all(m.low <= m.value <= m.high and m.n == 597 for m in final.metrics.values())
-    idle = {r["name"] for r in optimized.details["rewrites"] if not r["applied"]}
-    assert idle <= {"fold", "embedding_bags", "remove_padding"}
+    assert {r["name"] for r in optimized.details["rewrites"] if r["applied"]} >= {
+        *("clean_attention", "fuse_attention", "patch_product"),
+        *("read_rows", "single_query", "merge_projections"),
+    }
     assert [(t.batch_size, t.runs) for t in final.latency] == [(1, 5), (4, 5)]
     assert all(t.p50_ms <= t.p90_ms <= t.p99_ms and t.speedup for t in final.latency)
 
