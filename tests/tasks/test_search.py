@@ -269,6 +269,14 @@ def test_splits(beir):
     assert ("agreement" in report.stages[-1].metrics, metrics(report)) == (True, {})
 
 
+def test_a_repeated_query_counts_again_only_with_other_judgements(beir):
+    beir.queries |= {"copy": beir.queries["20"], "other": beir.queries["20"]}
+    beir.qrels |= {"copy": beir.qrels["20"], "other": {"d5": 1}}
+    beir.write()
+    summary = beir.inputs().summary()
+    assert (summary.evaluation.n, summary.repeats) == (41, 1)
+
+
 def test_a_query_does_not_find_itself(beir):
     beir.documents["20"] = beir.queries["20"]
     beir.qrels = {"20": beir.qrels["20"]}

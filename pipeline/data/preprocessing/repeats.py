@@ -12,14 +12,20 @@ from pipeline.data.store import Batch, Store, arrays_digest
 
 def first_of_each(store: Store, rule: LabelRule) -> Store:
     """Where several samples get one prediction, a copy has to repeat them all."""
-    digests, field, documents = store.digests, rule.case_field, []
+    digests, labels, field, documents = store.digests, store.labels, rule.case_field, []
     cases: dict[Any, list[int]] = defaultdict(list)
-    for index, label in enumerate(store.labels):
+    for index, label in enumerate(labels):
         if rule.is_document(label):
             documents.append(index)
         else:
             cases[(label[field],) if field and isinstance(label, dict) else index].append(index)
-    firsts = {tuple(digests[i] for i in case): case for case in reversed(cases.values())}
+
+    def content(case: list[int]) -> tuple[str, ...]:
+        """One query with other judgements is another case."""
+        label = labels[case[0]] if rule.has_corpus else None
+        return str(label and label | {field: None}), *(digests[index] for index in case)
+
+    firsts = {content(case): case for case in reversed(cases.values())}
     return store.part(sorted(chain(documents, *firsts.values())))
 
 
