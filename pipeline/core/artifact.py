@@ -14,7 +14,7 @@ MODEL_FILE = f"{MAIN_GRAPH}.onnx"
 WEIGHTS_FILE = f"{MODEL_FILE}.data"
 _SMALL_BYTES = 16 * 2**20
 
-Precision = Literal["fp32", "fp16", "int8", "int8+fp16"]
+Precision = Literal["fp32", "fp16", "int8", "int8+fp16", "int4", "int4+fp16"]
 
 
 class PassResult(BaseModel, frozen=True):

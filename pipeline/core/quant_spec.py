@@ -42,6 +42,16 @@ class QuantSpec:
         return self.intervals // 2
 
     @property
+    def lowest(self) -> int:
+        """Under eight bits, a block has too few levels to leave one unused."""
+        return -self.largest - bool(self.block_size and self.bits < 8)
+
+    @property
+    def label(self) -> str:
+        """For reports: the type that holds the levels in a file."""
+        return self.dtype.replace("8", "4") if self.bits <= 4 else self.dtype
+
+    @property
     def middle(self) -> int:
         return 0 if self.signed else self.largest + 1
 

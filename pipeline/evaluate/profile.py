@@ -52,7 +52,7 @@ def read_profile(events: list[Event], target: Target) -> Profile:
         times[operator] += quickest[event["name"]] / 1000
         nodes[place] += 1
         if any(word in operator for word in _HEAVY):
-            products[_precision(event)] += 1
+            products[_precision(event, target)] += 1
             elsewhere |= {operator} if place != provider else set()
     if not target.runs_anywhere and not nodes[provider]:
         raise PipelineError(
@@ -81,9 +81,10 @@ def _last_run(events: list[Event]) -> Iterator[Event]:
                 loop_end = event["ts"] + event["dur"]
 
 
-def _precision(kernel: Event) -> str:
+def _precision(kernel: Event, target: Target) -> str:
     """That of the activations which the kernel was given, unless it quantizes them itself."""
-    if kernel["args"]["op_name"].startswith("DynamicQuantize"):
+    name = kernel["args"]["op_name"]
+    if name.startswith("DynamicQuantize") or (name == "MatMulNBits" and target.kernels.per_token):
         return "int8"
     inputs = kernel["args"]["input_type_shape"]
     kind = next((kind for described in inputs for kind in described), "unknown")

@@ -13,7 +13,7 @@ from pipeline.search.trials import Trial, Trials
 Rung = dict[str, str]
 """Each layer's scheme, or ``float``."""
 
-_FASTEST_FIRST = ("table", "static", "per_token", "float")
+_FASTEST_FIRST = ("table", "static", "per_token", "per_block", "float")
 # Each rung that is tried has at most this share of the last one's error.
 _STRIDE = 0.5
 

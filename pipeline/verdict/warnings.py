@@ -36,6 +36,6 @@ def provider_warnings(final: Stage, execution: Execution) -> Iterator[str]:
     for timing in final.latency:
         if timing.products_elsewhere:
             yield f"{provider} left {listing(timing.products_elsewhere)} to another provider."
-        if "int8" in final.precision and timing.products and "int8" not in timing.products:
-            ran = " and ".join(timing.products)
-            yield f"On {provider}, only the weights are int8: the products ran in {ran}."
+        if "int" in final.precision and timing.products and "int8" not in timing.products:
+            ran, stored = " and ".join(timing.products), final.precision.partition("+")[0]
+            yield f"On {provider}, only the weights are {stored}: the products ran in {ran}."

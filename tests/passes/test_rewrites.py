@@ -221,6 +221,13 @@ def test_only_the_rows_that_are_read_are_computed(rows):
     assert outputs(proto, x=X)[1].shape == (5, len(rows), 8)
 
 
+@pytest.mark.parametrize(("start", "applied"), [(-1, 1), (-2, 0)])
+def test_a_slice_of_the_last_token_narrows_too(start, applied):
+    end = "y = Slice(block, start, stop, axis)"
+    source = attention(end=end, start=ints(start), stop=ints(2**63 - 1), axis=ints(1))
+    assert rewritten(source, *PREPARE, "read_rows", x=X)[1]["applied"] == applied
+
+
 def test_narrowed_rows_take_their_part_of_the_mask():
     _, record = rewritten(padded(-1e30, **FIRST_TOKEN), *PREPARE, "read_rows", x=X, keep=KEEP)
     assert record["applied"] == 1
@@ -527,3 +534,23 @@ def test_a_convolution_stays_after_a_relu_or_where_its_windows_overlap_much():
     model = frames(between="b = Relu(a)", taps=7)
     _, record = rewritten(model, "frame_product", x=normal(2, 64, 23))
     assert_declined(record, "overlap")
+
+
+def flattened(after="Shape(x)", options=""):
+    text = f"""g (float[batch, tokens, 8] x) => (float[?, ?, 8] y) {{
+        n = LayerNormalization(x, gain)  shape = Shape(x)  same = Reshape(n, shape)
+        flat = Reshape(same, rows)  product = Gemm{options}(flat, w, b)
+        wanted = {after}  y = Reshape(product, wanted)
+    }}"""
+    return graph(text, w=(8, 8), b=(8,), gain=(8,), rows=ints(-1, 8), one=ints(1, -1, 8))
+
+
+@pytest.mark.parametrize("options", ["", "<transB=1>"])
+def test_unflatten(options):
+    model, _ = rewritten(flattened(options=options), "unflatten", x=normal(2, 5, 8))
+    assert operators(model)["MatMul"] == 1 and not operators(model).keys() & {"Reshape", "Gemm"}
+
+
+def test_unflatten_declines_where_the_rows_are_regrouped():
+    _, record = rewritten(flattened("Identity(one)"), "unflatten", x=normal(2, 5, 8))
+    assert_declined(record, "grouped in another way")

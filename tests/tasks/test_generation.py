@@ -95,6 +95,16 @@ def test_an_int8_language_model(llama):
     assert llama.run(baseline=llama.folder / "out").baseline.verdict == "pass"
 
 
+def test_a_four_bit_language_model(llama):
+    report = llama.run(passes=["optimize", {"quantize": {"bits": 4}}], output="int4")
+    final = report.stages[-1]
+    assert final.precision == "int4" and final.details["rotated_norms"] == 4
+    assert 0 < final.metrics["kl"].value < 0.002 and "int8" in final.latency[0].products
+    assert "| int4 |" in (llama.folder / "int4/report.md").read_text()
+    graph = onnx.load(llama.folder / "int4/model.onnx").graph
+    assert sum(len(WORDS) in x.dims and len(x.dims) > 1 for x in graph.initializer) == 2
+
+
 def test_synthetic_tokens_cannot_pass_a_model(llama):
     report = llama.run({"source": None, "made_up": {}}, passes=FLOAT, output="synthetic")
     assert report.verdict == "inconclusive" and "perplexity" not in report.stages[-1].metrics

@@ -18,7 +18,8 @@ class Float16Result(PassResult, frozen=True):
     """The nodes' names, by reason."""
 
     def precision(self, before: Precision) -> Precision:
-        return before if not self.fp16_nodes else "int8+fp16" if before == "int8" else "fp16"
+        beside: dict[Precision, Precision] = {"int8": "int8+fp16", "int4": "int4+fp16"}
+        return beside.get(before, "fp16") if self.fp16_nodes else before
 
     def steps(self) -> Iterator[tuple[str, str]]:
         yield from super().steps()

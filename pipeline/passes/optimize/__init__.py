@@ -33,6 +33,7 @@ class Rewrite:
 REWRITES = (
     Rewrite("embedding_bags", opset=18),
     Rewrite("fold", opset=1),
+    Rewrite("unflatten"),
     Rewrite("clean_attention"),
     Rewrite("fuse_attention", opset=23),
     Rewrite("share_cache", opset=23),

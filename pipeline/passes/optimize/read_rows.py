@@ -14,6 +14,7 @@ from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 _MOST_ROWS = 8
 # Counted from the end, so that it survives broadcasting.
 _TOKEN_AXIS = -2
+_END = 2**31 - 1
 
 Rows = tuple[int, ...]
 
@@ -67,9 +68,10 @@ def _selection(node: ir.Node, probes: Probes) -> Rows | None:
     else:
         (axis, window), *others = slices(node)
         # A longer range could be cut short by a short sequence; a Gather would fail there.
-        if others or (window.start, window.stop, window.step) != (0, 1, 1):
+        is_last = window.start == -1 and window.stop >= _END
+        if others or window.step != 1 or not (is_last or (window.start, window.stop) == (0, 1)):
             return None
-        rows = (0,)
+        rows = (window.start,)
     few = 0 < len(rows) <= _MOST_ROWS and len(rows) < shapes[0][axis]
     return rows if few and axis in (1, _TOKEN_AXIS) else None
 

@@ -1,4 +1,4 @@
-"""Quantizing a model's layers to int8."""
+"""Quantizing a model's layers to int8, or their weights to four bits."""
 
 import json
 from collections import Counter
@@ -35,6 +35,7 @@ Operator = Literal[
     "ReduceMean",
 ]
 Method = Literal["minmax", "percentile", "entropy"]
+Scheme = Literal["static", "per_token", "per_block"]
 # The values that a choice leaves to other options.
 Limits = dict[str, tuple[Any, ...]]
 
@@ -51,7 +52,7 @@ _KINDS: dict[Operator, LayerKind] = {
     "Gather": "embedding",
     "Conv": "convolution",
 }
-_LIMITS: list[tuple[str, str, str, Limits]] = [
+_LIMITS: list[tuple[str, Any, str, Limits]] = [
     (
         "mode",
         "dynamic",
@@ -59,6 +60,13 @@ _LIMITS: list[tuple[str, str, str, Limits]] = [
         {"activation_type": ("uint8",), "symmetric": (), "calibration": ()},
     ),
     ("mode", "dynamic", "there is no calibration data to check on", {"min_snr_db": (0,)}),
+    (
+        "bits",
+        4,
+        "each block of weights, and of their input, has a scale of its own",
+        {"mode": ("auto", "dynamic"), "activation_type": (), "symmetric": (), "calibration": ()}
+        | {"weight_type": (), "per_channel": (True,), "reduce_range": (False,)},
+    ),
     (
         "activation_type",
         "int8",
@@ -74,7 +82,7 @@ def _limits_of(kernels: Kernels) -> Limits:
         limits |= {"mode": ("auto", "dynamic"), "activations": ({},)}
         limits |= {"activation_type": (), "symmetric": (), "calibration": ()}
     elif kernels.per_token is None:
-        limits["mode"] = ("auto", "static")
+        limits |= {"mode": ("auto", "static"), "bits": (8,)}
     if kernels.only and static:
         limits |= {"activation_type": (static.dtype,), "symmetric": (static.symmetric,)}
     if kernels.only:
@@ -95,6 +103,10 @@ class QuantizedLayer(BaseModel, frozen=True):
     noise: float | None = None
 
     @property
+    def precision(self) -> Precision:
+        return "int4" if self.weight_type == "uint4" else "int8"
+
+    @property
     def kind(self) -> str:
         if self.activations == EMBEDDING:
             return "embeddings"
@@ -111,6 +123,9 @@ class QuantizeResult(PassResult, frozen=True):
     float_bytes: dict[str, int] = Field(default_factory=dict)
     """Of every float constant in the model, by reason."""
     int8_bytes: int = 0
+    """Of all integer weights, those of four bits too."""
+    rotated_norms: int = 0
+    """The normalizations that read a rotated residual stream."""
     weak_layers: list[str] = Field(default_factory=list)
     """Those that the check on calibration samples took out of the integer kernels."""
     is_refined: bool = False
@@ -119,11 +134,13 @@ class QuantizeResult(PassResult, frozen=True):
     """The model's own, if it could not be raised."""
 
     def precision(self, before: Precision) -> Precision:
-        return "int8" if self.layers else before
+        return min((layer.precision for layer in self.layers), default=before)
 
     def steps(self) -> Iterator[tuple[str, str]]:
-        for kind, count in Counter(layer.kind for layer in self.layers).items():
-            yield "int8", f"{count} {kind}"
+        if self.rotated_norms:
+            yield "rotation", f"of the residual stream, through {self.rotated_norms} normalizations"
+        for (precision, kind), count in Counter((x.precision, x.kind) for x in self.layers).items():
+            yield precision, f"{count} {kind}"
         if self.is_refined:
             yield "GPTQ", "the first build passed the check narrowly, and this one has less noise"
         for reason, names in self.left_in_float.items():
@@ -146,12 +163,14 @@ class QuantizeResult(PassResult, frozen=True):
                 f"{'it computes' if len(self.weak_layers) == 1 else 'they compute'} in float."
             )
         sizes = {why: n for why, n in self.float_bytes.items() if why != SMALL_CONSTANTS}
-        # A float32 weight has four times the bytes of an int8 one.
-        if (total := sum(sizes.values())) > _NOTABLE_SHARE * (total + 4 * self.int8_bytes):
+        precision = self.precision("int8")
+        as_floats = self.int8_bytes * (8 if precision == "int4" else 4)
+        if (total := sum(sizes.values())) > _NOTABLE_SHARE * (total + as_floats):
             largest = max(sizes, key=sizes.__getitem__)
             yield (
-                f"{total:,} bytes of weights stayed in float, beside {self.int8_bytes:,} in int8. "
-                f"The largest part is {listing(self.left_in_float[largest], limit=3)}: {largest}."
+                f"{total:,} bytes of weights stayed in float, beside {self.int8_bytes:,} in "
+                f"{precision}. The largest part is "
+                f"{listing(self.left_in_float[largest], limit=3)}: {largest}."
             )
 
     @property
@@ -166,16 +185,18 @@ class QuantizeResult(PassResult, frozen=True):
 @Registry.register_pass("quantize")
 class Quantize(Quantizer):
     result_type = QuantizeResult
-    reuses = ("calibration", "plans")
+    reuses = ("calibration", "plans", "rotated", "bits")
 
     mode: Literal["auto", "static", "dynamic"] = "auto"
     """auto: the best scheme for each layer. static: standard QDQ only. dynamic: no calibration."""
+    bits: Literal[8, 4] = 8
+    """Of the linear layers' weights. With 4, the layers that need more keep 8."""
     keep_float: tuple[Text, ...] = ()
     """Layers to leave in float, by their own name, a parent module's, or a glob."""
-    activations: dict[Text, Literal["static", "per_token"]] = Field(default_factory=dict)
+    activations: dict[Text, Scheme] = Field(default_factory=dict)
     """Linear layers, named in the same way, whose activation scheme is not left to auto."""
     min_snr_db: float | None = Field(None, ge=0, le=100, strict=True)
-    """Layers stay in float until the outputs reach this. 20 in auto mode; 0 turns the check off."""
+    """Layers stay in float until the outputs reach this. 20 in auto mode at 8 bits; 0 is off."""
     target: TargetName = DEFAULT_TARGET
     """The provider whose kernels the int8 form is for."""
     activation_type: Literal["uint8", "int8", "uint16", "int16"] | None = None
@@ -217,8 +238,10 @@ class Quantize(Quantizer):
         for option, choice, reason, limits in (own, *_LIMITS):
             for other, allowed in limits.items() if getattr(self, option) == choice else ():
                 if (value := getattr(self, other)) not in (None, *allowed):
-                    given = f"{other}: {json.dumps(value)}"
-                    raise ValueError(f'{given} cannot go with {option}: "{choice}", as {reason}')
+                    given, chosen = json.dumps(value), json.dumps(choice)
+                    raise ValueError(
+                        f"{other}: {given} cannot go with {option}: {chosen}, as {reason}"
+                    )
         if self.activations and self.mode != "auto":
             raise ValueError(f"activations cannot be chosen in mode {self.mode!r}")
         if self.activations and self.is_static:
@@ -234,7 +257,7 @@ class Quantize(Quantizer):
 
     @property
     def has_static_ranges(self) -> bool:
-        return self.needs_calibration and self.kernels.static is not None
+        return self.needs_calibration and self.kernels.static is not None and self.bits == 8
 
     @property
     def is_for_default_target(self) -> bool:
@@ -249,7 +272,8 @@ class Quantize(Quantizer):
         """Zero if the result is not checked, as where the recipe has chosen the layers' form."""
         if self.min_snr_db is not None:
             return self.min_snr_db
-        return _MIN_SNR_DB if self.chooses_schemes and not self.is_static else 0
+        is_default = self.chooses_schemes and not self.is_static and self.bits == 8
+        return _MIN_SNR_DB if is_default else 0
 
     def unchecked(self) -> Self:
         return self.model_copy(update={"min_snr_db": 0}) if self.snr_floor else self

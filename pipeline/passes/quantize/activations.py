@@ -58,10 +58,17 @@ class ActivationPlan:
             return cls(spec, zero_point=spec.middle)
         return cls(spec, zero_point=16 if lower_bound else 0, lower_bound=lower_bound)
 
+    @classmethod
+    def per_block(cls, weights: QuantSpec) -> "ActivationPlan":
+        """The kernel rounds it, in the same blocks as the weights."""
+        return cls(QuantSpec(granularity="block", block_size=weights.block_size, dynamic=True))
+
     @property
     def scheme(self) -> str:
         """Its name in recipes and reports."""
-        return "float" if self.spec is None else "per_token" if self.spec.dynamic else "static"
+        if self.spec is None:
+            return "float"
+        return f"per_{self.spec.granularity}" if self.spec.dynamic else "static"
 
     @property
     def positive_levels(self) -> int:
@@ -74,7 +81,9 @@ class ActivationPlan:
         return max(-(self.lower_bound or 0) / max(self.zero_point, 1), TINY)
 
     def row_scales(self, rows: np.ndarray) -> np.ndarray:
+        """``[rows, blocks]``"""
         if self.spec is None or not self.spec.dynamic:
-            return np.full(len(rows), self.scale)
-        largest = (np.abs(rows) if self.lower_bound is None else rows).max(axis=1)
+            return np.full((len(rows), 1), self.scale)
+        rows = rows.reshape(len(rows), -1, self.spec.block_size or rows.shape[1])
+        largest = (np.abs(rows) if self.lower_bound is None else rows).max(axis=2)
         return np.maximum(largest / self.positive_levels, self.least_scale)

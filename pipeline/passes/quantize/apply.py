@@ -9,6 +9,7 @@ from pipeline.core.cache import Cache
 from pipeline.data.batches import Data
 from pipeline.graph.files import save_model, tidy, unmap_weights
 from pipeline.passes.quantize import EMBEDDING, Quantize, QuantizedLayer, QuantizeResult
+from pipeline.passes.quantize.drafts import drafter
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import Emitter
 from pipeline.passes.quantize.guard.fallback import Guard
@@ -23,7 +24,6 @@ from pipeline.passes.quantize.layers.embedding import Embedding
 from pipeline.passes.quantize.layers.weight import Weight, find_weights
 from pipeline.passes.quantize.leftovers import count_floats, storable, store
 from pipeline.passes.quantize.plan import LayerPlan, Plan, quantized
-from pipeline.passes.quantize.planner import make_plan
 
 _WEAK = "it does not survive int8"
 _WEAK_INPUT = "its activations do not survive int8, so only its weights are int8"
@@ -32,8 +32,10 @@ _WEAK_INPUT = "its activations do not survive int8, so only its weights are int8
 def quantize(
     parent: Artifact, options: Quantize, data: Data | None, cache: Cache, target: Path
 ) -> QuantizeResult:
+    first_draft = drafter(parent, options, data, cache)
+
     def draft(weak: Collection[str]) -> Plan:
-        plan = make_plan(parent, options, calibrated=data is not None)
+        plan = first_draft()
         plan.compute_in_float(weak, _WEAK)
         return plan
 
@@ -62,6 +64,7 @@ def quantize(
         float_bytes=sizes,
         int8_bytes=sum(x.tensor.nbytes for x in find_weights(plan.model.graph) if x.is_integer),
         is_refined=is_refined,
+        rotated_norms=plan.rotated_norms,
         old_opset=plan.config.old_opset,
         weak_layers=[*left.get(_WEAK, []), *left.get(_WEAK_INPUT, [])],
     )
@@ -103,7 +106,7 @@ def _describe(plan: LayerPlan[Any], emitter: Emitter) -> QuantizedLayer:
         name=plan.layer.name,
         activations=EMBEDDING if isinstance(plan.layer, Embedding) else input.scheme,
         activation_type=input.spec.dtype if input.spec else "float",
-        weight_type=plan.weights.dtype,
+        weight_type=plan.weights.label,
         computes_in=emitter.computes_in(plan),
     )
     # A report gives only what applies to the layer.

@@ -9,6 +9,8 @@ from pipeline.targets.kernels import EmitterName, Kernels, LayerKind
 # Two inputs of up to 255 times weights that add up to this fit in 16 bits: 255 × 128 < 2¹⁵. That
 # costs far less than halving every weight's range.
 _PAIR_LIMIT = 128
+# The fastest first.
+_BLOCK_SIZES = (64, 32, 16)
 # The first opsets with QuantizeLinear, with a scale for each channel, with one for each block, and
 # with 16 bits.
 _PAIR_OPSET, CHANNEL_OPSET, BLOCK_OPSET, WIDE_OPSET = 10, 13, 21, 21
@@ -28,6 +30,10 @@ class Config:
     """The model's own, if it cannot be raised to the emitter's."""
     has_kernels: bool = True
     """If not, weights are only stored as int8."""
+    bits: int = 8
+    """Of the linear layers that need no more."""
+    has_blocks: bool = False
+    """Whether the kernel that rounds blocks of its input is to be had, and fits the options."""
 
     @classmethod
     def of(cls, options: Quantize) -> "Config":
@@ -50,7 +56,9 @@ class Config:
         if kernels.saturates and weights.signed and static and static.bits <= 8:
             weights = replace(weights, pair_limit=_PAIR_LIMIT)
         operators = options.operators and tuple(sorted(set(options.operators)))
-        return cls(kernels, emitter, weights, static, per_token, options.calibration, operators)
+        config = cls(kernels, emitter, weights, static, per_token, options.calibration, operators)
+        is_plain = replace(weights, pair_limit=None) == kernels.weights
+        return replace(config, bits=options.bits, has_blocks=is_plain and per_token is not None)
 
     def at_opset(self, opset: int, calibrated: bool) -> "Config":
         """What is left of it for a model that has to keep this opset."""
@@ -59,9 +67,16 @@ class Config:
         if has_pairs and opset < CHANNEL_OPSET:
             weights = replace(weights, granularity="tensor")
         has_kernels = has_pairs and calibrated
-        return replace(
-            self, weights=weights, per_token=None, old_opset=opset, has_kernels=has_kernels
-        )
+        config = replace(self, weights=weights, per_token=None, has_blocks=False, bits=8)
+        return replace(config, old_opset=opset, has_kernels=has_kernels)
+
+    def in_blocks(self, width: int, bits: int = 8, finest: bool = False) -> QuantSpec | None:
+        """For the weights of a layer with this many inputs, if it can have blocks."""
+        if self.weights.block_size:
+            return replace(self.weights, bits=bits)
+        sizes = _BLOCK_SIZES[finest or bits < 8 :] if self.has_blocks else ()
+        size = next((size for size in sizes if width % size == 0), None)
+        return QuantSpec(bits, False, granularity="block", block_size=size) if size else None
 
     def refusal(self, kind: LayerKind, op_type: str) -> str | None:
         """Why the recipe or the target wants such a layer in float."""

@@ -16,7 +16,7 @@ from pipeline.evaluate.inference import counted_outputs
 from pipeline.evaluate.metrics import Scorer
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.config import Config
-from pipeline.passes.quantize.planner import make_plan
+from pipeline.passes.quantize.drafts import drafter
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
 # Stands in for the error of an output that is no longer finite.
@@ -43,9 +43,8 @@ def layer_effects(
     every_layer = options.model_copy(update={"keep_float": ()})
 
     def build(folder: Path) -> None:
-        model = SensitivityModel(
-            make_plan(parent, every_layer, bool(calibration)), calibration, cache, only
-        )
+        draft = drafter(parent, every_layer, calibration, cache)
+        model = SensitivityModel(draft(), calibration, cache, only)
         outputs, rows = list(counted_outputs(model, scorer)), []
         sizes = [x.size for x in outputs]
         exact = _flat(outputs, sizes)

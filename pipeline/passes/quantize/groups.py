@@ -17,11 +17,12 @@ from pipeline.core.quant_spec import QuantSpec
 from pipeline.data.batches import Data
 from pipeline.passes.quantize.activations import ActivationPlan, Smoothing
 from pipeline.passes.quantize.algorithms.range_search import search_range
-from pipeline.passes.quantize.algorithms.smoothquant import SmoothQuant
+from pipeline.passes.quantize.algorithms.rotation import is_rotated
 from pipeline.passes.quantize.calibration import Runs, statistics
 from pipeline.passes.quantize.calibration.histogram import Histogram
 from pipeline.passes.quantize.layers.folding import Fold, find_fold, origin
 from pipeline.passes.quantize.plan import LinearPlan, Plan
+from pipeline.passes.quantize.schemes import best_inputs
 
 
 @dataclass
@@ -43,11 +44,10 @@ def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
         return statistics.load(observed, places[linear.layer.input])
 
     def search(group: Group) -> list[ActivationPlan]:
-        first, seen = group.members[0], statistics.pooled([seen_by(x) for x in group.members])
+        seen = statistics.pooled([seen_by(x) for x in group.members])
         matrices = [member.layer.matrix for member in group.members]
         matrix = np.concatenate(matrices, axis=-1) if len(matrices) > 1 else matrices[0]
-        smoother = SmoothQuant(matrix, first.weights, seen, first.layer.lower_bound)
-        return smoother.plans(config, group.fold, group.may_smooth)
+        return best_inputs(group.members, matrix, seen, config, group.fold, group.may_smooth)
 
     def build(folder: Path) -> None:
         found = [search(group) for group in track(groups, "Choosing scales", len(groups))]
@@ -56,7 +56,7 @@ def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
         for index, alternatives in enumerate(found):
             _save(alternatives, folder, index)
 
-    specs = [repr(linear.weights) for linear in plan.linears]
+    specs = [repr((linear.weights, linear.in_blocks)) for linear in plan.linears]
     folder = cache.entry("plans", [key, repr(config), specs], build)
     for index, group in enumerate(groups):
         alternatives = _load(folder, index)
@@ -74,7 +74,7 @@ def _find_groups(plan: Plan) -> list[Group]:
             producers[linear.layer.linear.output] = linear.layer
     groups = []
     for members in by_origin.values():
-        may_smooth = not any(member.tie for member in members)
+        may_smooth = not any(member.tie or is_rotated(member.layer.input) for member in members)
         fold = find_fold([member.layer for member in members], producers) if may_smooth else None
         groups.append(Group(members, may_smooth, fold))
     return groups

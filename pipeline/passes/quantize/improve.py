@@ -69,6 +69,11 @@ def improve_linears(plan: Plan, data: Data, cache: Cache) -> None:
             )
         for member in group.members:
             member.input = input
+            if member.in_blocks and input.scheme == "per_block":
+                member.weights, member.rounding = member.in_blocks, "nearest"
+            if member.layer.name in plan.eight_bits:
+                wider = plan.config.in_blocks(member.layer.width)
+                member.weights, member.rounding = wider or member.weights, "nearest"
         if not isinstance(group.fold, ColumnFold):
             first.norm_fold = group.fold
         elif input.smoothing:
@@ -79,6 +84,8 @@ def refine(plan: Plan, data: Data) -> bool:
     """Has the plan spend time on less noise, unless that would take many passes over the data."""
     linears = quantized(plan.linears)
     if quantized(plan.convolutions) or not linears or not fit_one_pass([x.layer for x in linears]):
+        return False
+    if any(linear.input.scheme == "per_block" for linear in linears):
         return False
     for linear in linears:
         linear.rounding = "gptq"

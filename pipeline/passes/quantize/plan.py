@@ -3,7 +3,7 @@
 Until the emitter's turn, the model still computes in float what it did before.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -44,6 +44,8 @@ class LayerPlan(Generic[L]):
     """Why it stays in float after all. It still shares in its neighbours' smoothing."""
     asked_scheme: str | None = None
     tie: Tie | None = None
+    in_blocks: QuantSpec | None = None
+    """The weights that it gets instead, if calibration shows the need."""
 
     # The rest comes from calibration.
     moments: Moments | None = None
@@ -91,6 +93,9 @@ class Plan:
     convolutions: list[LayerPlan[Convolution]] = field(default_factory=list)
     linears: list[LinearPlan] = field(default_factory=list)
     embeddings: list[LayerPlan[Embedding]] = field(default_factory=list)
+    eight_bits: Collection[str] = ()
+    """The layers that four bits would harm most. They are smoothed as if they had four."""
+    rotated_norms: int = 0
     left_in_float: dict[str, list[str]] = field(default_factory=dict)
     """Names by reason. Those that no kernel takes have no LayerPlan."""
     computes_in_float: dict[str, str] = field(default_factory=dict)

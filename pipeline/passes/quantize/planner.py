@@ -12,9 +12,12 @@ from pipeline.graph.edit import is_op, with_constant
 from pipeline.graph.files import load_model, tidy
 from pipeline.graph.linear import find_linears
 from pipeline.graph.names import is_named
+from pipeline.graph.operators import NORMS
 from pipeline.graph.probe import raised_copy
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.activations import ActivationPlan
+from pipeline.passes.quantize.algorithms.rotation import is_rotated, is_rotation
+from pipeline.passes.quantize.blocks import give_blocks
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.layers.convolution import Convolution, chained
@@ -28,8 +31,11 @@ from pipeline.passes.quantize.prepare import expose_weights
 _SMALL_HEAD = 0.01
 
 
-def make_plan(parent: Artifact, options: Quantize, calibrated: bool) -> Plan:
-    model, config = load_model(parent.model_path), Config.of(options)
+def make_plan(
+    parent: Artifact, options: Quantize, calibrated: bool, rotated: Artifact | None = None
+) -> Plan:
+    source = rotated or parent
+    model, config = load_model(source.model_path), Config.of(options)
     expose_weights(model)
     if raised := raised_copy(model, emitter_for(config).opset):
         model = raised
@@ -37,9 +43,9 @@ def make_plan(parent: Artifact, options: Quantize, calibrated: bool) -> Plan:
         config = config.at_opset(model.opset_imports[""], calibrated)
     tidy(model)
     options = _for_graph(options, parent, model)
-    plan = _draft(Plan(model, [parent.key], config), options, calibrated)
+    plan = _draft(Plan(model, [source.key], config), options, calibrated)
     if quantized(plan.convolutions) and emitter_for(config).respell(model):
-        return _draft(Plan(model, [parent.key], config), options, calibrated)
+        return _draft(Plan(model, [source.key], config), options, calibrated)
     return plan
 
 
@@ -88,6 +94,8 @@ def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:
     }
     for linear in plan.linears:
         linear.tie, linear.asked_scheme = ties.get(linear.layer), asked.get(linear.layer.name)
+    give_blocks(plan, calibrated)
+    plan.rotated_norms = sum(is_rotated(node.outputs[0]) for node in graph if is_op(node, *NORMS))
     if not plan.config.has_kernels:
         left = [x.layer.name for x in plan.layers if x not in plan.embeddings]
         plan.compute_in_float(left, f"opset {plan.config.old_opset} has no integer form of it")
@@ -124,6 +132,8 @@ def _linears(plan: Plan, layers: list[LinearLayer], total: int) -> Iterator[Line
     for layer in layers:
         if reason := config.refusal("linear", layer.node.op_type):
             _leave(plan, layer.name, reason)
+        elif is_rotation(layer.node):
+            _leave(plan, layer.name, "a rotation is kept exact")
         elif not np.isfinite(layer.matrix).all():
             _leave(plan, layer.name, "its weights are not finite")
         elif layer.is_head and layer.matrix.size <= _SMALL_HEAD * total:

@@ -46,7 +46,7 @@ def gptq(
             if limit := spec.pair_limit:
                 partner = values[:, order[row] ^ 1]
                 level = level.clip(-limit - partner, limit - partner)
-            values[:, order[row]] = level = level.clip(-spec.largest, spec.largest)
+            values[:, order[row]] = level = level.clip(spec.lowest, spec.largest)
             errors[:, row] = (exact[:, row] - level) * unit
     return values[:, :inputs].astype(np.min_scalar_type(-spec.largest))
 

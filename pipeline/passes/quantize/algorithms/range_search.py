@@ -15,6 +15,8 @@ from pipeline.passes.quantize.layers.region import IntegerOp
 # Fewer values for a channel than this say too little about the range of unseen ones.
 ENOUGH_ROWS, HEADROOM = 512, 1.25
 _WEIGHT_SHARES = (1.0, 0.93, 0.86, 0.79)
+_BLOCK_SHARES = (1.14, 1.08, 1.03, 1.0, 0.97, 0.94, 0.91, 0.87, 0.83)
+_HALF = np.finfo(np.float16)
 _ACTIVATION_SHARES = np.geomspace(1, 1 / 16, 49)
 # Large activations carry more than their share of the result, and unseen data has more of them.
 _CLIPPING_COST = 8.0
@@ -39,6 +41,26 @@ def clipped_scales(
     if spec.granularity == "tensor":
         errors = errors.sum(axis=(1, 2, 3))
     return scales * np.array(_WEIGHT_SHARES, np.float32)[errors.argmin(axis=0)]
+
+
+def block_scales(matrix: np.ndarray, spec: QuantSpec, variance: np.ndarray | None) -> np.ndarray:
+    """For few levels. A scale's sign puts the block's extreme on the side that has one more."""
+    (groups, inputs, _), size = matrix.shape, spec.block_size or 1
+    weights = np.ones(inputs, np.float32) if variance is None else variance + np.mean(variance)
+    weights = weights.reshape(groups, -1, 1, size)
+
+    def best_of(columns: slice) -> np.ndarray:
+        blocks = np.ascontiguousarray(matrix[..., columns]).reshape(*weights.shape[:2], size, -1)
+        low, high = blocks.min(axis=2, keepdims=True), blocks.max(axis=2, keepdims=True)
+        widest = np.where(high > -low, high, low) / spec.lowest
+        tried = np.stack([widest * share for share in _BLOCK_SHARES])
+        # So that a later conversion to float16 changes no weight.
+        halves = np.abs(tried).clip(_HALF.smallest_subnormal, _HALF.max).astype(np.float16)
+        tried = np.copysign(halves, tried)
+        errors = [weights @ (nearest_levels(blocks / s, spec) * s - blocks) ** 2 for s in tried]
+        return np.take_along_axis(tried, np.argmin(errors, axis=0)[np.newaxis], 0)[0, :, :, 0]
+
+    return np.concatenate([best_of(columns) for columns in slabs(matrix, 2**17)], axis=-1)
 
 
 def region_ranges(

@@ -59,7 +59,7 @@ def spread(scales: np.ndarray, inputs: int) -> np.ndarray:
 
 def nearest_levels(exact: np.ndarray, spec: QuantSpec) -> np.ndarray:
     """The nearest integers that respect the pair limit."""
-    values = np.rint(exact).clip(-spec.largest, spec.largest)
+    values = np.rint(exact).clip(spec.lowest, spec.largest)
     if spec.pair_limit is not None:
         even, odd = _pairs(values)
         over = np.nonzero(np.abs(even + odd) > spec.pair_limit)

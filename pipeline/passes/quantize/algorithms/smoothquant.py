@@ -66,6 +66,19 @@ class SmoothQuant:
                 return [slower, *(plan for plan in plans if plan.spec != slower.spec)]
         return plans
 
+    def best(self, spec: QuantSpec | None, fold: Fold | None, may_smooth: bool) -> ActivationPlan:
+        """Of one scheme."""
+        plan = self._search(spec, fold if may_smooth else None)
+        if may_smooth and fold is None and (plan.noise or 0) > _WORTHWHILE_NOISE:
+            slower = self._search(spec, None, needs_mul=True)
+            return slower if _is_worthwhile(slower, plan) else plan
+        return plan
+
+    def unsmoothed(self, plan: ActivationPlan) -> ActivationPlan:
+        """The plan with its noise."""
+        mean = self._seen.mean
+        return next(self._rated(Smoothing(np.zeros_like(mean), np.ones_like(mean)), plan))
+
     def _search(
         self, spec: QuantSpec | None, fold: Fold | None, needs_mul: bool = False
     ) -> ActivationPlan:
@@ -76,16 +89,20 @@ class SmoothQuant:
         scales = [np.ones_like(shift)]
         if fold or needs_mul:
             scales += [self._scale(shift, strength) for strength in _STRENGTHS]
-        plans = []
+        plans: list[ActivationPlan] = []
         for smoothing in (Smoothing(shift, scale, needs_mul) for scale in scales):
-            smoothed = seen.smoothed(smoothing)
-            weight_noise = self._weight_noise(smoothed, smoothing.scale)
-            gain = self._row_energy @ np.square(smoothing.scale, dtype=np.float64)
-            for plan in self._ranges(spec, smoothed):
-                noise = (gain * plan.row_scales(smoothed.rows) ** 2 + weight_noise) / 12
-                relative = float(np.mean(noise * self._row_weights))
-                plans.append(replace(plan, smoothing=smoothing, noise=relative))
+            plans += self._rated(smoothing, *self._ranges(spec, seen.smoothed(smoothing)))
         return min(plans, key=lambda plan: plan.noise or 0)
+
+    def _rated(self, smoothing: Smoothing, *plans: ActivationPlan) -> Iterator[ActivationPlan]:
+        smoothed = self._seen.smoothed(smoothing)
+        weight_noise = self._weight_noise(smoothed, smoothing.scale)
+        gains = self._row_energy * np.square(smoothing.scale, dtype=np.float64)
+        for plan in plans:
+            scales = plan.row_scales(smoothed.rows)
+            noise = (scales**2 @ gains.reshape(scales.shape[1], -1).sum(axis=1) + weight_noise) / 12
+            relative = float(np.mean(noise * self._row_weights))
+            yield replace(plan, smoothing=smoothing, noise=relative)
 
     def _ranges(self, spec: QuantSpec | None, seen: Statistics) -> Iterator[ActivationPlan]:
         low, known = float(seen.low.min()), self._lower_bound
@@ -93,6 +110,8 @@ class SmoothQuant:
             yield ActivationPlan.static(spec, low, seen.high.max()) if spec else ActivationPlan()
             return
         yield ActivationPlan.per_token(spec)
+        if spec.block_size:
+            return
         # An activation spelled out in elementary operators shows as many channels with one minimum.
         if known is not None or np.mean(seen.low < 0.99 * low) > 0.25 or low >= 0:
             bound = min(low, 0) * 1.01 if known is None or low < 0 else known

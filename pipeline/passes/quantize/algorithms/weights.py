@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.passes.quantize.algorithms.bias_correction import mean_error
 from pipeline.passes.quantize.algorithms.gptq import gptq
-from pipeline.passes.quantize.algorithms.range_search import clipped_scales
+from pipeline.passes.quantize.algorithms.range_search import block_scales, clipped_scales
 from pipeline.passes.quantize.algorithms.rounding import minmax_scales, round_to_nearest
 from pipeline.passes.quantize.calibration.covariance import Moments
 from pipeline.passes.quantize.plan import LayerPlan, QuantizedWeights
@@ -16,7 +16,10 @@ def quantize_weights(plan: LayerPlan[Any], moments: Moments | None) -> Quantized
     spec, (matrix, bias) = plan.weights, plan.parameters()
     if moments and plan.input.smoothing:
         moments = moments.smoothed(plan.input.smoothing)
-    scales = minmax_scales(matrix, spec, plan.layer.least_scales(bias, plan.input.scale))
+    if spec.lowest < -spec.largest:
+        scales = block_scales(matrix, spec, moments.variance if moments else None)
+    else:
+        scales = minmax_scales(matrix, spec, plan.layer.least_scales(bias, plan.input.scale))
     if moments and moments.covariance is not None and plan.rounding == "gptq":
         values = gptq(matrix, scales, spec, moments, plan.input.scale)
     else:

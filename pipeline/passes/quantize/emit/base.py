@@ -32,6 +32,7 @@ class Operands(NamedTuple):
     weight: ir.Value
     scales: np.ndarray
     bias: np.ndarray
+    tie: Tie
 
 
 class Emitter:
@@ -138,12 +139,13 @@ class Emitter:
     ) -> ir.Value:
         """``source`` is the input once it is smoothed."""
         rounded, tie = _weights(plan), tie or Tie()
-        tie.stored = tie.stored or _store(builder, plan, rounded, tie.embedding)
+        tie.stored = tie.stored or _store(builder, plan, rounded, tie)
         bias = rounded.bias.reshape(-1).astype(np.float32)
-        return self._build_matmul(builder, plan, Operands(source, tie.stored, rounded.scales, bias))
+        operands = Operands(source, tie.stored, rounded.scales, bias, tie)
+        return self._build_matmul(builder, plan, operands)
 
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
-        (source, weight, scales, bias), linear, spec = operands, plan.layer.linear, plan.weights
+        (source, weight, scales, bias, _), linear, spec = operands, plan.layer.linear, plan.weights
         source = pairs.build_pair(builder, source, plan.input)
         parameters = storage.stored_scales(scales, spec), storage.zero_points(scales, spec)
         weight = builder.op("DequantizeLinear", weight, *parameters, **_axis(spec, 1))
@@ -188,17 +190,18 @@ def _build_in_float(builder: Builder, plan: LinearPlan) -> ir.Value:
     return build_linear(builder, plan.layer.input, matrix[0], bias.reshape(-1), plan.layer.name)
 
 
-def _store(
-    builder: Builder, plan: LayerPlan[Any], rounded: QuantizedWeights, tied: Embedding | None
-) -> ir.Value:
-    """``[inputs, outputs]``, or ``[outputs, blocks, inputs of a block]``"""
-    spec = plan.weights
+def _store(builder: Builder, plan: LayerPlan[Any], rounded: QuantizedWeights, tie: Tie) -> ir.Value:
+    """``[inputs, outputs]``, or ``[outputs, blocks, bytes of a block]``"""
+    spec, tied = plan.weights, tie.embedding
     values = storage.stored_values(rounded.values[0], spec)
     if spec.block_size:
         values = values.T.reshape(values.shape[1], -1, spec.block_size)
+    if spec.bits == 4:
+        values = values[..., ::2] | values[..., 1::2] << 4
     if tied is None:
         return builder.constant(values, f"{plan.layer.name}.weight")
     if spec.block_size:
-        return storage.write_lookups(tied, values, rounded.scales, spec)
+        stored, tie.scales = storage.write_lookups(tied, values, rounded.scales, spec)
+        return stored
     # The runtime transposes the embedding as it loads.
-    return builder.op("Transpose", storage.write_lookups(tied, values.T, rounded.scales, spec))
+    return builder.op("Transpose", storage.write_lookups(tied, values.T, rounded.scales, spec)[0])

@@ -11,7 +11,11 @@ from pipeline.passes.quantize.emit import pairs, storage
 from pipeline.passes.quantize.emit.attention import speed_up_attention
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
 from pipeline.passes.quantize.emit.gating import respell_gates, speed_up_gating
+from pipeline.passes.quantize.emit.weight_only import build_in_blocks
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
+
+# MatMulNBits then rounds each block of its input itself.
+_IN_INT8 = 4
 
 
 class FusedEmitter(Emitter):
@@ -34,7 +38,10 @@ class FusedEmitter(Emitter):
 
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
         """The kernel scales and adds the bias as it writes."""
-        (source, weight, scales, bias), spec = operands, plan.weights
+        (source, weight, scales, bias, _), spec = operands, plan.weights
+        if spec.block_size:
+            own_bias = bias if bias.any() else None
+            return build_in_blocks(builder, plan, operands, own_bias, accuracy_level=_IN_INT8)
         if plan.input.spec and plan.input.spec.dynamic:
             levels, scale, zero_point = _quantize_per_token(builder, source, plan)
         else:
@@ -75,5 +82,5 @@ def cheapen_gelu(graph: ir.Graph) -> None:
     for node in graph:
         if is_op(node, "Gelu") and not node.outputs[0].is_graph_output():
             uses = {reader.op_type for reader in readers(node.outputs[0])}
-            if "QuantizeLinear" in uses and uses <= {"QuantizeLinear", "ReduceMax"}:
+            if uses - {"ReduceMax"} in ({"QuantizeLinear"}, {"MatMulNBits"}):
                 node.attributes.add(ir.AttrString("approximate", "tanh"))

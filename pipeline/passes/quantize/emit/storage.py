@@ -26,18 +26,18 @@ def store_rows(
     builder: Builder, name: str, values: np.ndarray, scales: np.ndarray, spec: QuantSpec
 ) -> tuple[ir.Value, ir.Value]:
     """``values`` is ``[rows, columns]``, or ``[rows, blocks, columns of a block]``."""
-    scales = stored_scales(scales[0].T, spec, (*values.shape[:-1], 1))
+    scales = stored_scales(scales[0].T, spec, (len(values), -1))
     return builder.constant(values, name), builder.constant(scales, "row_scales")
 
 
 def write_lookups(
     embedding: Embedding, values: np.ndarray, scales: np.ndarray, spec: QuantSpec
-) -> ir.Value:
-    """Returns the stored values."""
+) -> tuple[ir.Value, ir.Value]:
+    """Returns the stored values and scales."""
     stored = store_rows(Builder(embedding.lookups[0]), embedding.name, values, scales, spec)
     for lookup in embedding.lookups:
         replace(lookup.outputs[0], build_lookup(Builder(lookup), *stored, operand(lookup, 1), spec))
-    return stored[0]
+    return stored
 
 
 def build_lookup(
@@ -48,9 +48,10 @@ def build_lookup(
     rows = op("Cast", op("Gather", values, ids), to=ir.DataType.FLOAT)
     if spec.middle:
         rows = op("Sub", rows, np.float32(spec.middle))
-    rows = op("Mul", rows, scales if spec.granularity == "tensor" else op("Gather", scales, ids))
+    scales = scales if spec.granularity == "tensor" else op("Gather", scales, ids)
     if len(row) == 1:
-        return rows
+        return op("Mul", rows, scales)
+    rows = op("Mul", rows, op("Unsqueeze", scales, ints(-1)))
     return op("Reshape", rows, op("Concat", op("Shape", ids), ints(row[0] * row[1]), axis=0))
 
 

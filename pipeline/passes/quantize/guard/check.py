@@ -19,6 +19,7 @@ from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.quantize.guard.noise import Noise
 from pipeline.passes.quantize.guard.queries import paired_queries
+from pipeline.passes.quantize.guard.tokens import with_roots
 from pipeline.runtime.session import Session
 
 _DRAWS = (
@@ -73,7 +74,7 @@ class Check:
 
     def _open(self, model: ir.Model, feed: Arrays | None) -> Session:
         """With a feed, the choices are inputs. Without one, they are outputs."""
-        model = model.clone()
+        model = with_roots(model).clone()
         graph = model.graph
 
         def show(value: ir.Value, name: str) -> None:

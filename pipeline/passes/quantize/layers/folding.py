@@ -51,12 +51,12 @@ Producers = dict[ir.Value, LinearLayer]
 
 def origin(value: ir.Value) -> ir.Value:
     """The tensor that ``value`` takes its rows from."""
-    while (node := value.producer()) and _keeps_channels(node):
+    while (node := value.producer()) and keeps_channels(node):
         value = operand(node, 0)
     return value
 
 
-def _keeps_channels(node: ir.Node) -> bool:
+def keeps_channels(node: ir.Node) -> bool:
     if is_op(node, "Gather"):
         shape = operand(node, 0).shape
         from_end = attribute(node, "axis", 0) - (len(shape) if shape is not None else 0)
@@ -75,7 +75,7 @@ def find_fold(group: list[LinearLayer], producers: Producers) -> Fold | None:
 
 def _feeds_only(value: ir.Value, layers: set[ir.Node]) -> bool:
     return not value.is_graph_output() and all(
-        node in layers or (_keeps_channels(node) and _feeds_only(node.outputs[0], layers))
+        node in layers or (keeps_channels(node) and _feeds_only(node.outputs[0], layers))
         for node in readers(value)
     )
 
@@ -99,7 +99,7 @@ def _into_norm(value: ir.Value, width: int) -> Fold | None:
 
 
 def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | None:
-    """Columns of an earlier layer, reached through attention's values or a ReLU."""
+    """Columns of an earlier layer, reached through attention's values, a ReLU or a gate."""
     can_shift, start = True, 0
     if (flat := _rows_behind(value)) and (node := produced_by(flat, "Flatten")):
         # remove_padding packs attention's result.
@@ -119,9 +119,11 @@ def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | N
                 node, value = value.producer(), rows
         elif node is not None and is_op(node, "Relu"):
             can_shift, value = False, operand(node, 0)
+        elif node is not None and is_op(node, "Mul") and (gated := _gated(node, producers)):
+            can_shift, value = False, gated
         elif node is not None and is_op(node, "Split") and attribute(node, "axis") == -1:
             widths = constant(optional_operand(node, 1))
-            if widths is None:
+            if widths is None or widths[node.outputs.index(value)] < width:
                 return None
             start += int(widths[: node.outputs.index(value)].sum())
             value = operand(node, 0)
@@ -129,7 +131,14 @@ def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | N
             return None
         if not sole_reader(value) or sum(use.node is node for use in value.uses()) > 1:
             return None
-    return ColumnFold(producers[value], slice(start, start + width), can_shift)
+    fits = producers[value].matrix.shape[-1] >= start + width
+    return ColumnFold(producers[value], slice(start, start + width), can_shift) if fits else None
+
+
+def _gated(mul: ir.Node, producers: Producers) -> ir.Value | None:
+    """The up projection's side of ``gate · up``."""
+    sides = (operand(mul, index) for index in (1, 0))
+    return next((x for x in sides if x in producers or produced_by(x, "Split")), None)
 
 
 def _rows_behind(value: ir.Value) -> ir.Value | None:

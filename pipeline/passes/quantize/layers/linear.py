@@ -15,6 +15,7 @@ from pipeline.passes.quantize.layers.embedding import Embedding
 _LOWER_BOUNDS = {"Relu": 0.0, "Sigmoid": 0.0, "Softmax": 0.0, "Gelu": -0.171, "HardSwish": -0.375}
 # With fewer, each layer gets a smoothed copy, and together they are still smaller than in float.
 _FEWEST_SHARERS = 4
+_LONGEST_ROW = 8
 
 
 class LinearLayer(Layer):
@@ -33,6 +34,15 @@ class LinearLayer(Layer):
     @property
     def bias(self) -> np.ndarray:
         return self.linear.bias.reshape(1, 1, -1)
+
+    def rows(self, tensor: np.ndarray, limit: int, random: np.random.Generator) -> np.ndarray:
+        """The few huge rows of attention sinks are shortened, or they would drown all others."""
+        rows = super().rows(tensor, limit, random)
+        lengths = np.linalg.norm(rows, axis=-1, keepdims=True)
+        longest = _LONGEST_ROW * np.median(lengths) if rows.size else 0
+        if self.reads_windows or not longest > 0:
+            return rows
+        return rows * (longest / np.maximum(lengths, longest))
 
     @property
     def lower_bound(self) -> float | None:
@@ -60,6 +70,8 @@ class Tie:
     embedding: Embedding | None = None
     stored: ir.Value | None = None
     """The integers, once the first layer has written them."""
+    scales: ir.Value | None = None
+    """Of its blocks, once they are written."""
 
 
 def find_ties(layers: list[LinearLayer], embeddings: list[Embedding]) -> dict[LinearLayer, Tie]:

@@ -1,0 +1,55 @@
+"""Which linear layers get a scale for each block of their weights and input, and how many bits.
+
+On many tokens, that kernel takes about twice as long as the others. On one it is the fastest, and
+it is always the most exact.
+"""
+
+from collections import defaultdict
+
+import onnx_ir as ir
+
+from pipeline.core.generation import ENCODED, PAST
+from pipeline.graph.edit import is_op, nodes_behind
+from pipeline.passes.quantize.activations import ActivationPlan
+from pipeline.passes.quantize.layers.folding import origin
+from pipeline.passes.quantize.plan import LinearPlan, Plan
+
+
+def is_decoder(graph: ir.Graph) -> bool:
+    return any(str(value.name).startswith(PAST) for value in graph.inputs)
+
+
+def reads_prompts(graph: ir.Graph) -> bool:
+    """A decoder that has an encoder takes its tokens one by one."""
+    return is_decoder(graph) and all(value.name != ENCODED for value in graph.inputs)
+
+
+def give_blocks(plan: Plan, calibrated: bool) -> None:
+    graph, config, groups = plan.model.graph, plan.config, defaultdict(list)
+    has_prompts, generates = reads_prompts(graph), is_decoder(graph)
+    for linear in plan.linears:
+        groups[origin(linear.layer.input)].append(linear)
+    for group in groups.values():
+        asked, width = {x.asked_scheme for x in group} - {None}, group[0].layer.width
+        # Nothing may smooth a tied weight's input.
+        is_tied = any(linear.tie for linear in group)
+        wide = config.in_blocks(width, finest=is_tied or config.bits < 8)
+        if wide is None or (asked and "per_block" not in asked):
+            continue
+        is_open = not asked and config.bits == 8
+        if is_open and not (generates and _follows_tokens(group[0])):
+            continue
+        for linear in group:
+            if is_open and has_prompts and calibrated and not is_tied and config.has_blocks:
+                linear.in_blocks, linear.rounding = wide, "gptq"
+                continue
+            is_narrow = config.bits < 8 and not (linear.tie or linear.layer.is_head)
+            linear.weights = (is_narrow and config.in_blocks(width, config.bits)) or wide
+            linear.rounding = "gptq" if is_narrow else "nearest"
+            linear.input = ActivationPlan.per_block(wide) if config.has_blocks else linear.input
+
+
+def _follows_tokens(linear: LinearPlan) -> bool:
+    """Rather than reading the encoder's whole result."""
+    nodes = nodes_behind([linear.layer.input], lambda node: not is_op(node, "Shape"))
+    return any(value and value.name == "input_ids" for node in nodes for value in node.inputs)

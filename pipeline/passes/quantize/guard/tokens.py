@@ -1,0 +1,39 @@
+"""A decoder is judged by its next tokens, at many positions, and not by its cache.
+
+Most of its logits mean nothing. The squared error of the probabilities' roots is half the KL.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, operand, replace
+from pipeline.graph.files import tidy
+from pipeline.passes.quantize.blocks import is_decoder
+
+_STRIDE = 4
+
+
+def with_roots(model: ir.Model) -> ir.Model:
+    """A copy of a decoder that gives only those. Any other model is returned as it is."""
+    if not is_decoder(model.graph):
+        return model
+    model = model.clone()
+    graph = model.graph
+    for node in [node for node in graph if _takes_last_token(node)]:
+        window = ints(-1), ints(0), ints(1), ints(-_STRIDE)
+        replace(node.outputs[0], Builder(node).op("Slice", operand(node, 0), *window))
+    for value in (value for node in graph for value in node.outputs):
+        value.shape = None
+    graph.append(chances := ir.node("Softmax", [graph.outputs[0]]))
+    graph.append(roots := ir.node("Sqrt", chances.outputs, outputs=[ir.val("roots")]))
+    graph.outputs.clear()
+    graph.outputs.append(roots.outputs[0])
+    tidy(model)
+    return model
+
+
+def _takes_last_token(node: ir.Node) -> bool:
+    """As the export writes it, or ``read_rows``."""
+    if not is_op(node, "Gather", "Slice") or not np.array_equal(constant(node.inputs[1]), [-1]):
+        return False
+    return attribute(node, "axis") == -2 or np.array_equal(constant(node.inputs[-2]), [1])
