@@ -95,7 +95,9 @@ def test_gptq_beats_nearest_rounding_on_a_matrix(spec):
     scales = minmax_scales(matrix, spec)
     ours, nearest = gptq(matrix, scales, spec, moments), round_to_nearest(matrix, scales, spec)
     assert ours.dtype == np.int8 and (ours.min(), ours.max()) == (spec.lowest, spec.largest)
-    assert np.abs(ours[0, ::2].astype(int) + ours[0, 1::2]).max() <= (spec.pair_limit or 14)
+    assert np.abs(ours[0, ::2].astype(int) + ours[0, 1::2]).max() <= (
+        spec.pair_limit or -2 * spec.lowest
+    )
     exact, each = UNSEEN @ matrix, spread(scales, 64)
     assert snr_db(exact, UNSEEN @ (ours * each)) > snr_db(exact, UNSEEN @ (nearest * each)) + 11
 
