@@ -37,7 +37,7 @@ class Ours:
             yield new.item()
 
     def logits(self, passages: np.ndarray) -> np.ndarray:
-        decoding = Decoding(self._session, *passages.shape, {})
+        decoding = Decoding(self._session, len(passages), _PASSAGE, {})
         return np.concatenate([decoding.step(x[:, np.newaxis]) for x in passages.T], axis=1)
 
 
@@ -46,7 +46,7 @@ class Peer:
         if not (folder / "genai_config.json").exists():
             folder.mkdir(parents=True, exist_ok=True)
             builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
-            builder += ["-m", model, "-p", precision, "-o", folder, "-c", folder.parent / "cache"]
+            builder += ["-m", model, "-p", precision, "-o", str(folder), "-c", f"{folder}.cache"]
             run_command([*builder, "--extra_options", "hf_token=false", *options], folder / "log")
         config, threads = genai.Config(str(folder)), {"intra_op_num_threads": _THREADS}
         config.overlay(json.dumps({"model": {"decoder": {"session_options": threads}}}))

@@ -36,7 +36,7 @@ def needing_eight_bits(draft: Callable[[], Plan], data: Data, cache: Cache) -> l
     variants = [(x.layer.name, x.input.scheme) for x in narrow]
     model = SensitivityModel(plan, data, cache, variants, check.open)
     harms = {
-        variant[0]: float(check.multiples(model.session, **model.switches([variant])).mean())
+        variant[0]: float(check.multiples(model.session, 1, **model.switches([variant])).mean())
         for variant in track(model.variants, "Measuring layers", len(model.variants))
     }
     return neediest(harms, sizes)

@@ -3,10 +3,9 @@
 Most of its logits mean nothing. The squared error of the probabilities' roots is half the KL.
 """
 
-import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, operand, replace
+from pipeline.graph.edit import Builder, attribute, ints, is_op, operand, replace, scalar
 from pipeline.graph.files import tidy
 from pipeline.passes.quantize.blocks import is_decoder
 
@@ -34,6 +33,6 @@ def with_roots(model: ir.Model) -> ir.Model:
 
 def _takes_last_token(node: ir.Node) -> bool:
     """As the export writes it, or ``read_rows``."""
-    if not is_op(node, "Gather", "Slice") or not np.array_equal(constant(node.inputs[1]), [-1]):
-        return False
-    return attribute(node, "axis") == -2 or np.array_equal(constant(node.inputs[-2]), [1])
+    if is_op(node, "Gather"):
+        return scalar(node.inputs[1]) == -1 and attribute(node, "axis") == -2
+    return is_op(node, "Slice") and [scalar(x) for x in node.inputs[1::2]] == [-1, 1]
