@@ -92,9 +92,9 @@ def test_a_recipe_runs(block, project):
         return
     data = {"source": "images", **fields.get("data", {})}
     recipe = {"model": "my-vit", **fields, "data": data}
-    if block.page == "generation":
-        # tests/tasks/test_generation.py runs such recipes, on models that take seconds to export.
-        assert load_recipe(recipe, {}).generation.model_fields_set
+    if block.page == "generation" or "generation" in fields:
+        # tests/tasks runs such recipes, on models that take seconds to export.
+        assert load_recipe(recipe, {}).model_fields_set == recipe.keys() | {"output", "cache"}
         return
     if "user_script" in recipe:
         scripts = (b.text for b in BLOCKS if (b.page, b.language) == (block.page, "python"))

@@ -150,7 +150,7 @@ def relative_error(expected: Arrays, actual: Arrays) -> float:
 def _in_query_order(expected: Arrays, actual: Arrays) -> Arrays:
     """A detector's queries are a set. RT-DETR sorts them by a score, so near ties change places."""
     names = [LOGITS, *(name for name in expected if name.endswith(BOXES))]
-    shapes = [np.shape(side.get(name)) for side in (expected, actual) for name in names]
+    shapes = [np.shape(side.get(name, ())) for side in (expected, actual) for name in names]
     if len(names) != 2 or shapes[1] != (*shapes[0][:2], 4) or shapes[:2] != shapes[2:]:
         return actual
     from scipy.optimize import linear_sum_assignment

@@ -113,7 +113,8 @@ def test_metrics_match_their_definitions(tmp_path, as_probabilities):
     stores = []
     for name, scores in zip("ab", (p, q) if as_probabilities else logits, strict=True):
         (tmp_path / name).mkdir()
-        write_batches(tmp_path / name, (Batch({"y": part}, []) for part in np.split(scores, 4)))
+        parts = np.split(scores, 4)
+        write_batches(tmp_path / name, (Batch({"y": part}, [None] * 10) for part in parts))
         stores.append(Store(tmp_path / name))
     write_batches(tmp_path, (Batch({"x": part}, part.tolist()) for part in np.split(labels, 4)))
     final = Scorer(MODEL, Data(Store(tmp_path))).compare(*stores).final

@@ -174,7 +174,9 @@ def test_masked_language_modelling_stores_the_tied_table_once(run, tmp_path):
         tmp_path, "BertForMaskedLM", lambda ids: {"labels": torch.where(ids > 4, 10, -100)}
     )
     rows = [{"text": " ".join(["sky"] * length)} for length in range(29)]
-    report = run({"source": jsonl(tmp_path, rows)}, model=model)
+    # Its outputs hardly vary, so the check would keep the head in float.
+    passes = ["optimize", {"quantize": {"min_snr_db": 0}}]
+    report = run({"source": jsonl(tmp_path, rows)}, model=model, passes=passes)
     assert report.stages[-1].metrics["accuracy"].value == 1
     final = onnx.load(tmp_path / "out/model.onnx")
     assert [sorted(w.dims) for w in final.graph.initializer].count([len(VOCABULARY), 32]) == 1

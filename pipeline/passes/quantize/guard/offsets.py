@@ -6,6 +6,7 @@ Where the outputs vary little, it is most of the harm, and no layer need go to f
 
 import dataclasses
 from collections import defaultdict
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -42,7 +43,7 @@ class Offsets:
             offset[~np.isfinite(offset)] = 0
             # The runtime would join an Add and its MatMul into a Gemm that runs in float.
             node = ir.node("Sub", [old, Builder(old.producer()).constant(offset, "offset")])
-            model.graph.insert_after(old.producer(), node)
+            model.graph.insert_after(cast(ir.Node, old.producer()), node)
             replace(old, node.outputs[0], except_for=[(node, 0)])
         return bool(means)
 
@@ -51,7 +52,7 @@ class Offsets:
         if not values:
             return {}
         session = open_session(model, list(values.values()), optimize=True)
-        rows, fixed = defaultdict(list), fixed_batch(model)
+        rows, fixed = defaultdict[Place, list[Any]](list), fixed_batch(model)
         for batch in self._data:
             size = fixed or batch_size(batch.arrays)
             results = session.run(repeat_to(batch.arrays, size))

@@ -15,7 +15,9 @@ _FINDS = 0.3
 
 def paired_queries(expected: Arrays, actual: Arrays) -> Arrays:
     """``actual``, with a row for each such query of ``expected``. Other models' stay as it is."""
-    shapes = [np.shape(side.get(name)) for side in (expected, actual) for name in (LOGITS, BOXES)]
+    shapes = [
+        np.shape(side.get(name, ())) for side in (expected, actual) for name in (LOGITS, BOXES)
+    ]
     if len(shapes[0]) != 3 or shapes[1] != (*shapes[0][:2], 4) or shapes[:2] != shapes[2:]:
         return actual
     head, images, queries = Queries.guessed(expected[LOGITS]), list[int](), list[int]()
