@@ -33,7 +33,7 @@ SMALL = {
     "report.diagnose": "never",
 }
 # Their commands need a cluster, Olive's recipes, Criteo's data or a full-size model.
-ONLY_PARSED = {"cluster", "olive", "tasks", "benchmarks", "zoo", "speech"}
+ONLY_PARSED = {"cluster", "olive", "tasks", "benchmarks", "zoo", "speech", "models"}
 TUTORIAL = "tutorial"
 
 

@@ -358,3 +358,11 @@ def test_a_live_module_takes_a_folder_of_recordings(tmp_path, clips):
     report = pipeline.run(module, data=clips, output=tmp_path / "out", cache=tmp_path / "cache")
     assert (report.task, wer(report).n) == ("speech-recognition", 40)
     assert pipeline.load(tmp_path / "out").predict([clips / "train" / "100.wav"])[0]
+
+
+def test_a_baseline_that_took_the_file_for_plain_tensors_still_serves(tmp_path, model):
+    waves = np.random.default_rng(0).normal(size=(40, 800)).astype(np.float32)
+    np.savez(source := tmp_path / "waves.npz", input_values=waves)
+    old = run(tmp_path, model, source, task="tensors")
+    new = run(tmp_path, model, source)
+    assert new.task == "speech-recognition" and pipeline.compare(old, new).verdict == "pass"

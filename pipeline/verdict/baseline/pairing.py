@@ -170,11 +170,15 @@ def check_selection(old: Report, new: DataSummary) -> None:
 
 
 def check_task(old: Report, task: str) -> None:
-    # An older release took regressors, multi-label heads and detectors for classifiers.
+    # An older release took regressors, multi-label heads, detectors and speech for classifiers.
     was_guessed = (
         {old.task, task} <= TASKS.keys()
         and TASKS[old.task].is_classifier
-        and (TASKS[task].takes_any_input or TASKS[task].predicts_boxes)
+        and (
+            TASKS[task].takes_any_input
+            or TASKS[task].predicts_boxes
+            or TASKS[task].modality.input_role == "audio"
+        )
     )
     if old.task != task and not was_guessed:
         raise PipelineError(
