@@ -107,7 +107,9 @@ VISION: dict[str, Options] = {
     "cvt": {"embed_dim": [16, 32, 64], "depth": [1, 2, 3], "num_heads": [1, 2, 4]},
     "deit": _VIT,
     "dinov2": _VIT,
-    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320},
+    # At the usual range, its batch normalizations shrink the signal until only biases are left.
+    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320}
+    | {"initializer_range": 1.0},
     "focalnet": _STAGES | {"embed_dim": 32},
     "hiera": {"embed_dim": 16, "depths": [1, 1, 1, 1], "image_size": [SIDE, SIDE]},
     "levit": {"hidden_sizes": [32, 48, 64], "depths": [1, 1, 1], "num_attention_heads": [2, 3, 4]},
