@@ -1,11 +1,14 @@
 """The check on calibration samples, and the layers that it keeps in float."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 from pydantic import ValidationError
 
 from pipeline.passes.quantize import Quantize, QuantizeResult
+from pipeline.passes.quantize.guard import fallback
 from pipeline.passes.quantize.guard.noise import Noise
 from pipeline.passes.quantize.guard.queries import paired_queries
 from pipeline.passes.quantize.guard.suspects import Suspects
@@ -125,6 +128,21 @@ def test_an_error_that_every_sample_shares_is_subtracted(quantized, end):
     assert against_variation(quantized(source, batches, min_snr_db=0)[0]) < 17
     assert against_variation(model) > 21
     assert [node.op_type for node in model.graph.node[-2:]] == ["Sub", end]
+
+
+def test_a_narrow_pass_is_repeated_on_samples_unseen_in_calibration(quantized, monkeypatch):
+    """With few rows, ranges and GPTQ fit the calibration samples better than any others."""
+    body = "a = Conv(x, u)  r = Relu(a)  c = Conv(r, v)  y = Flatten(c)"
+    weights = {"u": kernel(256, 256, 1, 1), "v": kernel(32, 256, 1, 1)}
+    source = graph(f"g (float[n, 256, 1, 1] x) => (float[n, 32] y) {{ {body} }}", **weights)
+    seen, fresh = np.split(normal(256, 256, 1, 1), [64])
+    unchecked, _ = quantized(source, np.split(seen, 64), min_snr_db=0)
+    flattered = fidelity(source, unchecked, seen[:32])
+    assert fidelity(source, unchecked, fresh) < flattered - 1
+    floor = {"min_snr_db": float(flattered - 5.4)}
+    assert quantized(source, np.split(seen, 64), **floor)[1]["weak_layers"]
+    monkeypatch.setattr(fallback, "_IF_SMALL", replace(fallback._IF_SMALL, clear_pass=1))
+    assert not quantized(source, np.split(seen, 64), **floor)[1]["weak_layers"]
 
 
 def test_tiny_probabilities_are_not_held_to_their_own_size():

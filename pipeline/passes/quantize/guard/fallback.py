@@ -39,9 +39,13 @@ class _Effort:
     """Each opens a session."""
     rounds: int
     """Each builds the model anew. After the last, every layer computes in float."""
+    clear_pass: float = 1
+    """Of the allowed noise. Above it, a model is built again without the check's samples."""
 
 
-_IF_SMALL = _Effort(margin_db=5, samples=32, share=1 / 2, trials=200, storage_trials=60, rounds=5)
+_IF_SMALL = _Effort(
+    margin_db=5, samples=32, share=1 / 2, trials=200, storage_trials=60, rounds=5, clear_pass=0.5
+)
 _IF_LARGE = _Effort(margin_db=1, samples=8, share=1 / 4, trials=48, storage_trials=10, rounds=3)
 
 
@@ -52,6 +56,7 @@ class Guard:
         self.data = rest if len(rest.store) >= len(check.data.store) else data
         """To calibrate on once the check has failed. Rounding is fitted to its samples, so a
         search that saw only those would stop too early."""
+        self._is_first = self.data is not data
         self._suspects: Suspects[Variant] | None = None
         self._offsets: Offsets | None = None
         self._rounds, self._last_noise = 0, 0.0
@@ -77,15 +82,16 @@ class Guard:
         layers: Sequence[QuantizedLayer],
         draft: Callable[[Collection[str]], Plan],
     ) -> bool:
-        """Whether the model fails the check, so that ``weak`` has grown."""
+        """Whether to build again: ``weak`` has grown, or a narrow pass needs unseen samples."""
         with step("Checking on calibration samples"):
             noise = at_first = self._noise(model).max() if layers else 0
             if noise > 1:
                 self._offsets = self._offsets or Offsets(draft(()).model, self.data)
                 noise = self._noise(model).max() if self._offsets.remove(model) else noise
         self._last_noise = noise
+        is_flattered, self._is_first = self._is_first and noise > self._effort.clear_pass, False
         if noise <= 1:
-            return False
+            return is_flattered
         self._rounds += 1
         with step("Finding the layers that do not survive int8"):
             found: list[str] = []
