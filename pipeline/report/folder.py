@@ -38,6 +38,7 @@ _EVERY_FILE = (
 _COMPARISON_FILE = "comparison.json"
 _GRAPH_FILE = re.compile(r"\w+\.onnx(\.data)?")
 _IN_MODULE = re.compile(rf"((?P<target>\w+)/)??(?P<inside>\d+_\w+/{MODULE_FILE})")
+_INNERMOST = re.compile(r"([\[{])((?:\n +[^\]}\s].*(?<![\[{])$)+)\n *([\]}])", re.MULTILINE)
 _PATH_FIELD = re.compile(r'"\w*_(file|path|dir)"\s*:\s*"([^"\\]|\\.)*"')
 
 
@@ -171,7 +172,7 @@ def _holds_a_comparison(folder: Path) -> bool:
 
 
 def report_json(report: Report) -> str:
-    """Indented, except for the samples, whose columns take one line each."""
+    """Indented. The innermost lists and objects, and the samples' columns, take one line each."""
     columns = report.samples.model_dump(mode="json") if report.samples else {}
     sections = {
         "other_providers": {k: report_json(v).strip() for k, v in report.other_providers.items()},
@@ -179,6 +180,7 @@ def report_json(report: Report) -> str:
     }
     sections = {name: items for name, items in sections.items() if items}
     text = report.model_dump_json(indent=2, exclude=set(sections)).removesuffix("\n}")
+    text = _INNERMOST.sub(lambda x: x[1] + re.sub("\n +", " ", x[2]).strip() + x[3], text)
     for name, items in sections.items():
         body = ",\n".join(f'"{key}": {item}' for key, item in items.items())
         text += f',\n  "{name}": {{\n    ' + body.replace("\n", "\n    ") + "\n  }"

@@ -37,6 +37,7 @@ def test_zoo_entries_work_as_the_seeds_use_them(name):
     assert loss_fn(transform(model_fn()(**data_gen_fn()))).isfinite()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_another_implementation_keeps_its_accuracy(run, tiny_vit):
     script = """
     import timm, torch
@@ -126,6 +127,7 @@ model_zoo.register("mine", build, lambda: dict(x=torch.randn(1, *{shape})), lamb
         "torchvision.models.VisionTransformer(32, 8, 2, 2, 32, 64, num_classes=7)",
     ],
 )
+@pytest.mark.slow
 def test_the_rewrites_serve_other_implementations(registered, module):
     report = registered(module, (3, 32, 32))
     applied = {r["name"]: r["applied"] for r in report.stages[1].details["rewrites"]}
@@ -171,6 +173,7 @@ def test_an_old_onnx_file_keeps_its_interface(run, tmp_path, batch):
     assert operators(model)["MatMulIntegerToFloat"] == 2
 
 
+@pytest.mark.slow
 def test_large_models_keep_their_weights_beside_them(run, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.graph.files._SINGLE_FILE_BYTES", 1000)
     sizes = []

@@ -90,6 +90,7 @@ def test_the_shards_hold_exactly_the_original_weights(saved, layout, pieces):
 
 
 @pytest.mark.parametrize("layout", parallel_worker.LAYOUTS)
+@pytest.mark.slow
 def test_the_shards_export_to_the_same_outputs(saved, single_process, tmp_path, layout):
     script = SCRIPT.format(source=str(saved / layout), cache=str(saved / "cache"))
     (tmp_path / "script.py").write_text(script)

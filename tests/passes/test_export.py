@@ -121,6 +121,7 @@ def test_a_branch_that_the_example_does_not_take_is_refused(register, build, bod
         build(register(Net(body), x=torch.randn(1, 12, 8)))
 
 
+@pytest.mark.slow
 def test_a_model_tied_to_one_batch_size_exports_as_the_message_says(register, run, tmp_path):
     register(module := Net(lambda h: h.view(1, 2, 4).sum(1)), x=torch.randn(1, 8))
     np.savez(tmp_path / "x.npz", x=normal(24, 8))

@@ -29,6 +29,7 @@ def test_auc_and_log_loss_equal_scikit_learns():
     assert loss == pytest.approx(metrics.log_loss(labels, 1 / (1 + np.exp(-logits))))
 
 
+@pytest.mark.slow
 def test_the_shipped_recipe_trains_and_quantizes_a_dlrm(tmp_path):
     pytest.importorskip("torchrec")
     random, lines = np.random.default_rng(0), []

@@ -52,9 +52,10 @@ def test_a_run_compared_with_itself_passes(cli, run, old, tmp_path):
 
 
 def test_another_model_passes_on_few_samples_only_if_its_predictions_are_the_same(run, old):
-    comparison = compare(old, new := run(passes=["export"]))
+    new = run(passes=["export"])
+    assert "larger" in compare(old, new).warnings[-1]
+    comparison = compare(old := run(passes=["optimize"]), new)
     assert (comparison.verdict, comparison.differences.changed) == ("pass", 0)
-    assert "larger" in comparison.warnings[-1]
     content = new.model_dump()
     final = content["samples"]["final"]
     final["predictions"][final["evidence"].index([0])] += 1
