@@ -75,7 +75,11 @@ def _find_groups(plan: Plan) -> list[Group]:
     groups = []
     for members in by_origin.values():
         may_smooth = not any(member.tie or is_rotated(member.layer.input) for member in members)
-        fold = find_fold([member.layer for member in members], producers) if may_smooth else None
+        # A shift changes only the bias, so a tied head can have one. GPT-2's input needs it.
+        (first, *others) = members
+        may_shift = first.tie and first.input.scheme == "per_block" and not others
+        layers = [member.layer for member in members]
+        fold = find_fold(layers, producers) if may_smooth or may_shift else None
         groups.append(Group(members, may_smooth, fold))
     return groups
 

@@ -67,8 +67,8 @@ class SmoothQuant:
         return plans
 
     def best(self, spec: QuantSpec | None, fold: Fold | None, may_smooth: bool) -> ActivationPlan:
-        """Of one scheme."""
-        plan = self._search(spec, fold if may_smooth else None)
+        """Of one scheme. Unless it ``may_smooth``, the input is only shifted."""
+        plan = self._search(spec, fold, may_scale=may_smooth)
         if may_smooth and fold is None and (plan.noise or 0) > _WORTHWHILE_NOISE:
             slower = self._search(spec, None, needs_mul=True)
             return slower if _is_worthwhile(slower, plan) else plan
@@ -80,14 +80,18 @@ class SmoothQuant:
         return next(self._rated(Smoothing(np.zeros_like(mean), np.ones_like(mean)), plan))
 
     def _search(
-        self, spec: QuantSpec | None, fold: Fold | None, needs_mul: bool = False
+        self,
+        spec: QuantSpec | None,
+        fold: Fold | None,
+        needs_mul: bool = False,
+        may_scale: bool = True,
     ) -> ActivationPlan:
         seen = self._seen
         shift = np.zeros_like(seen.mean)
         if spec and fold and fold.can_shift:
             shift = seen.mean if spec.dynamic else (seen.low + seen.high) / 2
         scales = [np.ones_like(shift)]
-        if fold or needs_mul:
+        if may_scale and (fold or needs_mul):
             scales += [self._scale(shift, strength) for strength in _STRENGTHS]
         plans: list[ActivationPlan] = []
         for smoothing in (Smoothing(shift, scale, needs_mul) for scale in scales):
