@@ -152,9 +152,9 @@ def test_four_bits_refuse_other_forms(other):
 
 def test_a_tied_head_loses_its_inputs_mean(quantized):  # noqa: F811
     """As in GPT-2, two channels hold a huge constant, which the softmax never sees."""
-    text = f"""g (int64[n, t] x) => (float[n, t, 200] y) {{
+    text = """g (int64[n, t] x) => (float[n, t, 200] y) {
         e = Gather(table, x)  z = LayerNormalization(e, gain, offset)
-        turned = Transpose(table)  y = MatMul(z, turned) }}"""
+        turned = Transpose(table)  y = MatMul(z, turned) }"""
     table, ids = normal(200, WIDTH), np.arange(600).reshape(4, -1) % 200
     weights = {"gain": np.ones(WIDTH, "f"), "offset": (SPIKES - 1) * 20}
     source = graph(text, table=table, **weights)
