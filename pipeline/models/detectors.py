@@ -14,7 +14,7 @@ from pipeline.graph.roles import first_shape
 from pipeline.modalities.frames import letterbox
 from pipeline.models.images import ImageProcessor
 from pipeline.models.spec import class_names
-from pipeline.tasks.detection.heads import yolo_classes
+from pipeline.tasks.detection.heads import CLASS, yolo_classes
 
 _USUAL_SIDE = 640
 
@@ -40,6 +40,7 @@ class Detector:
         # Ultralytics' other models have the same grids, with more than classes in each row.
         is_yolo = bool(count) and metadata.get("task", "detect") == "detect" and len(shape) == 3
         is_yolo = is_yolo and all(x.shape and len(x.shape) != 4 for x in model.graph.outputs[:2])
+        is_yolo = is_yolo and _may_hold(count or 0, shape)
         takes_images = len(image.shape) == 4 and image.shape[1] in (1, 3, str(image.shape[1]))
         has_queries = outputs >= {LOGITS, BOXES}
         return cls(
@@ -48,6 +49,12 @@ class Detector:
             class_names(names),
             _letterbox(image, metadata) if takes_images and not has_queries else None,
         )
+
+
+def _may_hold(classes: int, shape: tuple[object, ...]) -> bool:
+    """Boxes with a score for each class, or final detections. Metadata may outlive a head."""
+    is_open = not isinstance(shape[1], int)
+    return is_open or shape[2] == CLASS + 1 or not {4 + classes, 5 + classes}.isdisjoint(shape[1:])
 
 
 def _numbers(names: dict[Any, Any]) -> set[str]:

@@ -11,7 +11,9 @@ import pytest
 
 import pipeline
 from pipeline import PipelineError
+from pipeline.graph.files import input_spec
 from pipeline.graph.probe import open_session, raised_copy
+from pipeline.models.detectors import Detector
 from tests.graphs import graph, ints, normal, operators, outputs
 
 F, N = np.float32, 80
@@ -322,6 +324,17 @@ def test_files_in_a_hubs_cache_keep_their_names_and_neighbours(tmp_path):
     report = pipeline.run(recipe, output=tmp_path / "out", cache=tmp_path / "cache")
     assert "top1" in report.stages[0].metrics
     assert (tmp_path / "out/config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_detector"),
+    [("6, 64", True), ("64, 7", True), ("300, 6", True), ("a, b", True), ("12, 64", False)],
+)
+def test_names_that_do_not_fit_the_output_make_no_detector(shape, is_detector):
+    model = graph(f"g (float[1, 3, 32, 32] x) => (float[1, {shape}] y) {{ y = Relu(x) }}")
+    onnx.helper.set_model_props(model, {"names": "{0: 'bolt', 1: 'nut'}"})
+    model = ir.from_proto(model)
+    assert Detector.read(model, input_spec(model.graph.inputs[0])).is_recognized == is_detector
 
 
 def test_a_length_that_differs_is_said_and_no_pass(convert):
