@@ -69,7 +69,8 @@ def infer_task(
     # A module or a file that could generate is judged as it is, without a cache.
     tasks = (task for task in TASKS.values() if task.hub_task == hub_task and not task.generates)
     named = [task.name for task in tasks if hub_task]
-    named += [name for name, task in TASKS.items() if task.fits_parts(parts, output)]
+    # Asking for the parts may download a text model's tokenizer, which the run may never need.
+    named += [n for n, task in TASKS.items() if not reads_text and task.fits_parts(parts, output)]
     fitting = (name for name, task in TASKS.items() if task.fits_graph(inputs, width))
     return named[0] if named else next(fitting, DEFAULT_TASK)
 

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -143,7 +144,10 @@ class ModuleModel(ModelSpec):
         if config := self._timm_config:
             own = {key: config[key] for key in images.TIMM_KEYS if key in config}
             return {"config.json": as_text({"pretrained_cfg": own})}
-        paths = [self._origin / name for name in COMPANION_FILES] if self._origin else []
+        paths: list[Path] = []
+        # A run on arrays needs none of them, and so no hub.
+        with suppress(OSError):
+            paths += [self._origin / name for name in COMPANION_FILES] if self._origin else []
         files: dict[str, str | Path] = {path.name: path for path in paths if path.is_file()}
         if files and hasattr(getattr(self.module, "config", None), "to_json_string"):
             files["config.json"] = self.module.config.to_json_string()
