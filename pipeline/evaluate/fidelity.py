@@ -77,7 +77,12 @@ def whole_fidelity(
 
 def _divergence(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """KL(before ‖ after) for each row of logits, or of probabilities."""
-    if (before >= 0).all() and np.allclose(before.sum(axis=1), 1, atol=1e-4):
-        before, after = (np.log(np.maximum(rows, 1e-30)) for rows in (before, after))
-    log_p, log_q = log_softmax(before, axis=1), log_softmax(after, axis=1)
+    log_p, log_q = log_probabilities(before), log_probabilities(after, like=before)
     return np.maximum((np.exp(log_p) * (log_p - log_q)).sum(axis=1), 0)
+
+
+def log_probabilities(rows: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
+    """Of logits or of probabilities, whichever ``like`` or else the rows themselves hold."""
+    like = rows if like is None else like
+    are_probabilities = (like >= 0).all() and np.allclose(like.sum(axis=1), 1, atol=1e-4)
+    return log_softmax(np.log(np.maximum(rows, 1e-30)) if are_probabilities else rows, axis=1)

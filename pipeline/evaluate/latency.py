@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from pipeline.core.artifact import Artifact
 from pipeline.core.batching import Arrays, batch_size
 from pipeline.core.progress import track
+from pipeline.evaluate.disturbance import Disturbance
 from pipeline.evaluate.intervals import Estimate, median
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.profile import profile
@@ -37,6 +38,8 @@ class Latency(BaseModel, frozen=True):
     """Of generation: the median time for the prompt or the encoder, and one token."""
     tokens_per_second: float | None = None
     """After the first."""
+    disturbance: float | None = None
+    """How many of its cores other processes took meanwhile. ``None`` if it was too short to tell."""
     times_ms: list[float] = []
     """Each timed run, or an even selection of them."""
     operators_ms: dict[str, float] = {}
@@ -79,12 +82,23 @@ def measure_latency(
 ) -> list[Latency]:
     """Sessions that were opened for profiling are profiled first, and then timed without it."""
     profiles = [profile(session, batches[0]) for session in sessions]
-    times, size = time_in_turn(sessions, batches, options), batch_size(batches[0])
+    others = Disturbance(sessions[0].threads)
+    times = time_in_turn(sessions, batches, options)
+    disturbance = others.cores()
+    timings = summarize(times, sessions[0].target.name, batch_size(batches[0]))
+    return [
+        timing.model_copy(update={"disturbance": disturbance, **vars(where)})
+        for timing, where in zip(timings, profiles, strict=True)
+    ]
 
-    def summarize(index: int) -> Latency:
+
+def summarize(times: np.ndarray, provider: str, size: int) -> list[Latency]:
+    """Of each row of seconds, beside the first."""
+
+    def of_row(index: int) -> Latency:
         p50, p90, p99 = np.percentile(times[index] * 1000, [50, 90, 99])
         return Latency(
-            provider=sessions[0].target.name,
+            provider=provider,
             batch_size=size,
             runs=times.shape[1],
             p50_ms=p50,
@@ -93,10 +107,9 @@ def measure_latency(
             throughput=size / times[index].mean(),
             speedup=median_ratio(times[0], times[index]) if index else None,
             times_ms=(times[index, :: -(-times.shape[1] // _STORED_RUNS)] * 1000).round(4).tolist(),
-            **vars(profiles[index]),
         )
 
-    return [summarize(index) for index in range(len(sessions))]
+    return [of_row(index) for index in range(len(times))]
 
 
 def time_models(

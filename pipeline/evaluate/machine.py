@@ -6,9 +6,9 @@ import subprocess
 from functools import cache
 from importlib.metadata import version
 
-from cpuinfo import get_cpu_info
 from pydantic import BaseModel
 
+from pipeline.core.cpu import cpu_flags, cpu_info
 from pipeline.runtime.session import VERSION
 
 _PACKAGES = ("pipeline-onnx", "onnx", "torch", "transformers", "datasets", "numpy")
@@ -25,15 +25,12 @@ class Environment(BaseModel, frozen=True):
     """Only where the model was measured on one."""
 
 
-_cpu_info = cache(get_cpu_info)
-
-
 def integer_features() -> str:
-    return ", ".join(name for name in _INTEGER_FEATURES if name in _cpu_info().get("flags", ()))
+    return ", ".join(name for name in _INTEGER_FEATURES if name in cpu_flags())
 
 
 def cpu_name() -> str:
-    brand = _cpu_info().get("brand_raw") or platform.machine()
+    brand = cpu_info().get("brand_raw") or platform.machine()
     return f"{brand} ({integer_features()})" if integer_features() else brand
 
 

@@ -54,5 +54,7 @@ def session_setup(settings: Settings, with_threads: bool) -> Iterator[str]:
     if settings.optimization != "all":
         level = LEVELS[settings.optimization]
         yield f"options.graph_optimization_level = ort.GraphOptimizationLevel.{level}"
+    for key, value in settings.config.items():
+        yield f"options.add_session_config_entry({quoted(key)}, {quoted(value)})"
     if settings.parallel:
         yield "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL"

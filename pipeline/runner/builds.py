@@ -8,7 +8,7 @@ from pipeline.core.artifact import Precision
 from pipeline.passes.base import Pass
 from pipeline.passes.order import suited_to
 from pipeline.recipe.schema import Recipe
-from pipeline.runtime.availability import require_target
+from pipeline.runtime.availability import is_always_here, require_target
 from pipeline.runtime.settings import Settings
 from pipeline.targets import TARGETS
 from pipeline.targets.base import DEFAULT_TARGET, Target
@@ -47,7 +47,7 @@ def plan_builds(recipe: Recipe, passes: Sequence[Pass]) -> list[Build]:
     return [
         Build(
             target,
-            target.runs_anywhere or target in timed,
+            is_always_here(target) or target in timed,
             index == 0,
             root / target.name if index else root,
             *suited_to(target, passes),

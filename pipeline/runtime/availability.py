@@ -7,6 +7,7 @@ from importlib.metadata import packages_distributions
 import numpy as np
 import onnxruntime as ort
 
+from pipeline.core.cpu import cpu_flags
 from pipeline.core.errors import PipelineError, summary
 from pipeline.runtime.session import VERSION, Session
 from pipeline.targets.base import DEFAULT_TARGET, Target
@@ -16,10 +17,18 @@ _ONE_NODE = (
 )
 
 
+def is_always_here(target: Target) -> bool:
+    """Whether this CPU runs it, with nothing more to install."""
+    flags = set(target.cpu_flags)
+    return target.runs_anywhere and (not flags or not flags.isdisjoint(cpu_flags()))
+
+
 def require_target(target: Target) -> None:
     """Runs a one-node model on it: a GPU build lists providers whose libraries are missing."""
-    if target.runs_anywhere:
+    if is_always_here(target):
         return
+    if target.runs_anywhere:
+        raise _unavailable(target, f"this CPU lacks {target.cpu_flags[0]}", "Run on one that has it.")
     if target.execution_provider not in ort.get_available_providers():
         cause = f"this ONNX Runtime build has no {target.execution_provider}"
         raise _unavailable(target, cause, f"Run: {target.install}")

@@ -43,7 +43,8 @@ class Session:
         settings = provider
         if isinstance(settings, str):
             settings = Settings.suiting(settings, threads)
-        self.target, options = settings.target, _session_options(settings, optimize)
+        self.target, self.threads = settings.target, settings.threads
+        options = _session_options(settings, optimize)
         options.enable_profiling = self.is_profiling = profile_in is not None
         if profile_in:
             options.profile_file_prefix = str(profile_in / str(id(self)))
@@ -166,7 +167,8 @@ def _session_options(settings: Settings, optimize: bool) -> ort.SessionOptions:
     options.intra_op_num_threads = settings.threads
     options.log_severity_level = _WARNINGS if is_verbose() else _FATAL_ONLY
     # An idle session's spinning threads would steal the cores from whatever runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    for key, value in {"session.force_spinning_stop": "1", **settings.config}.items():
+        options.add_session_config_entry(key, value)
     level = LEVELS[settings.optimization if optimize else "off"]
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     if settings.parallel:

@@ -32,7 +32,9 @@ class Settings(BaseModel, frozen=True):
     """One of ``LEVELS``."""
     parallel: bool = False
     """Whether independent nodes run at the same time."""
-    provider_options: dict[str, bool] = {}
+    provider_options: dict[str, bool | str] = {}
+    config: dict[str, str] = {}
+    """The session's config entries."""
 
     @classmethod
     def suiting(
@@ -46,7 +48,8 @@ class Settings(BaseModel, frozen=True):
             provider=provider,
             threads=threads or default_threads(),
             optimization=target.optimization or "all",
-            provider_options=target.provider_options(precision),
+            provider_options=dict(target.provider_options(precision)),
+            config=dict(target.session_config),
         )
 
     @property

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
-from pipeline.core.batching import Arrays
+from pipeline.core.batching import Arrays, batch_size
+from pipeline.core.errors import listing
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.latency import median_ratio, time_in_turn
+from pipeline.evaluate.latency import summarize, time_in_turn
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.passes.base import Context, Pass, plain_passes
@@ -55,11 +54,13 @@ def search(
             search_layers(trials, start, 1)
     except OutOfTime:
         notes.append("The time limit ended the search; run it again to go on from there.")
-    timed = _timed(trials.done, batches, recipe, threads)
+    if trials.unjudged:
+        notes.append(f"It could not measure {listing(sorted(trials.unjudged))}.")
+    timed = _timed(trials, trials.done, batches, recipe, threads)
     if not any(item.trial.meets and not item.is_slower_than_fp32 for item in timed):
         exact = [item for item in passes if not item.quantizer]
         fallback = trials.attempt("no quantization", exact, is_required=True)
-        timed += _timed([fallback], batches, recipe, threads)
+        timed += _timed(trials, [fallback], batches, recipe, threads)
 
     if meeting := [item for item in timed if item.trial.meets]:
         fastest = max(item.speedup.value for item in meeting)
@@ -94,18 +95,21 @@ class _Timed:
 
 
 def _timed(
-    trials: list[Trial], batches: Sequence[Arrays], recipe: Recipe, threads: int
+    search: Trials, trials: list[Trial], batches: Sequence[Arrays], recipe: Recipe, threads: int
 ) -> list[_Timed]:
     """All in turn with the export, and held to the goals on time."""
     artifacts = [trials[0].artifacts[0], *(trial.artifacts[-1] for trial in trials)]
     sessions = [Session(artifact.model_path, threads=threads) for artifact in artifacts]
     options = LatencyOptions(runs=recipe.latency.runs or _TIMED_RUNS, warmup=recipe.latency.warmup)
-    reference, *others = time_in_turn(sessions, batches, options)
+    times = time_in_turn(sessions, batches, options)
+    reference, *others = summarize(times, sessions[0].target.name, batch_size(batches[0]))
     timed, goals = [], recipe.goals
-    for trial, times in zip(trials, others, strict=True):
-        speedup, time_ms = median_ratio(reference, times), 1000 * float(np.median(times))
+    for trial, timing in zip(trials, others, strict=True):
+        speedup, time_ms = timing.speedup, timing.p50_ms
+        assert speedup
         is_fast = speedup.value >= (goals.min_speedup or 0)
         is_fast &= time_ms <= (goals.max_latency_ms or time_ms)
+        is_fast &= search.is_within_cost_limits(trial, reference, timing)
         timed.append(_Timed(replace(trial, fits=trial.fits and is_fast), speedup, time_ms))
     return timed
 

@@ -3,24 +3,37 @@
 A drop measured on so few samples is off by about a point, and a search that ranked by it would pick
 the luckiest candidate. A classifier's divergence from fp32 is far steadier, and its drop is roughly
 proportional to that. The measured drop overrules it only where it is higher beyond its own noise.
+
+The factor is the model's own. If fp32's probabilities ``p`` are right, answering ``j`` in place of
+``i`` loses ``pᵢ − pⱼ``. So noise is added to fp32's logits, and that loss is divided by its KL.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from scipy.special import log_softmax
+
 from pipeline.core.signature import Signature
+from pipeline.evaluate.fidelity import log_probabilities
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
 from pipeline.recipe.goals import Goals
+from pipeline.report.model import Goal
 from pipeline.verdict.accuracy import fidelity_goals, judge_outputs
 from pipeline.verdict.goals import complement
 from pipeline.verdict.outputs import strain
 
-# ViT-base loses up to about 0.3 for each unit of KL, and its training images, which a calibration
-# split usually holds, show 0.7 of the KL that unseen ones do.
-_DROP_PER_KL = 0.4
+# The factor of a calibrated model with two classes, under little noise. More classes lower it.
+MOST_DROP_PER_KL = 0.5
+# A calibration split usually holds training samples, which flatter a model.
+_UNSEEN = 1.25
+_NOISE, _DRAWS = 0.5, 64
 _EXACT_DB = 80
-_OUTPUTS = "Output error, % of its limit"
+_OF_A_LIMIT = "% of its limit"
+
+_Loss = tuple[str, float, float, float]
+"""Of one goal: a title, the expected loss, its lower bound, and the goal in percent."""
 
 
 @dataclass(frozen=True)
@@ -34,27 +47,46 @@ class Risk:
     """The same, if its samples were as unlucky as the intervals allow."""
 
 
-def assess(comparison: Comparison, goals: Goals, model: Signature, is_trained: bool) -> Risk:
-    """Titled after the goal that is strained most."""
-    found = list(_losses(comparison, goals, model, is_trained))
+def drop_per_kl(scores: np.ndarray) -> float:
+    """From fp32's ``[samples, classes]``."""
+    log_p, random = log_probabilities(scores), np.random.default_rng(0)
+    p, lost, divergence = np.exp(log_p), 0.0, 0.0
+    for _ in range(_DRAWS):
+        log_q = log_softmax(log_p + random.normal(0, _NOISE, p.shape), axis=1)
+        lost += (p.max(axis=1) - p[np.arange(len(p)), log_q.argmax(axis=1)]).sum()
+        divergence += (p * (log_p - log_q)).sum()
+    # Samples that hold no near tie say nothing of those that do.
+    return min(lost / divergence, MOST_DROP_PER_KL) if lost > 1 else MOST_DROP_PER_KL
+
+
+def assess(
+    comparison: Comparison,
+    goals: Goals,
+    model: Signature,
+    is_trained: bool,
+    factor: float = MOST_DROP_PER_KL,
+    limits: Sequence[tuple[Goal, Goal]] = (),
+) -> Risk:
+    """Titled after the goal that is strained most. ``limits`` pairs fp32's with the candidate's."""
+    found = list(_losses(comparison, goals, model, is_trained, _UNSEEN * factor))
+    found += [used for pair in limits if (used := _share_of_limit(*pair))]
     title, loss, _, budget = max(found, key=lambda item: item[1] / max(item[3], 1e-9))
     if comparison.broken_samples or any(output.broken for output in comparison.outputs):
         return Risk(title, 1, budget / 100, float("inf"), float("inf"))
     # An unchanged output meets any goal, however few the samples.
-    if comparison.final["snr_db"].value > _EXACT_DB and title != _OUTPUTS:
+    if comparison.final["snr_db"].value > _EXACT_DB and not title.endswith(_OF_A_LIMIT):
         return Risk(title, 0, budget / 100, 0, 0)
     least = max(100 * low / max(allowed, 1e-9) for _, _, low, allowed in found)
     return Risk(title, loss, budget / 100, 100 * loss / max(budget, 1e-9), least)
 
 
 def _losses(
-    comparison: Comparison, goals: Goals, model: Signature, is_trained: bool
-) -> Iterator[tuple[str, float, float, float]]:
-    """For each goal: a title, the expected loss, its lower bound, and the goal in percent."""
+    comparison: Comparison, goals: Goals, model: Signature, is_trained: bool, factor: float
+) -> Iterator[_Loss]:
     metrics, drop = comparison.final, comparison.drop
     if drop and (kl := metrics.get("kl")):
-        loss = max(_DROP_PER_KL * kl.value, (drop.value + drop.low) / 2)
-        yield "Predicted drop, points", loss, max(_DROP_PER_KL * kl.low, drop.low), goals.max_drop
+        loss = max(factor * kl.value, (drop.value + drop.low) / 2)
+        yield "Predicted drop, points", loss, max(factor * kl.low, drop.low), goals.max_drop
     elif drop:
         yield "Predicted drop, points", *_cautious(drop), goals.max_drop
     else:
@@ -68,9 +100,24 @@ def _losses(
     for output in judge_outputs(comparison, goals):
         if output.goal.measured and output.goal.limit:
             used = strain(output.goal)
-            yield _OUTPUTS, used, used / 2, 100
+            yield f"Output error, {_OF_A_LIMIT}", used, used / 2, 100
     if "agreement" in metrics and goals.max_disagreement is not None:
         yield "Changed, %", *_cautious(complement(metrics["agreement"])), goals.max_disagreement
+
+
+def _share_of_limit(exact: Goal, goal: Goal) -> _Loss | None:
+    """How much of the way from fp32's value to the limit the candidate has gone."""
+    if not (exact.measured and goal.measured):
+        return None
+    sign, start = 1 if goal.name.startswith("max") else -1, exact.measured.value
+    room = sign * (goal.limit - start)
+    low, value, high = sorted(
+        sign * (x - start) for x in (goal.measured.low, goal.measured.value, goal.measured.high)
+    )
+    # Where fp32 itself is at or past the limit, a point of the metric stands for the allowance.
+    unit, offset = (room, 0) if room > 0 else (0.01, 1 - room / 0.01)
+    loss, least = _cautious(Estimate(value=value, low=low, high=high, n=goal.measured.n))
+    return f"{goal.name}, {_OF_A_LIMIT}", loss / unit + offset, least / unit + offset, 100
 
 
 def _cautious(loss: Estimate) -> tuple[float, float]:

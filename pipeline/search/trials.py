@@ -5,19 +5,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+import numpy as np
+
 from pipeline.cluster import current_workers
 from pipeline.core.artifact import Artifact
 from pipeline.core.memory import release_memory
 from pipeline.core.progress import say, step
 from pipeline.data.batches import SHARD_SAMPLES
-from pipeline.evaluate.metrics import Scorer
+from pipeline.data.store import Store
+from pipeline.evaluate.latency import Latency
+from pipeline.evaluate.metrics import Comparison, Scorer
 from pipeline.evaluate.outputs import model_outputs
 from pipeline.passes.base import Context, Pass, Quantizer, find_quantizer
 from pipeline.passes.chain import apply_passes
 from pipeline.passes.remote import start_passes
-from pipeline.recipe.goals import Goals
+from pipeline.recipe.goals import COSTS, Goals
+from pipeline.report.model import Goal, Stage
 from pipeline.runtime.settings import Settings
-from pipeline.search.budget import Risk, assess
+from pipeline.search.budget import MOST_DROP_PER_KL, Risk, assess, drop_per_kl
+from pipeline.tasks.scores import first
+from pipeline.verdict.goals import is_missed
+from pipeline.verdict.limits import judge_limits
 
 # The rest is for timing the candidates.
 _BUILDING_SHARE = 0.93
@@ -62,7 +70,11 @@ class Trials:
     def __init__(
         self, context: Context, scorer: Scorer, goals: Goals, threads: int, minutes: float
     ) -> None:
-        self.context, self.scorer, self.done = context, replace(scorer, custom=()), list[Trial]()
+        limited = {limit.metric for limit in goals.limits}
+        hooks = [hook for hook in scorer.custom if hook.name in limited]
+        self.context, self.scorer, self.done = context, replace(scorer, custom=hooks), list[Trial]()
+        self.unjudged: set[str] = set()
+        """The limits on metrics that the search does not measure."""
         self._goals, self._settings = goals, Settings.suiting(threads=threads)
         self._deadline, self._longest = time.monotonic() + _BUILDING_SHARE * 60 * minutes, 0.0
 
@@ -96,7 +108,10 @@ class Trials:
             ends = (artifacts[0], artifacts[-1])
             outputs = [model_outputs(x, scorer, self._settings, self.context.cache) for x in ends]
             comparison = scorer.compare(*outputs)
-            risk = assess(comparison, self._goals, scorer.model, self.context.model.trained)
+            factor = _factor(scorer, outputs[0]) if "kl" in comparison.final else MOST_DROP_PER_KL
+            limits = self._limits(scorer, outputs[0], comparison)
+            is_trained = self.context.model.trained
+            risk = assess(comparison, self._goals, scorer.model, is_trained, factor, limits)
             if risk.least_strain > _HOPELESS:
                 break
         release_memory()
@@ -109,3 +124,35 @@ class Trials:
         say(f"{risk.title}: {risk.loss * 100:z.2f} of {risk.budget * 100:g}", style="bold")
         self.done.append(trial)
         return trial
+
+    def is_within_cost_limits(self, trial: Trial, fp32: Latency, own: Latency) -> bool:
+        ends = (trial.artifacts[0], fp32), (trial.artifacts[-1], own)
+        stages = [
+            Stage(name=x.name, precision=x.precision, size_bytes=x.size_bytes, latency=[timing])
+            for x, timing in ends
+        ]
+        limits = [limit for limit in self._goals.limits if limit.metric in COSTS]
+        goals = judge_limits(limits, Comparison({}, {}, None, 0), stages, self.scorer.task)
+        return not any(map(is_missed, goals))
+
+    def _limits(self, scorer: Scorer, fp32: Store, own: Comparison) -> list[tuple[Goal, Goal]]:
+        """Each limit on accuracy, judged for an unchanged model and for the candidate."""
+        if not (limits := [limit for limit in self._goals.limits if limit.metric not in COSTS]):
+            return []
+
+        def judged(comparison: Comparison) -> list[Goal]:
+            sides = comparison.reference, comparison.final
+            stages = [Stage(name="", precision="fp32", size_bytes=0, metrics=x) for x in sides]
+            return list(judge_limits(limits, comparison, stages, scorer.task))
+
+        goals = judged(own)
+        self.unjudged |= {goal.name for goal in goals if not goal.measured}
+        return list(zip(judged(scorer.compare(fp32, fp32)), goals, strict=True))
+
+
+def _factor(scorer: Scorer, fp32: Store) -> float:
+    if scorer.task.generates:
+        return MOST_DROP_PER_KL
+    rows = (first(batch.arrays) for batch in scorer.read(fp32))
+    scores = np.concatenate([x.reshape(-1, x.shape[-1]) for x in rows], dtype=np.float64)
+    return drop_per_kl(scores[np.isfinite(scores).all(axis=1)])

@@ -85,7 +85,10 @@ class StoredRun:
         threads = threads or self.recipe.threads or default_threads()
         if execution and execution.settings.provider == name:
             return execution.settings.model_copy(update={"threads": threads})
-        return Settings.suiting(name, threads, self.report.stages[-1].precision)
+        settings = Settings.suiting(name, threads, self.report.stages[-1].precision)
+        # The model may need them wherever it runs.
+        own = execution.settings.config if execution else {}
+        return settings.model_copy(update={"config": own | settings.config})
 
     def doubts(self) -> Iterator[str]:
         if self.report.own_verdict == "fail":

@@ -1,11 +1,16 @@
 """What the passes and the runtime ask of a target. The defaults are the CPU's."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 from pipeline.core.artifact import Precision
 from pipeline.hooks.catalog import Named
 from pipeline.targets.kernels import Kernels
 
 DEFAULT_TARGET = "cpu"
 _CPU_PROVIDER = "CPUExecutionProvider"
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Target(Named):
@@ -17,17 +22,28 @@ class Target(Named):
     """The command that installs its provider."""
     requirements = ""
     """What else the provider needs in order to start."""
+    cpu_flags: tuple[str, ...] = ()
+    """It runs only on a CPU that has one of these."""
     optimization: str | None = None
     """The one level of the runtime's own rewrites that it works at, if not any."""
+    session_config: Mapping[str, str] = MappingProxyType({})
+    caveat = ""
+    """What its report warns of."""
 
     max_opset: int | None = None
     """Rewrites that need a later one are left out."""
     skipped_rewrites: tuple[str, ...] = ()
+    added_rewrites: tuple[str, ...] = ()
+    """Of those that pay on some targets alone."""
     kernels = Kernels()
     prefers_float16 = False
     """Whether what a quantized model keeps in float should be float16."""
 
-    def provider_options(self, precision: Precision) -> dict[str, bool]:
+    def provider_options(self, precision: Precision) -> Mapping[str, bool | str]:
+        return {}
+
+    def shape_options(self, least: Shapes, usual: Shapes, most: Shapes) -> Mapping[str, str]:
+        """The provider options that say which shapes the inputs will have."""
         return {}
 
     @property
@@ -41,7 +57,7 @@ class Target(Named):
 
     @property
     def runs_anywhere(self) -> bool:
-        """Whether every build of ONNX Runtime can run and time it."""
+        """Whether every build of ONNX Runtime has its provider."""
         return self.execution_provider == _CPU_PROVIDER
 
     @property

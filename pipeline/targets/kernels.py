@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Literal
 
 from pipeline.core.quant_spec import QuantSpec
@@ -12,6 +13,9 @@ EmitterName = Literal["fused", "qdq", "qdq_inputs", "weight_only"]
 
 PER_TENSOR = QuantSpec(signed=False, symmetric=False, granularity="tensor")
 PER_TOKEN = QuantSpec(signed=False, symmetric=False, granularity="token", dynamic=True)
+
+EXACT_SUMS = MappingProxyType({"session.x64quantprecision": "1"})
+"""Has a CPU that would saturate take slower kernels that do not. Other CPUs ignore it."""
 
 
 @dataclass(frozen=True)

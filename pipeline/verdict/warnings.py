@@ -7,6 +7,7 @@ from pipeline.report.model import Execution, Stage
 from pipeline.targets import TARGETS
 
 _LOW_AGREEMENT = 0.9
+_DISTURBING_CORES = 0.25
 
 
 def result_warnings(final: Stage) -> Iterator[str]:
@@ -14,6 +15,12 @@ def result_warnings(final: Stage) -> Iterator[str]:
     if (agreement := final.metrics.get("agreement")) and agreement.high < _LOW_AGREEMENT:
         yield f"The final model agrees with fp32 on only {agreement.value:.1%} of the samples."
     for timing in final.latency:
+        if (timing.disturbance or 0) > _DISTURBING_CORES:
+            yield (
+                f"Other work on this machine disturbed the timing at batch {timing.batch_size}: it "
+                f"took {timing.disturbance:.1f} of the cores. Do not trust these times; run again "
+                "when the machine is idle."
+            )
         if timing.speedup and timing.speedup.value < 1:
             yield (
                 f"The final model {'is' if timing.speedup.high < 1 else 'may be'} slower than fp32 "
@@ -23,6 +30,8 @@ def result_warnings(final: Stage) -> Iterator[str]:
 
 def provider_warnings(final: Stage, execution: Execution) -> Iterator[str]:
     provider, has_fp16 = execution.settings.provider, "fp16" in final.precision
+    if caveat := execution.settings.target.caveat:
+        yield caveat
     if execution.measured_on != provider:
         yield (
             f"The model was built for {provider} and has not run there. Its latency was not "

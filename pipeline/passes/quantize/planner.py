@@ -13,7 +13,7 @@ from pipeline.graph.files import load_model, tidy
 from pipeline.graph.linear import find_linears
 from pipeline.graph.names import is_named
 from pipeline.graph.operators import NORMS
-from pipeline.graph.probe import raised_copy
+from pipeline.graph.probe import NEEDS_EXACT_SUMS, raised_copy
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.algorithms.rotation import is_rotated, is_rotation
@@ -42,6 +42,8 @@ def make_plan(
     else:
         config = config.at_opset(model.opset_imports[""], calibrated)
     tidy(model)
+    if config.static and not config.kernels.saturates:
+        model.metadata_props[NEEDS_EXACT_SUMS] = "true"
     options = _for_graph(options, parent, model)
     plan = _draft(Plan(model, [source.key], config), options, calibrated)
     if quantized(plan.convolutions) and emitter_for(config).respell(model):

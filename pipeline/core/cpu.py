@@ -1,0 +1,12 @@
+"""This machine's processor."""
+
+from functools import cache
+
+from cpuinfo import get_cpu_info
+
+cpu_info = cache(get_cpu_info)
+
+
+def cpu_flags() -> set[str]:
+    """Its instruction sets, and its architecture."""
+    return {*cpu_info().get("flags", ()), cpu_info().get("arch", "").lower()}

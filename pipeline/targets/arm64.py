@@ -1,0 +1,12 @@
+"""64-bit Arm, whose kernels add in 32 bits. Its weights get the whole range of int8."""
+
+from pipeline.hooks.registry import Registry
+from pipeline.targets.base import Target
+from pipeline.targets.vnni import Vnni
+
+
+@Registry.register_target("arm64")
+class Arm64(Target):
+    aliases = ("arm",)
+    cpu_flags = ("asimd", "arm_8")
+    session_config, kernels, caveat = Vnni.session_config, Vnni.kernels, Vnni.caveat
