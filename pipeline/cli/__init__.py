@@ -2,7 +2,7 @@
 
 import typer
 
-from pipeline.cli import cache, predict, recipes, runs, zoo
+from pipeline.cli import cache, package, predict, recipes, runs, zoo
 from pipeline.cli.exits import exiting
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ for command in (
     runs.run,
     runs.compare,
     predict.predict,
+    package.package,
     recipes.convert,
     recipes.schema,
 ):

@@ -91,9 +91,8 @@ def custom_metric(
     def evaluate(model_path: Path, provider: str) -> Any:
         target = TARGETS[provider]
         device = "gpu" if target.is_gpu else "cpu"
-        return function(
-            OnnxHandler(str(model_path)), device, [target.execution_provider], **options
-        )
+        provider = target.execution_provider if target.is_gpu else "CPUExecutionProvider"
+        return function(OnnxHandler(str(model_path)), device, [provider], **options)
 
     def pick(result: Any, sub_type: str) -> float:
         is_named = isinstance(result, Mapping) and sub_type in result

@@ -31,5 +31,7 @@ def _seconds_of_others() -> float:
     cores = psutil.cpu_times(percpu=True)
     own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
     kinds = ("user", "nice", "system", "steal")
-    busy = (getattr(x, kind, 0) for number, x in enumerate(cores) if number in own for kind in kinds)
+    busy = (
+        getattr(x, kind, 0) for number, x in enumerate(cores) if number in own for kind in kinds
+    )
     return sum(busy) - time.process_time()

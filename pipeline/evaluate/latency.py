@@ -21,6 +21,7 @@ from pipeline.runtime.settings import Settings
 _BUDGET_SECONDS = 5
 _FEWEST_RUNS, _MOST_RUNS = 15, 200
 _STORED_RUNS = 500
+_DISTURBING_CORES = 0.25
 
 
 class Latency(BaseModel, frozen=True):
@@ -50,6 +51,10 @@ class Latency(BaseModel, frozen=True):
     """How many matrix products, convolutions and attentions ran in each precision."""
     products_elsewhere: list[str] = []
     """The operators of those that ran on another provider."""
+
+    @property
+    def is_disturbed(self) -> bool:
+        return (self.disturbance or 0) > _DISTURBING_CORES
 
     @property
     def where(self) -> str:

@@ -42,9 +42,9 @@ def gpu_name() -> str:
     return "; ".join(dict.fromkeys((listed or "an unnamed GPU").strip().splitlines()))
 
 
-def environment(threads: int, on_gpu: bool = False) -> Environment:
+def environment(threads: int, on_gpu: bool = False, runtime: str = "onnxruntime") -> Environment:
     versions = {"python": platform.python_version(), "onnxruntime": VERSION}
-    versions |= {name: version(name) for name in _PACKAGES}
+    versions |= {name: version(name) for name in (*_PACKAGES, runtime) if name not in versions}
     system = f"{platform.system()} {platform.machine()}"
     gpu = gpu_name() if on_gpu else None
     return Environment(cpu=cpu_name(), threads=threads, platform=system, versions=versions, gpu=gpu)

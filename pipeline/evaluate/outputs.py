@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ def model_outputs(artifact: Artifact, scorer: Scorer, settings: Settings, cache:
         start = functools.partial(_generating, artifact, scorer, settings, cache)
     kernels = settings.model_dump(exclude={"threads", "parallel"})
     key = [artifact.key, kernels, settings.target.is_gpu and gpu_name()]
+    key += [] if (runtime := settings.target.runtime) == "onnxruntime" else [version(runtime)]
     title, workers = f"the {artifact.name} stage", current_workers()
     if workers and settings.target.is_default and not (is_random or scorer.model.generation):
         shards = (replace(scorer, data=shard) for shard in scorer.data.shards())

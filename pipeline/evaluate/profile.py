@@ -60,7 +60,8 @@ def read_profile(events: list[Event], target: Target) -> Profile:
             f"that of {' and '.join(nodes)}. Choose that provider instead."
         )
     # A GPU kernel's event ends when it is launched, not when it is done.
-    slowest = [] if target.is_gpu else sorted(times, key=lambda operator: -times[operator])
+    has_times = not target.is_gpu and any(times.values())
+    slowest = sorted(times, key=lambda operator: -times[operator]) if has_times else []
     operators = {operator: round(times[operator], 3) for operator in slowest}
     return Profile(operators, dict(nodes), dict(products.most_common()), sorted(elsewhere))
 

@@ -46,9 +46,10 @@ def fastest_settings(
 
 def _changes(start: Settings, vary_threads: bool) -> Iterator[dict[str, Any]]:
     """A GPU has no use for threads or parallel nodes."""
+    has_options = start.target.runtime == "onnxruntime"
     if not start.target.is_gpu:
         halvings = range(1, start.threads.bit_length() if vary_threads else 0)
         yield from ({"threads": start.threads >> times} for times in halvings)
-        yield {"parallel": True}
-    if not start.target.optimization:
+        yield from [{"parallel": True}] * has_options
+    if has_options and not start.target.optimization:
         yield from ({"optimization": level} for level in LEVELS if level != start.optimization)

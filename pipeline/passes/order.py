@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pipeline.passes.base import Pass, find_quantizer
 from pipeline.passes.float16 import Float16
+from pipeline.passes.lower_opset import LowerOpset
 from pipeline.targets.base import Target
 
 
@@ -29,4 +30,6 @@ def suited_to(target: Target, passes: Sequence[Pass]) -> tuple[list[Pass], list[
     # A recipe that asks for no lower precision gets none.
     if target.prefers_float16 and find_quantizer(suited) and all(p.keeps_float32 for p in suited):
         suited.insert(sum(item.changes_model for item in suited), Float16())
+    if target.opset and not any(isinstance(item, LowerOpset) for item in suited):
+        suited.insert(sum(item.changes_model for item in suited), LowerOpset(opset=target.opset))
     return suited, [warning for _, warnings in forms for warning in warnings]

@@ -195,6 +195,12 @@ def _written_earlier(folder: Path) -> set[str]:
     return {name for name in _listed(folder, "files") if name in _OwnPaths(folder)}
 
 
+def model_files(folder: Path, report: Report) -> list[str]:
+    """Those that the report lists, so far as a run could have written them."""
+    own = (name for name in report.files if name in _OwnPaths(folder))
+    return [name for name in own if "/" not in name or _IN_MODULE.fullmatch(name)]
+
+
 def _subfolders(folder: Path) -> set[str]:
     """An earlier run's. Its script may have added a target that this run does not know."""
     return {

@@ -75,6 +75,8 @@ class Generating:
         sample = quoted("speech.wav" if self._hears else "Your text.")
         own = ["import pipeline", "", f'(text,) = pipeline.load(".").predict([{sample}])']
         snippets = {"pipeline": own}
+        if self.settings.target.runtime != "onnxruntime":
+            return {"pipeline": "\n".join(own)}
         if self._hears or TASKS[self.signature.task].modality.processor_call(self.signature, files):
             snippets["optimum"] = [*self._optimum()]
             if self._suits_genai:

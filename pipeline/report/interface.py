@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.fingerprint import code_digest
+from pipeline.core.requirements import Requirements
 from pipeline.runtime.settings import LEVELS, Settings
 
 
@@ -39,6 +40,18 @@ def interface_of(final: Artifact, cache: Cache) -> Interface:
 
     entry = cache.entry("interface", [final.key, code_digest()], build, quiet=True)
     return Interface(*read_json(entry / "interface.json"))
+
+
+def requirements_of(final: Artifact, cache: Cache) -> Requirements:
+    def build(folder: Path) -> None:
+        from pipeline.graph.files import load_model
+        from pipeline.graph.requirements import requirements
+
+        found = requirements([load_model(path) for path in final.graphs.values()])
+        write_json(folder / "requirements.json", found.model_dump())
+
+    entry = cache.entry("interface", [final.key, code_digest(), "requirements"], build, quiet=True)
+    return Requirements(**read_json(entry / "requirements.json"))
 
 
 def quoted(names: str | list[str]) -> str:

@@ -20,10 +20,12 @@ def setting(report: Report) -> list[str]:
     runs = min((timing.runs for timing in report.stages[0].latency), default="no")
     gpus = {r.environment.gpu: None for r in report.by_provider.values() if r.environment.gpu}
     tuned = [_settings(run.settings)] if run and run.trials else []
+    runtime = f"ONNX Runtime {machine.versions['onnxruntime']}"
+    runtime = f"OpenVINO {other}" if (other := machine.versions.get("openvino")) else runtime
     return [
+        *([f"The model needs: {report.requirements}."] if report.requirements else []),
         f"Data: {data.source}; {', '.join(parts)}.",
-        f"Machine: {machine.cpu}, {_threads(machine.threads)}, "
-        f"ONNX Runtime {machine.versions['onnxruntime']}; {runs} timed runs.",
+        f"Machine: {machine.cpu}, {_threads(machine.threads)}, {runtime}; {runs} timed runs.",
         *(f"GPU: {gpu}. Its fp32 MatMuls may use TF32, as they do by default." for gpu in gpus),
         *(f"Tuned for the final model only: {settings}." for settings in tuned),
         "Brackets hold 95% confidence intervals. The lower KL is, and the higher cosine and SNR "

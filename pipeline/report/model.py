@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from pipeline.core.artifact import Precision
+from pipeline.core.requirements import Requirements
 from pipeline.core.signature import Signature
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
@@ -257,6 +258,8 @@ class Report(_OfATask, frozen=True):
     baseline: Comparison | None = None
     provenance: Provenance | None = None
     execution: Execution | None = None
+    requirements: Requirements | None = None
+    """Of the final model."""
     usage: dict[str, str] = {}
     """Python that runs the model from inside its folder, under each library's name."""
     usage_notes: list[str] = []

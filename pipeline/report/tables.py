@@ -13,6 +13,7 @@ Result = Report | Comparison | str
 
 LIBRARIES = {
     "onnxruntime": "With ONNX Runtime",
+    "openvino": "With OpenVINO",
     "pipeline": "With pipeline",
     "optimum": "With Optimum",
     "onnxruntime-genai": "With onnxruntime-genai",
@@ -73,10 +74,13 @@ def providers(report: Report) -> Table:
         return Table([], [])
     reports = report.by_provider
     finals = [item.stages[-1] for item in reports.values()]
+    needs = [item.requirements for item in reports.values()]
     rows = [
         ["Verdict", *(item.own_verdict for item in reports.values())],
         ["Model", MODEL_FILE, *(f"{name}/{MODEL_FILE}" for name in report.other_providers)],
         ["Written in", *(stage.precision for stage in finals)],
+        ["Opset", *(str(x.opset) if x else "" for x in needs)],
+        ["Oldest ONNX Runtime", *(x.oldest_onnxruntime if x else "" for x in needs)],
         [
             "Accuracy measured on",
             *(r.execution.measured_on for r in reports.values() if r.execution),

@@ -1,5 +1,6 @@
 """The few lines that run a final model, from inside its output folder."""
 
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pipeline.models.sentence import MODEL_SETTINGS, MODULES_FILE
 from pipeline.models.sentence.drop_in import content_of
 from pipeline.report.interface import Interface, interface_of, quoted, session_setup
 from pipeline.report.model import Execution
+from pipeline.runtime.openvino import PRECISION
 from pipeline.runtime.settings import Settings
 from pipeline.tasks import TASKS
 
@@ -36,6 +38,8 @@ def usage(
     # An input that has no batch axis is stored with one.
     ranks = {spec.name: len(spec.shape) for spec in signature.inputs if spec.has_rank}
     batch = {n: x[0, ...] if x.ndim > ranks.get(n, x.ndim) else x for n, x in batch.items()}
+    if settings.target.runtime == "openvino":
+        return {"openvino": "\n".join(_openvino(model, batch))}
     snippets = {
         "onnxruntime": _plain(model, settings, setup, batch),
         "optimum": _optimum(model, settings, setup, signature, files),
@@ -51,6 +55,18 @@ def _plain(model: Interface, settings: Settings, setup: list[str], batch: Arrays
     if not settings.target.runs_anywhere:
         # ONNX Runtime falls back to the CPU with no more than a line in its log.
         yield f'assert "{settings.target.execution_provider}" in session.get_providers()'
+    yield from _stand_ins(model, batch)
+    yield f"outputs = session.run({quoted(model.outputs)}, inputs)"
+
+
+def _openvino(model: Interface, batch: Arrays) -> Iterator[str]:
+    yield from ("import numpy as np", "import openvino as ov", "")
+    yield f'model = ov.Core().compile_model("{MODEL_FILE}", "CPU", {json.dumps(PRECISION)})'
+    yield from _stand_ins(model, batch)
+    yield "outputs = model(inputs).to_tuple()"
+
+
+def _stand_ins(model: Interface, batch: Arrays) -> Iterator[str]:
     yield "inputs = {  # stand-ins for your own"
     jagged = jagged_pairs(batch)
     for name, array in batch.items():
@@ -61,7 +77,7 @@ def _plain(model: Interface, settings: Settings, setup: list[str], batch: Arrays
         kind = model.input_types[name]
         value = f'full({shape}, "", object)' if kind == "object" else f"{fill}({shape}, np.{kind})"
         yield f"    {quoted(name)}: np.{value},"
-    yield from ("}", f"outputs = session.run({quoted(model.outputs)}, inputs)")
+    yield "}"
 
 
 def _optimum(

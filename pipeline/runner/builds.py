@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.core.artifact import Precision
 from pipeline.passes.base import Pass
 from pipeline.passes.order import suited_to
 from pipeline.recipe.schema import Recipe
@@ -29,11 +28,10 @@ class Build:
     def runs_on(self) -> Target:
         return self.target if self.is_present else TARGETS[DEFAULT_TARGET]
 
-    def settings(self, threads: int, precision: Precision) -> Settings:
-        """The CPU stands in at the target's optimization level, so QDQ is computed as written."""
-        own = Settings.suiting(self.target.name, threads, precision)
-        stand_in = {"provider": self.runs_on.name, "provider_options": {}}
-        return own if self.is_present else own.model_copy(update=stand_in)
+    def stand_in(self, own: Settings) -> Settings:
+        """The CPU does so at the target's optimization level, so QDQ is computed as written."""
+        changes = {"provider": self.runs_on.name, "provider_options": {}}
+        return own if self.is_present else own.model_copy(update=changes)
 
 
 def plan_builds(recipe: Recipe, passes: Sequence[Pass]) -> list[Build]:

@@ -17,6 +17,7 @@ from pipeline.runner.builds import Build, plan_builds
 from pipeline.runner.inputs import Inputs, gather_inputs
 from pipeline.runner.records import check_baseline
 from pipeline.runner.request import Checked
+from pipeline.runtime.availability import require_generation
 from pipeline.runtime.settings import default_threads
 
 
@@ -58,6 +59,8 @@ def prepare_job(checked: Checked, hooks: Hooks) -> Job:
     every_pass = replace(hooks, passes=[item for build in builds for item in build.passes])
     inputs = gather_inputs(recipe, every_pass, checked.source_replaced, cache, checked.live)
     inputs.batch_sizes(recipe.latency)
+    for build in builds if inputs.signature.generation else ():
+        require_generation(build.runs_on)
     if checked.baseline:
         check_baseline(checked.baseline, inputs)
     return Job(recipe, checked.notes, checked.baseline, hooks, builds, inputs, cache)

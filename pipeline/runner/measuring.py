@@ -16,6 +16,7 @@ from pipeline.passes.base import Pass
 from pipeline.report.model import Diagnosis, Execution, Goal, LayerEffect, Stage, Step
 from pipeline.runner.builds import Build
 from pipeline.runner.job import Job
+from pipeline.runner.shapes import shape_range
 from pipeline.runtime.settings import Settings
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import is_missed
@@ -33,7 +34,7 @@ class Measurement:
         self.job, self.build, self.artifacts = job, build, artifacts
         self.warnings: list[str] = [_SAME_NOISE] if job.scorer.model.is_random else []
         export, last = artifacts[0], artifacts[-1]
-        self._settings = {a: build.settings(job.threads, a.precision) for a in artifacts}
+        self._settings = {a: build.stand_in(self._own_settings(a)) for a in artifacts}
         # First, so that accuracy and time are measured under the settings that are reported.
         self.execution = self._choose_execution()
         self.reference = find_reference(
@@ -43,9 +44,17 @@ class Measurement:
         self.comparison = job.scorer.compare(self.reference.outputs, self.outputs)
         self._metrics = {last: self.comparison.final, export: self.comparison.reference}
 
+    def _own_settings(self, artifact: Artifact) -> Settings:
+        job, target = self.job, self.build.target
+        settings = Settings.suiting(target.name, job.threads, artifact.precision)
+        if not target.is_gpu:
+            return settings
+        shapes = shape_range(job.inputs, job.batch_sizes, job.recipe.data.max_length)
+        return settings.with_options(target.shape_options(*shapes))
+
     def _choose_execution(self) -> Execution:
         job, build, last = self.job, self.build, self.artifacts[-1]
-        settings = Settings.suiting(build.target.name, job.threads, last.precision)
+        settings = self._own_settings(last)
         trials: list[SettingsTrial] = []
         for item in (item for item in build.passes if not item.changes_model):
             if build.is_present:
@@ -57,6 +66,7 @@ class Measurement:
                 self.warnings.append(
                     f"{item.name} had nothing to try for {build.target.name} here."
                 )
+        settings = settings.with_options(build.target.cache_options(last.folder.name))
         return Execution(settings=settings, measured_on=build.runs_on.name, trials=trials)
 
     def _outputs(self, artifact: Artifact) -> Store:

@@ -9,6 +9,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
 from pipeline.report.generating import Generating
+from pipeline.report.interface import requirements_of
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
 from pipeline.report.usage import usage
 from pipeline.runner.builds import Build
@@ -37,6 +38,7 @@ def write_up(
     files, sets_threads = inputs.model.output_files(job.cache), recipe.threads is not None
     summary = " ".join([*why_unmeasured(comparison, recipe, inputs.basis), summarize(goals)])
     unsaid = {f" {x.changes}." for x in outputs if x.changes and x.changes not in summary}
+    runs_on = measured.build.runs_on
     return Report(
         task=task.name,
         task_metrics=list(task.metrics),
@@ -53,7 +55,7 @@ def write_up(
         goals=goals,
         outputs=outputs,
         stages=stages,
-        environment=environment(job.threads, measured.build.runs_on.is_gpu),
+        environment=environment(job.threads, runs_on.is_gpu, runs_on.runtime),
         recipe=recipe.model_dump(mode="json", fallback=repr),
         files=[],
         diagnosis=diagnosis,
@@ -61,6 +63,7 @@ def write_up(
         search=tuned.search,
         provenance=provenance(measured.artifacts, inputs, job.hooks, job.cache),
         execution=measured.execution,
+        requirements=requirements_of(last, job.cache),
         usage=generating.usage(files)
         if (generating := _generating(measured))
         else usage(

@@ -3,6 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 from importlib.metadata import packages_distributions
+from importlib.util import find_spec
 
 import numpy as np
 import onnxruntime as ort
@@ -28,7 +29,15 @@ def require_target(target: Target) -> None:
     if is_always_here(target):
         return
     if target.runs_anywhere:
-        raise _unavailable(target, f"this CPU lacks {target.cpu_flags[0]}", "Run on one that has it.")
+        raise _unavailable(
+            target, f"this CPU lacks {target.cpu_flags[0]}", "Run on one that has it."
+        )
+    if target.runtime != "onnxruntime":
+        if not find_spec(target.runtime):
+            raise _unavailable(
+                target, f"{target.runtime} is not installed", f"Run: {target.install}"
+            )
+        return
     if target.execution_provider not in ort.get_available_providers():
         cause = f"this ONNX Runtime build has no {target.execution_provider}"
         raise _unavailable(target, cause, f"Run: {target.install}")
@@ -46,6 +55,12 @@ def require_target(target: Target) -> None:
         )
         detail = f" ({summary(error.__cause__)})" if error.__cause__ else ""
         raise _unavailable(target, f"it is installed but did not start{detail}", cure) from error
+
+
+def require_generation(target: Target) -> None:
+    """The cache of keys and values is kept in ONNX Runtime's own memory."""
+    if target.runtime != "onnxruntime":
+        raise _unavailable(target, "it cannot run a model that generates", "Leave it out.")
 
 
 def _unavailable(target: Target, cause: str, cure: str) -> PipelineError:

@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.core.batching import MASK, Arrays
 from pipeline.core.errors import PipelineError
 from pipeline.core.generation import ENCODED, ENCODER, ENCODER_MASK, MERGED_DECODER, Generation
+from pipeline.runtime.availability import require_generation
 from pipeline.runtime.decoder import Decoding
 from pipeline.runtime.session import Session
 from pipeline.runtime.settings import Settings
@@ -19,6 +20,7 @@ class Generator:
         self, graphs: Mapping[str, Path], rules: Generation, settings: Settings, **options: Any
     ) -> None:
         """``options`` are those of a ``Session``."""
+        require_generation(settings.target)
         names = (ENCODER, MERGED_DECODER) if rules.start else ("model",)
         if missing := [name for name in names if name not in graphs]:
             raise PipelineError(f"the model lacks {missing[0]}.onnx")

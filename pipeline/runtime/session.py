@@ -1,4 +1,4 @@
-"""A model that ONNX Runtime has loaded."""
+"""A model that its target's runtime has loaded."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +14,7 @@ import onnxruntime as ort
 from pipeline.core.batching import Arrays
 from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.verbosity import is_verbose
+from pipeline.runtime.openvino import OpenVinoSession
 from pipeline.runtime.settings import LEVELS, Settings
 from pipeline.targets.base import DEFAULT_TARGET
 
@@ -48,14 +49,18 @@ class Session:
         options.enable_profiling = self.is_profiling = profile_in is not None
         if profile_in:
             options.profile_file_prefix = str(profile_in / str(id(self)))
-        with failing_as("ONNX Runtime cannot load the model"):
-            self._session = ort.InferenceSession(
-                model,
-                options,
-                providers=settings.providers,
-                enable_fallback=False,
-                disabled_optimizers=set(skipped_optimizers),
-            )
+        if self.target.runtime == "openvino":
+            with failing_as("OpenVINO cannot load the model"):
+                self._session: Any = OpenVinoSession(model, settings)
+        else:
+            with failing_as("ONNX Runtime cannot load the model"):
+                self._session = ort.InferenceSession(
+                    model,
+                    options,
+                    providers=settings.providers,
+                    enable_fallback=False,
+                    disabled_optimizers=set(skipped_optimizers),
+                )
         if self.target.execution_provider not in self._session.get_providers():
             raise PipelineError(f"provider {settings.provider!r} is installed but did not start")
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
@@ -135,6 +140,8 @@ class Session:
 
     def end_profiling(self) -> list[dict[str, Any]]:
         self.is_profiling = False
+        if isinstance(self._session, OpenVinoSession):
+            return self._session.kernels()
         file = Path(self._session.end_profiling())
         try:
             return json.loads(file.read_bytes())

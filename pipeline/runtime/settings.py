@@ -1,6 +1,7 @@
 """How ONNX Runtime runs a model."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
@@ -51,6 +52,9 @@ class Settings(BaseModel, frozen=True):
             provider_options=dict(target.provider_options(precision)),
             config=dict(target.session_config),
         )
+
+    def with_options(self, options: Mapping[str, bool | str]) -> "Settings":
+        return self.model_copy(update={"provider_options": {**self.provider_options, **options}})
 
     @property
     def target(self) -> Target:

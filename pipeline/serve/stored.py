@@ -8,6 +8,7 @@ from typing import Self
 
 from pipeline.core.artifact import MODEL_FILE, Artifact
 from pipeline.core.errors import PipelineError
+from pipeline.core.fingerprint import content_digest
 from pipeline.core.generation import ENCODER
 from pipeline.core.signature import Signature
 from pipeline.data.labels.matching import imagenet_names
@@ -89,6 +90,14 @@ class StoredRun:
         # The model may need them wherever it runs.
         own = execution.settings.config if execution else {}
         return settings.model_copy(update={"config": own | settings.config})
+
+    def require_judged_model(self) -> None:
+        files, provenance = Artifact("", self.folder).model_files, self.report.provenance
+        judged = [file for file in files if file.name in self.report.files]
+        if provenance and content_digest(judged) != provenance.model:
+            raise PipelineError(
+                f"the model in {self.folder} is not the one that its report judged. Run it again."
+            )
 
     def doubts(self) -> Iterator[str]:
         if self.report.own_verdict == "fail":

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Literal
 
 from pipeline.core.artifact import Precision
 from pipeline.hooks.catalog import Named
@@ -14,6 +15,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Target(Named):
+    runtime: Literal["onnxruntime", "openvino"] = "onnxruntime"
     execution_providers: tuple[str, ...] = (_CPU_PROVIDER,)
     """Its own first, then those that take the nodes which it refuses."""
     device = "cpu"
@@ -32,9 +34,9 @@ class Target(Named):
 
     max_opset: int | None = None
     """Rewrites that need a later one are left out."""
+    opset: int | None = None
+    """The finished model is lowered to this one."""
     skipped_rewrites: tuple[str, ...] = ()
-    added_rewrites: tuple[str, ...] = ()
-    """Of those that pay on some targets alone."""
     kernels = Kernels()
     prefers_float16 = False
     """Whether what a quantized model keeps in float should be float16."""
@@ -44,6 +46,10 @@ class Target(Named):
 
     def shape_options(self, least: Shapes, usual: Shapes, most: Shapes) -> Mapping[str, str]:
         """The provider options that say which shapes the inputs will have."""
+        return {}
+
+    def cache_options(self, digest: str) -> Mapping[str, bool | str]:
+        """Those with which a user's session keeps what it has compiled of one model."""
         return {}
 
     @property

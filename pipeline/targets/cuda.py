@@ -1,5 +1,7 @@
 """ONNX Runtime's CUDA provider: int8 weights, and float16 for all else."""
 
+from types import MappingProxyType
+
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.hooks.registry import Registry
 from pipeline.targets.base import Target
@@ -16,9 +18,18 @@ class Cuda(Target):
     )
     requirements = "an NVIDIA GPU, its driver, and the CUDA and cuDNN libraries"
 
+    # The fused integer kernels are off by default, and are not for a layer that has taken its bias.
+    session_config = MappingProxyType(
+        {
+            "ep.cuda.fpa_intb_gemm": "1",
+            "optimization.disable_specified_optimizers": "MatMulNBitsFusion",
+        }
+    )
+
     # single_query takes a fused attention apart. remove_padding makes shapes depend on the data,
     # so the GPU would wait for the host. frame_product serves only the CPU's scales for each frame.
-    skipped_rewrites = ("frame_product", "single_query", "remove_padding")
+    # share_cache writes an operator whose CUDA kernel takes no float32 cache.
+    skipped_rewrites = ("frame_product", "single_query", "remove_padding", "share_cache")
     prefers_float16 = True
     kernels = Kernels(
         emitter="weight_only",

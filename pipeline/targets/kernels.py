@@ -28,6 +28,8 @@ class Kernels:
     per_token: QuantSpec | None = PER_TOKEN
     saturates: bool = True
     """Whether they may add two uint8 × int8 terms in 16 bits, as x86 does without VNNI."""
+    has_fast_blocks: bool = True
+    """Whether the kernel with a scale for each block is worth taking at eight bits."""
     missing: Mapping[LayerKind, str] = field(default_factory=dict)
     """The kinds of layer that stay in float, each with the reason that the report gives."""
     only: str | None = None
@@ -36,7 +38,7 @@ class Kernels:
     """For messages."""
 
     def __post_init__(self) -> None:
-        if (self.emitter == "fused") != (self.per_token is not None):
-            raise ValueError("per_token is for the emitter 'fused', and None for the others")
+        if self.emitter != "qdq" and (self.emitter == "fused") != (self.per_token is not None):
+            raise ValueError("per_token is for the emitters 'fused' and 'qdq', and None for others")
         if (self.emitter == "weight_only") != (self.static is None):
             raise ValueError("static is None for the emitter 'weight_only', and for no other")

@@ -3,7 +3,7 @@
 from pipeline.core.artifact import Precision
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.hooks.registry import Registry
-from pipeline.targets.base import Target
+from pipeline.targets.base import Shapes, Target
 from pipeline.targets.cuda import Cuda
 from pipeline.targets.kernels import Kernels
 
@@ -12,8 +12,13 @@ from pipeline.targets.kernels import Kernels
 class TensorRT(Target):
     aliases = ("trt",)
     execution_providers = ("TensorrtExecutionProvider", *Cuda.execution_providers)
-    device, install = Cuda.device, Cuda.install
+    device = Cuda.device
+    install = f"{Cuda.install} 'tensorrt-cu13<11'"
     requirements = "an NVIDIA GPU, its driver, and the CUDA, cuDNN and TensorRT libraries"
+    caveat = (
+        "In a quantized model TensorRT may compute any float layer in fp16, which only a run on a "
+        "GPU shows. It refuses inputs beyond the shapes in the report's lines of code."
+    )
     # The runtime's own rewrites would fold away the QDQ pairs that TensorRT has to see.
     optimization = "off"
 
@@ -34,4 +39,24 @@ class TensorRT(Target):
     )
 
     def provider_options(self, precision: Precision) -> dict[str, bool]:
-        return {f"trt_{kind}_enable": True for kind in precision.split("+") if kind != "fp32"}
+        """What is not int8 in a quantized model may be float16, as on CUDA."""
+        kinds = [] if precision == "fp32" else [*precision.split("+"), "fp16"]
+        return {f"trt_{kind}_enable": True for kind in kinds}
+
+    def shape_options(self, least: Shapes, usual: Shapes, most: Shapes) -> dict[str, str]:
+        """Without a profile, each new shape would build a new engine."""
+        return {
+            f"trt_profile_{end}_shapes": ",".join(
+                f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items()
+            )
+            for end, shapes in {"min": least, "opt": usual, "max": most}.items()
+            if shapes
+        }
+
+    def cache_options(self, digest: str) -> dict[str, bool | str]:
+        """The runtime tells engines apart by their graphs' names, and would reuse other weights."""
+        return {
+            "trt_engine_cache_enable": True,
+            "trt_engine_cache_path": "trt_engines",
+            "trt_engine_cache_prefix": digest,
+        }

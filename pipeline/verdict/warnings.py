@@ -7,7 +7,6 @@ from pipeline.report.model import Execution, Stage
 from pipeline.targets import TARGETS
 
 _LOW_AGREEMENT = 0.9
-_DISTURBING_CORES = 0.25
 
 
 def result_warnings(final: Stage) -> Iterator[str]:
@@ -15,7 +14,7 @@ def result_warnings(final: Stage) -> Iterator[str]:
     if (agreement := final.metrics.get("agreement")) and agreement.high < _LOW_AGREEMENT:
         yield f"The final model agrees with fp32 on only {agreement.value:.1%} of the samples."
     for timing in final.latency:
-        if (timing.disturbance or 0) > _DISTURBING_CORES:
+        if timing.is_disturbed:
             yield (
                 f"Other work on this machine disturbed the timing at batch {timing.batch_size}: it "
                 f"took {timing.disturbance:.1f} of the cores. Do not trust these times; run again "

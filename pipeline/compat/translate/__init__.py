@@ -42,6 +42,7 @@ def translate(document: Document, provider: str | None, samples: int | None = No
                 "defaults; --set tune=true searches for the fastest model within the goals."
             )
         top.take("$schema")
+        top.only("enable_shared_cache", False)
         top.idle(*_IDLE)
         top.finish()
     except PipelineError as error:

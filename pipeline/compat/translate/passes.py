@@ -135,6 +135,8 @@ class _Passes:
                 raise section.refusal("dynamic", "fixed shapes need io_config.input_shapes")
             self._use("fix_shapes", inputs=self._model.shapes)
         section.idle("use_dynamo_exporter", "device", "optimize", "parallel_jobs")
+        for key in ("merge_adapter_weights", "save_metadata_for_token_generation"):
+            section.only(key, False)
 
     def _transformers(self, section: Section) -> None:
         fusions = section.inner("optimization_options")
@@ -145,7 +147,7 @@ class _Passes:
         # ONNX Runtime makes the other fusions as it loads the model.
         section.draft.idle += fusions.rest()
         if section.take("float16", bool):
-            self._to_float16(section, "force_fp32_ops", "force_fp32_nodes")
+            self._to_float16(section, "force_fp32_ops", "force_fp32_nodes", keeps_io_types=None)
         section.idle("model_type", "num_heads", "num_key_value_heads", "hidden_size", "opt_level")
         section.idle("use_gpu", "keep_io_types", "force_fp32_ops", "force_fp32_nodes")
         for key in ("only_onnxruntime", "use_gqa", "input_int32"):
@@ -193,13 +195,17 @@ class _Passes:
             self._use("fix_shapes", axes=axes, inputs=inputs)
 
     def _float16(self, section: Section) -> None:
-        self._to_float16(section, "op_block_list", "node_block_list")
+        self._to_float16(section, "op_block_list", "node_block_list", keeps_io_types=False)
         section.idle("min_positive_val", "max_finite_val", "use_symbolic_shape_infer")
 
-    def _to_float16(self, section: Section, operators: str, nodes: str) -> None:
+    def _to_float16(
+        self, section: Section, operators: str, nodes: str, keeps_io_types: bool | None
+    ) -> None:
+        """``keeps_io_types`` is the default of Olive's pass, where it is not ours."""
         layers = layer_names(section.take(nodes, Names, []), self._model)
         kept = section.take(operators, Names, []) + layers
-        self._use("float16", keep_io_types=section.take("keep_io_types", bool), keep_float=kept)
+        keeps_io_types = section.take("keep_io_types", bool, keeps_io_types)
+        self._use("float16", keep_io_types=keeps_io_types, keep_float=kept)
 
     def _quantization(self, section: Section, mode: str | None = None) -> None:
         if "quantize" in self.native:

@@ -5,7 +5,7 @@ from pipeline.core.errors import suggestion
 from pipeline.targets import TARGETS
 from pipeline.targets.base import DEFAULT_TARGET
 
-_BY_NAME = {t.execution_provider.lower(): name for name, t in TARGETS.built_in.items()}
+_BY_NAME = {t.execution_provider.lower(): name for name, t in TARGETS.built_in.items() if t.is_gpu}
 _BY_NAME["cpuexecutionprovider"] = DEFAULT_TARGET
 _BY_DEVICE = {"cpu": "CPUExecutionProvider", "gpu": "CUDAExecutionProvider"}
 

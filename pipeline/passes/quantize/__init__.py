@@ -83,6 +83,8 @@ def _limits_of(kernels: Kernels) -> Limits:
         limits |= {"activation_type": (), "symmetric": (), "calibration": ()}
     elif kernels.per_token is None:
         limits |= {"mode": ("auto", "static"), "bits": (8,)}
+    elif kernels.emitter == "qdq":
+        limits["bits"] = (8,)
     if kernels.only and static:
         limits |= {"activation_type": (static.dtype,), "symmetric": (static.symmetric,)}
     if kernels.only:

@@ -14,6 +14,8 @@ _BLOCK_SIZES = (64, 32, 16)
 # The first opsets with QuantizeLinear, with a scale for each channel, with one for each block, and
 # with 16 bits.
 _PAIR_OPSET, CHANNEL_OPSET, BLOCK_OPSET, WIDE_OPSET = 10, 13, 21, 21
+# The first in which ReduceMax takes its axes as an input.
+TOKEN_OPSET = 18
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Config:
         operators = options.operators and tuple(sorted(set(options.operators)))
         config = cls(kernels, emitter, weights, static, per_token, options.calibration, operators)
         is_plain = replace(weights, pair_limit=None) == kernels.weights
-        return replace(config, bits=options.bits, has_blocks=is_plain and per_token is not None)
+        has_blocks = emitter == "fused" and (kernels.has_fast_blocks or options.bits < 8)
+        return replace(config, bits=options.bits, has_blocks=is_plain and has_blocks)
 
     def at_opset(self, opset: int, calibrated: bool) -> "Config":
         """What is left of it for a model that has to keep this opset."""

@@ -76,4 +76,6 @@ def members(
     closed = (position[:keep, np.newaxis] < leading) * np.float32(_ABOVE_ANY_SIMILARITY)
     # A kept token must join itself even if its twin is kept too, or a group would be empty.
     affinity = op("ScatterElements", op("Sub", affinity, closed), kept, costs, axis=2)
-    return op("Hardmax", affinity, axis=1)
+    # Hardmax, for which CUDA has no kernel.
+    is_nearest = op("Equal", op("ArgMax", affinity, axis=1), ints(*range(keep))[:, np.newaxis])
+    return op("Cast", is_nearest, to=ir.DataType.FLOAT)

@@ -5,6 +5,7 @@ method puts them in the layers' place.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from pipeline.graph.edit import Builder, operand
 from pipeline.graph.files import tidy, unmap_weights
 from pipeline.graph.linear import build_linear
 from pipeline.passes.quantize.algorithms.weights import quantize_weights
-from pipeline.passes.quantize.config import CHANNEL_OPSET, WIDE_OPSET, Config
+from pipeline.passes.quantize.config import CHANNEL_OPSET, TOKEN_OPSET, WIDE_OPSET, Config
 from pipeline.passes.quantize.emit import pairs, storage
 from pipeline.passes.quantize.layers.convolution import Convolution
 from pipeline.passes.quantize.layers.embedding import Embedding
@@ -42,7 +43,7 @@ class Emitter:
     @property
     def opset(self) -> int:
         is_wide = self.config.static is not None and self.config.static.bits > 8
-        return WIDE_OPSET if is_wide else CHANNEL_OPSET
+        return WIDE_OPSET if is_wide else TOKEN_OPSET if self.config.per_token else CHANNEL_OPSET
 
     def respell(self, model: ir.Model) -> bool:
         """Before convolutions are calibrated. Returns whether the model changed."""
@@ -146,11 +147,22 @@ class Emitter:
 
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
         (source, weight, scales, bias, _), linear, spec = operands, plan.layer.linear, plan.weights
-        source = pairs.build_pair(builder, source, plan.input)
+        row_scales, input = None, plan.input
+        if input.spec and input.spec.dynamic:
+            # ``x @ W = s · ((x / s) @ W)``, and ``x / s`` has a fixed range.
+            row_scales, input = (
+                pairs.build_row_scales(builder, source, input),
+                replace(input, scale=1),
+            )
+            source = builder.op("Div", source, row_scales)
+        source = pairs.build_pair(builder, source, input)
         parameters = storage.stored_scales(scales, spec), storage.zero_points(scales, spec)
         weight = builder.op("DequantizeLinear", weight, *parameters, **_axis(spec, 1))
         matmul = builder.node("MatMul", [source, weight], 1)
         matmul.name = plan.layer.name
+        if row_scales is not None:
+            result = builder.op("Mul", matmul.outputs[0], row_scales)
+            return builder.op("Add", result, bias) if bias.any() else result
         # ONNX Runtime would join the MatMul and a plain Add into a Gemm, which runs in float, or at
         # fixed shapes fails to load. It does so for a bias of two axes only if the input has two.
         if any(value.shape and len(value.shape) > 2 for value in (linear.input, linear.output)):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, constant, ints, is_op, readers
+from pipeline.graph.edit import Builder, constant, is_op, readers
 from pipeline.passes.quantize.config import BLOCK_OPSET
 from pipeline.passes.quantize.emit import pairs, storage
 from pipeline.passes.quantize.emit.attention import speed_up_attention
@@ -62,9 +62,7 @@ def _quantize_per_token(
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
     op, input, width = builder.op, plan.input, plan.layer.width
     assert input.spec is not None
-    largest = op("ReduceMax", op("Abs", source) if input.lower_bound is None else source, ints(-1))
-    scale = op("Mul", largest, np.float32(1 / input.positive_levels))
-    scale = op("Max", scale, np.float32(input.least_scale))
+    scale = pairs.build_row_scales(builder, source, input)
     zero_point = builder.constant(np.array(input.zero_point, input.spec.dtype))
     zero_points = op("Expand", zero_point, op("Shape", scale))
     # One block per row divides and rounds in a single pass over the tensor.

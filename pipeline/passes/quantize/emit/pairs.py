@@ -3,7 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, is_op, operand, produced_by, readers, replace, sole_reader
+from pipeline.graph.edit import (
+    Builder,
+    ints,
+    is_op,
+    operand,
+    produced_by,
+    readers,
+    replace,
+    sole_reader,
+)
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.layers.region import IntegerOp, pools_only_in_float
 
@@ -22,6 +31,13 @@ def build_quantize(
 
 def build_pair(builder: Builder, source: ir.Value, plan: ActivationPlan) -> ir.Value:
     return builder.op("DequantizeLinear", *build_quantize(builder, source, plan))
+
+
+def build_row_scales(builder: Builder, source: ir.Value, plan: ActivationPlan) -> ir.Value:
+    op = builder.op
+    largest = op("ReduceMax", op("Abs", source) if plan.lower_bound is None else source, ints(-1))
+    scale = op("Mul", largest, np.float32(1 / plan.positive_levels))
+    return op("Max", scale, np.float32(plan.least_scale))
 
 
 def round_input(node: ir.Node, index: int, plan: ActivationPlan) -> None:

@@ -6,11 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Builder
+from pipeline.passes.quantize.emit.aligned_keys import align_keys
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
-from pipeline.passes.quantize.plan import LinearPlan
+from pipeline.passes.quantize.plan import LinearPlan, Plan
 
 
 class WeightOnlyEmitter(Emitter):
+    def write_linears(self, plan: Plan) -> None:
+        super().write_linears(plan)
+        align_keys(plan.model.graph)
+
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
         """CUDA's fused kernels decline a bias."""
         result, bias = build_in_blocks(builder, plan, operands), operands.bias

@@ -1,0 +1,36 @@
+"""Masked attention over a multiple of eight keys, which is all that CUDA's fused kernel takes.
+
+A key that the mask hides changes nothing, so as many as are missing are added and hidden.
+"""
+
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import Builder, ints, is_op, operand
+from pipeline.graph.operators import has_options
+
+_MULTIPLE = np.int64(8)
+# Lower than fuse_attention's masks, so that a row which they hide whole keeps to its own keys.
+_HIDDEN = np.float32(-1e35)
+
+
+def align_keys(graph: ir.Graph) -> None:
+    attentions = (node for node in graph if is_op(node, "Attention") and not has_options(node))
+    masked = [node for node in attentions if len(node.inputs) == 4]
+
+    @cache
+    def padded(mask: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """With the padding itself."""
+        op = Builder(next(node for node in masked if node.inputs[3] is mask)).op
+        missing = op("Mod", op("Neg", op("Shape", mask, start=-1)), _MULTIPLE)
+        pads = op("Concat", ints(0), missing, axis=0)
+        return op("Pad", mask, pads, _HIDDEN, ints(-1)), pads
+
+    for node in [node for node in masked if operand(node, 3).dtype != ir.DataType.BOOL]:
+        mask, pads = padded(operand(node, 3))
+        node.replace_input_with(3, mask)
+        for index in (1, 2):
+            longer = Builder(node).op("Pad", node.inputs[index], pads, None, ints(-2))
+            node.replace_input_with(index, longer)
