@@ -26,7 +26,10 @@ class _Timed:
 
     def __init__(self, generator: Generator) -> None:
         self._generator, self.target, self.is_profiling = generator, generator.target, True
-        self.threads = generator.sessions[0].threads
+        self.threads, self.metadata = (
+            generator.sessions[-1].threads,
+            generator.sessions[-1].metadata,
+        )
         self.splits: list[tuple[float, float]] = []
         """Of each call: the seconds to the first token, and for each later one."""
 

@@ -40,7 +40,7 @@ class Latency(BaseModel, frozen=True):
     tokens_per_second: float | None = None
     """After the first."""
     disturbance: float | None = None
-    """How many of its cores other processes took meanwhile. ``None`` if it was too short to tell."""
+    """How many of its cores other processes took meanwhile. ``None`` if too short to tell."""
     times_ms: list[float] = []
     """Each timed run, or an even selection of them."""
     operators_ms: dict[str, float] = {}

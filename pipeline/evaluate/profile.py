@@ -9,6 +9,7 @@ from pipeline.core.batching import Arrays
 from pipeline.core.errors import PipelineError
 from pipeline.runtime.session import Session
 from pipeline.targets.base import Target
+from pipeline.targets.kernels import ROUNDS_BLOCKS
 
 Event = dict[str, Any]
 
@@ -33,10 +34,10 @@ def profile(session: Session, batch: Arrays) -> Profile:
         return Profile()
     for _ in range(_RUNS):
         session.run(batch)
-    return read_profile(session.end_profiling(), session.target)
+    return read_profile(session.end_profiling(), session.target, ROUNDS_BLOCKS in session.metadata)
 
 
-def read_profile(events: list[Event], target: Target) -> Profile:
+def read_profile(events: list[Event], target: Target, rounds_blocks: bool = False) -> Profile:
     provider = _place(target.execution_provider)
     times: dict[str, float] = defaultdict(float)
     nodes: Counter[str] = Counter()
@@ -52,7 +53,7 @@ def read_profile(events: list[Event], target: Target) -> Profile:
         times[operator] += quickest[event["name"]] / 1000
         nodes[place] += 1
         if any(word in operator for word in _HEAVY):
-            products[_precision(event, target)] += 1
+            products[_precision(event, rounds_blocks and not target.is_gpu)] += 1
             elsewhere |= {operator} if place != provider else set()
     if not target.runs_anywhere and not nodes[provider]:
         raise PipelineError(
@@ -82,10 +83,10 @@ def _last_run(events: list[Event]) -> Iterator[Event]:
                 loop_end = event["ts"] + event["dur"]
 
 
-def _precision(kernel: Event, target: Target) -> str:
+def _precision(kernel: Event, rounds_blocks: bool) -> str:
     """That of the activations which the kernel was given, unless it quantizes them itself."""
     name = kernel["args"]["op_name"]
-    if name.startswith("DynamicQuantize") or (name == "MatMulNBits" and target.kernels.per_token):
+    if name.startswith("DynamicQuantize") or (name == "MatMulNBits" and rounds_blocks):
         return "int8"
     inputs = kernel["args"]["input_type_shape"]
     kind = next((kind for described in inputs for kind in described), "unknown")

@@ -1,4 +1,4 @@
-"""Working out from its graphs what a model needs. Releases of ONNX Runtime go by their minor number."""
+"""What a model needs, from its graphs. Releases of ONNX Runtime go by their minor number."""
 
 from collections.abc import Sequence
 

@@ -188,6 +188,13 @@ class RegisteredModel(ModuleModel):
     def _recipe(self) -> Any:
         return [source_digest(function) for function in self._entry[:3]]
 
+    @property
+    def longest_text(self) -> int | None:
+        """A tokenizer that is borrowed from another model says nothing of this one."""
+        if not getattr(self._entry.model_fn, "tokenizer", None):
+            return super().longest_text
+        return getattr(getattr(self.module, "config", None), "max_position_embeddings", None)
+
     def _find_origin(self) -> Path | None:
         factory = self._entry.model_fn
         name = getattr(factory, "tokenizer", None) or getattr(self.module, "name_or_path", None)

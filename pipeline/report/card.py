@@ -89,5 +89,6 @@ def _usage(report: Report, layout: Layout, task: str | None) -> Iterator[str]:
         yield (
             "With transformers.js:\n\n```js\n"
             'import { pipeline } from "@huggingface/transformers";\n\n'
-            f'const run = await pipeline("{task}", "OWNER/NAME", {{ dtype: "{layout.dtype}" }});\n```'
+            f'const run = await pipeline("{task}", "OWNER/NAME", {{ dtype: "{layout.dtype}" }});'
+            "\n```"
         )

@@ -62,7 +62,7 @@ class OpenVinoSession:
         for node in self._model.get_runtime_model().get_ordered_ops():
             facts = node.get_rt_info()
             kind, precision = (facts[key].astype(str) for key in ("layerType", "runtimePrecision"))
-            arguments = {
+            arguments: dict[str, Any] = {
                 "op_name": _OPERATORS.get(kind, kind),
                 "provider": self._provider,
                 "input_type_shape": [{_TYPES.get(precision, precision): []}],

@@ -1,4 +1,4 @@
-"""An output folder laid out as model hubs and their libraries expect, with nothing private in it."""
+"""An output folder laid out as hubs and their libraries expect, with nothing private in it."""
 
 import json
 import os

@@ -16,6 +16,8 @@ PER_TOKEN = QuantSpec(signed=False, symmetric=False, granularity="token", dynami
 
 EXACT_SUMS = MappingProxyType({"session.x64quantprecision": "1"})
 """Has a CPU that would saturate take slower kernels that do not. Other CPUs ignore it."""
+ROUNDS_BLOCKS = "pipeline.rounds_blocks"
+"""In the metadata of a model whose MatMulNBits compute in int8, which a profile does not show."""
 
 
 @dataclass(frozen=True)

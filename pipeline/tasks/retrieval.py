@@ -45,7 +45,8 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
 def _similarities(queries: np.ndarray, documents: np.ndarray, kind: str) -> np.ndarray:
     if kind in ("euclidean", "manhattan"):
         return -cdist(queries, documents, "cityblock" if kind == "manhattan" else kind)
-    products = queries @ documents.T
+    # In float32 a product's last digit depends on its place, and equal documents would not tie.
+    products = np.matmul(queries, documents.T, dtype=np.float64).astype(np.float32)
     # A query's own length changes no order.
     lengths = np.sqrt(np.einsum("ij,ij->i", documents, documents)).clip(1e-30)
     return products / lengths if kind == "cosine" else products

@@ -76,7 +76,7 @@ def _attention(node: ir.Node) -> None:
         op("Transpose", op("Reshape", x, ints(0, 0, count, -1)), perm=_HEADS_FIRST)
         if is_joined
         else x
-        for x, count in zip(node.inputs, heads, strict=False)
+        for x, count in zip((operand(node, index) for index in range(3)), heads, strict=True)
     )
     if optional_operand(node, 4) is not None:
         pair = [op("Concat", *both, axis=2) for both in zip(node.inputs[4:], pair, strict=True)]

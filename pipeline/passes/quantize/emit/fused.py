@@ -13,6 +13,7 @@ from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
 from pipeline.passes.quantize.emit.gating import respell_gates, speed_up_gating
 from pipeline.passes.quantize.emit.weight_only import build_in_blocks
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
+from pipeline.targets.kernels import ROUNDS_BLOCKS
 
 # MatMulNBits then rounds each block of its input itself.
 _IN_INT8 = 4
@@ -32,6 +33,8 @@ class FusedEmitter(Emitter):
 
     def write_linears(self, plan: Plan) -> None:
         super().write_linears(plan)
+        if any(linear.weights.block_size for linear in quantized(plan.linears)):
+            plan.model.metadata_props[ROUNDS_BLOCKS] = "true"
         if quantized(plan.linears):
             cheapen_gelu(plan.model.graph)
             speed_up_attention(plan.model.graph)
