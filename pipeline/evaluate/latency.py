@@ -1,7 +1,7 @@
 """Timing models in turn, so that a change in the machine's load touches all of them alike."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -121,10 +121,14 @@ def time_models(
     models: Mapping[Artifact, Settings],
     batches: Sequence[Sequence[Arrays]],
     options: LatencyOptions,
+    unprofiled: Collection[Artifact] = (),
 ) -> dict[Artifact, list[Latency]]:
     """At each batch size. A session profiles once, so only the first has operator times."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        sessions = [Session(a.model_path, s, profile_in=Path(folder)) for a, s in models.items()]
+        sessions = [
+            Session(a.model_path, s, profile_in=None if a in unprofiled else Path(folder))
+            for a, s in models.items()
+        ]
         timings = [measure_latency(sessions, sized, options) for sized in batches]
     return {artifact: [row[index] for row in timings] for index, artifact in enumerate(models)}
 

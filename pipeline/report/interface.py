@@ -19,6 +19,7 @@ class Interface:
     shapes: dict[str, list[int]]
     """Of the inputs and outputs, with 0 for a free axis."""
     metadata: list[str]
+    has_loops: bool
 
 
 def interface_of(final: Artifact, cache: Cache) -> Interface:
@@ -35,6 +36,7 @@ def interface_of(final: Artifact, cache: Cache) -> Interface:
             [value.name for value in graph.output],
             {name: [axis.dim_value for axis in x.shape.dim] for name, x in tensors.items()},
             [entry.key for entry in model.metadata_props],
+            any(node.op_type == "Loop" for node in graph.node),
         ]
         write_json(folder / "interface.json", fields)
 

@@ -13,6 +13,7 @@ from pipeline.evaluate.outputs import model_outputs
 from pipeline.evaluate.reference import find_reference
 from pipeline.evaluate.settings import SettingsTrial
 from pipeline.passes.base import Pass
+from pipeline.report.interface import interface_of
 from pipeline.report.model import Diagnosis, Execution, Goal, LayerEffect, Stage, Step
 from pipeline.runner.builds import Build
 from pipeline.runner.job import Job
@@ -21,6 +22,7 @@ from pipeline.runtime.settings import Settings
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import is_missed
 
+_MOST_LOOPED_SAMPLES = 32
 _SAME_NOISE = (
     "The model draws random numbers. Every stage was given the same ones to be measured; the "
     "written model draws its own, as the original does."
@@ -117,7 +119,10 @@ class Measurement:
             if rules := job.scorer.model.generation:
                 latency = time_generation(timed, rules, batches[0], job.recipe.latency)
             else:
-                latency = time_models(timed, batches, job.recipe.latency)
+                # A profile has an event for each node of each turn, and a loop may turn per sample.
+                is_large = job.batch_sizes[0] > _MOST_LOOPED_SAMPLES
+                looping = [a for a in timed if is_large and interface_of(a, job.cache).has_loops]
+                latency = time_models(timed, batches, job.recipe.latency, looping)
         for artifact in {self.artifacts[0], self.artifacts[-1]}:
             self._metrics[artifact] = self._metrics[artifact] | self._model_metrics(artifact)
         return [

@@ -2,6 +2,7 @@
 
 from pipeline.hooks.registry import Registry
 from pipeline.targets.base import Target
+from pipeline.targets.kernels import Kernels
 from pipeline.targets.vnni import Vnni
 
 
@@ -9,4 +10,5 @@ from pipeline.targets.vnni import Vnni
 class Arm64(Target):
     aliases = ("arm",)
     cpu_flags = ("asimd", "arm_8")
-    session_config, kernels, caveat = Vnni.session_config, Vnni.kernels, Vnni.caveat
+    session_config, caveat = Vnni.session_config, Vnni.caveat
+    kernels = Kernels(saturates=False)

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from pipeline.core.quant_spec import QuantSpec
+from pipeline.targets.costs import Costs
 
 LayerKind = Literal["linear", "embedding", "convolution", "other"]
 """``other`` layers have no integer kernel, and are only stored as int8."""
@@ -32,6 +33,8 @@ class Kernels:
     """Whether they may add two uint8 × int8 terms in 16 bits, as x86 does without VNNI."""
     has_fast_blocks: bool = True
     """Whether the kernel with a scale for each block is worth taking at eight bits."""
+    costs: Costs | None = None
+    """With none, every layer that has an integer kernel is taken to gain from it."""
     missing: Mapping[LayerKind, str] = field(default_factory=dict)
     """The kinds of layer that stay in float, each with the reason that the report gives."""
     only: str | None = None

@@ -31,7 +31,7 @@ from tests.graphs import as_proto, snr_db
 # Few and small, but every rewrite applies and declines among them. A test below holds that.
 QUICK = [31, 59, 66, 75, 1, 50, 4, 55, 62, 48, 56, 130]
 # No family has their patterns, so they apply and decline on graphs that were written for them.
-NOT_GENERATED = {"frame_product", "layer_scale", "share_cache", "unflatten"}
+NOT_GENERATED = {"frame_product", "global_pooling", "layer_scale", "share_cache", "unflatten"}
 EVERY = list(dict.fromkeys([*QUICK, *range(60)]))
 SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for seed in EVERY]
 # Batch sizes and lengthenings that the optimizer's probes do not have.

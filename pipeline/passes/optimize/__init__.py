@@ -39,6 +39,7 @@ REWRITES = (
     Rewrite("share_cache", opset=23),
     Rewrite("patch_product"),
     Rewrite("frame_product"),
+    Rewrite("global_pooling"),
     Rewrite("layer_scale"),
     Rewrite("read_rows"),
     Rewrite("single_query"),

@@ -23,6 +23,7 @@ from pipeline.graph.edit import (
     nodes_behind,
     operand,
     optional_operand,
+    readers,
     replace,
 )
 from pipeline.graph.operators import ELEMENTWISE, NORMS
@@ -91,6 +92,8 @@ def _pack(graph: ir.Graph, masks: list[ir.Value], probes: Probes) -> None:
             return False
         if is_op(node, "Mul") and mask in _behind(node.inputs):
             return False  # it zeroes the padding, which unpacking would fill in again
+        if is_op(node, "Split") and all(_is_for_attention(value) for value in node.outputs):
+            return False  # one node unpacks its input, and it would take one for each part
         if is_op(node, "MatMul"):
             return is_tokens(node.inputs[0]) and ranks == [2]
         on_channels = attribute(node, "axis", 0 if is_op(node, "Split") else -1) == -1
@@ -120,6 +123,10 @@ def _pack(graph: ir.Graph, masks: list[ir.Value], probes: Probes) -> None:
     for node in nodes:
         for value in node.outputs:
             _unpack_for_others(value, positions, set(nodes))
+
+
+def _is_for_attention(value: ir.Value) -> bool:
+    return all(is_op(node, "Attention") for node in readers(value))
 
 
 def _indices(builder: Builder, mask: ir.Value) -> tuple[ir.Value, ir.Value]:

@@ -130,6 +130,8 @@ class QuantizeResult(PassResult, frozen=True):
     """The normalizations that read a rotated residual stream."""
     weak_layers: list[str] = Field(default_factory=list)
     """Those that the check on calibration samples took out of the integer kernels."""
+    slow_layers: list[str] = Field(default_factory=list)
+    """Those that the cost model did."""
     is_refined: bool = False
     """Whether it was built again, with GPTQ, because it passed that check narrowly."""
     old_opset: int | None = None
@@ -143,6 +145,8 @@ class QuantizeResult(PassResult, frozen=True):
             yield "rotation", f"of the residual stream, through {self.rotated_norms} normalizations"
         for (precision, kind), count in Counter((x.precision, x.kind) for x in self.layers).items():
             yield precision, f"{count} {kind}"
+        if self.slow_layers:
+            yield "run in float", f"{listing(self.slow_layers, limit=3)}: int8 would be slower"
         if self.is_refined:
             yield "GPTQ", "the first build passed the check narrowly, and this one has less noise"
         for reason, names in self.left_in_float.items():

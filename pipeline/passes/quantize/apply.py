@@ -1,6 +1,6 @@
 """The pass from top to bottom: draft a plan, improve it with the data, write it, and check it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from pipeline.core.cache import Cache
 from pipeline.data.batches import Data
 from pipeline.graph.files import save_model, tidy, unmap_weights
 from pipeline.passes.quantize import EMBEDDING, Quantize, QuantizedLayer, QuantizeResult
-from pipeline.passes.quantize.drafts import drafter
+from pipeline.passes.quantize.drafts import SLOW, WEAK, drafter
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import Emitter
 from pipeline.passes.quantize.guard.fallback import Guard
@@ -25,20 +25,13 @@ from pipeline.passes.quantize.layers.weight import Weight, find_weights
 from pipeline.passes.quantize.leftovers import count_floats, storable, store
 from pipeline.passes.quantize.plan import LayerPlan, Plan, quantized
 
-_WEAK = "it does not survive int8"
 _WEAK_INPUT = "its activations do not survive int8, so only its weights are int8"
 
 
 def quantize(
     parent: Artifact, options: Quantize, data: Data | None, cache: Cache, target: Path
 ) -> QuantizeResult:
-    first_draft = drafter(parent, options, data, cache)
-
-    def draft(weak: Collection[str]) -> Plan:
-        plan = first_draft()
-        plan.compute_in_float(weak, _WEAK)
-        return plan
-
+    draft = drafter(parent, options, data, cache)
     plan = draft(())
     guard = Guard.of(plan, options, data, cache, parent.is_small)
     layers = carry_out(plan, data, cache)
@@ -63,10 +56,11 @@ def quantize(
         left_in_float=left,
         float_bytes=sizes,
         int8_bytes=sum(x.tensor.nbytes for x in find_weights(plan.model.graph) if x.is_integer),
+        slow_layers=[name for name, why in plan.computes_in_float.items() if why == SLOW],
         is_refined=is_refined,
         rotated_norms=plan.rotated_norms,
         old_opset=plan.config.old_opset,
-        weak_layers=[*left.get(_WEAK, []), *left.get(_WEAK_INPUT, [])],
+        weak_layers=[*left.get(WEAK, []), *left.get(_WEAK_INPUT, [])],
     )
 
 
@@ -91,11 +85,11 @@ def carry_out(plan: Plan, data: Data | None, cache: Cache) -> list[QuantizedLaye
 
 def _reasons(plan: Plan, stored: Sequence[Weight], unfit: Sequence[Weight]) -> dict[str, list[str]]:
     """Layers' names by the reason that they are not, or not wholly, int8."""
-    reasons = plan.computes_in_float | {name: _WEAK for weight in unfit for name in weight.names}
+    reasons = plan.computes_in_float | {name: WEAK for weight in unfit for name in weight.names}
     rounded = {name for weight in stored for name in weight.names}
     left = {reason: list(names) for reason, names in plan.left_in_float.items()}
     for name, reason in reasons.items():
-        if name not in rounded or reason == _WEAK:
+        if name not in rounded or reason == WEAK:
             left.setdefault(_WEAK_INPUT if name in rounded else reason, []).append(name)
     return left
 

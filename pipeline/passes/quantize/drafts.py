@@ -1,41 +1,59 @@
-"""What every draft of a plan starts from: a rotated model, and the layers that need eight bits.
+"""Drafts of a plan, with a rotated model, the layers that need eight bits, and none that is slow.
 
-Both take runs of the whole model, so they are cached apart from the result.
+The first two take many runs of the whole model, so they are cached apart from the result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
+import onnx_ir as ir
+
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import repeat_to
+from pipeline.core.batching import Arrays, repeat_to
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.errors import PipelineError
 from pipeline.core.memory import release_memory
 from pipeline.core.progress import step
 from pipeline.data.batches import Data
 from pipeline.graph.files import load_model, save_model
-from pipeline.graph.probe import fixed_batch, open_session, relative_error, run_probes
+from pipeline.graph.probe import Probe, fixed_batch, open_session, relative_error, run_probes
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.algorithms.rotation import rotate_stream
 from pipeline.passes.quantize.blocks import reads_prompts
 from pipeline.passes.quantize.config import Config
+from pipeline.passes.quantize.cost_model import slower_in_int8
 from pipeline.passes.quantize.mixed_precision import needing_eight_bits
-from pipeline.passes.quantize.plan import Plan
+from pipeline.passes.quantize.plan import Plan, quantized
 from pipeline.passes.quantize.planner import make_plan
 
+WEAK = "it does not survive int8"
+SLOW = "int8 would be slower"
 _TOLERANCE = 1e-3
 
 
 def drafter(
     parent: Artifact, options: Quantize, data: Data | None, cache: Cache
-) -> Callable[[], Plan]:
-    config, eight_bits = Config.of(options), list[str]()
+) -> Callable[..., Plan]:
+    """A draft takes the layers that do not survive int8."""
+    config, eight_bits, probes = Config.of(options), list[str](), list[Probe]()
     rotated = _rotated(parent, config, data, cache) if data else None
 
-    def draft() -> Plan:
+    def without_slow_layers(plan: Plan) -> None:
+        layers = {x.layer.node: x.layer.name for x in quantized(plan.convolutions)}
+        if layers and data and config.kernels.costs and not options.is_static:
+            probes.extend(() if probes else run_probes(plan.model, [_sample(plan.model, data)]))
+            slow = slower_in_int8(plan.model.graph, layers, probes[0], config.kernels.costs)
+            plan.compute_in_float([layers[node] for node in slow], SLOW)
+
+    def draft(weak: Collection[str] = ()) -> Plan:
         plan = make_plan(parent, options, data is not None, rotated)
         plan.eight_bits = eight_bits
+        without_slow_layers(plan)
+        if weak:
+            # They break up regions, whose remains may no longer pay for their edges.
+            plan.compute_in_float(weak, WEAK)
+            without_slow_layers(plan)
         return plan
 
     if data and options.bits < 8:
@@ -49,10 +67,14 @@ def drafter(
     return draft
 
 
+def _sample(model: ir.Model, data: Data) -> Arrays:
+    return repeat_to(next(iter(data)).arrays, fixed_batch(model) or 1)
+
+
 def _rotated(parent: Artifact, config: Config, data: Data, cache: Cache) -> Artifact | None:
     def build(folder: Path) -> None:
-        model, sample = load_model(parent.model_path), next(iter(data)).arrays
-        sample = repeat_to(sample, fixed_batch(model) or 1)
+        model = load_model(parent.model_path)
+        sample = _sample(model, data)
         with step("Rotating the residual stream"), suppress(PipelineError):
             (probe,) = run_probes(model, [sample])
             if rotate_stream(model, probe):

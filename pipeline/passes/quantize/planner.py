@@ -29,6 +29,8 @@ from pipeline.passes.quantize.prepare import expose_weights
 
 # Nothing averages out an output layer's noise, so it stays exact while that costs little.
 _SMALL_HEAD = 0.01
+# On a smooth picture, rounding is most of the texture that the first layer sees.
+_SMALL_STEM = 0.02
 
 
 def make_plan(
@@ -140,6 +142,8 @@ def _linears(plan: Plan, layers: list[LinearLayer], total: int) -> Iterator[Line
             _leave(plan, layer.name, "its weights are not finite")
         elif layer.is_head and layer.matrix.size <= _SMALL_HEAD * total:
             _leave(plan, layer.name, "a small output layer is kept exact")
+        elif layer.reads_patches and layer.matrix.size <= _SMALL_STEM * total:
+            _leave(plan, layer.name, "a small layer that reads the pixels is kept exact")
         elif block and layer.width % block:
             reason = f"{config.kernels.label}'s fused kernels need a multiple of {block} inputs"
             _leave(plan, layer.name, reason)

@@ -1,5 +1,7 @@
 """The schemes that are open to the input of a group of layers, and the best of them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from pipeline.passes.quantize.activations import ActivationPlan
@@ -13,6 +15,9 @@ from pipeline.passes.quantize.plan import LinearPlan
 
 # Of a normal distribution, in standard deviations. Clipping there costs less than it saves.
 _ROTATED_RANGE = 4.2
+# No normalization bounds attention's result. Where an unseen input draws a head to a single token,
+# it reaches far beyond the averages that calibration saw.
+_ATTENTION_HEADROOM = 1.5
 # Blocks must remove this share of the output's variance, to replace a scheme of each kind.
 _NEED = {"per_token": 1.5e-4, "static": 1e-3}
 
@@ -31,7 +36,9 @@ def best_inputs(
     if first.input.scheme == "per_block":
         return [smoother.best(first.input.spec, fold, may_smooth)]
     if not (first.in_blocks and config.static):
-        return smoother.plans(config, fold, may_smooth)
+        headroom = _ATTENTION_HEADROOM if first.layer.reads_attention else 1
+        plans = smoother.plans(config, fold, may_smooth)
+        return [replace(plan, scale=plan.scale * headroom) for plan in plans]
 
     # A decoder's prompts are unlike its calibration text, so no range may come from that.
     spec = ActivationPlan.per_block(first.in_blocks).spec

@@ -111,12 +111,8 @@ def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | N
             # Attention weights sum to one, so a shift passes too, unless a mask can zero a row.
             can_shift &= len(node.inputs) == 3
             value = operand(node, 2)
-            if (
-                sole_reader(value)
-                and node.inputs.count(value) == 1
-                and (rows := _rows_behind(value))
-            ):
-                node, value = value.producer(), rows
+        elif node is not None and (rows := _rows_behind(value)):
+            value = rows  # remove_padding unpacks attention's inputs
         elif node is not None and is_op(node, "Relu"):
             can_shift, value = False, operand(node, 0)
         elif node is not None and is_op(node, "Mul") and (gated := _gated(node, producers)):

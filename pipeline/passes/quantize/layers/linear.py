@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import produced_by, sole_reader
+from pipeline.graph.edit import is_op, nodes_behind, operand, produced_by, sole_reader
 from pipeline.graph.linear import Linear
 from pipeline.passes.quantize.layers import Layer
 from pipeline.passes.quantize.layers.embedding import Embedding
@@ -56,6 +56,20 @@ class LinearLayer(Layer):
         flat = produced_by(self.input, "Reshape")
         windows = produced_by(flat.inputs[0], "Gather") if flat else None
         return windows is not None and bool(produced_by(windows.inputs[1], "Add"))
+
+    @property
+    def reads_patches(self) -> bool:
+        """Whether a row holds a part of the model's own input, such as an image's pixels."""
+        nodes = nodes_behind([self.input], lambda node: is_op(node, "Reshape", "Transpose"))
+        is_first = any(operand(node, 0).is_graph_input() for node in nodes)
+        return is_first and any(is_op(node, "Transpose") for node in nodes)
+
+    @property
+    def reads_attention(self) -> bool:
+        value = self.input
+        while node := produced_by(value, "Gather", "Flatten"):
+            value = operand(node, 0)
+        return bool(produced_by(value, "Attention"))
 
     @property
     def is_head(self) -> bool:

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from pipeline.graph.edit import (
-    Builder,
     attribute,
     constant,
     is_op,
     operand,
     optional_operand,
     produced_by,
-    replace,
     scalar,
     sole_reader,
 )
+from pipeline.graph.pooling import as_pooling
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.layers.convolution import Convolution
 
@@ -53,7 +52,7 @@ def find_region(
     region = []
     for node in [node for node in graph if config.allows(node.op_type) and node not in without]:
         if is_op(node, "ReduceMean") and node.inputs[0] in ranks:
-            node = _as_pooling(node, ranks[operand(node, 0)])
+            node = as_pooling(node, ranks[operand(node, 0)])
         inputs = tuple(value for value in node.inputs if value is not None)
         if node in convolutions:
             inputs, rank = inputs[:1], convolutions[node]
@@ -120,18 +119,3 @@ def _rectifier(value: ir.Value) -> ir.Node | None:
         return node
     low, high = (scalar(optional_operand(node, index)) for index in (1, 2))
     return node if low == 0 and high is not None and high > 0 else None
-
-
-def _as_pooling(mean: ir.Node, rank: int) -> ir.Node:
-    axes = attribute(mean, "axes", constant(optional_operand(mean, 1)))
-    if axes is None or sorted(axis % rank for axis in axes) != list(range(2, rank)):
-        return mean
-    builder = Builder(mean)
-    pooling = builder.node("GlobalAveragePool", mean.inputs[:1], 1)
-    result = pooling.outputs[0]
-    replace(
-        mean.outputs[0], result if attribute(mean, "keepdims", 1) else builder.op("Flatten", result)
-    )
-    assert mean.graph is not None
-    mean.graph.remove(mean, safe=True)
-    return pooling

@@ -1,0 +1,120 @@
+"""Leaving in float the convolutions that int8 would slow down.
+
+A model's time is taken to be a sum of units of work, each with the target's price in float and in
+int8. An operator between convolutions follows its inputs, and each tensor that enters or leaves a
+region of either kind is converted. Nothing is timed, so a recipe always gives the same model.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph.edit import attribute, constant, is_op, operand, readers
+from pipeline.graph.operators import ELEMENTWISE
+from pipeline.graph.probe import Probe
+from pipeline.targets.costs import Costs
+
+Choices = Mapping[ir.Node, np.ndarray]
+"""For each convolution that may be int8, whether it is in each of several candidates."""
+
+_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool")
+_BETWEEN = (*ELEMENTWISE, *_POOLS, "Clip", "HardSigmoid", "Concat")
+# The channels that the integer kernels take at once.
+_LANES = 16
+# A model this quick spends its time on the runtime's overhead, and int8 is kept for its size.
+_ONLY_OVERHEAD_NS = 1e6
+# Of the time in float. A smaller gain is within the model's error.
+_LEAST_GAIN = 0.005
+
+
+def slower_in_int8(
+    graph: ir.Graph, convolutions: Collection[ir.Node], probe: Probe, costs: Costs
+) -> list[ir.Node]:
+    """Again and again, the stretch of them goes to float that saves most."""
+    left = [node for node in graph if node in convolutions]
+    (in_float,) = _nanoseconds(graph, {}, 1, probe, costs)
+    while left and in_float > _ONLY_OVERHEAD_NS:
+        # The first stretch is empty.
+        starts, ends = np.triu_indices(len(left) + 1)
+        choices = {node: (i < starts) | (i >= ends) for i, node in enumerate(left)}
+        times = _nanoseconds(graph, choices, len(starts), probe, costs)
+        best = int(times.argmin())
+        if times[0] - times[best] < _LEAST_GAIN * in_float:
+            break
+        del left[starts[best] : ends[best]]
+    return [node for node in convolutions if node not in left]
+
+
+def _nanoseconds(
+    graph: ir.Graph, choices: Choices, count: int, probe: Probe, costs: Costs
+) -> np.ndarray:
+    total = np.zeros(count)
+    for unit, *amounts in work(graph, choices, probe):
+        total += sum(price * amount for price, amount in zip(costs[unit], amounts, strict=True))
+    return total
+
+
+def work(
+    graph: ir.Graph, choices: Choices, probe: Probe
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """A unit, how much of it is done in float, and how much in int8."""
+    never = np.zeros(1, bool)
+    in_int8: dict[ir.Node | None, np.ndarray] = {}
+    for node in graph:
+        before = [in_int8[x.producer()] for x in node.inputs if x and x.producer() in in_int8]
+        if is_op(node, "Conv"):
+            in_int8[node] = choices.get(node, never)
+        elif before and is_op(node, *_BETWEEN):
+            in_int8[node] = sum(before, never)
+        else:
+            continue
+        for unit, amount in _units(node, probe).items():
+            yield unit, amount * ~in_int8[node], amount * in_int8[node]
+
+    def kinds(node: ir.Node | None) -> tuple[np.ndarray, np.ndarray]:
+        return (~in_int8[node], in_int8[node]) if node in in_int8 else (never, never)
+
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        ends: list[ir.Node | None] = [*readers(value), *[None] * value.is_graph_output()]
+        if value.name in probe.shapes and any(n in in_int8 for n in (value.producer(), *ends)):
+            own = kinds(value.producer())
+            changes = [sum((own[i] ^ kinds(end)[i] for end in ends), never) for i in (0, 1)]
+            size = prod(probe.shape(value))
+            yield "conversions", 1.0 * changes[0], 1.0 * changes[1]
+            yield "converted_values", size * changes[0], size * changes[1]
+
+
+def _units(node: ir.Node, probe: Probe) -> dict[str, float]:
+    result = probe.shape(node.outputs[0])
+    values = prod(result)
+    if is_op(node, "Conv"):
+        return _of_convolution(node, probe.shape(operand(node, 1)), values)
+    shapes = {probe.shape(x) for x in node.inputs if x and constant(x) is None}
+    if is_op(node, "Relu", "Clip") or (is_op(node, "Mul") and len(shapes) == 1):
+        return {}  # a part of the convolution or the gate before it
+    if is_op(node, *_POOLS):
+        return {"other_nodes": 1, "pooled_values": prod(probe.shape(operand(node, 0)))}
+    units = {"Add": "sums", "Concat": "sums", "Mul": "scaled_values", "HardSwish": "hard_gates"}
+    return {"other_nodes": 1, units.get(node.op_type, "gates"): values}
+
+
+def _of_convolution(node: ir.Node, weight: tuple[int, ...], values: int) -> dict[str, float]:
+    (outputs, inputs, *kernel), groups = weight, attribute(node, "group", 1)
+    width, products = outputs // groups, values * prod(weight[1:])
+    if inputs == width == 1:
+        return {
+            "convolutions": 1,
+            "depthwise_products": products,
+            "depthwise_results": values,
+            "ragged_results": values * bool(outputs % _LANES),
+        }
+    return {
+        "convolutions": 1,
+        "products": products,
+        "idle_products": products * (-width % _LANES) / width,
+        "results": values,
+        "patch_values": products / width * (prod(kernel) > 1),
+        "weights": prod(weight),
+    }

@@ -1,0 +1,27 @@
+"""What each unit of a network's work costs. ``python -m benchmarks.costs`` fits it."""
+
+from collections.abc import Mapping
+
+Costs = Mapping[str, tuple[float, float]]
+"""Nanoseconds in float and in int8, for each unit that ``passes/quantize/cost_model.py`` counts."""
+
+# Two threads of an AMD EPYC. The units overlap, so only their sum means much.
+AVX2: Costs = {
+    "conversions": (0, 3.58e3),
+    "converted_values": (0.11, 0.381),
+    "convolutions": (5.56e3, 6.32e3),
+    "depthwise_products": (0.0309, 0.0413),
+    "depthwise_results": (0.0524, 0),
+    "gates": (0.439, 0.941),
+    "hard_gates": (0.0739, 0.319),
+    "idle_products": (0.00121, 0.0292),
+    "other_nodes": (2.46e3, 2.1e3),
+    "patch_values": (0.0743, 0.192),
+    "pooled_values": (0.268, 0.524),
+    "products": (0.0138, 0.00231),
+    "ragged_results": (0.165, 0.399),
+    "results": (0, 0.145),
+    "scaled_values": (0.272, 0.0457),
+    "sums": (0.537, 0.898),
+    "weights": (0.22, 0.253),
+}
