@@ -30,6 +30,7 @@ class FusedEmitter(Emitter):
     def _write_region(self, plan: Plan) -> None:
         super()._write_region(plan)
         speed_up_gating(plan.model)
+        pairs.shield_shuffles(plan.model.graph)
 
     def write_linears(self, plan: Plan) -> None:
         super().write_linears(plan)

@@ -88,6 +88,27 @@ def shield_pooling(graph: ir.Graph) -> None:
             _shield(node, restore)
 
 
+def shield_shuffles(graph: ir.Graph) -> None:
+    """The runtime would move a pair across transposes, which are ten times slower on a few bytes.
+
+    One alone is left, since it may cancel against the layout of the integer convolutions.
+    """
+    for node in [node for node in graph if is_op(node, "Reshape", "Transpose")]:
+        if produced_by(node.inputs[0], "Reshape", "Transpose"):
+            continue
+        chain = [node]
+        while later := sole_reader(chain[-1].outputs[0], "Reshape", "Transpose"):
+            chain.append(later)
+        if sum(is_op(link, "Transpose") for link in chain) < 2:
+            continue
+        if restore := produced_by(node.inputs[0], "DequantizeLinear"):
+            _shield(node, restore)
+        if quantize := sole_reader(chain[-1].outputs[0], "QuantizeLinear"):
+            builder, (source, scale, *_) = Builder(quantize), quantize.inputs
+            quantize.replace_input_with(0, builder.op("Div", source, scale))
+            quantize.replace_input_with(1, builder.constant(np.float32(1)))
+
+
 def _shield(node: ir.Node, restore: ir.Node) -> None:
     op, (levels, scale, *zero_point) = Builder(node).op, restore.inputs
     unscaled = op("DequantizeLinear", levels, np.float32(1), *zero_point)
