@@ -7,7 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-_NO_TELEMETRY = {"CI": "1", "OLIVE_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+_NO_TELEMETRY = {
+    "CI": "1",
+    "OLIVE_DISABLE_TELEMETRY": "1",
+    "NNCF_CI": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+}
 ROOT = Path(__file__).parents[1]
 
 

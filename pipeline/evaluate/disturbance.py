@@ -16,14 +16,14 @@ class Disturbance:
 
     def __init__(self, threads: int) -> None:
         self._spare = max(default_threads() - threads, 0)
-        self._started, self._others = time.perf_counter(), _seconds_of_others()
+        self._others, self._started = _seconds_of_others(), time.perf_counter()
 
     def cores(self) -> float | None:
         """Those that other processes kept busy on average, beyond any that were to spare."""
-        seconds = time.perf_counter() - self._started
+        taken, seconds = _seconds_of_others() - self._others, time.perf_counter() - self._started
         if seconds < _SHORTEST_SECONDS:
             return None
-        return round(max((_seconds_of_others() - self._others) / seconds - self._spare, 0), 2)
+        return round(max(taken / seconds - self._spare, 0), 2)
 
 
 def _seconds_of_others() -> float:

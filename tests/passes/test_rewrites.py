@@ -554,3 +554,15 @@ def test_unflatten(options):
 def test_unflatten_declines_where_the_rows_are_regrouped():
     _, record = rewritten(flattened("Identity(one)"), "unflatten", x=normal(2, 5, 8))
     assert_declined(record, "grouped in another way")
+
+
+@pytest.mark.parametrize(
+    ("axes", "keeps", "applied"), [((2, 3), 1, 1), ((-1, -2), 0, 1), ((1,), 1, 0)]
+)
+def test_global_pooling_is_for_a_mean_over_the_whole_image(axes, keeps, applied):
+    text = f"""g (float[n, 4, 6, 6] x) => (float[] y) {{
+        c = Conv(x, w)  y = ReduceMean<keepdims={keeps}>(c, axes)
+    }}"""
+    source = graph(text, w=(4, 4, 3, 3), axes=ints(*axes))
+    model, _ = rewritten(source, "global_pooling", x=normal(2, 4, 6, 6))
+    assert operators(model)["GlobalAveragePool"] == applied

@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
+from scipy.special import log_softmax, softmax
 
 import pipeline
 from pipeline import PipelineError
@@ -10,6 +12,7 @@ from pipeline import search as tune
 from pipeline.data.store import arrays_digest
 from pipeline.evaluate.samples import case_key
 from pipeline.search import trials
+from pipeline.search.budget import drop_per_kl
 from pipeline.search.layers import ladder
 
 GOALS = {"max_drop": 5}
@@ -128,3 +131,34 @@ def test_the_ladder_ends_in_float_and_mends_the_worst_layer_first():
 def test_a_search_needs_a_quantizer(run):
     with pytest.raises(PipelineError, match="needs a 'quantize' pass"):
         run(tune=True, passes=["optimize"])
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [{"metric": "kl", "max": 0.01}, {"metric": "main", "of": "change", "min": -0.05}],
+    ids=["kl", "change"],
+)
+def test_a_limit_on_accuracy_guides_the_search(run_hostile, limit):
+    report = run_hostile(tune={}, goals={"max_drop": 100, "limits": [limit]})
+    assert report.search.candidates[0].outcome == "dropped"
+    assert (report.verdict, report.search.meets_goals) == ("pass", True)
+    assert "of its limit" in report.search.loss_title
+
+
+@pytest.mark.parametrize("metric", ["size_bytes", "latency_p90"])
+def test_a_limit_on_cost_that_cannot_be_met_is_seen_by_the_search(run_hostile, metric):
+    report = run_hostile(tune={}, goals=GOALS | {"limits": [{"metric": metric, "max": 1e-9}]})
+    assert not report.search.meets_goals
+
+
+@pytest.mark.parametrize(("classes", "spread"), [(2, 3), (10, 4), (300, 2)])
+def test_the_drop_for_each_unit_of_kl_is_the_models_own(classes, spread):
+    """Labels are drawn from the model's probabilities, and the drop under other noise is counted."""
+    random = np.random.default_rng(0)
+    logits = spread * random.standard_normal((4_000_000 // classes, classes), np.float32)
+    labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
+    noisy = logits + random.uniform(-1, 1, logits.shape)
+    drop = np.mean(logits.argmax(1) == labels) - np.mean(noisy.argmax(1) == labels)
+    p, log_q = softmax(logits, 1), log_softmax(noisy, 1)
+    kl = np.mean((p * (np.log(p) - log_q)).sum(1))
+    assert drop_per_kl(logits[:400]) * kl == pytest.approx(drop, rel=0.3)

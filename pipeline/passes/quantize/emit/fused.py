@@ -68,7 +68,8 @@ def _quantize_per_token(
     assert input.spec is not None
     scale = pairs.build_row_scales(builder, source, input)
     zero_point = builder.constant(np.array(input.zero_point, input.spec.dtype))
-    zero_points = op("Expand", zero_point, op("Shape", scale))
+    # One node that gives the zero point in the scales' shape: every scale rounds to nothing.
+    zero_points = op("QuantizeLinear", scale, np.finfo(np.float32).max, zero_point)
     # One block per row divides and rounds in a single pass over the tensor.
     is_vector = plan.layer.input.shape is not None and len(plan.layer.input.shape) == 1
     blocks: dict[str, Any] = {} if is_vector else {"axis": -1, "block_size": width}

@@ -1,0 +1,83 @@
+"""Which convolutions stay in float because int8 would be slower."""
+
+import numpy as np
+import pytest
+
+from tests.graphs import graph, ints, normal, operators
+from tests.quantizing import executed, fidelity, kernel, quantized  # noqa: F401
+
+
+def chain(side, width, *layers):
+    """Each layer is the shape of a kernel."""
+    body, weights = "", {}
+    for index, shape in enumerate(layers):
+        pads, weights[f"w{index}"] = [shape[-1] // 2] * 4, kernel(*shape, seed=index)
+        options = f"group={width // shape[1]}, pads={pads}"
+        body += f"[layer{index}] c{index} = Conv<{options}>(x{index or ''}, w{index})"
+        body += f"  x{index + 1} = Relu(c{index})  "
+    shape = f"float[n, {width}, {side}, {side}]"
+    text = f"g ({shape} x) => ({shape} y) {{ {body} y = Identity(x{len(layers)}) }}"
+    return graph(text, **weights), normal(2, width, side, side)
+
+
+DENSE, NARROW = (64, 64, 3, 3), (64, 8, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("side", "layers", "options", "slow"),
+    [
+        (40, [DENSE, DENSE], {}, []),
+        (56, [NARROW] * 5, {}, [0, 1, 2, 3, 4]),
+        (40, [DENSE, DENSE, NARROW, NARROW], {}, [2, 3]),
+        (56, [NARROW] * 5, {"mode": "static"}, []),
+        (56, [NARROW] * 5, {"target": "portable"}, []),
+        (8, [NARROW] * 5, {}, []),
+    ],
+    ids=["dense", "narrow groups", "both", "static", "no costs", "only overhead"],
+)
+def test_layers_that_would_be_slower_compute_in_float(quantized, side, layers, options, slow):  # noqa: F811
+    source, x = chain(side, 64, *layers)
+    model, result = quantized(source, [x], min_snr_db=0, **options)
+    assert result["slow_layers"] == [f"layer{index}" for index in slow]
+    in_float = [layer["name"] for layer in result["layers"] if layer["computes_in"] == "float"]
+    assert in_float == result["slow_layers"]
+    assert {layer["weight_type"] for layer in result["layers"]} == {"int8"}
+    assert fidelity(source, model, x) > 25
+
+
+def test_shuffles_between_integer_convolutions_stay_in_float(quantized, tmp_path):  # noqa: F811
+    text = """g (float[1, 8, 12, 12] x) => (float[1, 8, 12, 12] y) {
+        a = Conv(x, w)  b = Reshape(a, cells)  c = Transpose<perm=[0, 2, 1, 3]>(b)
+        d = Reshape(c, rows)  e = Transpose<perm=[0, 2, 1]>(d)  f = Reshape(e, image)  y = Conv(f, w)
+    }"""
+    shapes = {"cells": ints(48, 2, 6, 2), "rows": ints(8, 36, 4), "image": ints(1, 8, 12, 12)}
+    source, x = graph(text, w=kernel(8, 8, 1, 1), **shapes), normal(1, 8, 12, 12)
+    model, _ = quantized(source, [x], min_snr_db=0)
+    ran = executed(model, tmp_path)
+    assert (ran["QLinearConv"], ran["Mul"], operators(model)["Div"]) == (2, 1, 1)
+    assert fidelity(source, model, x) > 30
+
+
+def test_a_small_layer_that_reads_pixels_is_kept_exact(quantized):  # noqa: F811
+    text = """g (float[n, 4, 6] x) => (float[n, 6, 256] y) {
+        p = Transpose<perm=[0, 2, 1]>(x)  [stem] a = MatMul(p, w)  b = Tanh(a)  y = MatMul(b, v)
+    }"""
+    _, result = quantized(graph(text, w=(4, 256), v=(256, 256)), [normal(100, 4, 6)])
+    assert result["left_in_float"] == {
+        "a small layer that reads the pixels is kept exact": ["stem"]
+    }
+    _, result = quantized(
+        graph(text.replace("6, 256", "6, 8"), w=(4, 256), v=(256, 8)), [normal(100, 4, 6)]
+    )
+    assert "stem" in {layer["name"] for layer in result["layers"]}
+
+
+def test_attention_may_reach_beyond_what_calibration_saw(quantized):  # noqa: F811
+    text = """g (float[n, 16, 16] x) => (float[n, 16, 16] y) {
+        a = Attention<q_num_heads=2, kv_num_heads=2, scale=0.1>(x, x, x)  y = MatMul(a, w)
+    }"""
+    source, seen = graph(text, 23, w=(16, 16)), np.sign(normal(64, 16, 16))
+    source.ir_version = 11
+    model, _ = quantized(source, [seen], mode="static")
+    wider = np.full((1, 16, 16), 1.3, np.float32) * np.sign(normal(16))
+    assert fidelity(source, model, wider) > 30
