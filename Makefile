@@ -3,6 +3,7 @@ BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: setup run test test-slow lint benchmark sweep check-optimum check-gpu-wheel
+.PHONY: check-cuda-placement check-old-runtimes check-web benchmark-gpu
 
 setup: .venv/.installed
 
@@ -62,6 +63,34 @@ check-optimum: .venv-optimum/.installed
 
 check-gpu-wheel: .venv-gpu-wheel/.installed
 	GPU_WHEEL="$(CURDIR)/.venv-gpu-wheel" $(BIN)/pytest tests/targets/test_providers.py -k wheel
+
+check-cuda-placement: .venv-gpu-wheel/.installed
+	GPU_WHEEL="$(CURDIR)/.venv-gpu-wheel" $(BIN)/pytest tests/check_cuda_placement.py
+
+# The oldest of them cannot import NumPy 2.
+.venv-old-runtimes/.installed: | setup
+	$(BIN)/pip install --quiet --upgrade --target .venv-old-runtimes/numpy numpy==1.26.4
+	for release in 1.18.1 1.19.2 1.20.1 1.21.1 1.22.1 1.23.2 1.24.4; do \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target .venv-old-runtimes/$$release \
+			onnxruntime==$$release || exit; \
+	done
+	touch $@
+
+check-old-runtimes: .venv-old-runtimes/.installed
+	OLD_RUNTIMES="$(CURDIR)/.venv-old-runtimes" $(BIN)/pytest tests/check_old_runtimes.py
+
+# It brings the onnxruntime-web that it was built with.
+.venv-web/.installed:
+	npm install --silent --ignore-scripts --prefix .venv-web @huggingface/transformers@4.3.2
+	touch $@
+
+check-web: .venv-web/.installed .venv-optimum/.installed
+	NODE_MODULES="$(CURDIR)/.venv-web/node_modules" HUB="$${HF_ENDPOINT:-https://huggingface.co}" \
+		OPTIMUM_PYTHON="$(CURDIR)/.venv-optimum/bin/python" $(BIN)/pytest tests/check_web.py
+
+benchmark-gpu: setup
+	$(BIN)/pytest tests/targets/test_providers.py -k on_a_gpu
+	$(BIN)/python -m benchmarks.gpu --data "$(DATA)" $(ARGS)
 
 sweep: setup
 	$(BIN)/python -m benchmarks.sweep $(ARGS)

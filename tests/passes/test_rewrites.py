@@ -560,8 +560,8 @@ def test_unflatten_declines_where_the_rows_are_regrouped():
     ("axes", "keeps", "applied"), [((2, 3), 1, 1), ((-1, -2), 0, 1), ((1,), 1, 0)]
 )
 def test_global_pooling_is_for_a_mean_over_the_whole_image(axes, keeps, applied):
-    text = f"""g (float[n, 4, 6, 6] x) => (float[] y) {{
-        c = Conv(x, w)  y = ReduceMean<keepdims={keeps}>(c, axes)
+    text = f"""g (float[n, 4, 6, 6] x) => (float[n, ?] y) {{
+        c = Conv(x, w)  mean = ReduceMean<keepdims={keeps}>(c, axes)  y = Flatten(mean)
     }}"""
     source = graph(text, w=(4, 4, 3, 3), axes=ints(*axes))
     model, _ = rewritten(source, "global_pooling", x=normal(2, 4, 6, 6))

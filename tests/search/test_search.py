@@ -153,7 +153,7 @@ def test_a_limit_on_cost_that_cannot_be_met_is_seen_by_the_search(run_hostile, m
 
 @pytest.mark.parametrize(("classes", "spread"), [(2, 3), (10, 4), (300, 2)])
 def test_the_drop_for_each_unit_of_kl_is_the_models_own(classes, spread):
-    """Labels are drawn from the model's probabilities, and the drop under other noise is counted."""
+    """Labels are drawn from the model's probabilities, and the drop under noise is counted."""
     random = np.random.default_rng(0)
     logits = spread * random.standard_normal((4_000_000 // classes, classes), np.float32)
     labels = (logits + random.gumbel(size=logits.shape)).argmax(1)

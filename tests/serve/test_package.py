@@ -1,7 +1,6 @@
 """A folder for a model hub."""
 
 import json
-import os
 import re
 
 import numpy as np
@@ -68,7 +67,7 @@ def test_a_large_models_weights_are_named_as_transformers_js_expects(
     monkeypatch.setattr(files, "_SINGLE_FILE_BYTES", 0)
     small.run(passes=["optimize"])
     assert cli("package", small.folder / "out", "--output", "hub")[0] == 0
-    assert sorted(os.listdir(tmp_path / "hub/onnx")) == ["model.onnx", "model.onnx_data"]
+    assert sorted(contents(tmp_path / "hub/onnx")) == ["model.onnx", "model.onnx_data"]
     assert np.isfinite(run_card(tmp_path / "hub", monkeypatch)[0]).all()
 
 

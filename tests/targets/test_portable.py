@@ -1,5 +1,6 @@
-"""Models for old runtimes, browsers, OpenVINO and CPUs that do not saturate; and what each needs."""
+"""Models for old runtimes, browsers, OpenVINO and other CPUs, and what each needs."""
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
@@ -46,7 +47,8 @@ def test_each_form_of_a_transformer_is_judged_and_says_what_it_needs(
 
 def test_standard_operators_give_each_token_its_own_scale(quantized):  # noqa: F811
     source = graph("g (float[n, 64] x) => (float[n, 32] y) { y = MatMul(x, w) }", w=(64, 32))
-    x = normal(600, 64) * 10 ** normal(600, 1, seed=2).clip(-2, 2)
+    x = normal(300, 64) * 10 ** normal(300, 1, seed=2).clip(-2, 2)
+    x = np.concatenate([x, -x])
     model, result = quantized(source, [x], target="portable")
     assert result["layers"][0]["activations"] == "per_token"
     assert {node.domain for node in model.graph.node} == {""}

@@ -48,7 +48,8 @@ def test_layers_that_would_be_slower_compute_in_float(quantized, side, layers, o
 def test_shuffles_between_integer_convolutions_stay_in_float(quantized, tmp_path):  # noqa: F811
     text = """g (float[1, 8, 12, 12] x) => (float[1, 8, 12, 12] y) {
         a = Conv(x, w)  b = Reshape(a, cells)  c = Transpose<perm=[0, 2, 1, 3]>(b)
-        d = Reshape(c, rows)  e = Transpose<perm=[0, 2, 1]>(d)  f = Reshape(e, image)  y = Conv(f, w)
+        d = Reshape(c, rows)  e = Transpose<perm=[0, 2, 1]>(d)  f = Reshape(e, image)
+        y = Conv(f, w)
     }"""
     shapes = {"cells": ints(48, 2, 6, 2), "rows": ints(8, 36, 4), "image": ints(1, 8, 12, 12)}
     source, x = graph(text, w=kernel(8, 8, 1, 1), **shapes), normal(1, 8, 12, 12)

@@ -1,6 +1,6 @@
 """Masked attention over a multiple of eight keys, which is all that CUDA's fused kernel takes.
 
-A key that the mask hides changes nothing, so as many as are missing are added and hidden.
+A key that the mask hides changes nothing, so as many as are missing are repeated and hidden.
 """
 
 from functools import cache
@@ -22,15 +22,16 @@ def align_keys(graph: ir.Graph) -> None:
 
     @cache
     def padded(mask: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """With the padding itself."""
+        """With the key that stands at each of its places."""
         op = Builder(next(node for node in masked if node.inputs[3] is mask)).op
-        missing = op("Mod", op("Neg", op("Shape", mask, start=-1)), _MULTIPLE)
-        pads = op("Concat", ints(0), missing, axis=0)
-        return op("Pad", mask, pads, _HIDDEN, ints(-1)), pads
+        count = op("Shape", mask, start=-1)
+        pads = op("Concat", ints(0), op("Mod", op("Neg", count), _MULTIPLE), axis=0)
+        places = op("Range", np.int64(0), op("Squeeze", count), np.int64(1))
+        return op("Pad", mask, pads, _HIDDEN, ints(-1)), op("Pad", places, pads)
 
     for node in [node for node in masked if operand(node, 3).dtype != ir.DataType.BOOL]:
-        mask, pads = padded(operand(node, 3))
+        mask, places = padded(operand(node, 3))
         node.replace_input_with(3, mask)
         for index in (1, 2):
-            longer = Builder(node).op("Pad", node.inputs[index], pads, None, ints(-2))
+            longer = Builder(node).op("Gather", node.inputs[index], places, axis=-2)
             node.replace_input_with(index, longer)

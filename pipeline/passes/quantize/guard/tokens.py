@@ -5,7 +5,16 @@ Most of its logits mean nothing. The squared error of the probabilities' roots i
 
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, attribute, ints, is_op, operand, replace, scalar
+from pipeline.graph.edit import (
+    Builder,
+    attribute,
+    ints,
+    is_op,
+    operand,
+    produced_by,
+    replace,
+    scalar,
+)
 from pipeline.graph.files import tidy
 from pipeline.passes.quantize.blocks import is_decoder
 
@@ -25,8 +34,11 @@ def with_roots(model: ir.Model) -> ir.Model:
         value.shape = None
     graph.append(chances := ir.node("Softmax", [graph.outputs[0]]))
     graph.append(roots := ir.node("Sqrt", chances.outputs, outputs=[ir.val("roots")]))
+    # Attention cannot read a cache without writing one, so those stay in use.
+    caches = [value for value in graph.outputs if produced_by(value, "Attention")]
+    graph.extend(shapes := [ir.node("Shape", [value], {"end": 0}) for value in caches])
     graph.outputs.clear()
-    graph.outputs.append(roots.outputs[0])
+    graph.outputs.extend(node.outputs[0] for node in (roots, *shapes))
     tidy(model)
     return model
 

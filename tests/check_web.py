@@ -1,0 +1,120 @@
+"""Models in Chromium, on onnxruntime-web and transformers.js: ``make check-web``.
+
+MiniLM is downloaded, which ``HUB`` allows. Everything that the page loads is served from here.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from pipeline.runtime.session import Session
+from tests.graphs import snr_db
+from tests.kinds import KINDS, build, feed_for, graphs_of
+
+ORIGIN = "http://localhost"
+TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "application/wasm"}
+RUN_GRAPH = """async ([path, feed]) => {
+    const ort = await import("/modules/onnxruntime-web/dist/ort.wasm.min.mjs");
+    const session = await ort.InferenceSession.create(path), inputs = {};
+    for (const [name, [type, data, dims]] of Object.entries(feed))
+        inputs[name] = new ort.Tensor(type, type == "int64" ? data.map(BigInt) : data, dims);
+    return Array.from((await session.run(inputs))[session.outputNames[0]].data);
+}"""
+RUN_PIPELINE = """async ([task, name, input, options]) => {
+    const { pipeline, env } = await import("/modules/@huggingface/transformers/dist/transformers.js");
+    Object.assign(env, { allowRemoteModels: false, allowLocalModels: true, useBrowserCache: false });
+    env.localModelPath = "/files/";
+    const wasm = "/modules/onnxruntime-web/dist/ort-wasm-simd-threaded.asyncify";
+    env.backends.onnx.wasm.wasmPaths = { mjs: `${wasm}.mjs`, wasm: `${wasm}.wasm` };
+    const result = await (await pipeline(task, name))(input, options);
+    return result.tolist ? result.tolist() : result;
+}"""
+TEXTS = ["A man is playing a guitar.", "Rain is expected along the coast on Tuesday night.", "No."]
+ENCODE = f"""
+import json, re, sys
+card = open("README.md").read()
+exec(re.search(r"With sentence-transformers.*?```python(.*?)```", card, re.S)[1])
+json.dump(model.encode({TEXTS}).tolist(), open(sys.argv[1], "w"))
+"""
+
+
+@pytest.fixture
+def page(tmp_path):
+    roots = {"modules": Path(os.environ["NODE_MODULES"]), "files": tmp_path}
+
+    def serve(route):
+        root, _, name = route.request.url.removeprefix(f"{ORIGIN}/").partition("/")
+        if root in roots and (file := roots[root] / name).is_file():
+            route.fulfill(path=file, content_type=TYPES.get(file.suffix))
+        else:
+            route.fulfill(status=404 if root else 200, body="", content_type="text/html")
+
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page()
+        page.route("**/*", serve)
+        page.goto(f"{ORIGIN}/")
+        yield page
+        browser.close()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_onnxruntime_web_gives_what_the_cpu_provider_does(page, kind, run, tmp_path, cli):
+    report = build(kind, tmp_path, run, ["web"])
+    for _, path in graphs_of(report, tmp_path):
+        feed = feed_for(path)
+        expected = next(iter(Session(path).run(feed).values()))
+        sent = {name: (x.dtype.name, x.ravel().tolist(), x.shape) for name, x in feed.items()}
+        found = page.evaluate(RUN_GRAPH, [f"/files/{path.relative_to(tmp_path)}", sent])
+        assert snr_db(expected.ravel(), np.array(found) + 1e-9) > 25, path
+
+    calls = {
+        "bert": ("text-classification", "a good river rests far off", {}),
+        "llama": ("text-generation", "ccc7 ccc8 ccc9", {"max_new_tokens": 3}),
+        "llama-4bit": ("text-generation", "ccc7 ccc8 ccc9", {"max_new_tokens": 3}),
+    }
+    if kind in calls:
+        task, text, options = calls[kind]
+        assert (
+            cli("package", "out", "--output", "hub", "--provider", "web", "--allow-failed")[0] == 0
+        )
+        (found,) = page.evaluate(RUN_PIPELINE, [task, "hub", text, options])
+        (expected,) = json.loads(cli("predict", "out", text, "--provider", "web", "--json")[1])
+        if task == "text-generation":
+            assert found["generated_text"].split() == f"{text} {expected}".split()[:6]
+        else:
+            assert found == pytest.approx(expected[0], abs=0.01)
+
+
+def test_minilms_package_gives_the_originals_embeddings(page, tmp_path):
+    name, env = "sentence-transformers/all-MiniLM-L6-v2", {**os.environ}
+    env["HF_ENDPOINT"] = os.environ["HUB"]
+
+    def python(*words, program=sys.executable, cwd=tmp_path):
+        subprocess.run([program, *words], cwd=cwd, env=env, check=True)
+
+    # The manual's own lines are the calibration text.
+    pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    lines = [x for page in pages for x in page.read_text().splitlines() if x[:1].isupper()]
+    (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": x}) for x in lines[:300]))
+    recipe = {"model": name, "data": {"source": "texts.jsonl"}, "latency": {"runs": 3}}
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe))
+    python("-m", "pipeline", "run", "recipe.json", "--output", "out", "--cache", "cache")
+    python("-m", "pipeline", "package", "out", "--output", "hub")
+    load = f"import sentence_transformers as st; model = st.SentenceTransformer({name!r})"
+    python("-c", f"{load}; import numpy; numpy.save('expected.npy', model.encode({TEXTS}))")
+    other = os.environ["OPTIMUM_PYTHON"]
+    python("-c", ENCODE, tmp_path / "found.json", program=other, cwd=tmp_path / "hub")
+    options = {"pooling": "mean", "normalize": True}
+    in_browser = page.evaluate(RUN_PIPELINE, ["feature-extraction", "hub", TEXTS, options])
+    for found in (json.loads((tmp_path / "found.json").read_text()), in_browser):
+        cosines = (np.load(tmp_path / "expected.npy") * found).sum(axis=1)
+        print(cosines)
+        assert cosines.min() > 0.99
