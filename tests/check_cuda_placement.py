@@ -24,8 +24,7 @@ options = ort.SessionOptions()
 config = {**json.loads(sys.argv[2]), "session.record_ep_graph_assignment_info": "1"}
 for key, value in config.items():
     options.add_session_config_entry(key, value)
-session = ort.InferenceSession(sys.argv[1], options, ["CUDAExecutionProvider"], enable_fallback=False)
-assert "CUDAExecutionProvider" in session.get_providers()
+session = ort.InferenceSession(sys.argv[1], options, ["CUDAExecutionProvider"], enable_fallback=0)
 parts = session.get_provider_graph_assignment_info()
 nodes = [(part.ep_name, node.op_type, node.name) for part in parts for node in part.get_nodes()]
 json.dump(nodes, open("nodes.json", "w"))

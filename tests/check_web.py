@@ -28,9 +28,10 @@ RUN_GRAPH = """async ([path, feed]) => {
     return Array.from((await session.run(inputs))[session.outputNames[0]].data);
 }"""
 RUN_PIPELINE = """async ([task, name, input, options]) => {
-    const { pipeline, env } = await import("/modules/@huggingface/transformers/dist/transformers.js");
-    Object.assign(env, { allowRemoteModels: false, allowLocalModels: true, useBrowserCache: false });
-    env.localModelPath = "/files/";
+    const library = "/modules/@huggingface/transformers/dist/transformers.js";
+    const { pipeline, env } = await import(library);
+    Object.assign(env, { allowRemoteModels: false, useBrowserCache: false });
+    Object.assign(env, { allowLocalModels: true, localModelPath: "/files/" });
     const wasm = "/modules/onnxruntime-web/dist/ort-wasm-simd-threaded.asyncify";
     env.backends.onnx.wasm.wasmPaths = { mjs: `${wasm}.mjs`, wasm: `${wasm}.wasm` };
     const result = await (await pipeline(task, name))(input, options);

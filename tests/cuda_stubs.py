@@ -1,7 +1,7 @@
-"""CUDA's libraries with nothing behind their functions: enough for a provider to choose its nodes."""
+"""CUDA's libraries with empty functions: enough for a provider to choose its nodes."""
 
+import re
 import subprocess
-from collections import defaultdict
 
 # Every other function returns 0, which is success, and does nothing.
 BODIES = {
@@ -22,7 +22,8 @@ BODIES = {
 def write_stubs(provider, folder):
     """A library for each of NVIDIA's that ``provider`` is linked against."""
     listed = subprocess.check_output(["nm", "-D", "--undefined-only", provider], text=True)
-    wanted = defaultdict(list)
+    linked = subprocess.check_output(["readelf", "-d", provider], text=True)
+    wanted = {library: [] for library in re.findall(r"\[(libcu.*)\]", linked)}
     for symbol in (line.split()[-1] for line in listed.splitlines()):
         name, _, version = symbol.partition("@")
         if name.lstrip("_").startswith("cu"):

@@ -8,7 +8,8 @@ from tests.quantizing import IMAGES, residual
 from tests.tasks.test_text_tasks import jsonl, sentences, trained
 from tests.whisper import Whisper
 
-KINDS = ["vit", "vit-fewer-tokens", "bert", "cnn", "llama", "llama-4bit", "t5", "whisper"]
+KINDS = ["vit", "vit-fewer-tokens", "bert", "bert-float", "cnn"]
+KINDS += ["llama", "llama-4bit", "t5", "whisper"]
 
 
 def build(kind, folder, run, targets):
@@ -16,10 +17,11 @@ def build(kind, folder, run, targets):
     if kind.startswith("vit"):
         merging = [{"reduce_tokens": {"keep": [12, 12]}}] * (kind != "vit")
         return run(build_for=targets, passes=["optimize", *merging, "quantize"])
-    if kind == "bert":
+    if kind.startswith("bert"):
         source = jsonl(folder, [{"text": " ".join(words)} for words in sentences(200)])
         model = trained(folder, "BertForSequenceClassification", None)
-        return run({"source": source}, model=model, build_for=targets)
+        passes = ["optimize", "quantize"][: 1 + (kind == "bert")]
+        return run({"source": source}, model=model, build_for=targets, passes=passes)
     if kind == "cnn":
         onnx.save(residual(), folder / "cnn.onnx")
         np.savez(folder / "rows.npz", x=np.concatenate([IMAGES * n for n in range(1, 12)]))

@@ -57,8 +57,9 @@ class Whisper:
         speech.record(folder / "data/train", range(8))
         speech.record(folder / "data/validation", range(8, 12))
 
-    def run(self, passes=("optimize",), **generation):
+    def run(self, passes=("optimize",), build_for=(), **generation):
         sections = {"passes": [*passes], "generation": {"max_new_tokens": 10, **generation}}
+        sections["build_for"] = [*build_for]
         return speech.run(self.folder, self.folder / "model", self.folder / "data", **sections)
 
     def clip(self, name, wave):

@@ -12,9 +12,16 @@ _OLDEST, _NEWEST = 18, 32
 _OPSETS = {18: 21, 21: 22, 23: 23, 24: 25}
 _IR_VERSIONS = {18: 10, 23: 11, 24: 13}
 _STANDARD = ("", "ai.onnx.ml")
-# The first release whose kernel takes the operator as we write it, where that is not the first to
-# read its opset.
-_KERNELS = {"Attention": 24, "TreeEnsemble": 21, "DeformConv": _NEWEST, "TensorScatter": _NEWEST}
+# From an opset on, the first release with a kernel, where that is not the first to read the opset.
+_LATE_KERNELS = {
+    "QuantizeLinear": (23, 24),
+    "DequantizeLinear": (23, 24),
+    "QLinearMatMul": (21, 20),
+    "TreeEnsemble": (1, 21),
+    "LpNormalization": (22, _NEWEST),
+    "DeformConv": (1, _NEWEST),
+    "TensorScatter": (1, _NEWEST),
+}
 _RUNTIMES_OWN = {
     **dict.fromkeys(("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"), 18),
     **dict.fromkeys(("QuickGelu", "Gelu", "FastGelu", "BiasGelu", "FusedMatMul", "FusedConv"), 18),
@@ -50,11 +57,8 @@ def _first_with(version: int, lasts: dict[int, int]) -> int:
 def _release(node: ir.Node, opset: int) -> int:
     """An operator that is not known here is given the release that this one is tested with."""
     if node.domain in _STANDARD:
-        if node.op_type == "QuantizeLinear" and attribute(node, "block_size"):
-            return 19
-        late = {"QLinearMatMul": (21, 20), "LpNormalization": (22, _NEWEST)}
-        since, release = late.get(node.op_type, (0, _KERNELS.get(node.op_type, _OLDEST)))
-        return release if opset >= since else _OLDEST
+        since, release = _LATE_KERNELS.get(node.op_type, (1, _OLDEST))
+        return release if opset >= since else 19 if attribute(node, "block_size") else _OLDEST
     if node.op_type == "MatMulNBits":
-        return 23 if attribute(node, "bits") != 4 else 19 if optional_operand(node, 5) else _OLDEST
+        return 22 if attribute(node, "bits") != 4 else 19 if optional_operand(node, 5) else _OLDEST
     return _RUNTIMES_OWN.get(node.op_type, _NEWEST)

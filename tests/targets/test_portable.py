@@ -95,7 +95,7 @@ def test_a_cpu_that_does_not_saturate_gets_the_whole_range(
         (22, "Relu(x)", "1.21", []),
         (23, "Relu(x)", "1.23", []),
         (21, "QuantizeLinear<block_size=4>(x, x)", "1.19", []),
-        (18, "com.microsoft.MatMulNBits<bits=8>(x, x, x)", "1.23", ["com.microsoft.MatMulNBits"]),
+        (18, "com.microsoft.MatMulNBits<bits=8>(x, x, x)", "1.22", ["com.microsoft.MatMulNBits"]),
         (18, "com.microsoft.Unheard(x)", "1.32", ["com.microsoft.Unheard"]),
     ],
 )
