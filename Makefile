@@ -48,7 +48,7 @@ test-slow: setup
 		> "$$(.venv-optimum/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
 	.venv-optimum/bin/pip install --quiet --no-warn-conflicts \
 		optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 sentence-transformers==5.7.0 \
-		onnxruntime-genai==0.18.0
+		onnxruntime-genai==0.18.0 datasets==4.4.1
 	touch $@
 
 check-optimum: .venv-optimum/.installed

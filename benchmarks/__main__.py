@@ -31,6 +31,7 @@ def main(
             "data.calibration.size": case.calibration,
             "data.evaluation.size": samples or case.evaluation,
             "threads": 2,
+            "providers": [case.provider],
             "latency.batch_sizes": [case.batch_sizes[0]],
             "cache": str(work / "cache"),
             "output": str(work / "ours"),
@@ -58,12 +59,12 @@ def main(
             cost = run_command([peers_python, "-m", "benchmarks.peers", name, work], work / "log")
             if name == "olive":
                 costs[title] = cost
-            models[title] = work / f"{name}.onnx"
+            models[title] = next(x for x in work.glob(f"{name}.*") if x.suffix != ".bin")
         print(table(bench.table(models, case.batch_sizes)), end="\n\n")
         rows = [[title, *cost.cells()] for title, cost in costs.items()]
         print(table(Table(["Whole run", "Seconds", "Peak memory, GB"], rows)), end="\n\n")
-        machine = environment(threads=2)
-        print(f"{machine.cpu}, 2 threads, ONNX Runtime {machine.versions['onnxruntime']}")
+        machine = environment(2, runtime=(runtime := bench.target.runtime))
+        print(f"{machine.cpu}, 2 threads, {runtime} {machine.versions[runtime]}")
 
 
 typer.run(main)

@@ -11,6 +11,7 @@ class Case:
     calibration: int = 64
     evaluation: int = 256
     batch_sizes: tuple[int, ...] = (1,)
+    provider: str = "cpu"
 
 
 _TEXT_PEERS = ("ort-dynamic-per-channel", "ort-dynamic")
@@ -22,6 +23,10 @@ CASES = {
         ("ort-dynamic-tuned", "ort-dynamic", "ort-static-products", "nncf-transformer", "olive"),
     ),
     "resnet-50": Case("recipes/resnet-50.json", ("ort-static-tuned", "nncf"), evaluation=500),
+    "vit-base-openvino": Case(
+        "recipes/vit-base.json", ("nncf-openvino-transformer",), provider="openvino"
+    ),
+    "resnet-50-openvino": Case("recipes/resnet-50.json", ("nncf-openvino",), provider="openvino"),
     "sst2": Case("recipes/distilbert-sst2.json", _TEXT_PEERS, 128, 872, (1, 32)),
     "ner": Case("recipes/bert-ner.json", _TEXT_PEERS, 128, 300, (1, 32)),
     "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 200, (1, 32)),

@@ -18,11 +18,13 @@ from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.hooks.scripts import user_script
 from pipeline.passes.chain import apply_passes
+from pipeline.passes.order import suited_to
 from pipeline.recipe.hooks import find_hooks
 from pipeline.recipe.load import load_recipe
 from pipeline.report.tables import Table
 from pipeline.runner.inputs import gather_inputs
 from pipeline.runtime.session import Session
+from pipeline.targets import TARGETS
 from pipeline.tasks.metrics import FIDELITY, find_metric
 from pipeline.tasks.scores import first
 
@@ -36,11 +38,13 @@ class Bench:
     def __init__(self, recipe_path: Path, settings: dict[str, Any], data: str, work: Path) -> None:
         recipe = load_recipe(recipe_path, settings, data)
         self._work, self._threads = work, recipe.threads
+        self.target = TARGETS[recipe.providers[0]]
         script = Path(recipe.user_script) if recipe.user_script else None
         with quiet_libraries(), quiet_datasets(), user_script(script):
             self._hooks, cache = find_hooks(recipe), Cache(Path(str(recipe.cache)))
             self._inputs = gather_inputs(recipe, self._hooks, True, cache)
-            self._artifacts = apply_passes(self._hooks.passes, self._inputs.context(cache))
+            passes, _ = suited_to(self.target, self._hooks.passes)
+            self._artifacts = apply_passes(passes, self._inputs.context(cache))
 
     def hand_over(self) -> None:
         """Write the plain export and the samples where the peers expect them."""
@@ -55,14 +59,24 @@ class Bench:
         """``peers`` starts with the best one."""
         reference, ours = self._artifacts[0], self._artifacts[-1]
         paths = {"fp32 export": reference.model_path, "pipeline": ours.model_path, **peers}
-        sizes = [reference.size_bytes, ours.size_bytes, *(p.stat().st_size for p in peers.values())]
-        sessions = [Session(path, threads=self._threads) for path in paths.values()]
+        files = (path.parent.glob(f"{path.stem}.*") for path in peers.values())
+        sizes = [reference.size_bytes, ours.size_bytes]
+        sizes += [sum(file.stat().st_size for file in own) for own in files]
+        sessions = [self._open(path) for path in paths.values()]
         columns = {"Model": list(paths), "Size, MB": [f"{size / 1e6:.1f}" for size in sizes]}
         for size in batch_sizes:
             columns |= self._speed(sessions, size)
         return Table(
             *_transposed(columns | self._accuracy(dict(zip(paths, sessions, strict=True))))
         )
+
+    def _open(self, path: Path) -> Session:
+        if path.suffix != ".xml":
+            return Session(path, self.target.name, self._threads)
+        # OpenVINO's own format has the export's inputs and outputs.
+        session = self._open(self._artifacts[0].model_path)
+        session._session.compile(path)
+        return session
 
     def _speed(self, sessions: list[Session], size: int) -> dict[str, list[str]]:
         batches = self._inputs.evaluation.samples.batches_to_time(size)

@@ -4,6 +4,7 @@ The folder holds ``fp32/model.onnx``, and ``calibration`` and ``evaluation`` fol
 ``.npz`` file for each sample. This runs in the peers' environment, and imports none of our code.
 """
 
+import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -79,6 +80,23 @@ def _nncf(work: Path, target: Path, transformer: bool) -> None:
     onnx.save(model, target)
 
 
+def _nncf_openvino(work: Path, target: Path, transformer: bool) -> None:
+    """In OpenVINO's own format, where NNCF has all its algorithms."""
+    # OpenVINO's switch for telemetry.
+    os.environ["CI"] = "true"
+    import nncf
+    import openvino
+
+    batches = [inputs for inputs, _ in samples(work / "calibration")]
+    model = nncf.quantize(
+        openvino.Core().read_model(work / "fp32" / "model.onnx"),
+        nncf.Dataset(batches),
+        subset_size=len(batches),
+        model_type=nncf.ModelType.TRANSFORMER if transformer else None,
+    )
+    openvino.save_model(model, target.with_suffix(".xml"), compress_to_fp16=False)
+
+
 def _olive(work: Path, target: Path) -> None:
     from benchmarks.olive_run import run_olive
 
@@ -112,6 +130,11 @@ PEERS: dict[str, tuple[str, Callable[[Path, Path], None]]] = {
         partial(_ort_static, **_PRODUCTS),
     ),
     "nncf-transformer": ("NNCF, transformer preset", partial(_nncf, transformer=True)),
+    "nncf-openvino": ("NNCF, defaults", partial(_nncf_openvino, transformer=False)),
+    "nncf-openvino-transformer": (
+        "NNCF, transformer preset",
+        partial(_nncf_openvino, transformer=True),
+    ),
     "olive": ("Olive, default static int8", _olive),
 }
 

@@ -5,6 +5,7 @@ MiniLM is downloaded, which ``HUB`` allows. Everything that the page loads is se
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,7 +92,7 @@ def test_onnxruntime_web_gives_what_the_cpu_provider_does(page, kind, run, tmp_p
         if task == "text-generation":
             assert found["generated_text"].split() == f"{text} {expected}".split()[:6]
         else:
-            assert found == pytest.approx(expected[0], abs=0.01)
+            assert found == expected[0] | {"score": pytest.approx(expected[0]["score"], abs=0.01)}
 
 
 def test_minilms_package_gives_the_originals_embeddings(page, tmp_path):
@@ -101,9 +102,9 @@ def test_minilms_package_gives_the_originals_embeddings(page, tmp_path):
     def python(*words, program=sys.executable, cwd=tmp_path):
         subprocess.run([program, *words], cwd=cwd, env=env, check=True)
 
-    # The manual's own lines are the calibration text.
+    # The manual's own headings and lines are the calibration text.
     pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
-    lines = [x for page in pages for x in page.read_text().splitlines() if x[:1].isupper()]
+    lines = re.findall(r"^(?:#+ )?([A-Z].*)", "".join(map(Path.read_text, pages)), re.MULTILINE)
     (tmp_path / "texts.jsonl").write_text("\n".join(json.dumps({"text": x}) for x in lines[:300]))
     recipe = {"model": name, "data": {"source": "texts.jsonl"}, "latency": {"runs": 3}}
     (tmp_path / "recipe.json").write_text(json.dumps(recipe))

@@ -27,13 +27,17 @@ def import_openvino() -> Any:
 
 class OpenVinoSession:
     def __init__(self, model: Path | bytes, settings: Settings) -> None:
-        core, self._provider = import_openvino().Core(), settings.target.execution_provider
-        config = {**PRECISION, "INFERENCE_NUM_THREADS": settings.threads}
+        self._settings, self._provider = settings, settings.target.execution_provider
+        self._inputs, self._outputs = _interface(model)
+        self.compile(model)
+
+    def compile(self, model: Path | bytes) -> None:
+        core = import_openvino().Core()
+        config = {**PRECISION, "INFERENCE_NUM_THREADS": self._settings.threads}
         # Pinned threads would leave the calling one on a single core, for whatever runs next.
         config["ENABLE_CPU_PINNING"] = False
         self._model = core.compile_model(core.read_model(model), "CPU", config)
         self._request = self._model.create_infer_request()
-        self._inputs, self._outputs = _interface(model)
 
     def run(self, names: Sequence[str], inputs: Arrays) -> list[np.ndarray]:
         # It drops an input that nothing reads.
