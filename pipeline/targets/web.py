@@ -9,8 +9,9 @@ from pipeline.targets.portable import Portable
 @Registry.register_target("web")
 class Web(Target):
     aliases = ("browser", "wasm")
-    # transformers.js pins its runtime, and that of its version 3 has no later opset's operators.
+    # transformers.js pins its runtime, so a page may well be on an old one.
     opset = 21
     skipped_rewrites = Portable.skipped_rewrites
+    # WebAssembly has no integer kernel for blocks, and would restore the weights for each run.
     kernels = Kernels(has_fast_blocks=False)
     caveat = "Its times are those of the CPU provider on this machine. A browser's are longer."

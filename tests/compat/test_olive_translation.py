@@ -36,10 +36,20 @@ def translated(*passes, provider=None, **sections):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        (STATIC, ["optimize", "quantize"]),
+        (STATIC, ["optimize", {"quantize": {"target": "portable"}}]),
+        ({**STATIC, "quant_format": "QOperator"}, ["optimize", "quantize"]),
+        ({"type": "OnnxFloatToFloat16"}, [{"float16": {"keep_io_types": False}}]),
+        (
+            {
+                "type": "OnnxConversion",
+                "merge_adapter_weights": False,
+                "save_metadata_for_token_generation": False,
+            },
+            [],
+        ),
         (
             {**STATIC, "quant_preprocess": False, "per_channel": False},
-            [{"quantize": {"per_channel": False}}],
+            [{"quantize": {"per_channel": False, "target": "portable"}}],
         ),
         (
             {
@@ -280,3 +290,9 @@ def test_passes_that_become_one_keep_the_options_of_both():
         {"float16": {"keep_float": ["Add", "Div"]}},
     ]
     assert translated(fix("height", 224))[0]["passes"] == ["export"]
+
+
+def test_the_shared_cache_may_be_switched_off():
+    assert translated(enable_shared_cache=False)[0] == translated()[0]
+    with pytest.raises(PipelineError, match="enable_shared_cache: true is not supported"):
+        translated(enable_shared_cache=True)

@@ -7,6 +7,7 @@ from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.section import Section, slip_for
 from pipeline.core.errors import listing
 from pipeline.passes.quantize import Operator
+from pipeline.targets.base import DEFAULT_TARGET
 
 _OPERATORS = get_args(Operator)
 
@@ -66,7 +67,12 @@ def _static_options(section: Section, extra: Section) -> dict[str, Any]:
             "each layer gets the ranges that suit it, which "
             "may be clipped or found at run time. For MinMax throughout, set quant_format to QDQ.",
         )
-    return {"activation_type": activations}
+    # Olive's default is QDQ, so only standard operators. A GPU provider has a form of its own.
+    is_for_cpu = section.draft.recipe.get("providers", [DEFAULT_TARGET]) == [DEFAULT_TARGET]
+    return {
+        "activation_type": activations,
+        "target": "portable" if is_for_cpu and not form else None,
+    }
 
 
 def _operators(section: Section) -> list[str] | None:
