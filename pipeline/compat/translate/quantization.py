@@ -67,7 +67,7 @@ def _static_options(section: Section, extra: Section) -> dict[str, Any]:
             "each layer gets the ranges that suit it, which "
             "may be clipped or found at run time. For MinMax throughout, set quant_format to QDQ.",
         )
-    # Olive's default is QDQ, so only standard operators. A GPU provider has a form of its own.
+    # Olive's default is QDQ, in standard operators. A GPU provider has a form of its own.
     is_for_cpu = section.draft.recipe.get("providers", [DEFAULT_TARGET]) == [DEFAULT_TARGET]
     return {
         "activation_type": activations,
