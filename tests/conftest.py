@@ -5,6 +5,10 @@ import os
 # Tests never reach the network: the hub is a closed local port unless a test serves one.
 os.environ["HF_ENDPOINT"] = "http://127.0.0.1:9"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A core for each worker, or its sessions' threads would spin on the other's.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores = sorted(os.sched_getaffinity(os.getppid()))
+    os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
 
 from textwrap import dedent
 

@@ -20,6 +20,8 @@ class Interface:
     """Of the inputs and outputs, with 0 for a free axis."""
     metadata: list[str]
     has_loops: bool
+    requirements: Requirements
+    """Of all the model's graphs."""
 
 
 def interface_of(final: Artifact, cache: Cache) -> Interface:
@@ -27,6 +29,9 @@ def interface_of(final: Artifact, cache: Cache) -> Interface:
 
     def build(folder: Path) -> None:
         import onnx
+
+        from pipeline.graph.files import load_model
+        from pipeline.graph.requirements import requirements
 
         model = onnx.load(final.model_path, load_external_data=False)
         graph, in_numpy = model.graph, onnx.helper.tensor_dtype_to_np_dtype
@@ -37,23 +42,14 @@ def interface_of(final: Artifact, cache: Cache) -> Interface:
             {name: [axis.dim_value for axis in x.shape.dim] for name, x in tensors.items()},
             [entry.key for entry in model.metadata_props],
             any(node.op_type == "Loop" for node in graph.node),
+            requirements([load_model(path) for path in final.graphs.values()]).model_dump(),
         ]
         write_json(folder / "interface.json", fields)
 
     entry = cache.entry("interface", [final.key, code_digest()], build, quiet=True)
-    return Interface(*read_json(entry / "interface.json"))
-
-
-def requirements_of(final: Artifact, cache: Cache) -> Requirements:
-    def build(folder: Path) -> None:
-        from pipeline.graph.files import load_model
-        from pipeline.graph.requirements import requirements
-
-        found = requirements([load_model(path) for path in final.graphs.values()])
-        write_json(folder / "requirements.json", found.model_dump())
-
-    entry = cache.entry("interface", [final.key, code_digest(), "requirements"], build, quiet=True)
-    return Requirements(**read_json(entry / "requirements.json"))
+    fields = read_json(entry / "interface.json")
+    fields[-1] = Requirements(**fields[-1])
+    return Interface(*fields)
 
 
 def quoted(names: str | list[str]) -> str:

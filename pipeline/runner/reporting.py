@@ -9,7 +9,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
 from pipeline.report.generating import Generating
-from pipeline.report.interface import requirements_of
+from pipeline.report.interface import interface_of
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
 from pipeline.report.usage import usage
 from pipeline.runner.builds import Build
@@ -63,7 +63,7 @@ def write_up(
         search=tuned.search,
         provenance=provenance(measured.artifacts, inputs, job.hooks, job.cache),
         execution=measured.execution,
-        requirements=requirements_of(last, job.cache),
+        requirements=interface_of(last, job.cache).requirements,
         usage=generating.usage(files)
         if (generating := _generating(measured))
         else usage(

@@ -366,7 +366,9 @@ def test_a_pytorch_model_gets_the_names_in_its_io_config():
         "scores",
     ]
     assert min(top1(report)) > 0.8
-    assert (report.stages[-1].precision, operators(exported)["Cast"]) == ("fp16", 2)
+    # As in Olive, the inputs and outputs are float16 too.
+    assert (report.stages[-1].precision, operators(exported)["Cast"]) == ("fp16", 0)
+    assert exported.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
     assert set(pipeline.model_zoo) == before
 
 

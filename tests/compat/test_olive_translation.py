@@ -113,7 +113,11 @@ def test_what_is_changed_or_idle_is_said():
     recipe, notes = translated(
         conversion, {**STATIC, "calibrate_method": "MinMax"}, search_strategy=True
     )
-    assert recipe["passes"] == [{"export": {"opset": 18}}, "optimize", "quantize"]
+    assert recipe["passes"] == [
+        {"export": {"opset": 18}},
+        "optimize",
+        {"quantize": {"target": "portable"}},
+    ]
     for name in ("target_opset", "save_as_external_data", "calibrate_method", "search_strategy"):
         assert name in notes
 
@@ -287,7 +291,7 @@ def test_passes_that_become_one_keep_the_options_of_both():
     )
     assert recipe["passes"][1:] == [
         {"fix_shapes": {"axes": {"batch": 1, "sequence": 9}}},
-        {"float16": {"keep_float": ["Add", "Div"]}},
+        {"float16": {"keep_io_types": False, "keep_float": ["Add", "Div"]}},
     ]
     assert translated(fix("height", 224))[0]["passes"] == ["export"]
 

@@ -78,7 +78,7 @@ def project(tmp_path_factory):
     return Project(tmp_path_factory.mktemp("faults"))
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.slow)])
 def test_a_run_that_is_killed_at_any_step_is_recovered(project, kills):
     for step in np.random.default_rng(kills).integers(1, project.steps * 0.95, kills).tolist():
         folder = project.fresh("killed")

@@ -32,7 +32,7 @@ def test_parquet_folder_and_file(run, hub_layout):
     assert min(top1(folder).value, top1(file).value) > 0.85
 
 
-@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize("streaming", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_hub_route(tmp_path, tiny_vit, hub_layout, shared_cache, streaming):
     command = [sys.executable, "-m", "pipeline", "run", VIT_RECIPE, "--samples=50"]
     command += [f"--cache={shared_cache}", f"--set=model={tiny_vit}", "--set=latency.runs=3"]

@@ -20,14 +20,15 @@ def test_a_missing_package_comes_with_its_install_line(cli, monkeypatch):
         assert "pip install --no-deps torchrec" in out
 
 
-# Tracing takes most of the suite's time. These heads sit on the trunk that the others check.
-SLOW = [name for name in model_zoo if name.startswith("transformers_bert_for_")]
+# Tracing takes most of the suite's time. These stand for their families.
+QUICK = {"transformers_bert", "transformers_vit_for_image_classification"}
+QUICK |= {"deepfm_simpledeepfmnn", "dlrm"}
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else [])
+        pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow])
         for name in model_zoo
         if name != "vit-base"
     ],

@@ -55,7 +55,7 @@ def test_standard_operators_give_each_token_its_own_scale(quantized):  # noqa: F
     assert min(fidelity(source, model, row[None]) for row in x[:20]) > 30
 
 
-@pytest.mark.parametrize("kind", ["llama", "t5"])
+@pytest.mark.parametrize("kind", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
 def test_a_portable_model_generates(tmp_path, kind):
     model = Generating(tmp_path, kind, steps=40)
     with pytest.raises(PipelineError, match="cannot run a model that generates"):

@@ -8,12 +8,16 @@ from benchmarks.mutations.models import MODELS, build
 from pipeline.tasks import TASKS
 
 # The quick suite takes a third of the damages for each model, in turn, and the slow one the rest.
+ONLY_SLOW = {"object-detection", "question-answering", "token-classification", "fill-mask"}
+ONLY_SLOW |= {"speech-recognition", "reranking", "next-token scores", "a probability"}
 RUNS = [
     pytest.param(
         name,
         labels,
         third,
-        marks=[] if (labels, third) == (bool(case.label), index % 3) else pytest.mark.slow,
+        marks=pytest.mark.slow
+        if name in ONLY_SLOW or (labels, third) != (bool(case.label), index % 3)
+        else [],
     )
     for index, (name, case) in enumerate(MODELS.items())
     for labels in {False, bool(case.label)}

@@ -68,7 +68,7 @@ def test_a_spec_knows_its_levels(spec, dtype, largest, middle):
     [
         lambda: QuantSpec(bits=32),
         lambda: QuantSpec(granularity="block"),
-        lambda: Kernels(emitter="qdq"),
+        lambda: Kernels(emitter="qdq_inputs"),
         lambda: Kernels(emitter="weight_only", per_token=None),
     ],
 )
