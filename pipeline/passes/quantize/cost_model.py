@@ -27,6 +27,8 @@ _LANES = 16
 _ONLY_OVERHEAD_NS = 1e6
 # Of the time in float. A smaller gain is within the model's error.
 _LEAST_GAIN = 0.005
+# int8 must win by more than that error, since float is the more exact, and other CPUs differ.
+_MARGIN = 1.15
 
 
 def slower_in_int8(
@@ -51,8 +53,8 @@ def _nanoseconds(
     graph: ir.Graph, choices: Choices, count: int, probe: Probe, costs: Costs
 ) -> np.ndarray:
     total = np.zeros(count)
-    for unit, *amounts in work(graph, choices, probe):
-        total += sum(price * amount for price, amount in zip(costs[unit], amounts, strict=True))
+    for unit, in_float, in_int8 in work(graph, choices, probe):
+        total += costs[unit][0] * in_float + _MARGIN * costs[unit][1] * in_int8
     return total
 
 
