@@ -176,6 +176,7 @@ def test_commands_run(page, project, cli):
             Path("baseline.json").write_bytes(Path("outputs/model/report.json").read_bytes())
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_in_a_gate_that_tells_worse_from_unchanged(project, cli, monkeypatch):
     run, settings = pipeline.run, {**project, "data.evaluation.size": 60}
     monkeypatch.setattr(

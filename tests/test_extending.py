@@ -69,6 +69,7 @@ def assert_all_three_took_effect(out):
     assert (out / "older_cpu/model.onnx").is_file()
 
 
+@pytest.mark.slow
 def test_as_built_ins(recipe, tmp_path):
     package = shutil.copytree(Path(pipeline.__file__).parent, tmp_path / "pipeline")
     for file, text in {"tasks/rating": TASK, "passes/prune": PASS, "targets/older": TARGET}.items():

@@ -72,7 +72,9 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["git", pytest.param("wheel", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=[pytest.param(x, marks=pytest.mark.slow) for x in ("git", "wheel")]
+)
 def installed(request, repository, tmp_path_factory, tiny_vit):
     """The folder in which the installed command ran ``vit-base``, and its standard error."""
     folder = tmp_path_factory.mktemp("installed")

@@ -187,6 +187,7 @@ def test_a_forward_method_imports(tmp_path):
     assert digests[0][0] != digests[2][0]
 
 
+@pytest.mark.slow
 def test_another_process_and_another_folder(small, tmp_path):
     inside = f"{ADD}; from h import VALUE; assert 'a' in {{'a', 'b', 'c', 'd', 'e'}}"
     recipe = small.recipe(script=SCRIPT.format(top="", inside=inside), passes=["mark"])

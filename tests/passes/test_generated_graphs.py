@@ -162,6 +162,7 @@ def model_digests():
     return " ".join(digest(model.SerializeToString().hex()) for model in models)
 
 
+@pytest.mark.slow
 def test_another_process_gives_the_same_bytes():
     """Its strings hash differently and its objects lie elsewhere, so its sets have other orders."""
     seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"

@@ -128,6 +128,7 @@ def test_models_for_gpus_are_built_and_checked(name, request):
         assert 0 < other.stages[-1].metrics["kl"].value < 0.02
 
 
+@pytest.mark.slow
 def test_the_folder_says_how_others_run_it(llama, t5, monkeypatch):
     report = llama.run(passes=FLOAT, output="float")
     config = json.loads((llama.folder / "float/genai_config.json").read_text())

@@ -10,6 +10,7 @@ from pipeline.tasks import TASKS
 # The quick suite takes a third of the damages for each model, in turn, and the slow one the rest.
 ONLY_SLOW = {"object-detection", "question-answering", "token-classification", "fill-mask"}
 ONLY_SLOW |= {"speech-recognition", "reranking", "next-token scores", "a probability"}
+ONLY_SLOW |= {"regression", "retrieval", "embeddings"}
 RUNS = [
     pytest.param(
         name,
