@@ -13,7 +13,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from pipeline.core.artifact import MODEL_FILE, Precision
 from pipeline.core.disk import writing_to
 from pipeline.core.errors import PipelineError, listing
-from pipeline.graph.files import load_model
+from pipeline.graph.files import load_model, save_model
 from pipeline.graph.requirements import requirements
 from pipeline.report.card import Layout, model_card
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, model_files
@@ -74,8 +74,11 @@ def _fill(folder: Path, run: StoredRun, names: list[str]) -> None:
     for name, model in models.items():
         # An exporter notes the source file of each node.
         ClearMetadataAndDocStringPass()(model)
-        weights = f"{name}_data" if name in large else None
-        ir.save(model, folder / _GRAPHS / name, external_data=weights)
+        model.doc_string = None
+        if name in large:
+            ir.save(model, folder / _GRAPHS / name, external_data=f"{name}_data")
+        else:
+            save_model(model, folder / _GRAPHS / name)
     for name in (name for name in names if ".onnx" not in name):
         (folder / name).parent.mkdir(exist_ok=True)
         if not name.endswith("config.json"):

@@ -33,7 +33,7 @@ def test_a_package_has_the_model_and_its_verdict_and_nothing_private(
     small, cli, tmp_path, monkeypatch
 ):
     model = onnx.load(small.model / "model.onnx")
-    model.graph.node[0].doc_string = f"File {small.folder}/train.py"
+    model.doc_string = model.graph.node[0].doc_string = f"File {small.folder}/train.py"
     onnx.save(model, small.model / "model.onnx")
     config = {"_name_or_path": "secret-project", "part": {"vocab_file": f"{small.folder}/v.txt"}}
     (small.model / "config.json").write_text(json.dumps(config | {"label2id": {"log_file": 0}}))

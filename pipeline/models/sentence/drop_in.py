@@ -10,6 +10,10 @@ from pipeline.models.sentence import ENCODER_SETTINGS, MODEL_SETTINGS, MODULES_F
 
 Files = dict[str, str | Path]
 
+# The library's ONNX backend needs its version 5, and every version knows the first name of a class.
+_LIBRARY = "sentence_transformers"
+_OLDER_NAMES = {f"{_LIBRARY}.base.modules.normalize.Normalize": f"{_LIBRARY}.models.Normalize"}
+
 
 def with_modules(files: Mapping[str, str | Path], folder: SentenceFolder) -> Files:
     """``files`` are the encoder's, which go at the top whatever the original's layout."""
@@ -17,7 +21,8 @@ def with_modules(files: Mapping[str, str | Path], folder: SentenceFolder) -> Fil
     entries = [{"idx": 0, "name": "0", "path": "", "type": folder.first.type}]
     for index, module in enumerate(folder.later, 1):
         path = f"{index}_{module.kind}"
-        entries.append({"idx": index, "name": str(index), "path": path, "type": module.type})
+        kind = _OLDER_NAMES.get(module.type, module.type)
+        entries.append({"idx": index, "name": str(index), "path": path, "type": kind})
         result |= {f"{path}/{name}": file for name, file in folder.files_of(module).items()}
     settings = {
         MODULES_FILE: entries,
