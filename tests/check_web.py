@@ -92,7 +92,9 @@ def test_onnxruntime_web_gives_what_the_cpu_provider_does(page, kind, run, tmp_p
         if task == "text-generation":
             assert found["generated_text"].split() == f"{text} {expected}".split()[:6]
         else:
-            assert found == expected[0] | {"score": pytest.approx(expected[0]["score"], abs=0.01)}
+            # A class without a name goes by its number here.
+            assert found["label"] == f"LABEL_{expected[0]['label']}"
+            assert found["score"] == pytest.approx(expected[0]["score"], abs=0.01)
 
 
 def test_minilms_package_gives_the_originals_embeddings(page, tmp_path):
