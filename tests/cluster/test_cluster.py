@@ -44,7 +44,6 @@ def test_the_cluster_reports_to_nobody(workers):
     assert os.environ["HOME"] != environment["HOME"]
 
 
-@pytest.mark.slow
 def test_results_equal_one_process_even_when_a_worker_is_killed(workers, run_hostile, tmp_path):
     result, killed = workers.result, []
 
@@ -65,7 +64,6 @@ def test_results_equal_one_process_even_when_a_worker_is_killed(workers, run_hos
     assert spread.stages[-1].metrics == alone.stages[-1].metrics
 
 
-@pytest.mark.slow
 def test_candidates_are_built_on_the_workers(workers, run_hostile, tmp_path, capsys):
     report = run_hostile(tune={}, goals={"max_drop": 5}, cache=str(tmp_path / "cache"))
     assert report.stages[-1].details["left_in_float"]["the recipe keeps it in float"] == ["hostile"]
