@@ -5,6 +5,9 @@ from collections.abc import Mapping
 Costs = Mapping[str, tuple[float, float]]
 """Nanoseconds in float and in int8, for each unit that ``passes/quantize/cost_model.py`` counts."""
 
+LANES = 16
+"""The channels that the integer kernels take at once."""
+
 # Two threads of an AMD EPYC. The units overlap, so only their sum means much.
 AVX2: Costs = {
     "conversions": (0, 3.58e3),
@@ -15,6 +18,9 @@ AVX2: Costs = {
     "gates": (0.439, 0.941),
     "hard_gates": (0.0739, 0.319),
     "idle_products": (0.00121, 0.0292),
+    "linear_products": (0.0114, 0.00563),
+    "linear_rows": (0, 2.38),
+    "linear_values": (0.22, 0.227),
     "other_nodes": (2.46e3, 2.1e3),
     "patch_values": (0.0743, 0.192),
     "pooled_values": (0.268, 0.524),

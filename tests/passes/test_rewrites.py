@@ -566,3 +566,38 @@ def test_global_pooling_is_for_a_mean_over_the_whole_image(axes, keeps, applied)
     source = graph(text, w=(4, 4, 3, 3), axes=ints(*axes))
     model, _ = rewritten(source, "global_pooling", x=normal(2, 4, 6, 6))
     assert operators(model)["GlobalAveragePool"] == applied
+
+
+def indexed(condition="GreaterOrEqual(queries, none)", keys="Squeeze(length)"):
+    """The mask as transformers exports it."""
+    mask = f"""size = Shape<end=1>(keep)  length = Shape<start=1>(keep)
+        b = Squeeze(size)  t = Squeeze(length)  last = {keys}
+        r0 = Range(none, b, one)  r1 = Range(none, t, one)  r2 = Range(none, last, one)
+        samples = Unsqueeze(r0, at0)  queries = Unsqueeze(r1, at2)  keys = Unsqueeze(r2, at3)
+        pairs = Max(samples, keys)  shape = Shape(pairs)
+        i0 = Expand(samples, shape)  i1 = Expand(keys, shape)
+        j0 = Unsqueeze(i0, end_axis)  j1 = Unsqueeze(i1, end_axis)  index = Concat<axis=-1>(j0, j1)
+        real = GatherND(keep, index)  allowed = {condition}  m = And(allowed, real)
+        bias = Where(m, zero, lowest)  masked = Add(scaled, bias)"""
+    axes = {"at0": ints(1, 2, 3), "at2": ints(0, 1, 3), "at3": ints(0, 1, 2), "end_axis": ints(-1)}
+    numbers = {"none": np.int64(0), "one": np.int64(1), "lowest": np.float32(-1e9)}
+    return attention(mask, extra=", bool[batch, tokens] keep", **axes, **numbers)
+
+
+def test_a_padding_mask_is_broadcast_and_not_indexed():
+    holes = KEEP & (np.arange(12) % 3 > 0)
+    model, record = rewritten(indexed(), "broadcast_mask", x=X, keep=holes)
+    assert record["applied"] == 1
+    assert not operators(model).keys() & {"Range", "GatherND", "And"}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"condition": "GreaterOrEqual(queries, keys)"}, "more than the padding"),
+        ({"keys": "Identity(one)"}, "once at each"),
+    ],
+    ids=["causal", "first key"],
+)
+def test_any_other_mask_stays(change, reason):
+    assert_declined(rewritten(indexed(**change), "broadcast_mask", x=X, keep=KEEP)[1], reason)

@@ -35,6 +35,7 @@ REWRITES = (
     Rewrite("fold", opset=1),
     Rewrite("unflatten"),
     Rewrite("clean_attention"),
+    Rewrite("broadcast_mask", opset=15),
     Rewrite("fuse_attention", opset=23),
     Rewrite("share_cache", opset=23),
     Rewrite("patch_product"),

@@ -1,28 +1,29 @@
-"""Leaving in float the convolutions that int8 would slow down.
+"""Leaving in float the layers that int8 would slow down.
 
 A model's time is taken to be a sum of units of work, each with the target's price in float and in
 int8. An operator between convolutions follows its inputs, and each tensor that enters or leaves a
 region of either kind is converted. Nothing is timed, so a recipe always gives the same model.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import compress
 from math import prod
 
 import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import attribute, constant, is_op, operand, readers
+from pipeline.graph.linear import Linear
 from pipeline.graph.operators import ELEMENTWISE
 from pipeline.graph.probe import Probe
-from pipeline.targets.costs import Costs
+from pipeline.passes.quantize.emit.groups import groups_to_merge
+from pipeline.targets.costs import LANES, Costs
 
 Choices = Mapping[ir.Node, np.ndarray]
 """For each convolution that may be int8, whether it is in each of several candidates."""
 
 _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool")
 _BETWEEN = (*ELEMENTWISE, *_POOLS, "Clip", "HardSigmoid", "Concat")
-# The channels that the integer kernels take at once.
-_LANES = 16
 # A model this quick spends its time on the runtime's overhead, and int8 is kept for its size.
 _ONLY_OVERHEAD_NS = 1e6
 # Of the time in float. A smaller gain is within the model's error.
@@ -49,6 +50,31 @@ def slower_in_int8(
     return [node for node in convolutions if node not in left]
 
 
+def narrow_linears(
+    linears: Collection[Linear], probe: Callable[[], Probe], costs: Costs
+) -> list[Linear]:
+    """Those so narrow that rounding a row takes longer than int8 saves on it."""
+    prices = [row_nanoseconds(len(x.weight), len(x.bias), costs) for x in linears]
+    if all(in_int8 <= in_float for in_float, in_int8 in prices):
+        return []
+    rows = [prod(probe().shape(linear.input)[:-1]) for linear in linears]
+    in_float, in_int8 = np.transpose(prices) * rows
+    if in_float.sum() < _ONLY_OVERHEAD_NS:
+        return []
+    return list(compress(linears, in_int8 - in_float > _LEAST_GAIN * in_float.sum()))
+
+
+def row_nanoseconds(inputs: int, outputs: int, costs: Costs) -> np.ndarray:
+    """Of a linear layer, in float and in int8."""
+    amounts = row_work(inputs, outputs)
+    return np.array([*amounts.values()]) @ np.array([costs[unit] for unit in amounts])
+
+
+def row_work(inputs: int, outputs: int) -> dict[str, float]:
+    products, values = inputs * outputs, inputs + outputs
+    return {"linear_rows": 1, "linear_products": products, "linear_values": values}
+
+
 def _nanoseconds(
     graph: ir.Graph, choices: Choices, count: int, probe: Probe, costs: Costs
 ) -> np.ndarray:
@@ -72,8 +98,9 @@ def work(
             in_int8[node] = sum(before, never)
         else:
             continue
-        for unit, amount in _units(node, probe).items():
-            yield unit, amount * ~in_int8[node], amount * in_int8[node]
+        as_float, as_int8 = (_units(node, probe, is_int8) for is_int8 in (False, True))
+        for unit, amount in as_float.items():
+            yield unit, amount * ~in_int8[node], as_int8[unit] * in_int8[node]
 
     def kinds(node: ir.Node | None) -> tuple[np.ndarray, np.ndarray]:
         return (~in_int8[node], in_int8[node]) if node in in_int8 else (never, never)
@@ -88,11 +115,14 @@ def work(
             yield "converted_values", size * changes[0], size * changes[1]
 
 
-def _units(node: ir.Node, probe: Probe) -> dict[str, float]:
+def _units(node: ir.Node, probe: Probe, is_int8: bool) -> dict[str, float]:
     result = probe.shape(node.outputs[0])
     values = prod(result)
     if is_op(node, "Conv"):
-        return _of_convolution(node, probe.shape(operand(node, 1)), values)
+        weight, groups = probe.shape(operand(node, 1)), attribute(node, "group", 1)
+        merged = groups_to_merge(weight, groups) if is_int8 else 1
+        weight = weight[0], weight[1] * merged, *weight[2:]
+        return _of_convolution(weight, groups // merged, values)
     shapes = {probe.shape(x) for x in node.inputs if x and constant(x) is None}
     if is_op(node, "Relu", "Clip") or (is_op(node, "Mul") and len(shapes) == 1):
         return {}  # a part of the convolution or the gate before it
@@ -102,20 +132,20 @@ def _units(node: ir.Node, probe: Probe) -> dict[str, float]:
     return {"other_nodes": 1, units.get(node.op_type, "gates"): values}
 
 
-def _of_convolution(node: ir.Node, weight: tuple[int, ...], values: int) -> dict[str, float]:
-    (outputs, inputs, *kernel), groups = weight, attribute(node, "group", 1)
+def _of_convolution(weight: tuple[int, ...], groups: int, values: int) -> dict[str, float]:
+    outputs, inputs, *kernel = weight
     width, products = outputs // groups, values * prod(weight[1:])
     if inputs == width == 1:
         return {
             "convolutions": 1,
             "depthwise_products": products,
             "depthwise_results": values,
-            "ragged_results": values * bool(outputs % _LANES),
+            "ragged_results": values * bool(outputs % LANES),
         }
     return {
         "convolutions": 1,
         "products": products,
-        "idle_products": products * (-width % _LANES) / width,
+        "idle_products": products * (-width % LANES) / width,
         "results": values,
         "patch_values": products / width * (prod(kernel) > 1),
         "weights": prod(weight),

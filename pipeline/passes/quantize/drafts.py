@@ -22,7 +22,7 @@ from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.algorithms.rotation import rotate_stream
 from pipeline.passes.quantize.blocks import reads_prompts
 from pipeline.passes.quantize.config import Config
-from pipeline.passes.quantize.cost_model import slower_in_int8
+from pipeline.passes.quantize.cost_model import narrow_linears, slower_in_int8
 from pipeline.passes.quantize.mixed_precision import needing_eight_bits
 from pipeline.passes.quantize.plan import Plan, quantized
 from pipeline.passes.quantize.planner import make_plan
@@ -40,11 +40,18 @@ def drafter(
     rotated = _rotated(parent, config, data, cache) if data else None
 
     def without_slow_layers(plan: Plan) -> None:
-        layers = {x.layer.node: x.layer.name for x in quantized(plan.convolutions)}
-        if layers and data and config.kernels.costs and not options.is_static:
+        if not (data and (costs := config.kernels.costs)) or options.is_static:
+            return
+
+        def probe() -> Probe:
             probes.extend(() if probes else run_probes(plan.model, [_sample(plan.model, data)]))
-            slow = slower_in_int8(plan.model.graph, layers, probes[0], config.kernels.costs)
+            return probes[0]
+
+        if layers := {x.layer.node: x.layer.name for x in quantized(plan.convolutions)}:
+            slow = slower_in_int8(plan.model.graph, layers, probe(), costs)
             plan.compute_in_float([layers[node] for node in slow], SLOW)
+        linears = [x.layer.linear for x in quantized(plan.linears) if not x.asked_scheme]
+        plan.compute_in_float([x.name for x in narrow_linears(linears, probe, costs)], SLOW)
 
     def draft(weak: Collection[str] = ()) -> Plan:
         plan = make_plan(parent, options, data is not None, rotated)

@@ -7,7 +7,7 @@ from tests.quantizing import quantized as quantized
 
 
 @pytest.mark.parametrize(
-    ("tokens", "mask", "is_flash"), [(1000, "", True), (200, "", False), (1000, ", mask", False)]
+    ("tokens", "mask", "is_flash"), [(512, "", True), (200, "", False), (512, ", mask", False)]
 )
 def test_long_attention_without_a_mask_is_flash_attention(quantized, tokens, mask, is_flash):
     text = f"""g (float[n, {tokens}, 32] x) => (float[n, {tokens}, 32] y) {{

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.graphs import graph, ints, normal, operators
+from pipeline.passes.quantize.emit import fused
+from tests.graphs import graph, ints, normal, operators, outputs
 from tests.quantizing import executed, fidelity, kernel, quantized  # noqa: F401
 
 
@@ -20,7 +21,7 @@ def chain(side, width, *layers):
     return graph(text, **weights), normal(2, width, side, side)
 
 
-DENSE, NARROW = (64, 64, 3, 3), (64, 8, 3, 3)
+DENSE, NARROW = (80, 80, 3, 3), (80, 5, 3, 3)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ DENSE, NARROW = (64, 64, 3, 3), (64, 8, 3, 3)
     ids=["dense", "narrow groups", "both", "static", "no costs", "only overhead"],
 )
 def test_layers_that_would_be_slower_compute_in_float(quantized, side, layers, options, slow):  # noqa: F811
-    source, x = chain(side, 64, *layers)
+    source, x = chain(side, 80, *layers)
     model, result = quantized(source, [x], min_snr_db=0, **options)
     assert result["slow_layers"] == [f"layer{index}" for index in slow]
     in_float = [layer["name"] for layer in result["layers"] if layer["computes_in"] == "float"]
@@ -82,3 +83,31 @@ def test_attention_may_reach_beyond_what_calibration_saw(quantized):  # noqa: F8
     model, _ = quantized(source, [seen], mode="static")
     wider = np.full((1, 16, 16), 1.3, np.float32) * np.sign(normal(16))
     assert fidelity(source, model, wider) > 30
+
+
+@pytest.mark.parametrize(
+    ("width", "inputs", "groups"), [(64, 8, 4), (40, 8, 1), (64, 32, 2), (24, 3, 8), (56, 8, 7)]
+)
+def test_merging_narrow_groups_changes_no_result(quantized, monkeypatch, width, inputs, groups):  # noqa: F811
+    source, x = chain(8, width, (width, inputs, 3, 3))
+    model, _ = quantized(source, [x], min_snr_db=0)
+    (layer,) = (node for node in model.graph.node if node.op_type == "Conv")
+    assert next(a.i for a in layer.attribute if a.name == "group") == groups
+    monkeypatch.setattr(fused, "merge_narrow_groups", lambda convolutions: None)
+    unmerged, _ = quantized(source, [x], min_snr_db=0)
+    np.testing.assert_array_equal(outputs(model, x=4 * x)[0], outputs(unmerged, x=4 * x)[0])
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "slow"),
+    [(9000, {}, ["narrow"]), (50, {}, []), (9000, {"activations": {"narrow": "static"}}, [])],
+    ids=["many rows", "only overhead", "asked for"],
+)
+def test_a_linear_layer_too_narrow_to_gain_computes_in_float(quantized, rows, options, slow):  # noqa: F811
+    text = """g (float[n, t, 8] x) => (float[n, t, 128] y) {
+        [narrow] a = MatMul(x, u)  b = Tanh(a)  c = MatMul(b, v)  d = Tanh(c)  y = MatMul(d, w)
+    }"""
+    source, x = graph(text, u=(8, 16), v=(16, 128), w=(128, 128)), normal(1, rows, 8)
+    model, result = quantized(source, [x], min_snr_db=0, **options)
+    assert result["slow_layers"] == slow
+    assert fidelity(source, model, x) > 25

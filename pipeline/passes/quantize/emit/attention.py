@@ -1,6 +1,6 @@
 """Long attention as MultiHeadAttention, whose CPU kernel is FlashAttention where there is no mask.
 
-The standard operator writes out every score, and those of a thousand tokens outgrow the cache.
+The standard operator writes out every score, and those of many hundred tokens outgrow the cache.
 """
 
 import onnx_ir as ir
@@ -9,7 +9,7 @@ from pipeline.graph.edit import Builder, attribute, is_op, operand, replace
 from pipeline.graph.operators import has_options
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN
 
-_FEWEST_TOKENS = 1000
+_FEWEST_TOKENS = 512
 
 
 def speed_up_attention(graph: ir.Graph) -> None:

@@ -11,6 +11,7 @@ from pipeline.passes.quantize.emit import pairs, storage
 from pipeline.passes.quantize.emit.attention import speed_up_attention
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
 from pipeline.passes.quantize.emit.gating import respell_gates, speed_up_gating
+from pipeline.passes.quantize.emit.groups import merge_narrow_groups
 from pipeline.passes.quantize.emit.weight_only import build_in_blocks
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
 from pipeline.targets.kernels import ROUNDS_BLOCKS
@@ -30,6 +31,7 @@ class FusedEmitter(Emitter):
     def _write_region(self, plan: Plan) -> None:
         super()._write_region(plan)
         speed_up_gating(plan.model)
+        merge_narrow_groups(x.layer.node for x in quantized(plan.convolutions))
         pairs.shield_shuffles(plan.model.graph)
 
     def write_linears(self, plan: Plan) -> None:

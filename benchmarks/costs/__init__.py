@@ -1,0 +1,1 @@
+"""Fits the quantizer's cost model to this machine: ``python -m benchmarks.costs``."""

@@ -1,0 +1,27 @@
+"""Choosing how much each layer may lose to low-rank factorization."""
+
+from pipeline.passes.chain import apply_passes
+from pipeline.passes.factorize import Factorize
+from pipeline.search.trials import Trial, Trials
+
+_STEP = 4
+_ERRORS = tuple(5e-4 * _STEP**power for power in range(3))
+
+
+def search_ranks(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
+    """The largest error that is accurate enough, or ``start`` if there is none."""
+    if start.risk.strain > allowed_strain or any(isinstance(x, Factorize) for x in start.passes):
+        return start
+    best, index = start, start.quantizer[0]
+    for error in _ERRORS:
+        trials.require_time()
+        front = [*start.passes[:index], Factorize(error=error)]
+        if apply_passes(front, trials.context)[-1].result.declined:
+            continue
+        name = f"low ranks that lose {100 * error:g}% of a layer"
+        trial = trials.attempt(name, [*front, *start.passes[index:]])
+        best = trial if trial.risk.strain <= allowed_strain else best
+        # The loss grows at least as fast as the error.
+        if start.risk.strain + _STEP * (trial.risk.strain - start.risk.strain) > allowed_strain:
+            break
+    return best
