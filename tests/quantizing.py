@@ -51,7 +51,8 @@ def residual(opset=20, batch="n"):
 
 
 def stored(folder, batches):
-    write_batches(folder, (Batch({"x": x}, [None] * len(x)) for x in batches))
+    named = (x if isinstance(x, dict) else {"x": x} for x in batches)
+    write_batches(folder, (Batch(arrays, [None] * len(arrays["x"])) for arrays in named))
     return Data(Store(folder))
 
 

@@ -54,6 +54,8 @@ def read_profile(events: list[Event], target: Target, rounds_blocks: bool = Fals
         nodes[place] += 1
         if any(word in operator for word in _HEAVY):
             products[_precision(event, rounds_blocks and not target.is_gpu)] += 1
+            if operator == "QAttention":
+                products["fp32"] += 1  # only its projection is in integers
             elsewhere |= {operator} if place != provider else set()
     if not target.runs_anywhere and not nodes[provider]:
         raise PipelineError(
@@ -76,10 +78,10 @@ def _last_run(events: list[Event]) -> Iterator[Event]:
     kernels = [e for e in events if e["name"].endswith("_kernel_time") and e["ts"] >= start]
     loop_end = 0
     for event in sorted(kernels, key=lambda event: (event["ts"], -event["dur"])):
-        # The time of a subgraph's nodes is already in that of the node that holds it.
-        if event["ts"] >= loop_end:
+        # A loop's time holds that of its nodes. A branch runs once, so its nodes stand for it.
+        if event["ts"] >= loop_end and event["args"]["op_name"] != "If":
             yield event
-            if event["args"]["op_name"] in ("If", "Loop", "Scan"):
+            if event["args"]["op_name"] in ("Loop", "Scan"):
                 loop_end = event["ts"] + event["dur"]
 
 

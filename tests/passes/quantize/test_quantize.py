@@ -163,10 +163,11 @@ def test_smoothing_leaves_a_norm_alone_when_something_else_reads_it(quantized):
     assert fidelity(source, model, x) > 38
 
 
-def test_a_mul_and_a_static_scale_are_preferred_to_a_scale_for_each_token(quantized):
+@pytest.mark.parametrize("every", [1, 20])
+def test_a_mul_and_a_static_scale_are_preferred_to_a_scale_for_each_token(quantized, every):
     """As after a normalization that the residual stream reads too."""
     weight, x = normal(64, 32), normal(10, 100, 64)
-    weight[:3], x[:, ::20, :3] = weight[:3] / 60, x[:, ::20, :3] * 60
+    weight[:3], x[:, ::every, :3] = weight[:3] / 60, x[:, ::every, :3] * 60
     source = graph(LINEAR, w=weight, b=(32,))
     model, details = quantized(source, [x[:8]])
     assert [(x["activations"], x["smoothed"]) for x in details["layers"]] == [("static", True)]

@@ -57,10 +57,12 @@ class SmoothQuant:
                 # One Mul costs far less than a scale for each token. An activation function's
                 # result is sparse, and has no range to rely on.
                 is_dense = slower.lower_bound is None and self._lower_bound is None
-                if may_smooth and not fold and is_dense and _is_worthwhile(slower, plans[0]):
-                    plans = [self._search(static, None, needs_mul=True)]
+                if may_smooth and not fold and is_dense and _is_noisy(plans[0]):
+                    scaled = self._search(static, None, needs_mul=True)
+                    if any(_is_worthwhile(plan, plans[0]) for plan in (scaled, slower)):
+                        plans = [scaled]
                 plans.insert(0 if _is_worthwhile(slower, plans[0]) else 1, slower)
-        if may_smooth and fold is None and (plans[0].noise or 0) > _WORTHWHILE_NOISE:
+        if may_smooth and fold is None and _is_noisy(plans[0]):
             slower = self._search(per_token or static, None, needs_mul=True)
             if _is_worthwhile(slower, plans[0]):
                 return [slower, *(plan for plan in plans if plan.spec != slower.spec)]
@@ -69,7 +71,7 @@ class SmoothQuant:
     def best(self, spec: QuantSpec | None, fold: Fold | None, may_smooth: bool) -> ActivationPlan:
         """Of one scheme. Unless it ``may_smooth``, the input is only shifted."""
         plan = self._search(spec, fold, may_scale=may_smooth)
-        if may_smooth and fold is None and (plan.noise or 0) > _WORTHWHILE_NOISE:
+        if may_smooth and fold is None and _is_noisy(plan):
             slower = self._search(spec, None, needs_mul=True)
             return slower if _is_worthwhile(slower, plan) else plan
         return plan
@@ -139,6 +141,10 @@ class SmoothQuant:
         spread = np.square(smoothed.rows - smoothed.mean, dtype=np.float64)
         energy = np.square(scales, dtype=np.float64).sum(axis=-1)
         return spread.reshape(len(spread), len(energy), -1).sum(axis=2) @ energy
+
+
+def _is_noisy(plan: ActivationPlan) -> bool:
+    return (plan.noise or 0) > _WORTHWHILE_NOISE
 
 
 def _is_worthwhile(slower: ActivationPlan, faster: ActivationPlan) -> bool:

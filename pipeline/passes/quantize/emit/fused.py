@@ -12,6 +12,7 @@ from pipeline.passes.quantize.emit.attention import speed_up_attention
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
 from pipeline.passes.quantize.emit.gating import respell_gates, speed_up_gating
 from pipeline.passes.quantize.emit.groups import merge_narrow_groups
+from pipeline.passes.quantize.emit.projected_attention import join_projections
 from pipeline.passes.quantize.emit.weight_only import build_in_blocks
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
 from pipeline.targets.kernels import ROUNDS_BLOCKS
@@ -41,6 +42,7 @@ class FusedEmitter(Emitter):
         if quantized(plan.linears):
             cheapen_gelu(plan.model.graph)
             speed_up_attention(plan.model.graph)
+            join_projections(plan.model)
 
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
         """The kernel scales and adds the bias as it writes."""
