@@ -31,3 +31,30 @@ AVX2: Costs = {
     "sums": (0.537, 0.898),
     "weights": (0.22, 0.253),
 }
+
+# Two threads of an Intel Xeon.
+AMX: Costs = {
+    "conversions": (5e3, 0),
+    "converted_values": (0.574, 0.249),
+    "convolutions": (2.39e3, 0),
+    "depthwise_products": (0.0101, 0.0453),
+    "depthwise_results": (0.453, 0.0465),
+    "gates": (0.465, 1.33),
+    "hard_gates": (0.187, 0.554),
+    "idle_products": (0.0516, 0),
+    "linear_products": (0.0146, 0.00191),
+    "linear_rows": (0, 0.409),
+    "linear_values": (0.563, 0.679),
+    "other_nodes": (7.1e3, 7.96e3),
+    "patch_values": (0.138, 0.205),
+    "pooled_values": (0.281, 0.733),
+    "products": (0.0105, 0.00015),
+    "ragged_results": (0.296, 1.03),
+    "results": (0, 0.154),
+    "scaled_values": (0.636, 0.18),
+    "sums": (1.04, 1.54),
+    "weights": (0.375, 0.264),
+}
+
+# One file serves CPUs of both kinds, and those with VNNI alone lie between them.
+X86 = (AVX2, AMX)

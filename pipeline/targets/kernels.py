@@ -33,8 +33,9 @@ class Kernels:
     """Whether they may add two uint8 × int8 terms in 16 bits, as x86 does without VNNI."""
     has_fast_blocks: bool = True
     """Whether the kernel with a scale for each block is worth taking at eight bits."""
-    costs: Costs | None = None
-    """With none, every layer that has an integer kernel is taken to gain from it."""
+    costs: tuple[Costs, ...] = ()
+    """Of each kind of CPU that may run the model. With none, every layer that has an integer
+    kernel is taken to gain from it."""
     missing: Mapping[LayerKind, str] = field(default_factory=dict)
     """The kinds of layer that stay in float, each with the reason that the report gives."""
     only: str | None = None

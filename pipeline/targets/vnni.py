@@ -2,7 +2,7 @@
 
 from pipeline.hooks.registry import Registry
 from pipeline.targets.base import Target
-from pipeline.targets.costs import AVX2
+from pipeline.targets.costs import X86
 from pipeline.targets.kernels import EXACT_SUMS, Kernels
 
 
@@ -11,7 +11,7 @@ class Vnni(Target):
     aliases = ("amx",)
     cpu_flags = ("avx512_vnni", "avx512vnni", "avx_vnni", "amx_int8")
     session_config = EXACT_SUMS
-    kernels = Kernels(saturates=False, costs=AVX2)
+    kernels = Kernels(saturates=False, costs=X86)
     caveat = (
         "On an x86 CPU without VNNI this model gives wrong results, unless the session sets "
         "session.x64quantprecision as the report's lines of code do."

@@ -1,11 +1,11 @@
 """Leaving in float the layers that int8 would slow down.
 
-A model's time is taken to be a sum of units of work, each with the target's price in float and in
-int8. An operator between convolutions follows its inputs, and each tensor that enters or leaves a
-region of either kind is converted. Nothing is timed, so a recipe always gives the same model.
+A model's time is taken to be a sum of units of work, each with a CPU's price in float and in int8.
+An operator between convolutions follows its inputs, and each tensor that enters or leaves a region
+of either kind is converted. Nothing is timed, so a recipe always gives the same model.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress
 from math import prod
 
@@ -30,21 +30,24 @@ _ONLY_OVERHEAD_NS = 1e6
 _LEAST_GAIN = 0.005
 # int8 must win by more than that error, since float is the more exact, and other CPUs differ.
 _MARGIN = 1.15
+# A gain on one CPU does not make up for being slower than float on another.
+_LOSS_WEIGHT = 100
 
 
 def slower_in_int8(
-    graph: ir.Graph, convolutions: Collection[ir.Node], probe: Probe, costs: Costs
+    graph: ir.Graph, convolutions: Collection[ir.Node], probe: Probe, cpus: Sequence[Costs]
 ) -> list[ir.Node]:
-    """Again and again, the stretch of them goes to float that saves most."""
+    """Again and again, the stretch of them goes to float that saves most on the average CPU."""
     left = [node for node in graph if node in convolutions]
-    (in_float,) = _nanoseconds(graph, {}, 1, probe, costs)
-    while left and in_float > _ONLY_OVERHEAD_NS:
+    in_float = _nanoseconds(graph, {}, 1, probe, cpus)
+    while left and in_float.min() > _ONLY_OVERHEAD_NS:
         # The first stretch is empty.
         starts, ends = np.triu_indices(len(left) + 1)
         choices = {node: (i < starts) | (i >= ends) for i, node in enumerate(left)}
-        times = _nanoseconds(graph, choices, len(starts), probe, costs)
-        best = int(times.argmin())
-        if times[0] - times[best] < _LEAST_GAIN * in_float:
+        shares = _nanoseconds(graph, choices, len(starts), probe, cpus) / in_float
+        scores = np.mean(shares + _LOSS_WEIGHT * np.maximum(shares - 1, 0), axis=0)
+        best = int(scores.argmin())
+        if scores[0] - scores[best] < _LEAST_GAIN:
             break
         del left[starts[best] : ends[best]]
     return [node for node in convolutions if node not in left]
@@ -76,12 +79,14 @@ def row_work(inputs: int, outputs: int) -> dict[str, float]:
 
 
 def _nanoseconds(
-    graph: ir.Graph, choices: Choices, count: int, probe: Probe, costs: Costs
+    graph: ir.Graph, choices: Choices, count: int, probe: Probe, cpus: Sequence[Costs]
 ) -> np.ndarray:
-    total = np.zeros(count)
+    """``[cpus, candidates]``"""
+    totals = np.zeros((len(cpus), count))
     for unit, in_float, in_int8 in work(graph, choices, probe):
-        total += costs[unit][0] * in_float + _MARGIN * costs[unit][1] * in_int8
-    return total
+        for total, costs in zip(totals, cpus, strict=True):
+            total += costs[unit][0] * in_float + _MARGIN * costs[unit][1] * in_int8
+    return totals
 
 
 def work(

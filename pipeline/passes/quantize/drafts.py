@@ -40,7 +40,7 @@ def drafter(
     rotated = _rotated(parent, config, data, cache) if data else None
 
     def without_slow_layers(plan: Plan) -> None:
-        if not (data and (costs := config.kernels.costs)) or options.is_static:
+        if not (data and (cpus := config.kernels.costs)) or options.is_static:
             return
 
         def probe() -> Probe:
@@ -48,10 +48,11 @@ def drafter(
             return probes[0]
 
         if layers := {x.layer.node: x.layer.name for x in quantized(plan.convolutions)}:
-            slow = slower_in_int8(plan.model.graph, layers, probe(), costs)
+            slow = slower_in_int8(plan.model.graph, layers, probe(), cpus)
             plan.compute_in_float([layers[node] for node in slow], SLOW)
         linears = [x.layer.linear for x in quantized(plan.linears) if not x.asked_scheme]
-        plan.compute_in_float([x.name for x in narrow_linears(linears, probe, costs)], SLOW)
+        narrow = [x.name for costs in cpus for x in narrow_linears(linears, probe, costs)]
+        plan.compute_in_float(narrow, SLOW)
 
     def draft(weak: Collection[str] = ()) -> Plan:
         plan = make_plan(parent, options, data is not None, rotated)

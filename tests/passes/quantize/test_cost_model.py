@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
+from pipeline.graph.files import from_proto
+from pipeline.graph.probe import run_probes
+from pipeline.passes.quantize.cost_model import slower_in_int8
 from pipeline.passes.quantize.emit import fused
+from pipeline.targets.costs import AMX, AVX2, X86
 from tests.graphs import graph, ints, normal, operators, outputs
 from tests.quantizing import executed, fidelity, kernel, quantized  # noqa: F401
 
@@ -111,3 +115,12 @@ def test_a_linear_layer_too_narrow_to_gain_computes_in_float(quantized, rows, op
     model, result = quantized(source, [x], min_snr_db=0, **options)
     assert result["slow_layers"] == slow
     assert fidelity(source, model, x) > 25
+
+
+def test_a_gain_on_one_cpu_does_not_make_up_for_a_loss_on_another():
+    source, x = chain(56, 80, *[NARROW] * 5)
+    model = from_proto(source)
+    (probe,) = run_probes(model, [{"x": x[:1]}])
+    layers = [node for node in model.graph if node.op_type == "Conv"]
+    slow = [slower_in_int8(model.graph, layers, probe, cpus) for cpus in ([AMX], [AVX2], X86)]
+    assert slow == [[], layers, layers]

@@ -307,3 +307,15 @@ def test_a_linear_layer_whose_shape_is_read_leaves_no_float_weight(quantized):
     model, _ = quantized(source, [], "dynamic")
     assert stored_bytes(model) < stored_bytes(source) / 3
     assert fidelity(source, model, normal(2, 3, 64)) > 38
+
+
+@pytest.mark.parametrize(("mode", "joined"), [("auto", 0), ("static", 1)])
+def test_a_residual_is_kept_from_the_runtime_s_slow_normalization(
+    quantized, tmp_path, mode, joined
+):
+    text = """g (float[n, 50, 64] x) => (float[n, 50, 64] y) <float[n, 50, 64] sum> {
+        h = MatMul(x, w)  a = Tanh(h)  sum = Add(a, x)  y = LayerNormalization(sum, gain, b) }"""
+    source = graph(text, w=(64, 64), gain=(64,), b=(64,))
+    model, _ = quantized(source, [normal(16, 50, 64)], mode)
+    assert executed(model, tmp_path)["SkipLayerNormalization"] == joined
+    assert fidelity(source, model, normal(2, 50, 64, seed=2)) > 40

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, constant, is_op, readers
+from pipeline.graph.edit import Builder, constant, is_op, readers, sole_reader, with_constant
 from pipeline.passes.quantize.config import BLOCK_OPSET
 from pipeline.passes.quantize.emit import pairs, storage
 from pipeline.passes.quantize.emit.attention import speed_up_attention
@@ -41,6 +41,7 @@ class FusedEmitter(Emitter):
             plan.model.metadata_props[ROUNDS_BLOCKS] = "true"
         if quantized(plan.linears):
             cheapen_gelu(plan.model.graph)
+            keep_norms_apart(plan.model.graph)
             speed_up_attention(plan.model.graph)
             join_projections(plan.model)
 
@@ -91,3 +92,14 @@ def cheapen_gelu(graph: ir.Graph) -> None:
             uses = {reader.op_type for reader in readers(node.outputs[0])}
             if uses - {"ReduceMax"} in ({"QuantizeLinear"}, {"MatMulNBits"}):
                 node.attributes.add(ir.AttrString("approximate", "tanh"))
+
+
+def keep_norms_apart(graph: ir.Graph) -> None:
+    """The runtime joins an Add of three axes and its normalization, into a kernel that takes four
+    times as long as the two. It leaves a Sum alone.
+    """
+    for node in graph:
+        is_residual = is_op(node, "Add") and not with_constant(node)
+        has_three_axes = is_residual and len(node.outputs[0].shape or ()) == 3
+        if has_three_axes and sole_reader(node.outputs[0], "LayerNormalization"):
+            node.op_type = "Sum"
