@@ -21,7 +21,7 @@ from pipeline.evaluate.metrics import Comparison
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict.accuracy import fidelity_goals, judge_outputs
-from pipeline.verdict.goals import complement
+from pipeline.verdict.goals import complement, limit_sign
 from pipeline.verdict.outputs import strain
 
 # The factor of a calibrated model with two classes, under little noise. More classes lower it.
@@ -109,7 +109,7 @@ def _share_of_limit(exact: Goal, goal: Goal) -> _Loss | None:
     """How much of the way from fp32's value to the limit the candidate has gone."""
     if not (exact.measured and goal.measured):
         return None
-    sign, start = 1 if goal.name.startswith("max") else -1, exact.measured.value
+    sign, start = limit_sign(goal.name), exact.measured.value
     room = sign * (goal.limit - start)
     low, value, high = sorted(
         sign * (x - start) for x in (goal.measured.low, goal.measured.value, goal.measured.high)

@@ -45,7 +45,7 @@ def judge(
     doubt: str | None = None,
 ) -> Goal:
     """``name`` starts with ``max`` or ``min``. ``doubt`` is a reason why it cannot pass."""
-    limit, sign = wanted / quantity.factor, _sign(name)
+    limit, sign = wanted / quantity.factor, limit_sign(name)
     best, value, worst = sorted(
         sign * (x - limit) for x in (measured.low, measured.value, measured.high)
     )
@@ -84,11 +84,11 @@ def judge(
 
 def is_missed(goal: Goal) -> bool:
     """Whether the measured value is on the wrong side, beyond chance or not."""
-    is_over = goal.measured and _sign(goal.name) * (goal.measured.value - goal.limit) > 0
+    is_over = goal.measured and limit_sign(goal.name) * (goal.measured.value - goal.limit) > 0
     return goal.verdict == "fail" or bool(is_over)
 
 
-def _sign(name: str) -> int:
+def limit_sign(name: str) -> int:
     return 1 if name.startswith("max") else -1
 
 

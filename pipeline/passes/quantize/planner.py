@@ -1,6 +1,6 @@
 """The first draft of a plan: which layers are quantized and to what, and why the others are not."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from pipeline.graph.linear import find_linears
 from pipeline.graph.names import is_named
 from pipeline.graph.operators import NORMS
 from pipeline.graph.probe import NEEDS_EXACT_SUMS, raised_copy
-from pipeline.passes.quantize import Quantize
+from pipeline.passes.quantize import EXACT_STEM, Quantize
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.algorithms.rotation import is_rotated, is_rotation
 from pipeline.passes.quantize.blocks import give_blocks
@@ -80,7 +80,7 @@ def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:
     embeddings = find_embeddings(graph)
     linear_weights = sum(layer.matrix.size for layer in linears)
     plan.convolutions += _convolutions(plan, linear_weights, calibrated)
-    plan.linears += _linears(plan, linears, linear_weights)
+    plan.linears += _linears(plan, linears, linear_weights, options.activations)
     plan.embeddings += _embeddings(plan, embeddings)
 
     ties = find_ties([x.layer for x in plan.linears], [x.layer for x in plan.embeddings])
@@ -131,9 +131,12 @@ def _convolutions(
             yield LayerPlan(layer, weights, ActivationPlan(config.static), rounding="gptq")
 
 
-def _linears(plan: Plan, layers: list[LinearLayer], total: int) -> Iterator[LinearPlan]:
+def _linears(
+    plan: Plan, layers: list[LinearLayer], total: int, asked: Collection[str]
+) -> Iterator[LinearPlan]:
     config, block = plan.config, plan.config.weights.block_size
     for layer in layers:
+        is_stem = layer.reads_patches and not any(is_named(layer.name, item) for item in asked)
         if reason := config.refusal("linear", layer.node.op_type):
             _leave(plan, layer.name, reason)
         elif is_rotation(layer.node):
@@ -142,8 +145,8 @@ def _linears(plan: Plan, layers: list[LinearLayer], total: int) -> Iterator[Line
             _leave(plan, layer.name, "its weights are not finite")
         elif layer.is_head and layer.matrix.size <= _SMALL_HEAD * total:
             _leave(plan, layer.name, "a small output layer is kept exact")
-        elif layer.reads_patches and layer.matrix.size <= _SMALL_STEM * total:
-            _leave(plan, layer.name, "a small layer that reads the pixels is kept exact")
+        elif is_stem and layer.matrix.size <= _SMALL_STEM * total:
+            _leave(plan, layer.name, EXACT_STEM)
         elif block and layer.width % block:
             reason = f"{config.kernels.label}'s fused kernels need a multiple of {block} inputs"
             _leave(plan, layer.name, reason)

@@ -72,6 +72,8 @@ def test_a_small_layer_that_reads_pixels_is_kept_exact(quantized):  # noqa: F811
     assert result["left_in_float"] == {
         "a small layer that reads the pixels is kept exact": ["stem"]
     }
+    source, asked = graph(text, w=(4, 256), v=(256, 256)), {"stem": "static"}
+    assert not quantized(source, [normal(100, 4, 6)], activations=asked)[1]["left_in_float"]
     _, result = quantized(
         graph(text.replace("6, 256", "6, 8"), w=(4, 256), v=(256, 8)), [normal(100, 4, 6)]
     )
