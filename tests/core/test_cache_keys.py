@@ -93,6 +93,8 @@ SETTINGS = [
     ("passes", [{"float16": {"keep_float": ["head"]}}], "float16"),
     ("passes", [{"fix_shapes": {"axes": {"n": 1}}}], "fix_shapes"),
     ("passes", [{"fix_shapes": {"inputs": {"x": [2, 32]}}}], "fix_shapes"),
+    ("passes", ["factorize"], "factorize"),
+    ("passes", [{"factorize": {"error": 0.01}}], "factorize"),
     ("passes", ["same"], "custom"),
     ("passes", [{"same": {"note": 1}}], "custom"),
 ]

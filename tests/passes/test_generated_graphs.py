@@ -32,6 +32,7 @@ from tests.graphs import as_proto, snr_db
 QUICK = [31, 59, 66, 75, 1, 50, 4, 55, 62, 48, 56, 130]
 # No family has their patterns, so they apply and decline on graphs that were written for them.
 NOT_GENERATED = {"frame_product", "global_pooling", "layer_scale", "share_cache", "unflatten"}
+NOT_GENERATED |= {"broadcast_mask"}
 EVERY = list(dict.fromkeys([*QUICK, *range(60)]))
 SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for seed in EVERY]
 # Batch sizes and lengthenings that the optimizer's probes do not have.
