@@ -9,7 +9,8 @@ The factor is the model's own. If fp32's probabilities ``p`` are right, answerin
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
 
 import numpy as np
 from scipy.special import log_softmax
@@ -45,6 +46,9 @@ class Risk:
     """The largest share of any accuracy goal's allowance that the candidate is expected to use."""
     least_strain: float
     """The same, if its samples were as unlucky as the intervals allow."""
+    steady_strain: float
+    """The same, by a classifier's divergence alone. Two changed answers by chance can be a quarter
+    of the budget, so this decides which candidate to build on."""
 
 
 def drop_per_kl(scores: np.ndarray) -> float:
@@ -68,16 +72,25 @@ def assess(
     limits: Sequence[tuple[Goal, Goal]] = (),
 ) -> Risk:
     """Titled after the goal that is strained most. ``limits`` pairs fp32's with the candidate's."""
-    found = list(_losses(comparison, goals, model, is_trained, _UNSEEN * factor))
-    found += [used for pair in limits if (used := _share_of_limit(*pair))]
-    title, loss, _, budget = max(found, key=lambda item: item[1] / max(item[3], 1e-9))
+    shares = [used for pair in limits if (used := _share_of_limit(*pair))]
+    is_predicted = comparison.drop and "kl" in comparison.final
+    without_drop = replace(comparison, drop=Estimate.exact(0)) if is_predicted else comparison
+    found, steady = (
+        [*_losses(x, goals, model, is_trained, _UNSEEN * factor), *shares]
+        for x in (comparison, without_drop)
+    )
+    title, loss, _, budget = worst = max(found, key=_strain)
     if comparison.broken_samples or any(output.broken for output in comparison.outputs):
-        return Risk(title, 1, budget / 100, float("inf"), float("inf"))
+        return Risk(title, 1, budget / 100, inf, inf, inf)
     # An unchanged output meets any goal, however few the samples.
     if comparison.final["snr_db"].value > _EXACT_DB and not title.endswith(_OF_A_LIMIT):
-        return Risk(title, 0, budget / 100, 0, 0)
+        return Risk(title, 0, budget / 100, 0, 0, 0)
     least = max(100 * low / max(allowed, 1e-9) for _, _, low, allowed in found)
-    return Risk(title, loss, budget / 100, 100 * loss / max(budget, 1e-9), least)
+    return Risk(title, loss, budget / 100, _strain(worst), least, max(map(_strain, steady)))
+
+
+def _strain(loss: _Loss) -> float:
+    return 100 * loss[1] / max(loss[3], 1e-9)
 
 
 def _losses(

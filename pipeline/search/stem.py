@@ -11,10 +11,10 @@ def search_stem(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
     if not isinstance(result, QuantizeResult) or result.mode != "auto":
         return start
     names = result.left_in_float.get(EXACT_STEM)
-    # A target without static scales would refuse them.
-    if not names or "static" not in result.schemes.values() or start.risk.strain > allowed_strain:
+    has_static_scales = "static" in result.schemes.values()
+    if not (names and has_static_scales) or start.risk.steady_strain > allowed_strain:
         return start
     passes = [*start.passes]
     passes[index] = quantizer.with_schemes(dict.fromkeys(names, "static"))
     trial = trials.attempt("the patch embedding in int8", passes)
-    return trial if trial.risk.strain <= allowed_strain else start
+    return trial if trial.risk.steady_strain <= allowed_strain else start

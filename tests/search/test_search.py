@@ -10,10 +10,14 @@ from scipy.special import log_softmax, softmax
 import pipeline
 from pipeline import PipelineError
 from pipeline import search as tune
+from pipeline.core.signature import Signature
 from pipeline.data.store import arrays_digest
+from pipeline.evaluate.intervals import Estimate
+from pipeline.evaluate.metrics import Comparison
 from pipeline.evaluate.samples import case_key
+from pipeline.recipe.goals import Goals
 from pipeline.search import trials
-from pipeline.search.budget import drop_per_kl
+from pipeline.search.budget import assess, drop_per_kl
 from pipeline.search.layers import ladder
 from tests.graphs import graph, ints, normal, outputs
 
@@ -178,3 +182,10 @@ def test_the_drop_for_each_unit_of_kl_is_the_models_own(classes, spread):
     p, log_q = softmax(logits, 1), log_softmax(noisy, 1)
     kl = np.mean((p * (np.log(p) - log_q)).sum(1))
     assert drop_per_kl(logits[:400]) * kl == pytest.approx(drop, rel=0.3)
+
+
+def test_a_few_changed_answers_do_not_decide_what_the_search_builds_on():
+    final = {k: Estimate.exact(x) for k, x in {"kl": 0.001, "snr_db": 30, "cosine": 1}.items()}
+    drop = Estimate(value=0.01, low=0.004, high=0.02, n=384)
+    risk = assess(Comparison({}, final, drop, 0), Goals(), Signature(inputs=()), True, factor=0.4)
+    assert (risk.strain, risk.steady_strain) == pytest.approx((0.7, 0.05))
