@@ -17,14 +17,13 @@ from pipeline.report.model import Candidate, Search
 from pipeline.runtime.session import Session
 from pipeline.search.layers import search_layers
 from pipeline.search.ranks import search_ranks
-from pipeline.search.stem import search_stem
 from pipeline.search.tokens import search_tokens, token_schedules
 from pipeline.search.trials import OutOfTime, Trial, Trials
 
 # Fewer tokens buy far more speed for the same loss than coarser activations do, so the budget is
 # kept for them.
 _STRAIN_BEFORE_TOKENS = 0.5
-# An int8 patch embedding and the first low ranks buy more speed than the last tokens do.
+# The first low ranks buy more speed than the last tokens do.
 _STRAIN_OF_RANKS = 0.25
 _TIMED_RUNS = 25
 # Closer times than this are a tie, which the safer candidate wins.
@@ -53,11 +52,9 @@ def search(
             if not start.is_accurate:
                 start = search_layers(trials, start, _STRAIN_BEFORE_TOKENS)
             if start.is_accurate:
-                start = search_stem(trials, start, _STRAIN_OF_RANKS)
                 search_tokens(trials, search_ranks(trials, start, _STRAIN_OF_RANKS), schedules)
         else:
-            start = search_stem(trials, search_layers(trials, start, 1), 1)
-            search_ranks(trials, start, 1)
+            search_ranks(trials, search_layers(trials, start, 1), 1)
     except OutOfTime:
         notes.append("The time limit ended the search; run it again to go on from there.")
     if trials.unjudged:

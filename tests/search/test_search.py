@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 from scipy.special import log_softmax, softmax
 
@@ -19,7 +18,6 @@ from pipeline.recipe.goals import Goals
 from pipeline.search import trials
 from pipeline.search.budget import assess, drop_per_kl
 from pipeline.search.layers import ladder
-from tests.graphs import graph, ints, normal, outputs
 
 GOALS = {"max_drop": 5}
 
@@ -118,20 +116,6 @@ def test_a_larger_budget_buys_fewer_tokens(run):
         )
 
     assert fewest_tokens(60) < fewest_tokens(0.5)
-
-
-def test_the_search_tries_the_patch_embedding_in_int8(run, tmp_path):
-    text = """g (float[n, 8, 6] x) => (float[n, 4] y) {
-        p = Transpose<perm=[0, 2, 1]>(x)  [stem] a = MatMul(p, w)  b = Tanh(a)  c = MatMul(b, v)
-        d = ReduceMean<keepdims=0>(c, axes)  y = MatMul(d, u)
-    }"""
-    source, x = graph(text, w=(8, 512), v=(512, 512), u=(512, 4), axes=ints(1)), normal(600, 8, 6)
-    onnx.save(source, tmp_path / "m.onnx")
-    np.savez(tmp_path / "d.npz", x=x, labels=outputs(source, x=x)[0].argmax(axis=1))
-    files = {"model": str(tmp_path / "m.onnx"), "data": {"source": str(tmp_path / "d.npz")}}
-    report = run(**files, tune={"samples": 64}, goals={"max_drop": 20})
-    sizes = {x.name: x.size_bytes for x in report.search.candidates if x.outcome != "misses"}
-    assert sizes["the patch embedding in int8"] < sizes["the recipe's own passes"]
 
 
 def test_the_ladder_ends_in_float_and_mends_the_worst_layer_first():

@@ -41,7 +41,6 @@ Limits = dict[str, tuple[Any, ...]]
 
 EMBEDDING = "table"
 """What reports give as an embedding's scheme."""
-EXACT_STEM = "a small layer that reads the pixels is kept exact"
 SMALL_CONSTANTS = "biases, scales and other small constants"
 
 _MIN_SNR_DB = 20.0

@@ -14,7 +14,7 @@ from pipeline.graph.linear import find_linears
 from pipeline.graph.names import is_named
 from pipeline.graph.operators import NORMS
 from pipeline.graph.probe import NEEDS_EXACT_SUMS, raised_copy
-from pipeline.passes.quantize import EXACT_STEM, Quantize
+from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.algorithms.rotation import is_rotated, is_rotation
 from pipeline.passes.quantize.blocks import give_blocks
@@ -146,7 +146,7 @@ def _linears(
         elif layer.is_head and layer.matrix.size <= _SMALL_HEAD * total:
             _leave(plan, layer.name, "a small output layer is kept exact")
         elif is_stem and layer.matrix.size <= _SMALL_STEM * total:
-            _leave(plan, layer.name, EXACT_STEM)
+            _leave(plan, layer.name, "a small layer that reads the pixels is kept exact")
         elif block and layer.width % block:
             reason = f"{config.kernels.label}'s fused kernels need a multiple of {block} inputs"
             _leave(plan, layer.name, reason)
