@@ -165,6 +165,18 @@ def test_the_search_is_short_and_bounded(trials, most):
     assert len(measured) <= min(trials + 1, 33)
 
 
+def test_small_weights_make_room_for_large_ones_that_are_as_noisy():
+    sizes = np.geomspace(1e3, 1e6, 48)
+    noise = np.random.default_rng(0).uniform(0.01, 0.05, 48)
+
+    def share(layers):
+        return sizes[list(layers)].sum() / sizes.sum()
+
+    suspects = Suspects(range(48), lambda x: noise[list(x)].sum(keepdims=True), 10, share)
+    taken = suspects.take_until(noise.sum() / 2)
+    assert noise[taken].sum() >= noise.sum() / 2 and share(taken) < 0.1
+
+
 def test_a_detectors_queries_are_paired_and_its_idle_ones_left_out():
     logits = np.array([[[0, 0, 9], [9, 0, 0], [0, 9, 0]]], "f")
     boxes = np.arange(12, dtype="f").reshape(1, 3, 4) / 12

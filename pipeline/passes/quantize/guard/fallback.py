@@ -133,9 +133,10 @@ class Guard:
             before = noise_with(())
             room = np.maximum(1 - before, 1e-9)
             suspects = Suspects(
-                weights,
+                sorted(weights, key=lambda weight: _bytes([weight])),
                 lambda x: (noise_with(tuple(x)) - before) / room,
                 self._effort.storage_trials,
+                lambda x: _bytes(x) / _bytes(weights),
             )
             kept = list(weights)
             while kept:
@@ -159,3 +160,7 @@ class Guard:
             return self._check.multiples(model.session, self._effort.share, **switches)
 
         return Suspects(model.variants, measure, self._effort.trials)
+
+
+def _bytes(weights: Sequence[Weight]) -> int:
+    return sum(weight.tensor.nbytes for weight in weights)

@@ -6,14 +6,23 @@ from typing import Generic, TypeVar
 import numpy as np
 
 T = TypeVar("T")
+# A cheaper group is taken whole, to save the trials for the others.
+_NEGLIGIBLE = 0.02
 
 
 class Suspects(Generic[T]):
     def __init__(
-        self, layers: Sequence[T], measure: Callable[[Sequence[T]], np.ndarray], trials: int
+        self,
+        layers: Sequence[T],
+        measure: Callable[[Sequence[T]], np.ndarray],
+        trials: int,
+        price: Callable[[Sequence[T]], float] = lambda group: 1,
     ) -> None:
-        """``measure`` gives the multiples of the allowed noise with only some layers rounded."""
-        self._measure, self._trials = measure, trials
+        """``measure`` gives the multiples of the allowed noise with only some layers rounded.
+
+        ``price`` gives what taking them costs, from 0 to 1. Most noise for the price goes first.
+        """
+        self._measure, self._trials, self._price = measure, trials, price
         self._groups = {tuple(layers): measure(layers)} if layers else {}
 
     @property
@@ -30,10 +39,10 @@ class Suspects(Generic[T]):
         taken: list[T] = []
         while self._groups and (self.noise > noise or not taken):
             worst = self._total.argmax()
-            shares = {group: multiples[worst] for group, multiples in self._groups.items()}
+            shares = {group: x[worst] / self._price(group) for group, x in self._groups.items()}
             group = max(shares, key=shares.__getitem__)
             del self._groups[group]
-            if len(group) == 1 or self._trials <= 0:
+            if len(group) == 1 or self._trials <= 0 or self._price(group) < _NEGLIGIBLE:
                 taken += group
                 continue
             for half in group[: len(group) // 2], group[len(group) // 2 :]:
