@@ -82,7 +82,8 @@ class Bench:
         batches = self._inputs.evaluation.samples.batches_to_time(size)
         one_round = time_in_turn(sessions, batches, LatencyOptions(runs=1, warmup=0)).sum()
         runs = int(np.clip(_SECONDS / one_round, *_RUNS))
-        times = time_in_turn(sessions, batches, LatencyOptions(runs=runs, warmup=0))
+        options = LatencyOptions(runs=runs, warmup=0 if runs == _RUNS[0] else 2)
+        times = time_in_turn(sessions, batches, options)
         columns = {f"ms, batch {size}": [f"{np.median(row) * 1000:.1f}" for row in times]}
         for title, base in zip(
             ("fp32", "best peer"), times[[0, 2][: len(times) - 1]], strict=False

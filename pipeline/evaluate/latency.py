@@ -1,7 +1,7 @@
 """Timing models in turn, so that a change in the machine's load touches all of them alike."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,7 +21,17 @@ from pipeline.runtime.settings import Settings
 _BUDGET_SECONDS = 5
 _FEWEST_RUNS, _MOST_RUNS = 15, 200
 _STORED_RUNS = 500
+# A model that fits in the CPU's cache takes some twenty runs to win it back from the others.
+_SETTLING_RUNS, _SETTLING_SECONDS = 30, 0.025
 _DISTURBING_CORES = 0.25
+
+
+class Cold(BaseModel, frozen=True):
+    """The timing of each turn's first run, right after another model's."""
+
+    p50_ms: float
+    speedup: Estimate | None = None
+    times_ms: list[float] = []
 
 
 class Latency(BaseModel, frozen=True):
@@ -43,6 +53,8 @@ class Latency(BaseModel, frozen=True):
     """How many of its cores other processes took meanwhile. ``None`` if too short to tell."""
     times_ms: list[float] = []
     """Each timed run, or an even selection of them."""
+    cold: Cold | None = None
+    """``None`` if each turn had only one run."""
     operators_ms: dict[str, float] = {}
     """The profiled time of a run, by operator. On the CPU only."""
     nodes: dict[str, int] = {}
@@ -65,21 +77,36 @@ def time_in_turn(
     sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions
 ) -> np.ndarray:
     """Seconds, as ``[sessions, runs]``."""
-    calls = [[session.call_to_time(batch) for session in sessions] for batch in batches]
+    return _turns(sessions, batches, options)[-1]
 
-    def one_round(number: int) -> list[float]:
-        seconds = []
-        for call in calls[number % len(calls)]:
-            started = time.perf_counter()
-            call()
-            seconds.append(time.perf_counter() - started)
-        return seconds
 
-    size = batch_size(batches[0])
-    quickest = min((sum(one_round(0)) for _ in range(options.warmup)), default=_BUDGET_SECONDS)
-    runs = options.runs or int(np.clip(_BUDGET_SECONDS / quickest, _FEWEST_RUNS, _MOST_RUNS))
-    rounds = track(range(runs), f"Timing batch {size} on {sessions[0].target.name}", runs)
-    return np.array([one_round(number) for number in rounds]).T
+def _turns(
+    sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions
+) -> np.ndarray:
+    """The seconds of each turn's first run and of its last, as ``[2, sessions, turns]``."""
+    calls = [[session.call_to_time(batch) for batch in batches] for session in sessions]
+    warmups = [[_seconds(own[0]) for own in calls] for _ in range(options.warmup)]
+    quickest = np.min(warmups, axis=0) if warmups else np.full(len(calls), _BUDGET_SECONDS)
+    settling = np.minimum(_SETTLING_SECONDS / quickest, _SETTLING_RUNS).astype(int)
+    affordable = _BUDGET_SECONDS / (quickest @ (settling + 1))
+    runs = options.runs or int(np.clip(affordable, _FEWEST_RUNS, _MOST_RUNS))
+
+    def turn(own: Sequence[Callable[[], object]], number: int, before: int) -> tuple[float, float]:
+        seconds = [_seconds(own[(number + n) % len(own)]) for n in (*range(before), 0)]
+        return seconds[0], seconds[-1]
+
+    title = f"Timing batch {batch_size(batches[0])} on {sessions[0].target.name}"
+    rounds = (
+        [turn(own, number, before) for own, before in zip(calls, settling, strict=True)]
+        for number in track(range(runs), title, runs)
+    )
+    return np.array([*rounds]).T
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
 
 
 def measure_latency(
@@ -88,12 +115,13 @@ def measure_latency(
     """Sessions that were opened for profiling are profiled first, and then timed without it."""
     profiles = [profile(session, batches[0]) for session in sessions]
     others = Disturbance(sessions[0].threads)
-    times = time_in_turn(sessions, batches, options)
-    disturbance = others.cores()
-    timings = summarize(times, sessions[0].target.name, batch_size(batches[0]))
+    times = _turns(sessions, batches, options)
+    disturbance, has_settled = others.cores(), not np.array_equal(*times)
+    first, last = (summarize(x, sessions[0].target.name, batch_size(batches[0])) for x in times)
+    colds = [Cold(**vars(timing)) if has_settled else None for timing in first]
     return [
-        timing.model_copy(update={"disturbance": disturbance, **vars(where)})
-        for timing, where in zip(timings, profiles, strict=True)
+        timing.model_copy(update={"disturbance": disturbance, "cold": cold, **vars(where)})
+        for timing, cold, where in zip(last, colds, profiles, strict=True)
     ]
 
 

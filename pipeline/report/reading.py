@@ -8,6 +8,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from pipeline.core.cache import read_json
 from pipeline.core.errors import PipelineError, listing
 from pipeline.core.options import Count, Positive
+from pipeline.evaluate.latency import Cold, Latency
 from pipeline.evaluate.samples import Samples
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Report, Stage
@@ -71,11 +72,16 @@ def _check_stage(stage: Stage, *path: object) -> None:
         _checked(vars(metric), dict[str, FiniteFloat], *path, "metrics", name)
         _checked(metric.n, Count, *path, "metrics", name, "n")
     for index, timing in enumerate(stage.latency):
-        place = *path, "latency", index
-        _checked(timing.p50_ms, Positive, *place, "p50_ms")
-        _checked(timing.times_ms, list[Positive], *place, "times_ms")
-        if timing.speedup:
-            _checked(vars(timing.speedup), dict[str, Positive], *place, "speedup")
+        _check_timing(timing, *path, "latency", index)
+        if timing.cold:
+            _check_timing(timing.cold, *path, "latency", index, "cold")
+
+
+def _check_timing(timing: Latency | Cold, *path: object) -> None:
+    _checked(timing.p50_ms, Positive, *path, "p50_ms")
+    _checked(timing.times_ms, list[Positive], *path, "times_ms")
+    if timing.speedup:
+        _checked(vars(timing.speedup), dict[str, Positive], *path, "speedup")
 
 
 def _check_samples(samples: Samples, task: Task, *path: object) -> None:

@@ -11,6 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 import pipeline
 from pipeline import PipelineError, Report, compare
+from pipeline.evaluate.intervals import Estimate
+from pipeline.evaluate.latency import Cold
 from tests.conftest import DAMAGE, NAMES
 from tests.graphs import graph, normal
 
@@ -151,6 +153,23 @@ def test_latency_is_judged_only_on_the_same_hardware(old):
     other = compare(*slower_copy(old, cpu="Another CPU"), overrides=goals)
     assert (other.verdict, kinds(other)) == ("pass", {"machine"})
     assert "different hardware" in other.warnings[0]
+
+
+@pytest.mark.parametrize(("cold", "slowdown"), [(None, 1), (2, -1 / 3)])
+def test_a_settled_time_is_not_held_against_a_cold_one(old, cold, slowdown):
+    def timed(report, settled, cold):
+        def at(speedup):
+            return {"speedup": Estimate.exact(speedup, 50)}
+
+        (timing,) = report.stages[-1].latency
+        first = cold and Cold(p50_ms=1, **at(cold))
+        report.stages[-1].latency[0] = timing.model_copy(update=at(settled) | {"cold": first})
+        return report
+
+    before, after = slower_copy(old)
+    goals = {"goals.max_slowdown": 20, "goals.max_drop": 10}
+    found = compare(timed(before, 2, cold), timed(after, 3, 1), overrides=goals)
+    assert found.goals[-1].measured.value == pytest.approx(slowdown)
 
 
 def test_unlabelled_outputs_are_compared_by_their_direction(run, tmp_path):

@@ -6,7 +6,7 @@ from math import exp, log
 import numpy as np
 
 from pipeline.evaluate.intervals import FEWEST_FOR_MEDIAN, Estimate, difference, median
-from pipeline.evaluate.latency import Latency
+from pipeline.evaluate.latency import Cold, Latency
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict import goals as judging
@@ -60,16 +60,18 @@ def _slowdowns(pairing: Pairing) -> Iterator[tuple[str, Estimate]]:
     for after in new.stages[-1].latency if _has_same_hardware(pairing) else ():
         if not (before := earlier.get((after.provider, after.batch_size))):
             continue
+        # Settling can halve a time, and so would hide a slowdown from a run that had none.
+        was, now = (x if before.cold and after.cold else x.cold or x for x in (before, after))
         if pairing.has_same_model and is_alike:
             ratio = Estimate.exact(0, max(after.runs, FEWEST_FOR_MEDIAN))
-        elif same_fp32 and before.speedup and after.speedup:
-            ratio = _excess(before.speedup, after.speedup)
+        elif same_fp32 and was.speedup and now.speedup:
+            ratio = _excess(was.speedup, now.speedup)
         else:
-            ratio = _excess(_time(after), _time(before))
+            ratio = _excess(_time(now), _time(was))
         yield after.where, ratio
 
 
-def _time(timing: Latency) -> Estimate:
+def _time(timing: Latency | Cold) -> Estimate:
     return median(np.array(timing.times_ms or [timing.p50_ms]))
 
 
