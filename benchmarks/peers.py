@@ -57,7 +57,8 @@ def _ort_mixed(work: Path, target: Path) -> None:
 
     # This folds the normalizations into the convolutions.
     folded = work / "folded.onnx"
-    quant_pre_process(_fp32(work), folded, skip_symbolic_shape=True)
+    onnx.save(_fp32(work), plain := work / "plain.onnx")
+    quant_pre_process(plain, folded, skip_symbolic_shape=True)
     model = onnx.load(folded)
     last = [node for node in model.graph.node if node.op_type == "Conv"][-1]
     needed, backbone = {*last.output}, []
