@@ -221,9 +221,16 @@ def _judge_fidelity(comparison: Comparison, goals: Goals, name: str) -> Goal:
         return unjudged(f"min_{name}", wanted / 100, f"goals.min_{name} {_NO_PREDICTIONS}")
     unit, doubt = judging.COSINE, too_few(measured.n)
     if name == "agreement":
-        answers = {str(case.prediction) for case in comparison.scores[0].cases}
-        unit, doubt = judging.SHARE, _ONE_ANSWER if len(answers) == 1 else None
+        unit, doubt = judging.SHARE, _ONE_ANSWER if _has_one_answer(comparison.scores[0]) else None
     return judge(f"min_{name}", wanted, find_metric(name).title, measured, unit, doubt=doubt)
+
+
+def _has_one_answer(scores: Scores) -> bool:
+    answers = [case.prediction for case in scores.cases]
+    # A language model answers at each token, and not for a whole text. NaN marks padding.
+    if all(answer is None for answer in answers) and (each := scores.predictions) is not None:
+        answers = each[each == each].tolist()
+    return len(set(map(str, answers))) == 1
 
 
 def judge_disagreement(agreement: Estimate | None, wanted: float) -> Goal:

@@ -95,6 +95,11 @@ def test_an_int8_language_model(llama):
     assert llama.run(baseline=llama.folder / "out").baseline.verdict == "pass"
 
 
+def test_agreement_alone_can_pass_a_language_model(llama):
+    report = llama.run({"labels": "none"}, passes=FLOAT, output="unlabelled")
+    assert (report.verdict, report.goals[0].name) == ("pass", "min_agreement")
+
+
 def test_a_four_bit_language_model(llama):
     report = llama.run(passes=["optimize", {"quantize": {"bits": 4}}], output="int4")
     final = report.stages[-1]
