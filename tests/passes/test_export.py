@@ -58,6 +58,28 @@ def assert_same(module, model, *shapes):
         np.testing.assert_allclose(outputs(model, x=x)[0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "of_size",
+    [
+        lambda n: torch.linspace(0.5, n + 0.5, steps=n)[:, None],
+        lambda n: torch.as_tensor([(n, 3)], dtype=torch.float32).prod(),
+    ],
+    ids=["linspace", "as_tensor"],
+)
+def test_a_tensor_made_from_a_size_follows_that_size(register, build, of_size):
+    module = Net(lambda h: h / of_size(h.shape[0]))
+    result, model = build(register(module, x=torch.randn(1, 8)))
+    assert result.way == "torch.export"
+    assert_same(module, model, (1, 8), (7, 8))
+
+
+def test_a_branch_written_with_cond_exports_whole(register, build):
+    module = Net(lambda h: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h,)))
+    result, model = build(register(module, x=torch.randn(1, 8)))
+    assert result.way == "torch.export" and "If" in {node.op_type for node in model.graph.node}
+    assert_same(module, model, (1, 8), (7, 8))
+
+
 def test_attention_with_a_learned_bias_exports_at_any_batch(register, build):
     bias = torch.nn.Parameter(torch.randn(2, 5, 5))
 

@@ -4,8 +4,6 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from operator import mul
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
@@ -18,6 +16,7 @@ from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.graph.files import load_model, raise_opset
+from pipeline.passes.export.dynamic_sizes import DynamicStrides
 
 _LAYERS = ("MatMul", "Gemm", "Conv")
 
@@ -135,7 +134,7 @@ class TorchScript(Exporter):
             TemporaryDirectory(ignore_cleanup_errors=True) as folder,
             warnings.catch_warnings(action="ignore"),
             torch.no_grad(),
-            _DynamicStrides(),
+            DynamicStrides(),
             # A failure would print the whole graph, from C++.
             patch.object(torch._C, "_jit_onnx_log"),
         ):
@@ -158,29 +157,3 @@ class TorchScript(Exporter):
         _name_layers(model, [".".join(scope) for scope in scopes])
         raise_opset(model, opset)
         return Trace(model, [("batch", _FAR["batch"])])
-
-
-class _DynamicStrides(torch.overrides.TorchFunctionMode):
-    """The tracer takes strides for constants. Here they follow from the sizes, which it traces."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _IN_ROW_ORDER.get(func, func)(*args, **kwargs or {})
-
-
-def _stride(tensor: Any, dim: int | None = None) -> Any:
-    strides = tuple(accumulate(reversed(tensor.shape[1:]), mul, initial=1))[::-1]
-    return strides if dim is None else strides[dim]
-
-
-def _as_strided(input: Any, size: Any, stride: Any, storage_offset: Any = 0) -> Any:
-    index = torch.zeros((), dtype=torch.long) + storage_offset
-    for count, step in zip(size, stride, strict=True):
-        index = index.unsqueeze(-1) + torch.arange(count) * step
-    return input.reshape(-1)[index]
-
-
-_IN_ROW_ORDER: dict[Any, Any] = {
-    torch.Tensor.stride: _stride,
-    torch.Tensor.as_strided: _as_strided,
-    torch.as_strided: _as_strided,
-}

@@ -21,6 +21,7 @@ from pipeline.models.spec import ModelSpec, TorchModel
 from pipeline.models.structured import Tensors
 from pipeline.passes.export import ExportResult, save_checked_inputs
 from pipeline.passes.export.checks import Check, Checks, largest_error, length_of, shorter_by
+from pipeline.passes.export.dynamic_sizes import DynamicSizes
 from pipeline.passes.export.exporters import Edge, Exporter, TorchExport, TorchScript
 from pipeline.runtime.session import Session
 
@@ -196,11 +197,16 @@ class _Flat(torch.nn.Module):
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         inputs = dict(zip(self._source.example, tensors, strict=True))
         if not self._pads_to:
-            return tuple(self._source.call(inputs).values())
+            return tuple(self._call(inputs).values())
         batch, length = inputs[MASK].shape
         for name, fill in self._fills.items():
             # Unlike a pad, this fails on a text that is too long, and does not cut it.
             padding = inputs[name].new_full((batch, self._pads_to - length), fill)
             inputs[name] = torch.cat([inputs[name], padding], dim=1)
-        outputs = self._source.call(inputs).items()
+        outputs = self._call(inputs).items()
         return tuple(y[:, :length] if name in self._per_token else y for name, y in outputs)
+
+    def _call(self, inputs: Tensors) -> Tensors:
+        # Around the exporter it would come too late: the exporter's own modes would go first.
+        with DynamicSizes():
+            return self._source.call(inputs)
