@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.passes.quantize.activations import ActivationPlan
-from pipeline.passes.quantize.algorithms.range_search import ENOUGH_ROWS
+from pipeline.passes.quantize.algorithms.range_search import ENOUGH_ROWS, HEADROOM
 from pipeline.passes.quantize.algorithms.rotation import is_rotated
 from pipeline.passes.quantize.algorithms.smoothquant import SmoothQuant
 from pipeline.passes.quantize.calibration.statistics import Statistics
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.layers.folding import Fold
+from pipeline.passes.quantize.layers.linear import LinearLayer
 from pipeline.passes.quantize.plan import LinearPlan
 
 # Of a normal distribution, in standard deviations. Clipping there costs less than it saves.
@@ -36,8 +37,7 @@ def best_inputs(
     if first.input.scheme == "per_block":
         return [smoother.best(first.input.spec, fold, may_smooth)]
     if not (first.in_blocks and config.static):
-        headroom = _ATTENTION_HEADROOM if first.layer.reads_attention else 1
-        plans = smoother.plans(config, fold, may_smooth)
+        headroom, plans = _headroom(first.layer), smoother.plans(config, fold, may_smooth)
         return [replace(plan, scale=plan.scale * headroom) for plan in plans]
 
     # A decoder's prompts are unlike its calibration text, so no range may come from that.
@@ -52,3 +52,10 @@ def best_inputs(
     else:
         faster = smoother.best(config.per_token, fold, may_smooth)
     return [finer if (faster.noise or 0) - (finer.noise or 0) > _NEED[faster.scheme] else faster]
+
+
+def _headroom(layer: LinearLayer) -> float:
+    if layer.reads_attention:
+        return _ATTENTION_HEADROOM
+    # A product has long tails, and smoothing stretches each channel's over the whole range.
+    return HEADROOM if layer.reads_gated else 1

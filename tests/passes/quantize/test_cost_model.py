@@ -91,6 +91,15 @@ def test_attention_may_reach_beyond_what_calibration_saw(quantized):  # noqa: F8
     assert fidelity(source, model, wider) > 30
 
 
+def test_a_gated_product_may_reach_beyond_what_calibration_saw(quantized):  # noqa: F811
+    text = """g (float[n, 16] x) => (float[n, 16] y) {
+        gate = Abs(x)  up = Neg(x)  gated = Mul(gate, up)  y = MatMul(gated, w)
+    }"""
+    source, seen = graph(text, 21, w=(16, 16)), np.sign(normal(1024, 16))
+    model, _ = quantized(source, [seen], mode="static")
+    assert fidelity(source, model, 1.08 * seen[:8]) > 30
+
+
 @pytest.mark.parametrize(
     ("width", "inputs", "groups"), [(64, 8, 4), (40, 8, 1), (64, 32, 2), (24, 3, 8), (56, 8, 7)]
 )

@@ -72,6 +72,14 @@ class LinearLayer(Layer):
         return bool(produced_by(value, "Attention"))
 
     @property
+    def reads_gated(self) -> bool:
+        """``gate · up``, and not a SiLU, whose gate is made from the other side."""
+        if not (mul := produced_by(self.input, "Mul")):
+            return False
+        sides = (operand(mul, index).producer() for index in (0, 1))
+        return all(side and {*side.inputs}.isdisjoint(mul.inputs) for side in sides)
+
+    @property
     def is_head(self) -> bool:
         last = sole_reader(self.linear.output, "Softmax", "LogSoftmax", "Sigmoid")
         return (last.outputs[0] if last else self.linear.output).is_graph_output()
