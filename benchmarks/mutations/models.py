@@ -246,11 +246,19 @@ def save(name: str, seed: int, file: Path) -> None:
         write_json(file.with_name("tokenizer_config.json"), tokenizer)
 
 
+def _clear_frames(model: Session, random: np.random.Generator) -> np.ndarray:
+    """A trained recognizer is sure of most frames. Among random ones, int8 flips a word in ten."""
+    frames = random.normal(size=(2, LONGEST, 64)).astype(np.float32)
+    second, best = np.sort(model.run({"x": frames})["logits"]).T[-2:]
+    return frames[(best - second).argmax(axis=1), np.arange(LONGEST)]
+
+
 @cache
 def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
     """The labelled samples of each row. A row may be a pair, or a query with its documents."""
     case, random = MODELS[name], np.random.default_rng([seed, 1])
     session = Session(build(name, seed, noise=0.15).SerializeToString())
+    sound = Session(build(name, seed).SerializeToString())
 
     def sample(length: int) -> tuple[dict[str, np.ndarray], Any]:
         inputs = {
@@ -259,6 +267,8 @@ def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
         }
         if not case.is_text:
             inputs = {"x": random.normal(size=session.input_shapes["x"][1:]).astype(np.float32)}
+        if case.label is _transcript:
+            inputs = {"x": _clear_frames(sound, random)}
         outputs = session.run({key: array[np.newaxis] for key, array in inputs.items()})
         return inputs, case.label and case.label([y[0] for y in outputs.values()])
 

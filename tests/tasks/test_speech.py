@@ -307,6 +307,8 @@ def tiny_ctc(folder, kind, **options):
     # Without biases, a normalization would blow the rounding of silence up to full size.
     for name, bias in module.named_parameters():
         bias.data += 0.1 * torch.randn_like(bias) * name.endswith("bias")
+    # With a bias there, one symbol could win every frame.
+    module.lm_head.bias.data.zero_()
     weights = {k: x for k, x in module.state_dict().items() if "masked_spec_embed" not in k}
     module.save_pretrained(folder, state_dict=weights)
     speech.save_processor(folder, extractor)
