@@ -91,13 +91,15 @@ def test_attention_may_reach_beyond_what_calibration_saw(quantized):  # noqa: F8
     assert fidelity(source, model, wider) > 30
 
 
-def test_a_gated_product_may_reach_beyond_what_calibration_saw(quantized):  # noqa: F811
-    text = """g (float[n, 16] x) => (float[n, 16] y) {
-        gate = Abs(x)  up = Neg(x)  gated = Mul(gate, up)  y = MatMul(gated, w)
-    }"""
-    source, seen = graph(text, 21, w=(16, 16)), np.sign(normal(1024, 16))
+@pytest.mark.parametrize(("other", "has_headroom"), [("up", True), ("gate", False)])
+def test_only_a_product_of_two_projections_gets_headroom(quantized, other, has_headroom):  # noqa: F811
+    text = f"""g (float[n, 32] x) => (float[n, 16] y) {{
+        gate, up = Split<axis=-1, num_outputs=2>(x)
+        open = Relu(gate)  gated = Mul(open, {other})  y = MatMul(gated, w)
+    }}"""
+    source, seen = graph(text, 21, w=(16, 16)), np.sign(normal(1024, 32))
     model, _ = quantized(source, [seen], mode="static")
-    assert fidelity(source, model, 1.08 * seen[:8]) > 30
+    assert (fidelity(source, model, 1.08 * seen[:8]) > 30) == has_headroom
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from pipeline.graph.edit import is_op, nodes_behind, operand, produced_by, sole_reader
 from pipeline.graph.linear import Linear
+from pipeline.graph.operators import ELEMENTWISE
 from pipeline.passes.quantize.layers import Layer
 from pipeline.passes.quantize.layers.embedding import Embedding
 
@@ -73,11 +74,12 @@ class LinearLayer(Layer):
 
     @property
     def reads_gated(self) -> bool:
-        """``gate · up``, and not a SiLU, whose gate is made from the other side."""
-        if not (mul := produced_by(self.input, "Mul")):
+        """A product of two projections. A SiLU or a GELU that is spelled out has only one."""
+        if not produced_by(self.input, "Mul"):
             return False
-        sides = (operand(mul, index).producer() for index in (0, 1))
-        return all(side and {*side.inputs}.isdisjoint(mul.inputs) for side in sides)
+        nodes = nodes_behind([self.input], lambda node: is_op(node, *ELEMENTWISE))
+        values = {value for node in nodes for value in node.inputs}
+        return sum(bool(produced_by(x, "MatMul", "Gemm", "Split")) for x in values) == 2
 
     @property
     def is_head(self) -> bool:
