@@ -1,5 +1,8 @@
 """The command line. Each command imports its work late, so that ``--help`` is quick."""
 
+import io
+import sys
+
 import typer
 
 from pipeline.cli import cache, package, predict, recipes, runs, zoo
@@ -26,5 +29,8 @@ app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows has a legacy encoding, which lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with exiting():
         app()

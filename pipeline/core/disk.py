@@ -1,6 +1,7 @@
 """Writing to a disk that may be full, or shared with another run."""
 
 import errno
+import gc
 import os
 import shutil
 from collections.abc import Iterator
@@ -56,3 +57,12 @@ def passing_lock(path: Path, timeout: float = -1) -> Iterator[None]:
         finally:
             with suppress(OSError):  # Windows removes it on release instead
                 path.unlink()
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove a scratch folder, so far as no file in it is still in use."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        # Windows keeps a mapped file, and a reference cycle may be all that holds the mapping.
+        gc.collect()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,11 +1,12 @@
 """Clean-up that waits for the end of the run, however that ends."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from tempfile import mkdtemp
+
+from pipeline.core.disk import remove_folder
 
 _current: ContextVar[ExitStack | None] = ContextVar("run", default=None)
 
@@ -25,5 +26,5 @@ def at_end(callback: Callable[[], object]) -> None:
 
 def scratch_folder() -> Path:
     folder = Path(mkdtemp(prefix="pipeline-"))
-    at_end(lambda: shutil.rmtree(folder, ignore_errors=True))
+    at_end(lambda: remove_folder(folder))
     return folder

@@ -82,6 +82,8 @@ def _print(*items: Text | tables.Table) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     for item in items:
         if isinstance(item, Text):
+            if not console.encoding.startswith("utf"):
+                item = Text("->").join(item.split("→", allow_blank=True)) if item else item
             console.print(item, soft_wrap=True)
             continue
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +13,7 @@ from filelock import Timeout
 
 from pipeline.core import own_code
 from pipeline.core.cache import manifest
-from pipeline.core.disk import passing_lock, writing_to
+from pipeline.core.disk import passing_lock, remove_folder, writing_to
 from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import OF_OWN_CODE, digest
 from pipeline.core.progress import say
@@ -49,7 +48,10 @@ class Cache:
     def entry(
         self, stage: str, ingredients: Any, build: Callable[[Path], object], quiet: bool = False
     ) -> Path:
-        """The entry's folder, named by its key. ``build`` fills it if no earlier run has."""
+        """Return the entry's folder, which ``build`` fills if no earlier run has.
+
+        Only the files that ``build`` leaves are kept. Its subfolders are scratch space.
+        """
         folder = self.root / stage / digest(ingredients)
         if folder.name in OF_OWN_CODE:
             with self._locked(folder):
@@ -86,7 +88,7 @@ class Cache:
                     say(f"{stage.name}: waiting for another run", style="dim")
                     stack.enter_context(passing_lock(lock))
             # What a killed run left.
-            shutil.rmtree(folder.with_suffix(".draft"), ignore_errors=True)
+            remove_folder(folder.with_suffix(".draft"))
             yield
 
     def _is_whole(self, folder: Path) -> bool:
@@ -128,16 +130,17 @@ class Cache:
         draft = folder.with_suffix(".draft")
         try:
             with writing_to(self.root, _MAKE_ROOM):
-                draft.mkdir()
+                draft.mkdir(exist_ok=True)
                 yield draft
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            remove_folder(draft)
 
     def _keep(self, draft: Path, folder: Path) -> None:
         manifest.write(draft)
         folder.mkdir(exist_ok=True)
         # One by one, so that a file that someone else put in a damaged entry stays.
-        for file in sorted(draft.iterdir(), key=lambda file: file.name != manifest.FILE):
+        files = filter(Path.is_file, draft.iterdir())
+        for file in sorted(files, key=lambda file: file.name != manifest.FILE):
             file.replace(folder / file.name)
         manifest.mark_used(folder)
         self._verified.add(folder)

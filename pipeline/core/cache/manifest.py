@@ -18,9 +18,9 @@ _CONTENT = TypeAdapter(dict[str, str | int])
 
 
 def write(folder: Path) -> None:
-    files = {file.name: _checksum(file) for file in folder.iterdir() if file.name != FILE}
+    files = {x.name: _checksum(x) for x in folder.iterdir() if x.is_file() and x.name != FILE}
     # A checksum of its own, so that a lost line does not hide a damaged file.
-    (folder / FILE).write_text(json.dumps({**files, FILE: _list_checksum(files)}))
+    (folder / FILE).write_text(json.dumps({**files, FILE: _list_checksum(files)}), "utf-8")
 
 
 def own_files(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any
 
 from PIL import Image
@@ -80,22 +80,22 @@ class Preprocessor(DataConfig):
         ]
 
     def write(self, role: Subset, folder: Path) -> None:
-        with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-            drawn = draw(self, role, Path(scratch), self.match)
-            rows, processor = self.rows_for_hook(drawn), self.processor()
-            tracer = Tracer(drawn.label_column or self.options.label_column, len(rows))
+        # The rows stay mapped until this returns, so the cache removes their folder afterwards.
+        drawn = draw(self, role, Path(mkdtemp(dir=folder)), self.match)
+        rows, processor = self.rows_for_hook(drawn), self.processor()
+        tracer = Tracer(drawn.label_column or self.options.label_column, len(rows))
 
-            def write(rows: Any) -> None:
-                samples = self._through_hook(role, rows, processor, tracer)
-                write_batches(folder, track(samples, f"Preprocessing {role} data", len(rows)))
+        def write(rows: Any) -> None:
+            samples = self._through_hook(role, rows, processor, tracer)
+            write_batches(folder, track(samples, f"Preprocessing {role} data", len(rows)))
 
-            try:
-                write(tracer.watched(rows))
-            except PipelineError as error:
-                # A dataset that is watched cannot be turned into a stream.
-                if not isinstance(error.__cause__, NotImplementedError):
-                    raise
-                write(rows)
+        try:
+            write(tracer.watched(rows))
+        except PipelineError as error:
+            # A dataset that is watched cannot be turned into a stream.
+            if not isinstance(error.__cause__, NotImplementedError):
+                raise
+            write(rows)
         facts = {
             "split": drawn.split,
             "columns": [*map(str, drawn.columns)],
