@@ -18,12 +18,8 @@ from pipeline.graph.noise import with_fixed_noise
 from pipeline.runtime.session import Session
 from pipeline.runtime.settings import Settings
 from pipeline.targets.base import DEFAULT_TARGET
-from pipeline.targets.kernels import EXACT_SUMS
 
 Shape = tuple[int, ...]
-
-NEEDS_EXACT_SUMS = "pipeline.needs_exact_sums"
-"""In the metadata of a model whose integer kernels would saturate on x86 without VNNI."""
 
 _NOT_TENSORS = {"Loop", "SplitToSequence", "ZipMap", "Optional"}
 _NOT_TENSORS |= {f"Sequence{verb}" for verb in ("Construct", "Empty", "Insert", "Erase", "Map")}
@@ -52,8 +48,6 @@ def open_session(
     provider: str | Settings = DEFAULT_TARGET,
 ) -> Session:
     """One that can also return values from inside the graph, and whose noise is repeatable."""
-    if isinstance(provider, str) and NEEDS_EXACT_SUMS in model.metadata_props:
-        provider = Settings.suiting(provider).model_copy(update={"config": dict(EXACT_SUMS)})
     outputs = model.graph.outputs
     count = len(outputs)
     outputs.extend(value for value in extra_outputs if not value.is_graph_output())

@@ -37,7 +37,6 @@ class Cuda(Target):
         weights=QuantSpec(signed=False, granularity="block", block_size=32),
         static=None,
         per_token=None,
-        saturates=False,
         missing={
             "convolution": "CUDA has no int8 convolution kernel",
             "other": "CUDA has no int8 kernel for it",

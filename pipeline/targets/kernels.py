@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Literal
 
 from pipeline.core.quant_spec import QuantSpec
@@ -15,8 +14,6 @@ EmitterName = Literal["fused", "qdq", "qdq_inputs", "weight_only"]
 PER_TENSOR = QuantSpec(signed=False, symmetric=False, granularity="tensor")
 PER_TOKEN = QuantSpec(signed=False, symmetric=False, granularity="token", dynamic=True)
 
-EXACT_SUMS = MappingProxyType({"session.x64quantprecision": "1"})
-"""Has a CPU that would saturate take slower kernels that do not. Other CPUs ignore it."""
 ROUNDS_BLOCKS = "pipeline.rounds_blocks"
 """In the metadata of a model whose MatMulNBits compute in int8, which a profile does not show."""
 
@@ -29,8 +26,9 @@ class Kernels:
     static: QuantSpec | None = PER_TENSOR
     """For an input whose range is calibrated. With none, inputs stay in float."""
     per_token: QuantSpec | None = PER_TOKEN
-    saturates: bool = True
-    """Whether they may add two uint8 × int8 terms in 16 bits, as x86 does without VNNI."""
+    may_pad_channels: bool = False
+    """Whether a runtime may pad an odd number of channels, and so pair a convolution's weights in
+    another way than ONNX Runtime does. OpenVINO does."""
     has_fast_blocks: bool = True
     """Whether the kernel with a scale for each block is worth taking at eight bits."""
     costs: tuple[Costs, ...] = ()

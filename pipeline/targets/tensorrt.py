@@ -30,8 +30,6 @@ class TensorRT(Target):
         emitter="qdq_inputs",
         static=QuantSpec(granularity="tensor"),
         per_token=None,
-        # It does not, but the CPU that checks its model may.
-        saturates=True,
         missing=dict.fromkeys(
             ("embedding", "other"), "TensorRT's int8 weights are for linear layers and convolutions"
         ),

@@ -9,10 +9,11 @@ import pipeline
 from pipeline import PipelineError
 from pipeline.graph.requirements import requirements
 from pipeline.runtime import availability
+from pipeline.runtime.session import Session
+from pipeline.targets import TARGETS
 from tests.generating import Generating
-from tests.graphs import graph, normal, operators
+from tests.graphs import graph, normal, operators, outputs, snr_db
 from tests.quantizing import fidelity, quantized  # noqa: F401
-from tests.targets.test_providers import run_snippet
 
 
 def test_each_form_of_a_transformer_is_judged_and_says_what_it_needs(
@@ -66,7 +67,7 @@ def test_a_portable_model_generates(tmp_path, kind):
 
 
 @pytest.mark.parametrize("flags", [set(), {"avx_vnni"}])
-def test_a_cpu_that_does_not_saturate_gets_the_whole_range(
+def test_vnni_gets_the_cpus_model_and_is_timed_only_on_its_kind_of_cpu(
     run_hostile, tmp_path, monkeypatch, flags
 ):
     monkeypatch.setattr(availability, "cpu_flags", lambda: flags)
@@ -74,18 +75,38 @@ def test_a_cpu_that_does_not_saturate_gets_the_whole_range(
     vnni, paths = report.other_providers["vnni"], ("out/model.onnx", "out/vnni/model.onnx")
     assert bool(vnni.stages[-1].latency) == bool(flags)
     assert vnni.stages[-1].metrics["snr_db"].value > 25
-
-    def largest_pair(path):
-        tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / path).graph.initializer)
-        pairs = (x[::2].astype(int) + x[1::2] for x in tensors if x.dtype == "int8" and x.ndim == 2)
-        return max(abs(x).max() for x in pairs)
-
-    assert largest_pair(paths[0]) <= 128 < largest_pair(paths[1])
-    options = run_snippet(vnni, monkeypatch)["options"]
-    assert options.get_session_config_entry("session.x64quantprecision") == "1"
+    assert len({(tmp_path / path).read_bytes() for path in paths}) == 1
+    assert not vnni.execution.settings.config
     if not flags:
         with pytest.raises(PipelineError, match="this CPU lacks avx512_vnni"):
             run_hostile(providers=["vnni"])
+
+
+@pytest.mark.parametrize("target", TARGETS.built_in)
+def test_no_targets_file_saturates_in_a_plain_session(quantized, target):  # noqa: F811
+    """Large weights of one sign would overflow 16 bits on x86 without VNNI."""
+    text = "g (float[n, 64] x) => (float[n, 32] y) { y = MatMul(x, w) }"
+    source, x = graph(text, w=1 + 0.01 * normal(64, 32)), 20 + normal(600, 64)
+    model, _ = quantized(source, [x], target=target, min_snr_db=0)
+    assert fidelity(source, model, x) > 40
+    for weight in map(onnx.numpy_helper.to_array, model.graph.initializer):
+        if weight.dtype == np.int8 and weight.ndim == 2:
+            assert np.abs(weight[::2].astype(int) + weight[1::2]).max() <= 128
+
+
+@pytest.mark.parametrize("channels", [3, 5])
+def test_openvino_does_not_saturate_on_an_odd_number_of_channels(quantized, channels):  # noqa: F811
+    """Each of ONNX Runtime's pairs has opposite signs here, but OpenVINO pairs other weights."""
+    depth = 9 * channels
+    signs = np.sign(normal(16, depth)).repeat(2, axis=1)[:, :depth] * (-1) ** np.arange(depth)
+    kernel = np.moveaxis(signs.reshape(16, 3, 3, channels), -1, 1).astype("f")
+    text = f"g (float[n, {channels}, 12, 12] x) => (float[n, 16, 10, 10] y) {{ y = Conv(x, k) }}"
+    source, x = graph(text, 18, k=kernel), 3 + np.tanh(normal(16, channels, 12, 12))
+    model, _ = quantized(source, [x], target="openvino", min_snr_db=0)
+    result = Session(model.SerializeToString(), "openvino").run({"x": x})["y"]
+    assert snr_db(outputs(source, x=x)[0], result) > 35
+    (weight,) = (tensor for tensor in model.graph.initializer if len(tensor.dims) == 4)
+    assert np.abs(onnx.numpy_helper.to_array(weight)).max() <= 64
 
 
 @pytest.mark.parametrize(

@@ -54,8 +54,9 @@ class Config:
             weights = replace(weights, bits=weights.bits - 1)
         if options.per_channel is False:
             weights = replace(weights, granularity="tensor")
-        # Signed inputs too: x86 moves them to uint8.
-        if kernels.saturates and weights.signed and static and static.bits <= 8:
+        # Every target gets the limit, since any file may end up on x86 without VNNI. That goes for
+        # signed inputs too, which x86 moves to uint8.
+        if weights.signed and static and static.bits <= 8:
             weights = replace(weights, pair_limit=_PAIR_LIMIT)
         operators = options.operators and tuple(sorted(set(options.operators)))
         config = cls(kernels, emitter, weights, static, per_token, options.calibration, operators)

@@ -8,12 +8,13 @@ import onnx_ir as ir
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.errors import PipelineError, suggestion
+from pipeline.core.quant_spec import QuantSpec
 from pipeline.graph.edit import is_op, with_constant
 from pipeline.graph.files import load_model, tidy
 from pipeline.graph.linear import find_linears
 from pipeline.graph.names import is_named
 from pipeline.graph.operators import NORMS
-from pipeline.graph.probe import NEEDS_EXACT_SUMS, raised_copy
+from pipeline.graph.probe import raised_copy
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.algorithms.rotation import is_rotated, is_rotation
@@ -44,8 +45,6 @@ def make_plan(
     else:
         config = config.at_opset(model.opset_imports[""], calibrated)
     tidy(model)
-    if config.static and not config.kernels.saturates:
-        model.metadata_props[NEEDS_EXACT_SUMS] = "true"
     options = _for_graph(options, parent, model)
     plan = _draft(Plan(model, [source.key], config), options, calibrated)
     if quantized(plan.convolutions) and emitter_for(config).respell(model):
@@ -125,10 +124,18 @@ def _convolutions(
         elif layer.node not in linked and layer.weight.size < linear_weights:
             _leave(plan, layer.name, "a lone convolution among matrix products gains too little")
         else:
-            # The depthwise kernels widen before they add.
-            limit = None if layer.is_depthwise else config.weights.pair_limit
-            weights = replace(config.weights, pair_limit=limit)
+            weights = _without_saturation(layer, config)
             yield LayerPlan(layer, weights, ActivationPlan(config.static), rounding="gptq")
+
+
+def _without_saturation(layer: Convolution, config: Config) -> QuantSpec:
+    """Return the widest weights that no kernel of the target can overflow with."""
+    spec, (_, channels, *kernel) = config.weights, layer.weight.shape
+    if layer.is_depthwise:
+        return replace(spec, pair_limit=None)  # these kernels widen before they add
+    if spec.pair_limit and config.kernels.may_pad_channels and channels % 2 and max(kernel) > 1:
+        return replace(spec, bits=7)  # any two such weights are within the limit
+    return spec
 
 
 def _linears(

@@ -102,9 +102,8 @@ def test_the_joined_form_does_not_saturate(quantized, target):
         ({"after": "y = Add(a, v)"}, {}),
         ({}, {"mode": "dynamic"}),
         ({}, {"mode": "static"}),
-        ({"mask": PADDING}, {"target": "vnni"}),
     ],
-    ids=["a causal mask", "values read twice", "per token", "standard operators", "exact sums"],
+    ids=["a causal mask", "values read twice", "per token", "standard operators"],
 )
 def test_an_attention_stays_apart_from_its_projection(quantized, parts, options):
     source = attention(**parts)

@@ -167,19 +167,6 @@ def test_a_plan_can_round_convolutions_to_the_nearest_level(tmp_path):
     assert fidelity(residual(), written(plan, tmp_path, IMAGES)[0]) > 48
 
 
-def test_kernels_that_do_not_saturate_get_the_full_range(quantized, monkeypatch):
-    text = "g (float[n, t, 64] x) => (float[n, t, 32] y) { [layer] y = MatMul(x, w) }"
-    source = graph(text, w=1 + 0.01 * normal(64, 32))
-
-    def largest_weight():
-        (weight,) = (x for x in quantized(source, [SEEN])[0].graph.initializer if len(x.dims) == 2)
-        return np.frombuffer(weight.raw_data, np.int8).max()
-
-    assert largest_weight() < 67
-    monkeypatch.setattr(TARGETS["cpu"], "kernels", Kernels(saturates=False))
-    assert largest_weight() == 127
-
-
 def test_kernels_say_which_layers_and_which_form(quantized, monkeypatch):
     kernels = Kernels(emitter="qdq", per_token=None, missing={"convolution": "it has none"})
     monkeypatch.setattr(TARGETS["cpu"], "kernels", kernels)

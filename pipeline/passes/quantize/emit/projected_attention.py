@@ -21,7 +21,6 @@ from pipeline.graph.edit import (
     sole_reader,
 )
 from pipeline.graph.operators import has_options
-from pipeline.graph.probe import NEEDS_EXACT_SUMS
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN
 
 # A causal mask or a bias for each position takes others, and is never all zeros.
@@ -32,8 +31,7 @@ _BUILDS_PADDING = (
 
 
 def join_projections(model: ir.Model) -> None:
-    # The session option for exact sums does not reach the weights that a branch reads.
-    graph, may_branch = model.graph, NEEDS_EXACT_SUMS not in model.metadata_props
+    graph = model.graph
 
     @cache
     def hides_any(mask: ir.Value) -> ir.Value:
@@ -42,7 +40,7 @@ def join_projections(model: ir.Model) -> None:
 
     for node in [node for node in graph if is_op(node, "Attention") and not has_options(node)]:
         mask, separate = optional_operand(node, 3), _projection(node)
-        if not separate or (mask and not (may_branch and _is_padding(mask))):
+        if not separate or (mask and not _is_padding(mask)):
             continue
         joined = _build(separate)
         result = joined[-1].outputs[0]
