@@ -34,7 +34,7 @@ def _command(recipe: Path, folder: Path) -> None:
     from pipeline.cli import main
 
     os.chdir(folder)
-    with Path("log").open("w") as log:
+    with Path("log").open("wb") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     sys.argv = ["pipeline", "run", str(recipe), "--cache", "cache", "--output", "out"]
@@ -49,7 +49,7 @@ def _run(recipe: Path, folder: Path, kill_after: float | None = None) -> bool:
     process.kill()
     process.join()
     if (process.exitcode or 0) > 1 or (kill_after is None and (process.exitcode or 0) < 0):
-        raise SystemExit(f"The run failed:\n{(folder / 'log').read_text()}")
+        raise SystemExit(f"The run failed:\n{(folder / 'log').read_text('utf-8', 'replace')}")
     return (process.exitcode or 0) < 0
 
 

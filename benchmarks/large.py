@@ -36,7 +36,7 @@ def main() -> None:
     data = {"source": "data.npz", "calibration": {"size": _SAMPLES // 2}}
     recipe = {"model": "./model", "data": data, "latency": {"runs": 3}, "output": "out"}
     recipe["report"] = {"diagnose": "never"}
-    (folder / "large.json").write_text(json.dumps(recipe | {"cache": "cache"}))
+    (folder / "large.json").write_text(json.dumps(recipe | {"cache": "cache"}), "utf-8")
     shutil.rmtree(folder / "cache", ignore_errors=True)
     command = [sys.executable, "-m", "pipeline", "run", str(folder / "large.json"), *sys.argv[2:]]
     cost = run_command(command, folder / "run.log")

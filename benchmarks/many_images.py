@@ -43,7 +43,7 @@ def _make_inputs(folder: Path, count: int) -> None:
     (folder / "model").mkdir(exist_ok=True)
     onnx.save(model, folder / "model/model.onnx")
     processor = {"image_processor_type": "ViTImageProcessor", "size": _SIDE}
-    (folder / "model/preprocessor_config.json").write_text(json.dumps(processor))
+    (folder / "model/preprocessor_config.json").write_text(json.dumps(processor), "utf-8")
 
 
 def _cpu_seconds() -> float:
@@ -59,7 +59,7 @@ def _measure(folder: Path, count: int) -> Iterator[list[str]]:
         process.join()
     data = {"source": "./images", "evaluation": {"size": count}}
     recipe = {"model": "./model", "data": data, "output": "out", "cache": "cache"}
-    (folder / "many.json").write_text(json.dumps(recipe))
+    (folder / "many.json").write_text(json.dumps(recipe), "utf-8")
     shutil.rmtree(folder / "cache", ignore_errors=True)
     # Only a first run imports torch, whose memory could hide a growth that the second shows.
     for name in ("first", "repeated"):

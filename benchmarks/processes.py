@@ -28,7 +28,7 @@ class Cost:
 def run_command(command: Sequence[object], log: Path) -> Cost:
     """Call this while the benchmark itself is small: a child's peak starts at its parent's size."""
     started = time.perf_counter()
-    with log.open("w") as file:
+    with log.open("wb") as file:
         process = subprocess.Popen(
             [str(part) for part in command],
             stdout=file,
@@ -39,7 +39,6 @@ def run_command(command: Sequence[object], log: Path) -> Cost:
         _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
-        raise SystemExit(
-            f"{command[0]} exited with {process.returncode}:\n{log.read_text()[-3000:]}"
-        )
+        tail = log.read_text("utf-8", "replace")[-3000:]
+        raise SystemExit(f"{command[0]} exited with {process.returncode}:\n{tail}")
     return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024)

@@ -100,12 +100,12 @@ def _run_one(name: str, folder: Path, cpu_seconds: int = 0) -> None:
 
 
 def _write(result: Result, folder: Path) -> None:
-    (folder / f"{result.name}.json").write_text(json.dumps(asdict(result)))
+    (folder / f"{result.name}.json").write_text(json.dumps(asdict(result)), "utf-8")
 
 
 def _read(folder: Path) -> list[Result]:
     files = (folder / f"{name}.json" for name in NAMES)
-    return [Result(**json.loads(file.read_text())) for file in files if file.exists()]
+    return [Result(**json.loads(file.read_bytes())) for file in files if file.exists()]
 
 
 def _line(result: Result) -> str:

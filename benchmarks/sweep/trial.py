@@ -104,7 +104,8 @@ def _prepare_texts(name: str, module: Any, folder: Path) -> tuple[Path, list[Any
         return [" ".join(random.choice(words, length)) for length in lengths]
 
     source = folder / "texts.jsonl"
-    source.write_text("\n".join(json.dumps({"text": text}) for text in texts(2 * _SAMPLES, 30)))
+    lines = (json.dumps({"text": text}) for text in texts(2 * _SAMPLES, 30))
+    source.write_text("\n".join(lines), "utf-8")
     return source, [tokenizer(texts(*shape), padding=True, return_tensors="pt") for shape in _FRESH]
 
 

@@ -1,9 +1,12 @@
 """Running a graph on synthetic inputs, to compare its outputs and to learn its shapes."""
 
+import shutil
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -47,21 +50,32 @@ def open_session(
     optimize: bool,
     provider: str | Settings = DEFAULT_TARGET,
 ) -> Session:
-    """One that can also return values from inside the graph, and whose noise is repeatable."""
+    """Open a session that can also return inner values, and whose random numbers repeat."""
     outputs = model.graph.outputs
     count = len(outputs)
     outputs.extend(value for value in extra_outputs if not value.is_graph_output())
+    folder, session = Path(mkdtemp()), None
     try:
-        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "model.onnx")
-            ir.save(with_fixed_noise(model), path, external_data="weights")
-            unmap_weights(model)
-            # It would fuse a convolution with the Add after it, and lose it as an output.
-            skipped = ["ConvAddActivationFusion"] if extra_outputs else []
-            return Session(path, provider, optimize=optimize, skipped_optimizers=skipped)
+        path = folder / "model.onnx"
+        ir.save(with_fixed_noise(model), path, external_data="weights")
+        unmap_weights(model)
+        # It would fuse a convolution with the Add after it, and lose it as an output.
+        skipped = ["ConvAddActivationFusion"] if extra_outputs else []
+        session = Session(path, provider, optimize=optimize, skipped_optimizers=skipped)
+        return session
     finally:
         while len(outputs) > count:
             outputs.pop()
+        shutil.rmtree(folder, ignore_errors=True)
+        # The runtime maps the weights, and Windows does not remove a file that is mapped.
+        if session and folder.exists():
+            weakref.finalize(session, _close_and_remove, vars(session), folder)
+
+
+def _close_and_remove(attributes: dict[str, Any], folder: Path) -> None:
+    """Drop the runtime's session, which would outlive this call, and then remove its files."""
+    attributes.clear()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def fixed_batch(model: ir.Model) -> int | None:
