@@ -62,7 +62,11 @@ def _apply_hook(hook: Hook, source: Path, target: Path) -> None:
 
 
 def _interface(model: Any) -> list[Shapes]:
-    """Only the first output is measured, so only its shape counts."""
+    """Return the shapes of the inputs and of the outputs, by name.
+
+    The task reads the first output, so its shape must hold. Later outputs get an empty shape here:
+    they are compared with fp32's when the model is judged, which shows a change in theirs.
+    """
 
     def shape(value: Any) -> list[int | None]:
         return [
