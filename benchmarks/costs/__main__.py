@@ -12,9 +12,9 @@ import typer
 from scipy.optimize import nnls
 
 from benchmarks.costs import convolutions, linears
-from benchmarks.costs.network import Work
 from pipeline.data.store import Store
 from pipeline.evaluate.machine import cpu_name
+from pipeline.passes.quantize.work import Work
 from pipeline.runtime.session import Session
 
 _RUNS = 21

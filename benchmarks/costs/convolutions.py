@@ -1,15 +1,14 @@
 """Stacks of convolutional blocks in float, in int8 and partly in each."""
 
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.costs.network import Network, Work, write_form
+from benchmarks.costs.network import Network, write_form
 from pipeline.core.artifact import MODEL_FILE
 from pipeline.graph.files import load_model
 from pipeline.graph.probe import run_probes
-from pipeline.passes.quantize.cost_model import work
+from pipeline.passes.quantize.work import Work, Workload
 
 _WIDTHS = {112: 16, 56: 16, 28: 32, 14: 64, 7: 96}
 
@@ -56,11 +55,7 @@ def forms(folder: Path, random: np.random.Generator) -> list[Work]:
     (probe,) = run_probes(model, [sample])
     nodes = [node for node in model.graph if node.op_type == "Conv"]
     for number, share in enumerate((0, 1, 0.5)):
-        choices = {node: random.random(1) < share for node in nodes}
-        write_form(folder, number, [str(node.name) for node in nodes if not choices[node]])
-        totals: Work = defaultdict(float)
-        for unit, *amounts in work(model.graph, choices, probe):
-            for side, amount in enumerate(amounts):
-                totals[unit, side] += amount.item()
-        found.append(totals)
+        in_int8 = [node for node in nodes if random.random() < share]
+        write_form(folder, number, [str(node.name) for node in nodes if node not in in_int8])
+        found.append(Workload(model.graph, probe).total(in_int8))
     return found

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.costs.network import Network, Work, write_form
-from pipeline.passes.quantize.cost_model import row_work
+from benchmarks.costs.network import Network, write_form
+from pipeline.passes.quantize.work import Work, row_work
 
 _WIDTHS = (8, 16, 32, 64, 128, 256, 512, 768, 2304)
 

@@ -17,9 +17,6 @@ from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.apply import carry_out
 from pipeline.passes.quantize.planner import make_plan
 
-Work = dict[tuple[str, int], float]
-"""How much of each unit is done in float (0) and in int8 (1)."""
-
 
 class Network:
     shape: tuple[int, ...]

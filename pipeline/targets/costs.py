@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 Costs = Mapping[str, tuple[float, float]]
-"""Nanoseconds in float and in int8, for each unit that ``passes/quantize/cost_model.py`` counts."""
+"""Nanoseconds in float and in int8, for each unit that ``passes/quantize/work.py`` counts."""
 
 LANES = 16
 """The channels that the integer kernels take at once."""

@@ -5,8 +5,11 @@ join form a stream. Convolutions that write into it divide by the scale, and tho
 it multiply by it, so the model computes what it did before.
 """
 
+from collections import defaultdict
+
 import numpy as np
 import onnx_ir as ir
+from scipy.cluster.hierarchy import DisjointSet
 
 from pipeline.graph.edit import Builder, is_op, produced_by, readers, replace
 from pipeline.passes.quantize.calibration.region import Reach
@@ -36,11 +39,29 @@ def unlike_joins(region: list[IntegerOp], reach: dict[ir.Value, Reach]) -> set[i
     return found
 
 
+class _Links:
+    """Which of a region's operators write and read each tensor."""
+
+    def __init__(self, region: list[IntegerOp]) -> None:
+        self.nodes = {op.node for op in region}
+        self.writer = {op.output: op for op in region}
+        self.readers = defaultdict[ir.Value, list[IntegerOp]](list)
+        for op in region:
+            for value in dict.fromkeys(op.inputs):
+                self.readers[value].append(op)
+
+    def meets_float(self, value: ir.Value) -> bool:
+        if value not in self.writer or value.is_graph_output():
+            return True
+        return not self.nodes.issuperset(readers(value))
+
+
 def equalize(region: list[IntegerOp], reach: dict[ir.Value, Reach]) -> set[ir.Node]:
-    """Rescale the streams in place. Returns the convolutions that changed."""
+    """Rescale the streams in place, and return the convolutions that changed."""
     scales: dict[ir.Value, np.ndarray] = {}
+    links = _Links(region)
     for stream in _streams(region):
-        if (scale := _scale(stream, region, reach)) is not None:
+        if (scale := _scale(stream, links, reach)) is not None:
             scales |= dict.fromkeys(stream, scale)
     changed = set()
     for op in region:
@@ -49,28 +70,28 @@ def equalize(region: list[IntegerOp], reach: dict[ir.Value, Reach]) -> set[ir.No
             Convolution(op.node).rescale(*sides)
             changed.add(op.node)
     for value, scale in scales.items():
-        _bridge(value, scale, region)
+        _bridge(value, scale, links)
     return changed
 
 
 def _streams(region: list[IntegerOp]) -> list[list[ir.Value]]:
-    streams = {value: [value] for value in tensors_of(region)}
-    for op in region:
-        if not is_op(op.node, "Conv"):
-            joined = [value for value in op.inputs if not is_gate(value)]
-            members = (member for value in (*joined, op.output) for member in streams[value])
-            merged = list(dict.fromkeys(members))
-            for member in merged:
-                streams[member] = merged
-    return [stream for value, stream in streams.items() if value is stream[0]]
+    tensors = tensors_of(region)
+    joined = DisjointSet(tensors)
+    for op in (op for op in region if not is_op(op.node, "Conv")):
+        for value in (value for value in op.inputs if not is_gate(value)):
+            joined.merge(value, op.output)
+    streams = defaultdict(list)
+    for value in tensors:
+        streams[joined[value]].append(value)
+    return list(streams.values())
 
 
 def _scale(
-    stream: list[ir.Value], region: list[IntegerOp], reach: dict[ir.Value, Reach]
+    stream: list[ir.Value], links: _Links, reach: dict[ir.Value, Reach]
 ) -> np.ndarray | None:
+    writers = [links.writer[value] for value in stream if value in links.writer]
     # Concat moves channels, and broadcasting shares one among many.
-    joined = {op.output for op in region if is_op(op.node, "Concat")}
-    if any(value in joined or is_gate(value) for value in stream):
+    if any(is_op(op.node, "Concat") for op in writers) or any(map(is_gate, stream)):
         return None
     if len({len(reach[value].largest) for value in stream}) > 1:
         return None
@@ -80,8 +101,7 @@ def _scale(
     is_joined = any(produced_by(value, "Concat") for value in stream)
     typical = np.quantile(largest[largest > 0], _SMALL_PART if is_joined else 0.5)
     costly = any(
-        _meets_float(value, region) and not produced_by(value, "GlobalAveragePool")
-        for value in stream
+        links.meets_float(value) and not produced_by(value, "GlobalAveragePool") for value in stream
     )
     if costly and largest.max() < _SPREAD_WORTH_A_MUL * typical:
         return None
@@ -91,24 +111,17 @@ def _scale(
     scale = largest + _RESERVE * surprise.clip(_LEAST_RESERVE * typical, typical)
     # ReLU6 now cuts a channel at 6 × scale. With scales of at most 1 that are at least in
     # proportion to the reach, a channel that got to 6 is cut there and no other is cut at all.
-    capped = [op.output for op in region if op.ceiling is not None and op.output in stream]
+    capped = [op.output for op in writers if op.ceiling is not None]
     if any((reach[value].largest < largest).any() for value in capped):
         return None
     return (scale / scale.max()).astype(np.float32)
 
 
-def _meets_float(value: ir.Value, region: list[IntegerOp]) -> bool:
-    if all(op.output is not value for op in region) or value.is_graph_output():
-        return True
-    return not set(readers(value)) <= {op.node for op in region}
-
-
-def _bridge(value: ir.Value, scale: np.ndarray, region: list[IntegerOp]) -> None:
+def _bridge(value: ir.Value, scale: np.ndarray, links: _Links) -> None:
     """Where a stream starts or ends in float, a Mul stands in for the missing convolution."""
-    if not _meets_float(value, region):
+    if not links.meets_float(value):
         return
-    writer = next((op for op in region if op.output is value), None)
-    inside = [op for op in region if value in op.inputs]
+    writer, inside = links.writer.get(value), links.readers[value]
     nodes = {op.node for op in inside}
     uses = [use for use in value.uses() if use.node in nodes]
     factor = scale.reshape(-1, *[1] * ((writer or inside[0]).rank - 2))
