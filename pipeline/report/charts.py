@@ -13,7 +13,7 @@ from pipeline.report.model import Report, Search, Stage
 from pipeline.tasks.metrics import Metric
 
 _BINS = 48
-_OPERATORS, _LAYERS = 8, 15
+_OPERATORS = 8
 
 
 @dataclass(frozen=True)
@@ -99,14 +99,14 @@ def operators(stages: Mapping[str, Stage]) -> list[Chart]:
 
 
 def layers(report: Report) -> Chart:
-    """The measured effect on the output, or else the noise that the quantizer predicted."""
+    """Chart each quantized layer's measured effect, or else the noise that was predicted for it."""
     errors = {layer.name: layer.error for layer in report.diagnosis.layers}
-    title = "Share of the output's error, measured with one layer in int8 at a time"
+    title = "Share of the output's error, measured by switching each layer to int8"
     if not errors:
         errors = report.diagnosis.predicted_noise
         title = "Share of the rounding noise, predicted at each layer's own output"
     total = sum(errors.values()) or 1
-    worst = sorted(errors, key=lambda name: -errors[name])[:_LAYERS]
+    worst = sorted(errors, key=lambda name: -errors[name])
     return bars(title, {name: 100 * errors[name] / total for name in worst}, "%")
 
 

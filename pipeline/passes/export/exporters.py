@@ -15,7 +15,9 @@ from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
+from pipeline.graph.edit import operand
 from pipeline.graph.files import load_model, raise_opset
+from pipeline.graph.names import record_folded_norms
 from pipeline.passes.export.dynamic_sizes import DynamicStrides
 
 _LAYERS = ("MatMul", "Gemm", "Conv")
@@ -112,13 +114,26 @@ def _edges(program: Any, axes: dict[str, str]) -> Iterator[Edge]:
 
 def _name_layers(model: ir.Model, modules: Sequence[str]) -> None:
     """Name each linear layer and convolution after its PyTorch module, for reports."""
-    taken = set()
+    taken, norms = set(), {}
     for node, module in zip(model.graph, modules, strict=True):
         name = module.removeprefix("model.")
         weighted = any(value is not None and value.is_initializer() for value in node.inputs)
         if node.op_type in _LAYERS and weighted and name and name not in taken:
             node.name = name
-            taken.add(name)
+            if (own := _owner_before_folding(node)) and own not in taken:
+                node.name, norms[own] = own, name
+            taken |= {name, node.name}
+    record_folded_norms(model, norms)
+
+
+def _owner_before_folding(node: ir.Node) -> str | None:
+    """Return the layer's own module, if the exporter folded a batch normalization into it.
+
+    Such a node takes the normalization's scope, and only its weight keeps the layer's name.
+    """
+    operator = node.metadata_props.get("namespace", "").rpartition("/")[2]
+    owner, _, kind = str(operand(node, 1).name).removeprefix("model.").rpartition(".")
+    return owner if "batch_norm" in operator and kind == "weight" else None
 
 
 class TorchScript(Exporter):

@@ -21,7 +21,7 @@ def float16(source: Path, options: Float16, data: Data, target: Path) -> Float16
     model, masks = with_small_masks(model, data)
     floats = float_values(model)
     ranges = measure_ranges(model, floats, data)
-    chosen, kept = select_nodes(model.graph, floats, ranges, options.keep_float)
+    chosen, kept = select_nodes(model, floats, ranges, options.keep_float)
     left_in_float = defaultdict(list)
     for node, reason in kept.items():
         left_in_float[reason].append(str(node.name))

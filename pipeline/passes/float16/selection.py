@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from pipeline.core.errors import PipelineError, suggestion
 from pipeline.graph.edit import constant, is_op, nodes_behind, operand, produced_by
-from pipeline.graph.names import is_named
+from pipeline.graph.names import layers_named
 from pipeline.passes.float16.operators import (
     NORMALIZATIONS,
     can_be_half,
@@ -19,16 +19,17 @@ _WHOLE_NUMBERS = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def select_nodes(
-    graph: ir.Graph, floats: set[ir.Value], ranges: Ranges, keep_float: Sequence[str]
+    model: ir.Model, floats: set[ir.Value], ranges: Ranges, keep_float: Sequence[str]
 ) -> tuple[list[ir.Node], dict[ir.Node, str]]:
     """The nodes to convert, and the reason for each other one that gives float32."""
+    graph = model.graph
     nodes = [node for node in graph if floats.intersection(node.outputs)]
     # Where several reasons hold, the later one is reported.
     kept = dict.fromkeys(_divisions(nodes, floats), "it is part of a division that may be by zero")
     kept |= dict.fromkeys(_counting(graph, floats), "it computes a size or an index")
     kept |= {node: reason for node in nodes if (reason := _risk(node, floats, ranges))}
     for pattern in keep_float:
-        kept |= dict.fromkeys(_named(pattern, list(graph)), "the recipe keeps it in float")
+        kept |= dict.fromkeys(_named(pattern, model), "the recipe keeps it in float")
     return [n for n in nodes if n not in kept], {n: kept[n] for n in nodes if n in kept}
 
 
@@ -86,8 +87,10 @@ def _counting(graph: ir.Graph, floats: set[ir.Value]) -> set[ir.Node]:
     )
 
 
-def _named(pattern: str, nodes: list[ir.Node]) -> list[ir.Node]:
-    if found := [n for n in nodes if n.op_type == pattern or is_named(str(n.name), pattern)]:
+def _named(pattern: str, model: ir.Model) -> list[ir.Node]:
+    nodes = list(model.graph)
+    names = set(layers_named(model, (str(node.name) for node in nodes), pattern))
+    if found := [node for node in nodes if node.op_type == pattern or str(node.name) in names]:
         return found
     known = {name for node in nodes for name in (str(node.name), node.op_type)}
     raise PipelineError(

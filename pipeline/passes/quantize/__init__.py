@@ -185,7 +185,9 @@ class QuantizeResult(PassResult, frozen=True):
 
     @property
     def noise(self) -> dict[str, float]:
-        return {layer.name: layer.noise for layer in self.layers if layer.noise is not None}
+        # Without calibration only some layers have a prediction, and their shares would mislead.
+        known = {layer.name: layer.noise for layer in self.layers if layer.noise is not None}
+        return known if all(layer.name in known for layer in self.layers) else {}
 
 
 @Registry.register_pass("quantize")

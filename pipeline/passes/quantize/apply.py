@@ -1,6 +1,7 @@
 """The pass from top to bottom: draft a plan, improve it with the data, write it, and check it."""
 
 from collections.abc import Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pipeline.core.cache import Cache
 from pipeline.data.batches import Data
 from pipeline.graph.files import save_model, tidy, unmap_weights
 from pipeline.passes.quantize import EMBEDDING, Quantize, QuantizedLayer, QuantizeResult
+from pipeline.passes.quantize.algorithms.predicted_noise import embedding_noise
 from pipeline.passes.quantize.drafts import SLOW, WEAK, drafter
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import Emitter
@@ -46,7 +48,7 @@ def quantize(
     leftovers = storable(plan)
     stored = guard.survivors(plan, leftovers) if guard else leftovers
     layers += store(plan.model, stored, plan.config)
-    unfit = [weight for weight in leftovers if weight not in stored]
+    unfit = [*filterfalse(set(stored).__contains__, leftovers)]
     left, sizes = count_floats(plan, _reasons(plan, stored, unfit))
     save_model(plan.model, target)
     return QuantizeResult(
@@ -105,7 +107,9 @@ def _describe(plan: LayerPlan[Any], emitter: Emitter) -> QuantizedLayer:
     )
     # A report gives only what applies to the layer.
     if isinstance(plan.layer, Convolution):
-        return layer.model_copy(update={"equalized": plan.equalized})
+        return layer.model_copy(update={"equalized": plan.equalized, "noise": input.noise})
+    if isinstance(plan.layer, Embedding):
+        return layer.model_copy(update={"noise": embedding_noise(plan)})
     if input.smoothing:
         return layer.model_copy(update={"smoothed": input.smoothing.rescales, "noise": input.noise})
     return layer

@@ -1,6 +1,7 @@
 """What each layer's rounding alone does to the model's output."""
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +11,11 @@ from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.memory import release_memory
-from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.evaluate.inference import counted_outputs
 from pipeline.evaluate.metrics import Scorer
 from pipeline.passes.quantize import Quantize
+from pipeline.passes.quantize.attribution import attribute_error
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.drafts import drafter
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
@@ -39,26 +40,38 @@ def layer_effects(
     singly = replace(scorer.data, group=min(scorer.data.group, scorer.model.fixed_batch or 1))
     count = _SAMPLES_IF_SMALL if parent.is_small else _SAMPLES_IF_LARGE
     scorer = replace(scorer, data=singly.head(1 if singly.has_large_samples else count))
-    # So the result serves whichever layers a search goes on to keep in float.
-    every_layer = options.model_copy(update={"keep_float": ()})
+    in_float: list[str] = []
+    if not only:
+        # So the result serves whichever layers a search goes on to keep in float.
+        options = options.model_copy(update={"keep_float": ()})
+    elif options.kernels.static:
+        in_float = [name for name, scheme in only if scheme == "float"]
 
     def build(folder: Path) -> None:
-        draft = drafter(parent, every_layer, calibration, cache)
-        model = SensitivityModel(draft(), calibration, cache, only)
-        outputs, rows = list(counted_outputs(model, scorer)), []
+        draft = drafter(parent, options, calibration, cache)
+        model = SensitivityModel(draft(in_float), calibration, cache, only)
+        outputs = list(counted_outputs(model, scorer))
         sizes = [x.size for x in outputs]
         exact = _flat(outputs, sizes)
         usable = np.isfinite(exact)
         energy = max(np.square(exact[usable]).sum(), 1e-30)
-        for variant in track(model.variants, "Measuring layers", len(model.variants)):
-            model.chosen = variant
+
+        def measure(variants: Sequence[Variant]) -> float:
+            model.chosen = variants
             actual = _flat(counted_outputs(model, scorer), sizes)
             error = np.square((actual - exact)[usable]).sum() / energy
-            rows.append([*variant, float(error) if error < _RUINED else _RUINED])
+            return float(error) if error < _RUINED else _RUINED
+
+        # A layer has one scheme at a time. Those of a finished model can all be mixed.
+        schemes = defaultdict[str, list[Variant]](list)
+        for variant in model.variants:
+            schemes["" if only else variant[1]].append(variant)
+        errors = {k: x for v in schemes.values() for k, x in attribute_error(v, measure).items()}
+        rows = [[*variant, errors[variant]] for variant in model.variants]
         write_json(folder / "effects.json", rows)
 
     key = [
-        [parent.key, repr(Config.of(options)), sorted(only or ())],
+        [parent.key, repr(Config.of(options)), sorted(only or ()), options.keep_float],
         [calibration and calibration.fingerprint, scorer.data.fingerprint, scorer.model.task],
         code_digest(),
     ]

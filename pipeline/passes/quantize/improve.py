@@ -1,6 +1,7 @@
 """Improving a plan with calibration data: which algorithms run, and in what order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pipeline.core.cache import Cache
@@ -8,6 +9,7 @@ from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.files import tidy, unmap_weights
 from pipeline.passes.quantize.algorithms.equalization import equalize, unlike_joins
+from pipeline.passes.quantize.algorithms.predicted_noise import convolution_noise
 from pipeline.passes.quantize.algorithms.range_search import region_ranges
 from pipeline.passes.quantize.algorithms.weights import quantize_weights
 from pipeline.passes.quantize.calibration import Runs
@@ -19,6 +21,7 @@ from pipeline.passes.quantize.calibration.covariance import (
 from pipeline.passes.quantize.calibration.histogram import Histogram
 from pipeline.passes.quantize.calibration.region import observe_reach, region_runs
 from pipeline.passes.quantize.groups import calibrate_groups
+from pipeline.passes.quantize.layers.convolution import Convolution
 from pipeline.passes.quantize.layers.folding import ColumnFold
 from pipeline.passes.quantize.layers.region import find_region, tensors_of
 from pipeline.passes.quantize.plan import LayerPlan, Plan, quantized
@@ -46,9 +49,9 @@ def improve_convolutions(plan: Plan, data: Data) -> None:
     for seen in observe_covariances(runs, layers, [(v, h.observe) for v, h in histograms.items()]):
         if not plan.ranges:
             plan.ranges = region_ranges(plan.region, histograms, config.static, config.method)
-        for convolution in plans:
-            convolution.input = plan.ranges[convolution.layer.input]
-            convolution.equalized = convolution.layer.node in changed
+            for convolution in plans:
+                convolution.input = plan.ranges[convolution.layer.input]
+                convolution.equalized = convolution.layer.node in changed
         _round(plans, seen)
 
 
@@ -107,4 +110,8 @@ def round_with_gptq(plan: Plan, linears: Sequence[LayerPlan[Any]], data: Data) -
 def _round(plans: Sequence[LayerPlan[Any]], seen: dict[int, CovarianceObserver]) -> None:
     """Covariances are several times the model's size, so each is dropped once it has served."""
     for place in track(list(seen), "Rounding with GPTQ", len(seen)):
-        plans[place].rounded = quantize_weights(plans[place], seen.pop(place).result())
+        plan, moments = plans[place], seen.pop(place).result()
+        plan.rounded = quantize_weights(plan, moments)
+        if isinstance(plan.layer, Convolution):
+            plan.input = replace(plan.input, noise=convolution_noise(plan, moments))
+        del moments

@@ -36,7 +36,8 @@ def storable(plan: Plan) -> list[Weight]:
 def store(model: ir.Model, weights: Sequence[Weight], config: Config) -> list[QuantizedLayer]:
     """Writes these of the model's weights as int8."""
     values, in_kernels = {weight.value for weight in weights}, set()
-    names = dict.fromkeys(name for weight in weights for name in weight.names)
+    # Before the nodes that the names come from are replaced.
+    names = {weight: weight.names for weight in weights}
     # The LSTM kernel has one scale for a whole batch, so samples would change each other's results.
     if weights and config.emitter == "fused" and fixed_batch(model) == 1:
         for node in [node for node in model.graph.all_nodes() if fits_kernel(node)]:
@@ -44,8 +45,10 @@ def store(model: ir.Model, weights: Sequence[Weight], config: Config) -> list[Qu
                 in_kernels.add(node.name)
                 model.opset_imports[RUNTIME_DOMAIN] = 1
                 write_lstm(node, config.weights)
+    noise = dict[str, float]()
     for weight in weights:
-        write_restored(weight.value)
+        own = write_restored(weight.value)
+        noise |= {name: noise.get(name, 0) + own for name in names[weight]}
     tidy(model)
     # Tidying leaves the unused constants of a branch or a loop in place.
     for body in model.graph.subgraphs():
@@ -59,8 +62,9 @@ def store(model: ir.Model, weights: Sequence[Weight], config: Config) -> list[Qu
             activation_type="uint8" if name in in_kernels else "float",
             weight_type=config.weights.dtype if name in in_kernels else "int8",
             computes_in="int8" if name in in_kernels else "float",
+            noise=noise[name],
         )
-        for name in names
+        for name in noise
     ]
 
 

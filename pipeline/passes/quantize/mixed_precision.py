@@ -4,17 +4,17 @@ A layer's own noise says little here: in SmolLM2 it is nearly the same for all, 
 differs a hundredfold.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from pipeline.core.cache import Cache
-from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.files import weight_bytes
+from pipeline.passes.quantize.attribution import attribute_error
 from pipeline.passes.quantize.guard.check import Check
 from pipeline.passes.quantize.plan import Plan, quantized
-from pipeline.passes.quantize.sensitivity import SensitivityModel
+from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
 # A layer needs eight bits if each of its weights does this many times the harm of the others.
 _NEED = 2.0
@@ -35,19 +35,21 @@ def needing_eight_bits(draft: Callable[[], Plan], data: Data, cache: Cache) -> l
     check = Check(plan.model, data, count, min_snr_db=0)
     variants = [(x.layer.name, x.input.scheme) for x in narrow]
     model = SensitivityModel(plan, data, cache, variants, check.open)
-    harms = {
-        variant[0]: float(check.multiples(model.session, 1, **model.switches([variant])).mean())
-        for variant in track(model.variants, "Measuring layers", len(model.variants))
-    }
-    return neediest(harms, sizes)
+
+    def measure(some: Sequence[Variant]) -> float:
+        return float(check.multiples(model.session, 1, **model.switches(some)).mean())
+
+    harms = attribute_error(model.variants, measure)
+    return neediest({name: harm for (name, _), harm in harms.items()}, sizes)
 
 
 def neediest(harms: Mapping[str, float], sizes: Mapping[str, int]) -> list[str]:
-    rest, room = dict(harms), _MOST_SHARE * sum(sizes.values())
+    room, needy = _MOST_SHARE * sum(sizes.values()), set()
+    harm_left, size_left = sum(harms.values()), sum(sizes[name] for name in harms)
     for name in sorted(harms, key=lambda name: -harms[name] / sizes[name]):
-        others = [other for other in rest if other != name]
-        usual = sum(map(rest.__getitem__, others)) / max(sum(map(sizes.__getitem__, others)), 1)
-        if sizes[name] <= room and harms[name] > _NEED * usual * sizes[name]:
-            room -= sizes[name]
-            del rest[name]
-    return [name for name in harms if name not in rest]
+        harm, size = harms[name], sizes[name]
+        usual = (harm_left - harm) / max(size_left - size, 1)
+        if size <= room and harm > _NEED * usual * size:
+            room, harm_left, size_left = room - size, harm_left - harm, size_left - size
+            needy.add(name)
+    return [name for name in harms if name in needy]

@@ -12,7 +12,7 @@ from pipeline.core.quant_spec import QuantSpec
 from pipeline.graph.edit import is_op, with_constant
 from pipeline.graph.files import load_model, tidy
 from pipeline.graph.linear import find_linears
-from pipeline.graph.names import is_named
+from pipeline.graph.names import is_named, layers_named
 from pipeline.graph.operators import NORMS
 from pipeline.graph.probe import raised_copy
 from pipeline.passes.quantize import Quantize
@@ -55,18 +55,17 @@ def make_plan(
 def _for_graph(options: Quantize, parent: Artifact, model: ir.Model) -> Quantize:
     """Without the layers' names that belong to another graph of the model."""
 
-    def has(graph: ir.Graph, pattern: str) -> bool:
-        return any(
-            is_named(str(x), pattern) for x in (*graph.initializers, *(n.name for n in graph))
-        )
+    def has(model: ir.Model, pattern: str) -> bool:
+        names = (*model.graph.initializers, *(str(node.name) for node in model.graph))
+        return bool(layers_named(model, names, pattern))
 
     if not (options.keep_float or options.activations):
         return options
-    others = [load_model(x).graph for name, x in parent.graphs.items() if name != parent.graph]
+    others = [load_model(x) for name, x in parent.graphs.items() if name != parent.graph]
     own = {
         pattern
         for pattern in (*options.keep_float, *options.activations)
-        if has(model.graph, pattern) or not any(has(graph, pattern) for graph in others)
+        if has(model, pattern) or not any(has(other, pattern) for other in others)
     }
     activations = {name: x for name, x in options.activations.items() if name in own}
     kept = tuple(name for name in options.keep_float if name in own)
@@ -89,11 +88,11 @@ def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:
     names += [str(node.name) for node in graph if is_op(node, "Conv")]
     names += [layer.name for layer in embeddings]
     names += [name for x in find_weights(graph) if x.is_of_layers for name in x.names]
-    kept = [name for item in options.keep_float for name in _named(item, names, "keep_float")]
+    kept = [name for item in options.keep_float for name in _named(plan, item, names, "keep_float")]
     asked = {
         name: scheme
         for item, scheme in options.activations.items()
-        for name in _named(item, names, "activations")
+        for name in _named(plan, item, names, "activations")
     }
     for linear in plan.linears:
         linear.tie, linear.asked_scheme = ties.get(linear.layer), asked.get(linear.layer.name)
@@ -111,7 +110,7 @@ def _convolutions(
 ) -> Iterator[LayerPlan[Convolution]]:
     config = plan.config
     nodes = [node for node in plan.model.graph if is_op(node, "Conv", "ConvTranspose")]
-    linked = chained(nodes)
+    linked = chained(plan.model.graph)
     for layer in map(Convolution, nodes):
         if reason := config.refusal("convolution", "Conv"):
             _leave(plan, layer.name, reason)
@@ -187,8 +186,8 @@ def _leave(plan: Plan, name: str, reason: str) -> None:
     plan.left_in_float.setdefault(reason, []).append(name)
 
 
-def _named(pattern: str, names: list[str], option: str) -> list[str]:
-    if found := [name for name in names if is_named(name, pattern)]:
+def _named(plan: Plan, pattern: str, names: list[str], option: str) -> list[str]:
+    if found := layers_named(plan.model, names, pattern):
         return found
     raise PipelineError(
         f"passes.quantize.{option}: no layer is named {pattern!r}. {suggestion(pattern, names)}"

@@ -22,7 +22,9 @@ from pipeline.passes.quantize import EMBEDDING
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter
 from pipeline.passes.quantize.emit.pairs import build_pair
+from pipeline.passes.quantize.emit.storage import build_restored
 from pipeline.passes.quantize.improve import improve_convolutions, improve_linears, round_with_gptq
+from pipeline.passes.quantize.leftovers import storable
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
 from pipeline.runtime.session import Session
 
@@ -43,10 +45,13 @@ class SensitivityModel:
         open: Callable[[ir.Model], Session] = _OPEN,
     ) -> None:
         """This uses up the plan."""
-        self._only, self._numbers, self.variants = only, count(), list[Variant]()
+        self._only, self._numbers = set(only or ()), count()
+        self._places: dict[Variant, int] = {}
         self._choice = ir.val(_INPUT, ir.DataType.BOOL, ["variants"])
-        self.chosen: Variant | None = None
+        self.chosen: Collection[Variant] = ()
+        """The variants that ``run`` has quantized."""
         self._add_variants(plan, data, cache)
+        self.variants = list(self._places)
         # The layers hold float weights, and the session is about to hold them all.
         plan.convolutions, plan.linears = [], []
         unmap_weights(plan.model)
@@ -54,12 +59,14 @@ class SensitivityModel:
         release_memory()
         self.session = open(plan.model)
 
-    def switches(self, rounded: Collection[Variant | None]) -> Arrays:
-        """The session's input that has these variants quantized."""
-        return {_INPUT: np.array([variant in rounded for variant in self.variants], bool)}
+    def switches(self, rounded: Collection[Variant]) -> Arrays:
+        """Return the session's input that has these variants quantized."""
+        switches = np.zeros(len(self._places), bool)
+        switches[[self._places[variant] for variant in rounded]] = True
+        return {_INPUT: switches}
 
     def run(self, inputs: Arrays, outputs: Sequence[str] | None = None) -> Arrays:
-        return self.session.run(inputs | self.switches([self.chosen]), outputs)
+        return self.session.run(inputs | self.switches(self.chosen), outputs)
 
     def _add_variants(self, plan: Plan, data: Data | None, cache: Cache) -> None:
         emitter = emitter_for(plan.config)
@@ -84,17 +91,26 @@ class SensitivityModel:
             for node in embedding.layer.lookups:
                 build = partial(emitter.build_lookup, plan=embedding, node=node)
                 self._add((embedding.layer.name, EMBEDDING), node.outputs[0], build)
+        self._add_stored_weights(plan)
+
+    def _add_stored_weights(self, plan: Plan) -> None:
+        """Add the wanted layers that no integer kernel takes, with their weights in int8."""
+        wanted = {name: (name, scheme) for name, scheme in self._only - self._places.keys()}
+        for weight in storable(plan) if wanted else ():
+            name = next((name for name in weight.names if name in wanted), None)
+            if name and weight.value.graph is plan.model.graph:
+                self._add(wanted[name], weight.value, partial(_restored, weight.value))
 
     def _add(
         self, variant: Variant, output: ir.Value, build: Callable[[Builder], ir.Value]
     ) -> None:
         if self._only and variant not in self._only:
             return
-        if variant not in self.variants:
-            self.variants.append(variant)
-        builder = Builder(output.producer())
-        is_on = builder.op("Gather", self._choice, np.int64(self.variants.index(variant)))
-        rounded, exact = _branch(), _branch()
+        place = self._places.setdefault(variant, len(self._places))
+        assert output.graph is not None
+        builder = Builder(output.producer() or output.graph[0])
+        is_on = builder.op("Gather", self._choice, np.int64(place))
+        rounded, exact = (_branch(output.dtype or ir.DataType.FLOAT) for _ in range(2))
         replace(output, builder.op("If", is_on, then_branch=rounded, else_branch=exact))
         exact[0].replace_input_with(0, output)
         rounded[0].replace_input_with(0, build(Builder(rounded[0])))
@@ -104,9 +120,13 @@ class SensitivityModel:
             value.name = f"variant/{next(self._numbers)}"
 
 
-def _branch() -> ir.Graph:
+def _restored(weight: ir.Value, builder: Builder) -> ir.Value:
+    return build_restored(builder, weight)[0]
+
+
+def _branch(dtype: ir.DataType) -> ir.Graph:
     """A graph that returns the input of its one node, which is not connected yet."""
-    node = ir.node("Identity", [None], outputs=[ir.val("branch", ir.DataType.FLOAT)])
+    node = ir.node("Identity", [None], outputs=[ir.val("branch", dtype)])
     return ir.Graph([], node.outputs, nodes=[node], name="branch")
 
 

@@ -55,12 +55,22 @@ def build_lookup(
     return op("Reshape", rows, op("Concat", op("Shape", ids), ints(row[0] * row[1]), axis=0))
 
 
-def write_restored(value: ir.Value) -> None:
-    """Stores a constant as int8. The runtime restores it once, as it loads the model.
+def write_restored(value: ir.Value) -> float:
+    """Store a constant as int8, and return its squared error as a share of its energy.
+
+    The runtime restores it once, as it loads the model.
+    """
+    assert value.graph is not None
+    restored, noise = build_restored(Builder(value.graph[0]), value)
+    replace(value, restored)
+    return noise
+
+
+def build_restored(builder: Builder, value: ir.Value) -> tuple[ir.Value, float]:
+    """Return a constant as it is restored from int8, and its relative squared error.
 
     Each of its two longest axes gets scales, so it does not matter which holds the outputs.
     """
-    assert value.graph is not None
     exact = np.asarray(constant(value))
     rest, scales = exact.astype(np.float32), []
     for axis in np.argsort(exact.shape, kind="stable")[-2:]:
@@ -68,10 +78,12 @@ def write_restored(value: ir.Value) -> None:
         largest = np.abs(rest).max(others, keepdims=True)
         scales.append(np.where(largest > 1e-30, largest, np.float32(1)))
         rest /= scales[-1]
-    builder, levels = Builder(value.graph[0]), np.float32(QuantSpec().largest)
+    levels = np.float32(QuantSpec().largest)
     values = builder.constant(np.rint(rest * levels).astype(np.int8), f"{value.name}.int8")
     result = builder.op("Cast", values, to=ir.DataType.FLOAT)
     result = builder.op("Mul", builder.op("Mul", result, scales[1] / levels), scales[0])
     if exact.dtype != np.float32:
         result = builder.op("Cast", result, to=ir.DataType.from_numpy(exact.dtype))
-    replace(value, result)
+    error = (np.asarray(constant(values)) / levels - rest) * scales[1] * scales[0]
+    squares = [np.square(x, dtype=np.float32).sum(dtype=np.float64) for x in (error, exact)]
+    return result, float(np.nan_to_num(squares[0] / max(squares[1], 1e-30)))

@@ -140,7 +140,7 @@ class Guard:
             )
             kept = list(weights)
             while kept:
-                taken = suspects.take_until(_AIM * min(suspects.noise, 1))
+                taken = set(suspects.take_until(_AIM * min(suspects.noise, 1)))
                 kept = [weight for weight in kept if weight not in taken]
                 if noise_with(tuple(kept)).max() <= 1:
                     break
@@ -156,7 +156,7 @@ class Guard:
         model = SensitivityModel(plan, self.data, self._cache, written, self._check.open)
 
         def measure(variants: Sequence[Variant]) -> np.ndarray:
-            switches = model.switches(set(variants))
+            switches = model.switches(variants)
             return self._check.multiples(model.session, self._effort.share, **switches)
 
         return Suspects(model.variants, measure, self._effort.trials)

@@ -125,16 +125,16 @@ class Convolution(Layer):
         return np.stack([before, total - before], axis=1)
 
 
-def chained(nodes: list[ir.Node]) -> set[ir.Node]:
-    """Those that feed, or are fed by, another with no part of a transformer in between."""
-    found = set()
-    for start in nodes:
-        pending, seen = readers(start.outputs[0]), set()
-        while pending:
-            node = pending.pop()
-            if is_op(node, "Conv", "ConvTranspose"):
-                found |= {start, node}
-            elif node not in seen and not is_op(node, *_TRANSFORMER_OPS):
-                seen.add(node)
-                pending += [reader for value in node.outputs for reader in readers(value)]
-    return found
+def chained(graph: ir.Graph) -> set[ir.Node]:
+    """Return the convolutions that feed or are fed by another, with no transformer part between."""
+    links = {node: [x for value in node.outputs for x in readers(value)] for node in graph}
+    links = {node: x for node, x in links.items() if not is_op(node, *_TRANSFORMER_OPS)}
+    convolutions = {node for node in links if is_op(node, "Conv", "ConvTranspose")}
+    fed, feeding = set[ir.Node](), set[ir.Node]()
+    for node, later in links.items():
+        if node in convolutions or node in fed:
+            fed.update(later)
+    for node, later in reversed(links.items()):
+        if any(x in convolutions or x in feeding for x in later):
+            feeding.add(node)
+    return convolutions & (fed | feeding)
