@@ -1,5 +1,6 @@
 """``run`` and ``compare``."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ Settings = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Overrides a recipe field; repeatable."),
 ]
 Strict = Annotated[
-    bool, typer.Option("--strict", help="Exit with 3 when the verdict is inconclusive.")
+    bool, typer.Option("--strict", help="Exit with 3 on every inconclusive verdict.")
 ]
 Gate = Annotated[
     bool,
@@ -80,7 +81,7 @@ def run(
     request = Request(data, samples, output, cache, provider, overrides, baseline)
     with (
         reporting(verbose),
-        Publisher(as_json, markdown, junit, gate) as publisher,
+        Publisher(as_json, markdown, junit, gate, strict) as publisher,
         use_cluster(cluster),
     ):
         if len(recipes) == 1:
@@ -88,7 +89,7 @@ def run(
         else:
             for name, result in run_each(recipes, request):
                 publisher.add(name, result)
-    _exit(publisher.verdicts | publisher.gates, strict)
+    _exit(publisher.answers.values())
 
 
 def compare(
@@ -111,15 +112,13 @@ def compare(
     from pipeline.verdict import baseline as regression
 
     overrides = dict(map(read_setting, settings or ()))
-    with reporting(verbose), Publisher(as_json, markdown, junit, gate) as publisher:
-        publisher.add(
-            "comparison", regression.compare(old, new, output=output, overrides=overrides)
-        )
+    with reporting(verbose), Publisher(as_json, markdown, junit, gate, strict) as publisher:
+        comparison = regression.compare(old, new, output=output, overrides=overrides)
         tell(f"Report: {output / 'report.html'}")
-    _exit(publisher.verdicts | publisher.gates, strict)
+        publisher.add("comparison", comparison)
+    _exit(publisher.answers.values())
 
 
-def _exit(verdicts: set[str], strict: bool) -> None:
+def _exit(answers: Collection[str]) -> None:
     codes = {"error": BAD_INPUT, "fail": GOAL_FAILED, "red": GOAL_FAILED, "unknown": INCONCLUSIVE}
-    codes["inconclusive"] = INCONCLUSIVE if strict else 0
-    raise typer.Exit(next((code for verdict, code in codes.items() if verdict in verdicts), 0))
+    raise typer.Exit(next((code for answer, code in codes.items() if answer in answers), 0))

@@ -62,7 +62,7 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
         if source and source.corpus and not getattr(model.tokenizer, "prompts", None):
             advice = [_PROMPTS]
     elif takes_images and TASKS[signature.task].predicts_boxes:
-        data = {"source": "./coco", "fallback": "sample"}
+        data = {"fallback": "sample"}
         advice = [
             "Set data.source to a folder of images with COCO annotations, or of images alone.",
             "Until then the run uses a built-in sample without labels, and measures no accuracy.",
@@ -70,10 +70,12 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     elif takes_images and model.trained and signature.class_count == _IMAGENET_CLASSES:
         data = read_recipe_file(shipped_recipes()["resnet-50"])["data"]
         advice = ["The data is a part of ImageNet. For your own images, change data.source."]
+    elif takes_images and (folder / "images").is_dir():
+        data, advice = {"source": "./images"}, []
     elif takes_images:
-        data = {"source": "./images", "fallback": "sample"}
+        data = {"fallback": "sample"}
         advice = [
-            "Put your images in images/train/<class> and images/val/<class>, or set data.source.",
+            "Set data.source to a folder with images in train/<class> and val/<class>.",
             "Until then the run uses a built-in sample without labels, and measures no accuracy.",
         ]
     else:

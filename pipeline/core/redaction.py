@@ -219,3 +219,13 @@ def with_home(options: Any) -> Any:
         return [with_home(item) for item in options]
     is_path = isinstance(options, str) and options.startswith("~/") and options != "~/"
     return f"{_home()}{options[1:]}" if is_path else options
+
+
+def without_quoted_texts(message: str) -> str:
+    """Leave out the quoted texts that could be samples. Names of fields and files stay."""
+
+    def shown(quoted: re.Match[str]) -> str:
+        return quoted[0] if re.fullmatch("[!-~]*", quoted[0]) else "'…'"
+
+    # A message cuts a long text short, and with it the closing quote.
+    return re.sub(r"""(?m)(?<!\w)(['"])(?:\\.|(?!\1).)*(?:\1|$)""", shown, message)

@@ -29,9 +29,14 @@ class SourceOptions(Options):
     pre_process: HookChoice | None = None
     dataloader: HookChoice | None = None
 
+    @property
+    def is_named(self) -> bool:
+        """Whether it says where rows come from."""
+        return not (self.source is None and self.dataset is None and self.made_up is None)
+
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
-        if self.source is None and self.dataset is None and self.made_up is None:
+        if not (self.is_named or getattr(self, "fallback", None)):
             raise ValueError("data.source is required: a hub id, a folder, or a table or npz file")
         if self.made_up is not None and (self.source or self.dataset):
             raise ValueError("data.made_up cannot go with a source or a dataset hook")
@@ -56,7 +61,7 @@ class Evaluation(Selection):
 
 class DataOptions(SourceOptions):
     fallback: Literal["sample"] | None = None
-    """Carry on with the built-in, unlabelled sample when the source cannot be reached."""
+    """Use the built-in, unlabelled sample if the hub cannot be reached, or no source is named."""
     calibration: Calibration = Calibration()
     evaluation: Evaluation = Evaluation()
     seed: Annotated[StrictInt, Field(ge=0)] = 0

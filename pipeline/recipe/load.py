@@ -129,7 +129,9 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
             ) from None
         if isinstance(value, str) and may_be_a_name:
             in_zoo = key == "model" and value in model_zoo
-            if in_zoo or not (is_there or _looks_like_a_path(value)):
+            # A misspelt name in a folder of the user's is no hub id.
+            is_below = key == "source" and value.count("/") == 1 and path.parent.is_dir()
+            if in_zoo or not (is_there or is_below or _looks_like_a_path(value)):
                 return
         section[key] = str(path)
 
@@ -162,7 +164,8 @@ def _looks_like_a_path(text: str) -> bool:
     if "://" in text:
         return False
     suffix = Path(text).suffix.lower()
-    return text.startswith((".", "~", "/")) or text.count("/") > 1 or suffix in _FILE_SUFFIXES
+    is_rooted = text.startswith((".", "~", "/")) or "\\" in text or Path(text).is_absolute()
+    return is_rooted or text.count("/") > 1 or suffix in _FILE_SUFFIXES
 
 
 def _replace_source(raw: dict[str, Any], source: str) -> None:

@@ -15,6 +15,7 @@ from pipeline.core.artifact import MODEL_FILE, WEIGHTS_FILE
 from pipeline.core.cache import read_json
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, listing
+from pipeline.core.progress import say
 from pipeline.core.redaction import clean_recipe, without_home
 from pipeline.models.sentence import MODEL_SETTINGS, MODULE_FILE, MODULES_FILE
 from pipeline.models.spec import COMPANION_FILES
@@ -22,13 +23,15 @@ from pipeline.report import html, markdown
 from pipeline.report.cleaning import cleaned, with_short_paths
 from pipeline.report.generating import GENAI_FILE
 from pipeline.report.html import Previews
-from pipeline.report.model import Comparison, Report
+from pipeline.report.model import Comparison, Report, Standing
 from pipeline.report.reading import load_report
 from pipeline.report.replacing import finish_replacing, replacing
 from pipeline.targets import TARGETS
 
 PREVIEWS_FILE = "previews.json"
 TUNED_FILE = "tuned.json"
+PREVIOUS = "previous"
+"""The subfolder that keeps a model when a worse one replaces it."""
 REPORT_FILES = ("report.html", "report.md", "report.json")
 
 _EVERY_FILE = (
@@ -51,6 +54,10 @@ class _OwnPaths(Container[str]):
     """Beside those of the targets that are known now."""
 
     def __contains__(self, path: Any) -> bool:
+        if str(path).startswith(f"{PREVIOUS}/"):
+            inner = self.root / PREVIOUS
+            own = _OwnPaths(inner, {*self.subfolders, *_subfolders(inner)})
+            return not inner.is_symlink() and path.removeprefix(f"{PREVIOUS}/") in own
         folder, _, name = str(path).rpartition("/")
         is_own = name in (*_EVERY_FILE, _COMPARISON_FILE) or bool(_GRAPH_FILE.fullmatch(name))
         if module := _IN_MODULE.fullmatch(str(path)):
@@ -75,6 +82,10 @@ def check_output_folder(folder: Path, model: Path, searches: bool = False) -> No
     _finish_replacing(folder)
     written = set(_EVERY_FILE) - (set() if searches else {TUNED_FILE})
     _refuse_to_overwrite(folder, written - _written_earlier(folder), "run")
+    if (inner := folder / PREVIOUS).is_symlink() or inner.is_file():
+        _refuse_to_overwrite(folder, [PREVIOUS], "run")
+    elif inner.exists():
+        check_output_folder(inner, model)
 
 
 def _refuse_to_overwrite(folder: Path, names: Collection[str], writer: str) -> None:
@@ -141,13 +152,40 @@ def write_output_folder(main: Output, others: Sequence[Output]) -> None:
         for name, content in output.contents().items()
     }
     with replacing(root, _OwnPaths(root, _subfolders(root))) as replace:
-        providers = _subfolders(root) | main.report.other_providers.keys()
-        old = _written_earlier(root)
-        old |= {f"{p}/{name}" for p in providers for name in _written_earlier(root / p)}
+        old = _whole_run(root, main.report.other_providers)
+        if is_kept := _is_worth_keeping(root, main.report):
+            kept = {f"{PREVIOUS}/{name}": root / name for name in sorted(old)}
+            new = {name: file for name, file in kept.items() if file.is_file()} | new
+            old |= {f"{PREVIOUS}/{name}" for name in _whole_run(root / PREVIOUS)}
         # The user may have put a file here while the run was under way.
         _refuse_to_overwrite(root, new.keys() - old, "run")
         # The recipe that a search found may be the one that is running.
         replace({**dict.fromkeys(old - new.keys() - {TUNED_FILE}), **new})
+    if is_kept:
+        say(f"The earlier model fared better, and is kept in {root / PREVIOUS}.", "yellow")
+
+
+def _whole_run(root: Path, more_providers: Collection[str] = ()) -> set[str]:
+    """Return the paths that the folder's last run wrote, with those of its other providers."""
+    providers = {*_subfolders(root), *more_providers}
+    inner = {f"{p}/{name}" for p in providers for name in _written_earlier(root / p)}
+    return _written_earlier(root) | inner
+
+
+def _is_worth_keeping(root: Path, new: Report) -> bool:
+    """Tell whether the folder holds a better model than the new one, and no better one is kept."""
+    old, kept = _standings(root), _standings(root / PREVIOUS)
+    fit = {provider: x for provider, x in old.items() if x > Standing.MISSED}
+    is_lost = any(x > new.by_provider.get(provider, new).standing for provider, x in fit.items())
+    return is_lost and max(old.values()) >= max(kept.values(), default=Standing.FAILED)
+
+
+def _standings(folder: Path) -> dict[str, Standing]:
+    try:
+        report = load_report(folder / "report.json")
+    except PipelineError:
+        return {}
+    return {provider: item.standing for provider, item in report.by_provider.items()}
 
 
 def write_comparison_folder(folder: Path, comparison: Comparison, previews: Previews) -> None:

@@ -1,26 +1,41 @@
-"""``--gate``: whether a change may go in, on a set too small to prove a budget."""
+"""A command's one answer for a result: its verdict, or under ``--gate`` the gate's colour."""
 
 from typing import Literal
 
-from pipeline.report.model import Comparison, Report
+from pipeline.report.model import Comparison, Report, Standing
 
 Gate = Literal["green", "red", "unknown"]
-
-_SAID: dict[Gate, str] = {
-    "green": "Nothing that was measured is worse than the baseline by more than its goal.",
-    "red": "The model is worse than the baseline, or fails a goal of its own.",
-    "unknown": "The runs cannot tell whether the model is worse than the baseline.",
-}
+_GREEN = "Nothing that was measured is worse than the baseline by more than its goal."
 
 
-def gate(result: Report | Comparison) -> tuple[Gate, str]:
-    """Over every provider, with the reason."""
+def gate(result: Report | Comparison, is_strict: bool = False) -> tuple[Gate, str]:
+    """Say whether a change may go in, and why. Every provider's model counts."""
     runs = result.by_provider.values() if isinstance(result, Report) else ()
     comparisons = (
         [result] if isinstance(result, Comparison) else [r.baseline for r in runs if r.baseline]
     )
     regressed = {comparison.regressed for comparison in comparisons}
-    colour: Gate = "unknown" if None in regressed else "green"
     if result.verdict == "fail" or True in regressed:
-        colour = "red"
-    return colour, _SAID[colour]
+        return "red", "The model is worse than the baseline, or fails a goal of its own."
+    if None in regressed:
+        return "unknown", "The runs cannot tell whether the model is worse than the baseline."
+    if any(r.misses_goal and not (r.baseline and r.baseline.old.misses_goal) for r in runs):
+        return "unknown", "The model misses a goal of its own, and the baseline did not."
+    if is_strict and result.verdict != "pass":
+        return "unknown", f"{_GREEN} But --strict asks for proof, which these samples do not give."
+    if any(report.misses_goal for report in runs):
+        return "green", f"{_GREEN} Like the baseline, the model misses a goal of its own."
+    return "green", _GREEN
+
+
+def answer(result: Report | Comparison, is_gated: bool, is_strict: bool) -> str:
+    """Return the word that decides the exit code."""
+    if is_gated:
+        return gate(result, is_strict)[0]
+    if result.verdict != "inconclusive":
+        return result.verdict
+    if isinstance(result, Comparison):
+        is_missed = result.misses_goal
+    else:
+        is_missed = any(r.standing == Standing.MISSED for r in result.by_provider.values())
+    return "unknown" if is_missed or is_strict else result.verdict

@@ -13,11 +13,14 @@ _COUNTS = {"failures": "failure", "skipped": "skipped", "errors": "error"}
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def render(results: Mapping[str, Result], is_gated: bool = False) -> str:
+def render(results: Mapping[str, Result], is_gated: bool = False, is_strict: bool = False) -> str:
     root = ElementTree.Element("testsuites", name="pipeline")
     for name, result in results.items():
         suite = ElementTree.SubElement(root, "testsuite", name=name)
-        for title, verdict, message in [*_tests(result), *(_gate(result) if is_gated else ())]:
+        for title, verdict, message in [
+            *_tests(result),
+            *(_gate(result, is_strict) if is_gated else ()),
+        ]:
             case = ElementTree.SubElement(suite, "testcase", classname=name, name=title)
             if verdict in _ELEMENTS:
                 outcome = ElementTree.SubElement(case, _ELEMENTS[verdict], message=message)
@@ -32,9 +35,9 @@ def render(results: Mapping[str, Result], is_gated: bool = False) -> str:
     return _NOT_IN_XML.sub("\ufffd", ElementTree.tostring(root, "unicode")) + "\n"
 
 
-def _gate(result: Result) -> Iterator[tuple[str, str, str]]:
+def _gate(result: Result, is_strict: bool) -> Iterator[tuple[str, str, str]]:
     if not isinstance(result, str):
-        colour, reason = gate(result)
+        colour, reason = gate(result, is_strict)
         details = getattr(result, "baseline", None) or result
         yield "gate", "pass" if colour == "green" else "fail", f"{reason} {details.summary}"
 

@@ -1,6 +1,7 @@
 """The content of ``report.json``. A new field needs a default, so that stored reports open."""
 
 from collections.abc import Iterable
+from enum import IntEnum
 from importlib import import_module
 from typing import Any, Literal
 
@@ -25,6 +26,20 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 Cause = Literal["labels", "preprocessing", "weights", "post_process", "passes"]
 
 WORST_FIRST = ("fail", "inconclusive", "pass")
+# Stand-in data shows these measures, but does not judge a model by them.
+_FIDELITY_GOALS = ("min_agreement", "min_cosine", "min_neighbours", "max_output_error")
+
+
+class Standing(IntEnum):
+    """How fit a model is to ship, from the least to the most."""
+
+    FAILED = 0
+    MISSED = 1
+    """A measured value misses its goal, though chance could explain that."""
+    STAND_IN = 2
+    """The model was made with the built-in sample, or calibrated on synthetic inputs."""
+    UNPROVEN = 3
+    PASSED = 4
 
 
 class Stage(BaseModel, frozen=True):
@@ -187,6 +202,8 @@ class Change(BaseModel, frozen=True):
 class Side(BaseModel, frozen=True):
     model: str
     verdict: Verdict
+    misses_goal: bool = False
+    """Whether a measured value misses one of the run's own goals."""
     final: Stage
 
 
@@ -221,6 +238,10 @@ class Comparison(_OfATask, frozen=True):
     differences: Differences | None
     old: Side
     new: Side
+
+    @property
+    def misses_goal(self) -> bool:
+        return any(map(is_missed, self.goals))
 
 
 class Execution(BaseModel, frozen=True):
@@ -292,6 +313,27 @@ class Report(_OfATask, frozen=True):
         compared = self.baseline.goals if self.baseline else []
         return worst(goal.verdict for goal in (*self.goals, *compared))
 
+    @property
+    def misses_goal(self) -> bool:
+        """Whether a measured value misses one of this model's own goals, beyond chance or not."""
+        is_real = not self.data.fallback and self.recipe.get("data", {}).get("made_up") is None
+        judged = (g for g in self.goals if is_real or g.name not in _FIDELITY_GOALS)
+        return any(map(is_missed, judged)) or any(g.verdict == "fail" for g in self.goals)
+
+    @property
+    def standing(self) -> Standing:
+        """The standing of this provider's model, against its goals and its baseline."""
+        if self.own_verdict == "fail":
+            return Standing.FAILED
+        if self.misses_goal or (self.baseline and self.baseline.misses_goal):
+            return Standing.MISSED
+        if self.own_verdict == "pass":
+            return Standing.PASSED
+        data = self.recipe.get("data", {})
+        calibration = data.get("calibration", {}).get("data") or data
+        is_made_up = self.data.calibration and calibration.get("made_up") is not None
+        return Standing.STAND_IN if self.data.fallback or is_made_up else Standing.UNPROVEN
+
 
 def _notebook() -> Any:
     """Jupyter asks the report itself, though the renderings are built on this module."""
@@ -300,3 +342,14 @@ def _notebook() -> Any:
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return min(verdicts, key=WORST_FIRST.index)
+
+
+def is_missed(goal: Goal) -> bool:
+    """Tell whether the measured value is on the wrong side of the goal, beyond chance or not."""
+    is_over = goal.measured and limit_sign(goal.name) * (goal.measured.value - goal.limit) > 0
+    return goal.verdict == "fail" or bool(is_over)
+
+
+def limit_sign(name: str) -> int:
+    """Return 1 for the name of an upper limit, and -1 for that of a lower one."""
+    return 1 if name.startswith("max") else -1

@@ -11,12 +11,13 @@ from typing import Self
 
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError
+from pipeline.core.redaction import without_quoted_texts
 from pipeline.recipe.text import SUFFIXES
 from pipeline.report import junit, markdown, terminal
 from pipeline.report.cleaning import cleaned, with_short_paths
-from pipeline.report.gate import gate
+from pipeline.report.gate import answer, gate
 from pipeline.report.model import Report
-from pipeline.report.tables import Result, verdict_of
+from pipeline.report.tables import Result
 
 _NEVER_A_PAGE = {*SUFFIXES, ".py", ".onnx"}
 
@@ -28,12 +29,13 @@ class Publisher:
         markdown_file: Path | None,
         junit_file: Path | None,
         is_gated: bool = False,
+        is_strict: bool = False,
     ) -> None:
-        self._is_gated = is_gated
+        self._is_gated, self._is_strict = is_gated, is_strict
         self._as_json, self._stack = as_json, ExitStack()
         renderers: tuple[tuple[Path | None, Callable[..., str]], ...] = (
             (markdown_file, markdown.render_all),
-            (junit_file, partial(junit.render, is_gated=is_gated)),
+            (junit_file, partial(junit.render, is_gated=is_gated, is_strict=is_strict)),
         )
         self._files = {from_home(file): render for file, render in renderers if file}
         self._results: dict[str, Result] = {}
@@ -49,13 +51,12 @@ class Publisher:
                 raise PipelineError(f"you may not write {file}")
 
     @property
-    def verdicts(self) -> set[str]:
-        return {verdict_of(result) for result in self._results.values()}
-
-    @property
-    def gates(self) -> set[str]:
-        results = self._results.values() if self._is_gated else ()
-        return {gate(result)[0] for result in results if not isinstance(result, str)}
+    def answers(self) -> dict[str, str]:
+        """For each result, the word that decides the exit code."""
+        return {
+            name: "error" if isinstance(x, str) else answer(x, self._is_gated, self._is_strict)
+            for name, x in self._results.items()
+        }
 
     def __enter__(self) -> Self:
         if self._as_json:
@@ -67,23 +68,28 @@ class Publisher:
         result = with_short_paths(result) if isinstance(result, Report) else result
         name, result = cleaned((name, result))
         self._results[name] = result
-        terminal.show(name, result)
+        terminal.show(name, result, self._is_gated)
         if self._is_gated and not isinstance(result, str):
-            terminal.show_gate(*gate(result))
+            terminal.show_gate(*gate(result, self._is_strict))
 
     def __exit__(self, error: object, *_: object) -> None:
         with self._stack:
             if error:
                 return
             if len(self._results) > 1:
-                terminal.show_summary(self._results)
+                terminal.show_summary(self._results, self.answers if self._is_gated else None)
+        # An error may quote the sample that it is about, and these files are for posting.
+        results = {
+            name: without_quoted_texts(result) if isinstance(result, str) else result
+            for name, result in self._results.items()
+        }
         for file, render in self._files.items():
-            file.write_text(render(self._results), encoding="utf-8")
+            file.write_text(render(results), encoding="utf-8")
         if self._as_json:
             content = {
                 name: {"verdict": "error", "summary": result}
                 if isinstance(result, str)
                 else result.model_dump(mode="json")
-                for name, result in self._results.items()
+                for name, result in results.items()
             }
             print(json.dumps(content if len(content) > 1 else next(iter(content.values()))))

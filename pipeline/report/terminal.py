@@ -13,14 +13,15 @@ from pipeline.report.model import Comparison, Report
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "red"}
 
 
-def show(name: str, result: tables.Result) -> None:
+def show(name: str, result: tables.Result, is_gated: bool = False) -> None:
+    """Print a result. Under a gate no verdict is announced, since the gate gives the answer."""
     if isinstance(result, str):
         _print(_verdict("error", f"{name}: {result}"))
     elif isinstance(result, Comparison):
         _print(Text(f"\n{result.old.model} → {result.new.model}", "bold"), tables.results(result))
-        _print(*_context(result), *_conclusion(result))
+        _print(*_context(result), *_conclusion(result, is_gated))
     else:
-        _show_run(result)
+        _show_run(result, is_gated)
 
 
 def show_gate(colour: str, reason: str) -> None:
@@ -28,11 +29,15 @@ def show_gate(colour: str, reason: str) -> None:
     _print(Text.assemble((f"GATE {colour.upper()}", style), f" {reason}"))
 
 
-def show_summary(results: Mapping[str, tables.Result]) -> None:
-    _print(Text("\nSummary", "bold"), tables.overview(results))
+def show_summary(results: Mapping[str, tables.Result], gates: Mapping[str, str] | None) -> None:
+    table = tables.overview(results)
+    if gates:
+        rows = [[name, gates[name], *cells] for name, _, *cells in table.rows]
+        table = tables.Table([table.header[0], "Gate", *table.header[2:]], rows)
+    _print(Text("\nSummary", "bold"), table)
 
 
-def _show_run(report: Report) -> None:
+def _show_run(report: Report, is_gated: bool) -> None:
     _print(Text(f"\n{report.model}", "bold"), tables.results(report), tables.outputs(report))
     if report.other_providers:
         _print(Text("Providers", "bold"), tables.providers(report))
@@ -43,10 +48,10 @@ def _show_run(report: Report) -> None:
     if baseline := report.baseline:
         _print(Text("Against the baseline", "bold"), *_context(baseline), *_warnings(baseline))
         is_said_below = baseline.summary == report.summary
-        _print(Text() if is_said_below else _verdict(baseline.verdict, f"{baseline.summary}\n"))
+        _print(Text() if is_said_below else Text(f"{baseline.summary}\n"))
     if lines := report.diagnosis.passes_to_paste:
         _print(Text(f"To keep the worst layers in float, put this in the recipe:\n\n{lines}\n"))
-    _print(*_conclusion(report), *_how_to_decide(report))
+    _print(*_conclusion(report, is_gated), *([] if is_gated else _how_to_decide(report)))
 
 
 def _context(comparison: Comparison) -> list[Text]:
@@ -59,12 +64,12 @@ def _warnings(result: Report | Comparison) -> list[Text]:
     return [Text(f"Warning: {warning}", "yellow") for warning in result.warnings]
 
 
-def _conclusion(result: Report | Comparison) -> list[Text]:
+def _conclusion(result: Report | Comparison, is_gated: bool) -> list[Text]:
     summary = result.summary
     for goal in result.goals:
         summary = summary.replace(f". {goal.summary}", f".\n{goal.summary}")
-    said = [_verdict(result.verdict, summary), *map(Text, tables.explanations(result))]
-    return [*_warnings(result), *said]
+    said = Text(summary) if is_gated else _verdict(result.verdict, summary)
+    return [*_warnings(result), said, *map(Text, tables.explanations(result))]
 
 
 def _how_to_decide(report: Report) -> list[Text]:

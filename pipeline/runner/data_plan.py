@@ -13,7 +13,7 @@ from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.prepare import DataPlan
 from pipeline.data.preprocessing.preprocessor import Preprocessor
 from pipeline.data.sources.find import builtin_sample, find_source, synthetic_source
-from pipeline.data.sources.source import Source, UnreachableError
+from pipeline.data.sources.source import MissingSourceError, Source, UnreachableError
 from pipeline.hooks.hook import Hook
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.hooks import Hooks
@@ -44,7 +44,7 @@ class Rows:
                 self.ignored,
                 partial(rows_maker, dataset, pre_process),
             )
-        except UnreachableError as error:
+        except MissingSourceError as error:
             raise PipelineError(f"{field}.source: {error}") from error
 
 
@@ -57,8 +57,10 @@ def find_rows(
         # A loader replaces every source, and is read once the model can say what it takes.
         calibration = options.calibration.model_copy(update={"data": None})
         return replace(rows, options=options.model_copy(update={"calibration": calibration}))
+    reason = "the recipe names no data.source"
     try:
-        return replace(rows, source=rows.find(hooks.dataset, hooks.pre_process, "data"))
+        if options.is_named:
+            return replace(rows, source=rows.find(hooks.dataset, hooks.pre_process, "data"))
     except PipelineError as error:
         if not options.fallback or not isinstance(error.__cause__, UnreachableError):
             raise

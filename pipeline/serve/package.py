@@ -18,7 +18,7 @@ from pipeline.graph.requirements import requirements
 from pipeline.report.card import Layout, model_card
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, model_files
 from pipeline.report.generating import GENAI_FILE
-from pipeline.serve.stored import StoredRun
+from pipeline.serve.stored import UNFIT, StoredRun
 
 _GRAPHS = "onnx"
 # What transformers.js calls each precision, and the ending that it gives the file.
@@ -41,10 +41,10 @@ def write_package(folder: Path, output: Path, provider: str | None, allows_faile
     if provider not in (None, report.provider):
         built = listing(report.by_provider)
         raise PipelineError(f"provider: {folder} holds no model for {provider!r}, only for {built}")
-    if report.own_verdict == "fail" and not allows_failed:
+    if (reason := UNFIT.get(report.standing)) and not allows_failed:
         raise PipelineError(
-            f"the model in {run.folder} failed its goals. To package it all the same, with that "
-            "verdict on its card, pass --allow-failed."
+            f"the model in {run.folder} {reason}. To package it all the same, with its verdict on "
+            "its card, pass --allow-failed."
         )
     names = [name for name in model_files(run.folder, report) if name not in _PRIVATE]
     if missing := [name for name in names if not (run.folder / name).is_file()]:

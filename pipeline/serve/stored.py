@@ -19,10 +19,16 @@ from pipeline.models.onnx_file import OnnxModel
 from pipeline.recipe.load import stored_recipe
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import read_report
-from pipeline.report.model import Report
+from pipeline.report.model import Report, Standing
 from pipeline.runtime.availability import require_target
 from pipeline.runtime.settings import Settings, default_threads
 from pipeline.targets import TARGETS
+
+UNFIT = {
+    Standing.FAILED: "failed its goals. See its report",
+    Standing.MISSED: "misses a goal, though chance could explain that. Run it on more samples",
+    Standing.STAND_IN: "was made with stand-in samples. Run it again with --data",
+}
 
 
 @dataclass(frozen=True)
@@ -100,5 +106,5 @@ class StoredRun:
             )
 
     def doubts(self) -> Iterator[str]:
-        if self.report.own_verdict == "fail":
-            yield f"The model in {self.folder} failed its goals. See report.html there."
+        if reason := UNFIT.get(self.report.standing):
+            yield f"The model in {self.folder} {reason}."

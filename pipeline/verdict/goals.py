@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pipeline.evaluate.intervals import FEWEST_FOR_MEDIAN, Estimate, samples_needed
-from pipeline.report.model import WORST_FIRST, Goal, Verdict
+from pipeline.report.model import WORST_FIRST, Goal, Verdict, is_missed, limit_sign
 from pipeline.tasks.metrics import Metric
 
 
@@ -80,16 +80,6 @@ def judge(
         where=where,
         doubt=doubt,
     )
-
-
-def is_missed(goal: Goal) -> bool:
-    """Whether the measured value is on the wrong side, beyond chance or not."""
-    is_over = goal.measured and limit_sign(goal.name) * (goal.measured.value - goal.limit) > 0
-    return goal.verdict == "fail" or bool(is_over)
-
-
-def limit_sign(name: str) -> int:
-    return 1 if name.startswith("max") else -1
 
 
 def describe(estimate: Estimate, quantity: Quantity) -> str:

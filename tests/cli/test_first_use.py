@@ -30,7 +30,11 @@ def test_init_for_images_runs_before_and_after_they_arrive(
     command = ["run", out.split()[-1], "--cache", shared_cache, "--json", *SMALL]
     assert json.loads(cli(*command)[1])["data"]["fallback"]
     (tmp_path / "images").symlink_to(image_folder)
-    assert json.loads(cli(*command)[1])["stages"][-1]["metrics"]["top1"]["n"] == 8
+    assert (
+        json.loads(cli(*command, "--data", "images")[1])["stages"][-1]["metrics"]["top1"]["n"] == 8
+    )
+    cli("init", tiny_vit, "-o", "later.yaml")
+    assert yaml.safe_load((tmp_path / "later.yaml").read_text())["data"] == {"source": "./images"}
 
 
 @pytest.mark.parametrize("file", ["r.json", "deep/er/r é.yml"])

@@ -42,8 +42,8 @@ def test_unchanged_is_green_and_regressed_is_red(gated, cli, size):
     assert cli("compare", "old", "out", "--gate")[0] == 1
 
 
-def test_without_the_flag_exit_codes_keep_their_meaning(gated):
-    assert gated(20, NUDGED.format("worse"))[:2] == (0, 0)
+def test_without_the_flag_a_measured_miss_is_not_a_failure(gated):
+    assert gated(20, NUDGED.format("worse"))[:2] == (3, 0)
     assert gated(20, None, "--strict")[:2] == (3, 0)
 
 

@@ -9,6 +9,12 @@ from typing import Any
 
 import datasets
 from huggingface_hub import HfApi
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from pipeline.core.errors import PipelineError, listing, summary
 from pipeline.core.signature import Signature
@@ -22,13 +28,21 @@ from pipeline.data.sources.image_folder import image_splits, image_suffixes, lef
 from pipeline.data.sources.npz import NpzSplit
 from pipeline.data.sources.passages import PassageSplit
 from pipeline.data.sources.sample import sample_splits
-from pipeline.data.sources.source import Source, Splits, UnreachableError, as_splits, hub_refusal
+from pipeline.data.sources.source import (
+    MissingSourceError,
+    Source,
+    Splits,
+    UnreachableError,
+    as_splits,
+    hub_refusal,
+)
 from pipeline.data.sources.splits import ParquetSplit
 from pipeline.data.sources.synthetic import SyntheticRows
 from pipeline.data.sources.tables import TABLE_SUFFIXES, table_splits
 from pipeline.hooks.hook import Hook
 
 _HUB_TIMEOUT_SECONDS = 5
+_NOT_ON_THE_HUB = (HFValidationError, RepositoryNotFoundError, RevisionNotFoundError)
 
 
 def builtin_sample() -> Source:
@@ -64,14 +78,17 @@ def _hub_source(options: DataOptions) -> Source:
             HfApi().auth_check(name, repo_type="dataset")
     except Exception as error:
         cause = hub_refusal(error) or f"the hub did not serve it ({summary(error)})"
-        raise UnreachableError(f"{name!r} is not a local path, and {cause}") from error
+        is_unknown = isinstance(error, _NOT_ON_THE_HUB) and not isinstance(error, GatedRepoError)
+        # A name without an owner is far more often a misspelt folder than a hub dataset.
+        kind = MissingSourceError if is_unknown or "/" not in name else UnreachableError
+        raise kind(f"{name!r} is not a local path, and {cause}") from error
     opener = partial(_load, name, options.streaming, name=options.subset, revision=info.sha)
     return Source(name, [name, info.sha, options.subset], lambda scratch: opener())
 
 
 def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Source:
     if not path.exists():
-        raise UnreachableError(f"{path} does not exist")
+        raise MissingSourceError(f"{path} does not exist")
     suffixes = {"npz": {".npz"}, "parquet": {".parquet"}, "table": TABLE_SUFFIXES}
     suffixes["text"] = {".txt"}
     suffixes["image"] = image_suffixes() if path.is_dir() else set()

@@ -24,8 +24,12 @@ _ADVICE = {
 }
 
 
-class UnreachableError(PipelineError):
-    """The source is not there, which is the only fault that a fallback covers."""
+class MissingSourceError(PipelineError):
+    """The source that a recipe names was not found."""
+
+
+class UnreachableError(MissingSourceError):
+    """The hub cannot be reached, which is the only fault that a fallback covers."""
 
 
 @dataclass(frozen=True)

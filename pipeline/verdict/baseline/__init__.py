@@ -86,4 +86,6 @@ def compare_reports(
 
 def _side(report: Report) -> Side:
     final = report.stages[-1].model_copy(update={"details": {}, "steps": []})
-    return Side(model=report.model, verdict=report.verdict, final=final)
+    return Side(
+        model=report.model, verdict=report.verdict, misses_goal=report.misses_goal, final=final
+    )
