@@ -145,6 +145,10 @@ class Quantizer(Pass):
         """In the form that keeps no layer in float of its own accord."""
         return self
 
+    def stricter(self) -> Self | None:
+        """Return the form that keeps more layers in float of its own accord, if there is one."""
+        return None
+
     @abstractmethod
     def with_schemes(self, schemes: Mapping[str, str]) -> Self:
         """With these layers' schemes fixed. ``float`` leaves a layer alone."""

@@ -1,24 +1,30 @@
 """Measuring one target's stages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.errors import summary
+from pipeline.core.progress import say
 from pipeline.data.store import Store
 from pipeline.evaluate.generation_latency import time_generation
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import time_models
-from pipeline.evaluate.metrics import Metrics
+from pipeline.evaluate.metrics import Comparison, Metrics
 from pipeline.evaluate.outputs import model_outputs
 from pipeline.evaluate.reference import find_reference
 from pipeline.evaluate.settings import SettingsTrial
 from pipeline.passes.base import Pass
+from pipeline.passes.chain import apply_passes
+from pipeline.passes.order import suited_to
 from pipeline.report.interface import interface_of
 from pipeline.report.model import Diagnosis, Execution, Goal, LayerEffect, Stage, Step
 from pipeline.runner.builds import Build
 from pipeline.runner.job import Job
 from pipeline.runner.shapes import shape_range
 from pipeline.runtime.settings import Settings
+from pipeline.verdict.accuracy import judge_accuracy
+from pipeline.verdict.advice import Outcome, with_advice
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import is_missed
 
@@ -88,9 +94,28 @@ class Measurement:
             layers=self._layers(passes) if is_thorough and not job.scorer.task.generates else [],
             predicted_noise={k: v for a in self.artifacts for k, v in a.result.noise.items()},
         )
+        if not has_loss:
+            return diagnosis
         # Advice goes into the recipe, so it must not hold what one target added.
         own = passes if self.build.target.is_default else job.hooks.passes
-        return with_cause(diagnosis, own) if has_loss else diagnosis
+        diagnosis = with_cause(diagnosis, own)
+        outcome = self._outcome(self.artifacts[-1], self.comparison)
+        with self._warning_if_it_fails("No advice could be measured"):
+            return with_advice(diagnosis, own, outcome, self._evaluate)
+        return diagnosis
+
+    def _evaluate(self, passes: Sequence[Pass]) -> Outcome:
+        """Build the model that a recipe with these passes would give this target, and judge it."""
+        job = self.job
+        say("Trying to keep more layers in float", style="bold")
+        final = apply_passes(suited_to(self.build.target, passes)[0], job.context)[-1]
+        settings = self.build.stand_in(self._own_settings(final))
+        outputs = model_outputs(final, job.scorer, settings, job.cache)
+        return self._outcome(final, job.scorer.compare(self.reference.outputs, outputs))
+
+    def _outcome(self, final: Artifact, comparison: Comparison) -> Outcome:
+        goals, _ = judge_accuracy(comparison, self.job.recipe.goals, self.job.inputs.basis)
+        return Outcome.of(comparison, goals, final.size_bytes)
 
     def _steps(self) -> list[Step]:
         scorer, reference = self.job.scorer, self.reference
@@ -101,14 +126,19 @@ class Measurement:
         return compare_steps(next(iter(earlier.values()), self.comparison), outputs, scorer)
 
     def _layers(self, passes: Sequence[Pass]) -> list[LayerEffect]:
-        try:
+        with self._warning_if_it_fails("The layers could not be ranked"):
             return rank_layers(self.artifacts, passes, self.job.context, self.job.scorer)
+        return []
+
+    @contextmanager
+    def _warning_if_it_fails(self, opening: str) -> Iterator[None]:
+        """Turn an error into a warning, for work that the model and its verdict do not need."""
+        try:
+            yield
         except OSError:
             raise  # a full disk is the whole run's trouble
         except Exception as error:
-            # The model and its verdict do not depend on the ranking.
-            self.warnings.append(f"The layers could not be ranked: {summary(error)}")
-            return []
+            self.warnings.append(f"{opening}: {summary(error)}")
 
     def stages(self) -> list[Stage]:
         """Those whose accuracy has been measured are timed too."""

@@ -9,6 +9,10 @@ import pytest
 import yaml
 
 from pipeline import PipelineError, model_zoo
+from pipeline.evaluate.intervals import Estimate
+from pipeline.passes.quantize import Quantize
+from pipeline.report.model import Step
+from pipeline.verdict.advice import Outcome
 from tests.conftest import DAMAGE
 from tests.graphs import operators
 
@@ -28,6 +32,37 @@ def test_the_printed_lines_rescue_a_hostile_layer(run_hostile, tmp_path, mode):
     rescued = run_hostile(300, **pasted, goals=goals)
     assert (rescued.verdict, rescued.diagnosis.cause) == ("pass", None)
     assert len(rescued.stages[-1].details["layers"]) == len(diagnosis.layers) - 1
+    drops = [100 * (x.metrics["top1"].value) for x in (report.stages[-1], rescued.stages[-1])]
+    fp32 = 100 * report.stages[0].metrics["top1"].value
+    assert f"drop from {fp32 - drops[0]:.2f} to {fp32 - drops[1]:.2f} points" in diagnosis.summary
+    assert "misses no accuracy goal" in diagnosis.summary
+
+
+@pytest.mark.parametrize(
+    ("mode", "advised"), [("static", {"mode": "static", "min_snr_db": 20}), ("dynamic", None)]
+)
+def test_layers_whose_float_form_does_not_help_are_not_suggested(
+    run_hostile, monkeypatch, mode, advised
+):
+    """Keeping layers changes nothing here. Only static mode has a check to turn on instead."""
+    monkeypatch.setattr(Quantize, "with_schemes", lambda self, _: self)
+    diagnosis = run_hostile(
+        300, passes=[{"quantize": {"mode": mode}}], goals={"max_drop": 5}
+    ).diagnosis
+    lines = diagnosis.passes_to_paste
+    assert (lines and json.loads(f"{{{lines}}}")["passes"][-1]["quantize"]) == advised
+    assert ("did not help" in diagnosis.summary) == (advised is None)
+
+
+def test_advice_must_be_better_by_every_measure():
+    def outcome(drop, snr_db, *missed):
+        step = Step(stage="", drop=Estimate.exact(drop), agreement=None, snr_db=snr_db)
+        return Outcome(step, frozenset(missed), 0)
+
+    own = outcome(0.21, 5, "drop")
+    assert outcome(0.1, 9, "drop").is_better_than(own) and outcome(0, 30).is_better_than(own)
+    worse = [outcome(0.32, 6, "drop"), outcome(0.2, 4, "drop"), outcome(0, 9, "boxes"), own]
+    assert not any(x.is_better_than(own) for x in worse)
 
 
 def test_a_failed_ranking_is_a_warning_unless_the_disk_is_full(run_hostile, monkeypatch):

@@ -43,7 +43,9 @@ EMBEDDING = "table"
 """What reports give as an embedding's scheme."""
 SMALL_CONSTANTS = "biases, scales and other small constants"
 
-_MIN_SNR_DB = 20.0
+_MIN_SNR_DB, _MOST_SNR_DB = 20.0, 100
+# This halves the error that the check allows.
+_STRICTER_DB = 6
 # Of the weights.
 _NOTABLE_SHARE = 0.05
 _KINDS: dict[Operator, LayerKind] = {
@@ -203,7 +205,7 @@ class Quantize(Quantizer):
     """Layers to leave in float, by their own name, a parent module's, or a glob."""
     activations: dict[Text, Scheme] = Field(default_factory=dict)
     """Linear layers, named in the same way, whose activation scheme is not left to auto."""
-    min_snr_db: float | None = Field(None, ge=0, le=100, strict=True)
+    min_snr_db: float | None = Field(None, ge=0, le=_MOST_SNR_DB, strict=True)
     """Layers stay in float until the outputs reach this. 20 in auto mode at 8 bits; 0 is off."""
     target: TargetName = DEFAULT_TARGET
     """The provider whose kernels the int8 form is for."""
@@ -227,15 +229,20 @@ class Quantize(Quantizer):
         return TARGETS[self.target].kernels
 
     @property
-    def is_static(self) -> bool:
-        """Whether the result is standard QDQ: by the mode, or because another option needs it."""
+    def asks_for_static(self) -> bool:
+        """Whether the recipe wants standard QDQ, by its mode or by an option that needs it."""
         return (
             self.mode == "static"
-            or (self.kernels.static is not None and self.kernels.per_token is None)
             or self.activation_type not in (None, "uint8")
             or self.symmetric is not None
             or self.calibration is not None
         )
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the result is standard QDQ, as the recipe asks or as the target needs."""
+        kernels = self.kernels
+        return self.asks_for_static or (kernels.static is not None and kernels.per_token is None)
 
     @model_validator(mode="after")
     def _can_be_combined(self) -> Self:
@@ -277,14 +284,19 @@ class Quantize(Quantizer):
 
     @property
     def snr_floor(self) -> float:
-        """Zero if the result is not checked, as where the recipe has chosen the layers' form."""
+        """The floor of the check. It is zero, and so off, where the recipe has chosen the form."""
         if self.min_snr_db is not None:
             return self.min_snr_db
-        is_default = self.chooses_schemes and not self.is_static and self.bits == 8
+        is_default = self.chooses_schemes and not self.asks_for_static and self.bits == 8
         return _MIN_SNR_DB if is_default else 0
 
     def unchecked(self) -> Self:
         return self.model_copy(update={"min_snr_db": 0}) if self.snr_floor else self
+
+    def stricter(self) -> Self | None:
+        floor = max(self.snr_floor + _STRICTER_DB, _MIN_SNR_DB)
+        is_possible = self.needs_calibration and floor <= _MOST_SNR_DB
+        return self.model_copy(update={"min_snr_db": floor}) if is_possible else None
 
     def key(self, context: Context) -> Any:
         return [self.model_dump(), repr(self.kernels)]

@@ -253,7 +253,7 @@ def test_signed_activations_do_not_saturate_on_the_cpu(quantized):
     source = graph(text, w=1 + 0.01 * normal(64, 32))
     x = np.random.default_rng(0).uniform(0.95, 1, (800, 64)).astype("f")
     for options in ({"target": "tensorrt"}, {"weight_type": "uint8"}, {"per_channel": False}):
-        assert fidelity(source, quantized(source, [x], **options)[0], x) > 65
+        assert fidelity(source, quantized(source, [x], min_snr_db=0, **options)[0], x) > 65
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

@@ -12,6 +12,7 @@ from pipeline.passes.quantize.guard import fallback
 from pipeline.passes.quantize.guard.noise import Noise
 from pipeline.passes.quantize.guard.queries import paired_queries
 from pipeline.passes.quantize.guard.suspects import Suspects
+from pipeline.targets import TARGETS
 from tests.graphs import graph, hostile_network, ints, normal, outputs, snr_db
 from tests.quantizing import SAME, UNSEEN, fidelity, kernel, network
 from tests.quantizing import quantized as quantized
@@ -34,6 +35,13 @@ def test_a_weak_layer_stays_in_float_and_the_report_says_so(quantized):
 )
 def test_a_recipes_own_choice_is_not_second_guessed(quantized, options):
     assert len(quantized(HOSTILE, BATCHES, **options)[1]["layers"]) == 5
+
+
+@pytest.mark.parametrize("target", [name for name in TARGETS.built_in if name != "cuda"])
+def test_every_target_that_rounds_activations_keeps_the_weak_layer_in_float(quantized, target):
+    model, details = quantized(HOSTILE, BATCHES, target=target)
+    assert details["weak_layers"] == ["hostile"]
+    assert fidelity(HOSTILE, model, FRESH) > 25
 
 
 def test_a_recipe_can_set_the_floor(quantized):

@@ -35,8 +35,11 @@ _LARGEST = 1e30
 
 
 class Check:
-    def __init__(self, model: ir.Model, data: Data, samples: int, min_snr_db: float) -> None:
-        """``model`` is the float one."""
+    def __init__(
+        self, model: ir.Model, data: Data, samples: int, min_snr_db: float, optimize: bool = True
+    ) -> None:
+        """Run the float model. Unless it may ``optimize``, the runtime computes QDQ as written."""
+        self._optimize = optimize
         self._choices = _choices(model.graph)
         self._feeds: list[Arrays] = []
         session, runs = self._open(model, None), list[Arrays]()
@@ -98,7 +101,7 @@ class Check:
                 value.replace_all_uses_with(result, replace_graph_outputs=True)
         if self._choices:
             tidy(model)
-        return open_session(model, [], optimize=True)
+        return open_session(model, [], self._optimize)
 
 
 def _choices(graph: ir.Graph) -> set[str | None]:

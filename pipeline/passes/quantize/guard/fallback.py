@@ -20,6 +20,7 @@ from pipeline.passes.quantize.layers.weight import Weight, find_weights
 from pipeline.passes.quantize.leftovers import store
 from pipeline.passes.quantize.plan import Plan
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
+from pipeline.targets import TARGETS
 
 # A prediction is not exact, and the weights that are stored afterwards add noise of their own.
 _AIM = 0.7
@@ -70,7 +71,8 @@ class Guard:
         if not (data and options.snr_floor):
             return None
         effort = _IF_SMALL if is_small else _IF_LARGE
-        check = Check(plan.model, data, effort.samples, options.snr_floor + effort.margin_db)
+        floor, target = options.snr_floor + effort.margin_db, TARGETS[options.target]
+        check = Check(plan.model, data, effort.samples, floor, target.optimization != "off")
         release_memory()
         guard = cls(check, data, cache, effort)
         # A draw inside a branch or a loop may differ between two runs of the same model.
