@@ -238,7 +238,9 @@ def test_bm25_by_hand():
 )
 def test_qrels_as_people_save_them(tmp_path, text):
     (tmp_path / "test.tsv").write_bytes(text.encode())
-    assert read_judgements(tmp_path / "test.tsv") == {"1": {"d1": 2, "7": 0}}
+    assert read_judgements(tmp_path / "test.tsv", {"1"}, lambda: {"d1", "7"}) == {
+        "1": {"d1": 2, "7": 0}
+    }
 
 
 def test_a_corpus_may_be_packed_and_lack_titles_and_ids_may_be_numbers(beir):
@@ -251,6 +253,16 @@ def test_a_corpus_may_be_packed_and_lack_titles_and_ids_may_be_numbers(beir):
     queries = ({"_id": int(name), "text": text} for name, text in beir.queries.items())
     write_lines(beir.images / "queries.jsonl", queries)
     assert beir.samples() == expected
+
+
+def test_ids_are_whatever_the_other_files_call_them(tmp_path):
+    queries, documents = {"#12", "{a}", "1.0", "1", "q"}, {"#d", "2.0", "2"}
+    lines = ["query-id\tcorpus-id\tscore", "# made by hand", "#12\t#d\t1", "{a}\t2.0\t1"]
+    (tmp_path / "a.tsv").write_text("\n".join([*lines, "1.0\t2\t1", "1\t3.0\t1"]))
+    expected = {"#12": {"#d": 1}, "{a}": {"2.0": 1}, "1.0": {"2": 1}, "1": {"3": 1}}
+    assert read_judgements(tmp_path / "a.tsv", queries, lambda: documents) == expected
+    (tmp_path / "b.tsv").write_text("corpus-id\tquery-id\tscore\n#d\t#12\t1\n")
+    assert read_judgements(tmp_path / "b.tsv", queries, lambda: documents) == {"#12": {"#d": 1}}
 
 
 def test_splits(beir):

@@ -1,7 +1,9 @@
 """Recordings in a folder, with their transcripts in tables beside them."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -15,10 +17,13 @@ from pipeline.data.sampling import split_in_name
 from pipeline.data.sources.delimited import Delimited
 from pipeline.data.sources.splits import DatasetSplit, Split
 from pipeline.data.sources.tables import as_columns, read_rows
+from pipeline.modalities.sound import segment_path
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
 _FILE_COLUMNS = ("file_name", "audio", "path", "file", "audio_filepath", "audio_path", "file_path")
-_AUDIO, _UNSPLIT = "audio", "all"
+_START_COLUMNS = ("start", "start_time", "begin", "begin_time", "start_seconds", "start_sec")
+_END_COLUMNS = ("end", "end_time", "stop", "stop_time", "end_seconds", "end_sec")
+_AUDIO, _SEGMENT, _UNSPLIT = "audio", "\0segment", "all"
 
 Row = dict[str, Any]
 
@@ -92,18 +97,76 @@ def _listed(
         notes.append(f"{table.name} names no recording, and was not used.")
         return []
     notes += [f"In {table.name}, {note}." for note in reader.notes]
-    # Without a header, the transcript comes after the file.
-    renamed = {columns[-1]: "text"} if columns[0] == "column_1" == column != columns[-1] else {}
-    return [
-        {renamed.get(name, name): cell for name, cell in row.items() if name.casefold() != _AUDIO}
+    rows = [row for row in rows if row.get(column) not in (None, "")]
+    if not (reader.has_header or options.label_column):
+        rows = _with_transcripts(rows, column, table)
+    found = [
+        {name: cell for name, cell in row.items() if name.casefold() != _AUDIO}
         | {_AUDIO: located(row[column]) or table.parent / str(row[column])}
         for row in rows
-        if row.get(column) not in (None, "")
     ]
+    return _with_segments(found, table)
+
+
+def _with_transcripts(rows: list[Row], files: str, table: Path) -> list[Row]:
+    """Name the transcripts' column in a table that has no header."""
+
+    def words(name: str) -> float:
+        cells = (row[name] for row in rows if isinstance(row[name], str))
+        return sum(len(cell.split()) for cell in cells) / len(rows)
+
+    texts = {name: count for name in rows[0] if name != files and (count := words(name))}
+    longest = [name for name, count in texts.items() if count > max(texts.values()) / 2]
+    if len(longest) > 1 and max(texts.values()) < 2:
+        raise PipelineError(
+            f"data: {table} needs a header, since any of {listing(longest)} may be the transcript"
+        )
+    # LJSpeech has each transcript twice, and spells the numbers out in the second.
+    return [{files: row[files], "text": row[longest[-1]] if longest else None} for row in rows]
+
+
+def _with_segments(rows: list[Row], table: Path) -> list[Row]:
+    """Give a row the part of its recording that it is about, if it says which."""
+    columns = dict.fromkeys(name for row in rows for name in row)
+    start, end = find_column(columns, ["offset"]), find_column(columns, _END_COLUMNS)
+    uses = Counter(row[_AUDIO] for row in rows)
+    # Beside clips that are cut already, a start and an end only say where each came from.
+    if not start and max(uses.values()) > 1:
+        start = find_column(columns, _START_COLUMNS)
+    length = find_column(columns, ["duration"])
+    if not start:
+        _require_one_transcript(rows, table)
+        return rows
+    for row in rows:
+        first, last, seconds = (_seconds(row, name, table) for name in (start, end, length))
+        last = (first or 0) + seconds if seconds else last
+        row[_SEGMENT] = segment_path(row[_AUDIO], first or 0, last)
+    return rows
+
+
+def _seconds(row: Row, column: str | None, table: Path) -> float | None:
+    if (cell := row.get(column or "")) in (None, ""):
+        return None
+    with suppress(TypeError, ValueError):
+        if 0 <= float(str(cell)) < math.inf:
+            return float(str(cell))
+    raise PipelineError(f"data: {table}: {column} must be a number of seconds, not {cell!r:.40}")
+
+
+def _require_one_transcript(rows: list[Row], table: Path) -> None:
+    """Refuse rows that must be segments, but do not say where those lie."""
+    texts = defaultdict(set)
+    for row in rows:
+        texts[row[_AUDIO]].add(str(row.get(find_column(row, TRANSCRIPT_COLUMNS) or "")))
+    if 2 * len(shared := [file.name for file in texts if len(texts[file]) > 1]) > len(texts):
+        raise PipelineError(
+            f"data: {table} gives {listing(shared, limit=3)} several transcripts each. If they are "
+            "segments, give each row its offset and duration in seconds."
+        )
 
 
 def _split(rows: list[Row], root: Path, notes: Sequence[str]) -> Split:
-    files = [{"bytes": None, "path": str(row.pop(_AUDIO))} for row in rows]
+    files = [{"bytes": None, "path": str(row.pop(_SEGMENT, row.pop(_AUDIO)))} for row in rows]
     columns = {_AUDIO: pa.array(files, datasets.Audio.pa_type), **as_columns(rows, [root])}
     table = pa.table(columns)
     features = datasets.Features.from_arrow_schema(table.schema) | {_AUDIO: datasets.Audio()}

@@ -39,6 +39,7 @@ class Delimited:
     label_column: str | None = None
     notes: list[str] = field(default_factory=list)
     """What was left out or assumed, where the file could also be read in another way."""
+    has_header: bool = True
 
     def read(self, text: str, usual_separator: str) -> list[dict[str, Any]]:
         separator = self._separator(text, usual_separator)
@@ -48,6 +49,7 @@ class Delimited:
         # Files that were joined end to end repeat the header.
         below = [row for row in rows[1:] if len(row) == 1 or row != rows[0]]
         header = rows[0] if self._is_header(rows[0], below) else None
+        self.has_header = header is not None
         names = header or [f"column_{n + 1}" for n in range(len(rows[0]))]
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise ValueError(f"two columns are named {repeated[0]!r}")
@@ -56,7 +58,8 @@ class Delimited:
         elif above := len(lines) - len(rows):
             self.notes.append(f"the {above} top row(s) have one cell, and were taken for a title")
         if rows and _ends_with_total(rows):
-            self.notes.append(f"the last row, {rows.pop()}, sums up the others and was left out")
+            rows.pop()
+            self.notes.append("the last row sums up the others, and was left out")
         columns = [self._typed(names, i, rows, separator) for i in range(len(names))]
         names = header or _with_label(names, columns)
         return [
@@ -127,7 +130,7 @@ class Delimited:
         is_header = is_known or stands_out or not has_data
         if has_data or not (is_known or stands_out):
             self.notes.append(
-                f"the first row, {first!r:.80}, was taken for {'a header' if is_header else 'data'}"
+                f"the first row was taken for {'a header' if is_header else 'data'}"
                 ". To settle that, name the header's columns in data.text_columns"
             )
         return is_header
@@ -174,8 +177,8 @@ def _split(text: str, separator: str, most: int | None, **dialect: Any) -> Lines
 
 
 def _lines(text: str, separator: str, most: int | None = None) -> Lines:
-    """A stray quote may swallow no rows. Most TSV files leave quotes as they are."""
-    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    """A stray quote may swallow no rows. Most files with tabs or bars leave quotes as they are."""
+    quoting = csv.QUOTE_NONE if separator in "\t|" else csv.QUOTE_MINIMAL
     lenient = _split(text, separator, most, quoting=quoting)
     try:
         strict = _split(text, separator, most, strict=True)

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def beir_source(folder: Path, options: DataOptions, fingerprint: Any) -> Source 
         return None
 
     def open_splits(scratch: Path) -> Splits:
-        found = dict(_queries_by_split(queries))
+        found = dict(_queries_by_split(queries, corpus))
         # A training query may have been asked again, under another id.
         order = (str(options.evaluation.split).lower(), *_SPLITS["evaluation"])
         held_out = next((name for name in order if name in found), None)
@@ -77,11 +78,13 @@ def _spelling(query: _Query) -> str:
     return "".join(query.text.casefold().split())
 
 
-def _queries_by_split(file: Path) -> Iterator[tuple[str, tuple[list[_Query], list[str]]]]:
+def _queries_by_split(
+    file: Path, corpus: Path
+) -> Iterator[tuple[str, tuple[list[_Query], list[str]]]]:
     texts, files = dict(read_texts(file)), qrels_files(file.parent)
-    unjudged = dict(texts)
+    unjudged, documents = dict(texts), cache(lambda: {name for name, _ in read_texts(corpus)})
     for split, qrels in files.items():
-        judged = read_judgements(qrels)
+        judged = read_judgements(qrels, texts, documents)
         queries = [_Query(name, texts[name], judged[name]) for name in judged if name in texts]
         unjudged = {name: text for name, text in unjudged.items() if name not in judged}
         unknown = [name for name in judged if name not in texts]

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +58,20 @@ def read_texts(file: Path) -> Iterator[tuple[str, str]]:
         yield name, " ".join(str(x) for x in parts if x is not None and x == x).strip()
 
 
-def read_judgements(file: Path) -> Judgements:
+def read_judgements(
+    file: Path, queries: Container[str], documents: Callable[[], Container[str]]
+) -> Judgements:
+    """Read a qrels file. The ids of the queries, and if need be of the documents, settle doubts."""
     found: Judgements = {}
     places: list[int] = []
     for place, line in _lines(file):
-        if line.startswith("{"):
+        cells = _cells(line)
+        if _names_a_query(cells, places, queries):
+            pass
+        elif line.startswith("{"):
             row = _object(line, place)
             cells, places = [*row.values()], _header([*row])
-        elif not any(cells := _cells(line)) or line.startswith("#"):
+        elif not any(cells) or (line.startswith("#") and not _is_judgement(cells, places)):
             continue
         elif header := _header(cells):
             places = header
@@ -80,8 +86,26 @@ def read_judgements(file: Path) -> Judgements:
             raise PipelineError(
                 f"{place}: expected query-id, corpus-id and score, but got {line!r:.80}"
             )
-        found.setdefault(_id(query), {})[_id(document)] = grade
+        found.setdefault(_known(query, lambda: queries), {})[_known(document, documents)] = grade
     return found
+
+
+def _names_a_query(cells: list[str], places: list[int], queries: Container[str]) -> bool:
+    """Tell whether a line starts with a query's id, however much it looks like something else."""
+    return bool(cells) and cells[0] in queries and not (_header(cells) and not places)
+
+
+def _is_judgement(cells: list[str], places: list[int]) -> bool:
+    """Tell a judgement from a comment, where a column other than the query's comes first."""
+    return bool(places) and places[0] > 0 and len(cells) > max(places) and cells[0] != "#"
+
+
+def _known(value: Any, ids: Callable[[], Container[str]]) -> str:
+    """Return an id as the other files spell it. A table may have turned 7 into 7.0."""
+    name = _id(value)
+    if not re.fullmatch(r"\d+\.0", name) or name in ids():
+        return name
+    return name.removesuffix(".0")
 
 
 def _lines(file: Path) -> Iterator[tuple[str, str]]:
@@ -121,5 +145,6 @@ def _header(cells: list[str]) -> list[int]:
 
 
 def _id(value: Any) -> str:
-    """The same for 7, "7", and the 7.0 of a table that has been through floats."""
-    return "" if value is None else re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
+    """Return an id as text. JSON's 7 and 7.0 are the same number."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return "" if value is None else str(int(value) if is_whole else value).strip()
