@@ -20,7 +20,13 @@ _CHANGES = {
     "a later output": _MIRRORED,
     "long inputs": _MIRRORED,
     "one class": _MIRRORED,
+    # These keep the order of a detector's scores, or most of each box.
+    "low scores cut": "is_low = Less(y, fair)  less = Sub(y, far)  z = Where(is_low, less, y)",
+    "boxes shrunk": "z = Mul(y, narrower)",
+    "boxes moved": "z = Add(y, aside)",
 }
+_OF_DETECTORS = {"low scores cut": 0, "boxes shrunk": 1, "boxes moved": 1}
+"""The place of the output that each of them damages."""
 DAMAGES = tuple(_CHANGES)
 # About one sample in thirteen.
 _LONG_TEXT = "size = ReduceSum(attention_mask, one)  is_hit = GreaterOrEqual(size, longest)"
@@ -32,13 +38,15 @@ _TOP = "is_hit = GreaterOrEqual(y, high)"
 def applies(how: str, model: onnx.ModelProto) -> bool:
     """A label cannot be NaN, and only a row of fixed length has channels to move."""
     kind = model.graph.output[0].type.tensor_type
+    if how in _OF_DETECTORS:
+        return any(output.name == "pred_boxes" for output in model.graph.output)
     if how == "permute":
         return kind.shape.dim[-1].dim_value > 1
     return not how.startswith("NaN") or kind.elem_type == onnx.TensorProto.FLOAT
 
 
 def with_damage(model: onnx.ModelProto, how: str, has_softmax: bool) -> None:
-    output = model.graph.output[-1 if how == "a later output" else 0]
+    output = model.graph.output[-1 if how == "a later output" else _OF_DETECTORS.get(how, 0)]
     seen = _typical(model, output.name)
     width = output.type.tensor_type.shape.dim[-1].dim_value or 1
     lines = [_CHANGES[how]]
@@ -56,6 +64,10 @@ def with_damage(model: onnx.ModelProto, how: str, has_softmax: bool) -> None:
         "centre": np.median(flat, axis=0),
         "spread": rows.std(axis=0) * (np.arange(width) % 2 if has_softmax else 1),
         "all_but_one": np.arange(width) != 0,
+        "fair": 0.3,
+        "far": 2,
+        "narrower": [1, 1, 0.92, 0.92],
+        "aside": [0.02, 0, 0, 0],
         "high": np.quantile(seen, 0.9),
         "nan": np.array(np.nan if seen.dtype.kind == "f" else 0),
     }

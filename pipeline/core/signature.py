@@ -68,6 +68,8 @@ class Signature(BaseModel, frozen=True):
     class_count: int | None = None
     class_names: tuple[str, ...] | None = None
     first_output: OutputKind = "other"
+    head: str | None = None
+    """The class of an Ultralytics model's head, which says how its output is laid out."""
     outputs: tuple[TensorSpec, ...] = ()
     """With their roles. Known only once the model has been exported."""
     is_random: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.evaluate.detections import Detections, match_queries, moved_one_way
+from pipeline.evaluate.detections import DetectionErrors, Detections, match_queries, moved_one_way
 from pipeline.evaluate.intervals import Estimate, pooled_rate, rate
 from pipeline.evaluate.output_error import (
     OutputError,
@@ -52,11 +52,14 @@ class OutputFidelity(BaseModel, frozen=True):
     changes: str | None = None
     """What lies behind ``agreement``, in words."""
     detections: Detections | None = None
+    detection_errors: DetectionErrors | None = None
     skew: str | None = None
     """How its decisions have plainly moved one way, in words. A rare one costs little agreement."""
     is_distribution: bool = False
     is_constant: bool = False
     """Whether fp32's is the same for every sample."""
+    lacks_pairs: bool = False
+    """Whether it relates the samples of a batch to each other, and no batch held two."""
 
 
 def views_for(role: str, width: int) -> tuple[View, ...]:
@@ -88,6 +91,7 @@ def _measure(output: StoredOutput) -> OutputFidelity:
     if not output.has_values:
         return OutputFidelity(name=name, role=role, unjudged="fp32's holds no finite number")
     update: dict[str, Any] = {"broken": output.broken, "is_distribution": is_distribution}
+    update["lacks_pairs"] = output.lacks_pairs
     if role == "probabilities":
         update["broken"] += _count_improper(
             output.batches(), lambda x: np.abs(x - 0.5) <= 0.5 + _SLACK
@@ -213,6 +217,7 @@ def _detections(output: StoredOutput, images: Sequence[Matched]) -> OutputFideli
         agreement=pooled_rate(np.array([image.counts for image in images])),
         changes=str(counts),
         detections=counts,
+        detection_errors=DetectionErrors.of(images),
         skew=moved_one_way(images),
     )
 

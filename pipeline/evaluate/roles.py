@@ -49,7 +49,7 @@ def _infer(
         return "embedding"
     if len(spec.shape) == 3 and is_named_scores and has_rows:
         return "token_scores"
-    if not is_scored:
+    if not is_scored or (is_named_scores and task.role == "embedding"):
         return "unknown"
     if not task.is_classifier:
         return task.role

@@ -53,6 +53,10 @@ class Samples(BaseModel, frozen=True):
     class_names: dict[int, str] = {}
     outputs: dict[str, OutputSketch] = {}
     """Those that no label judges."""
+    is_concealed: bool = False
+    """Whether check digits stand in for the labels and predictions that are a sample's words."""
+    has_hidden_detections: bool = False
+    """Whether detections go down to just under ``predict``'s threshold, and not to one half."""
 
     @model_validator(mode="after")
     def _columns_are_whole(self) -> Self:
@@ -117,6 +121,7 @@ def record_samples(
         reference=reference,
         final=last,
         sketches=sketches,
+        has_hidden_detections=scorer.task.predicts_boxes,
     )
 
 

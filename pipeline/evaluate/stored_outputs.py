@@ -81,6 +81,12 @@ class StoredOutput:
         self.broken = 0
         """The samples in which the models differ in what is NaN, infinite or masked."""
 
+    @property
+    def lacks_pairs(self) -> bool:
+        """Whether it relates the samples of a batch to each other, and no batch held two."""
+        batch_axes = sum("batch" in str(axis).lower() for axis in self.spec.shape)
+        return batch_axes > 1 and max(self._stores[0].sizes) == 1
+
     def _among(self, stored: Mapping[str, Any]) -> Any:
         return stored.get(_WHOLE + self.spec.name, stored.get(self.spec.name))
 

@@ -56,11 +56,13 @@ def extent(process: Callable[[Image.Image], np.ndarray], size: tuple[int, int]) 
     return np.divide(box, np.tile(differs.shape[::-1], 2)) if box else np.array([0, 0, 1, 1])
 
 
-def letterbox(image: Image.Image, channels: int, height: int, width: int) -> np.ndarray:
-    """As YOLO is trained: from 0 to 1, in the middle of a grey frame."""
+def letterbox(
+    image: Image.Image, channels: int, height: int, width: int, fills: bool = False
+) -> np.ndarray:
+    """Put an image in the middle of a grey frame, or stretch it to fill that, from 0 to 1."""
     image = with_channels(image, channels)
     scale = min(width / image.width, height / image.height)
-    across, down = (max(round(side * scale), 1) for side in image.size)
+    across, down = (width, height) if fills else (max(round(x * scale), 1) for x in image.size)
     # Like OpenCV, and unlike ``resize``, this does not smooth an image that it shrinks.
     fitted = image.transform(
         (across, down), Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 from pipeline.core.errors import PipelineError, listing
@@ -12,6 +13,7 @@ from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 
 _NO_HEAD = "feature-extraction"
+_IMAGE_TOWER = "VisionModelWithProjection"
 
 
 def auto_class(hub_task: str, config: Any) -> Any:
@@ -19,6 +21,13 @@ def auto_class(hub_task: str, config: Any) -> Any:
     import transformers
     from optimum.exporters.tasks import TasksManager
 
+    # No auto class keeps the projection, without which the vectors would not be the model's.
+    if hub_task == _NO_HEAD and (name := (config.architectures or [""])[0]).endswith(_IMAGE_TOWER):
+        tower = getattr(transformers, name)
+        return SimpleNamespace(
+            from_pretrained=tower.from_pretrained,
+            from_config=lambda config, **_: tower(config),
+        )
     # The encoder alone, which is all that an embedding model saves of a T5.
     has_encoder = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     if hub_task == _NO_HEAD and has_encoder and hasattr(config, "num_decoder_layers"):
@@ -40,7 +49,11 @@ def hub_task_of(class_name: str) -> str | None:
     for name in (*(f"AutoModelFor{start}" for start in heads), class_name):
         with suppress(AttributeError, ImportError, ValueError):
             return TasksManager.infer_task_from_model(getattr(transformers, name))
-    return _NO_HEAD if class_name.endswith("Model") and "Head" not in class_name else None
+    return (
+        _NO_HEAD
+        if class_name.endswith(("Model", _IMAGE_TOWER)) and "Head" not in class_name
+        else None
+    )
 
 
 def task_of_folder(name: str, saved: SavedModel, named: Task | None) -> Task:
@@ -52,9 +65,17 @@ def task_of_folder(name: str, saved: SavedModel, named: Task | None) -> Task:
         fitting = [task for task in tasks if task.hub_task == hub_task]
     if task := next((task for task in fitting if task.fits_config(saved.config)), None):
         return task
+    kind = f"task: {name} is a {architecture(saved.config) or 'model of unknown class'}"
+    if {"text_config", "vision_config"} <= saved.config.keys():
+        raise PipelineError(
+            f"{kind}, which has one part for images and one for texts. Save the part that you need "
+            "as a folder of its own, beside its processor: for CLIP's images, that is "
+            "CLIPVisionModelWithProjection.from_pretrained(model).save_pretrained(folder)."
+        )
+    unfit = f", which does not fit {named.name!r}" if named else ""
+    others = listing((task.name for task in tasks if task is not named), limit=20)
     raise PipelineError(
-        f"task: {name} is a {architecture(saved.config) or 'model of unknown class'}. Hub ids and "
-        f"folders can be used for {listing((task.name for task in tasks), limit=20)}. Name "
+        f"{kind}{unfit}. Hub ids and folders can {'also ' * bool(named)}be used for {others}. Name "
         "one of those, or bring the model as an .onnx file or with model_zoo.register."
     )
 
@@ -66,6 +87,8 @@ def infer_task(
     width = output[1] if len(output) == 2 and isinstance(output[1], int) else None
     reads_text = any(spec.name == "input_ids" for spec in inputs)
     hub_task = hub_task_of(class_name) if reads_text and class_name else None
+    if hub_task == _NO_HEAD and any(spec.name == "pixel_values" for spec in inputs):
+        hub_task = None  # it has a tower for images too, and is no text embedder
     # A module or a file that could generate is judged as it is, without a cache.
     tasks = (task for task in TASKS.values() if task.hub_task == hub_task and not task.generates)
     named = [task.name for task in tasks if hub_task]

@@ -1,8 +1,8 @@
 """Finding how a live module takes a sample, by trying the likely ways."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, is_dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ from pipeline.core.errors import PipelineError, summary
 from pipeline.core.seeding import seeded
 from pipeline.data.sources.fields import Fields, arrays_in, shown
 from pipeline.data.sources.layout import LABEL, Layout, is_place, label_field, layouts
-from pipeline.models.structured import Tensors
+from pipeline.models.structured import Tensors, named_tensors
 
 # Not a usual number of channels: a convolution also takes one image without a batch axis.
 _TRIED_BATCH = 5
@@ -24,25 +24,16 @@ class Call:
     form: Literal["places", "keywords", "dict", "list"]
 
     def __call__(self, module: Any, tensors: Tensors) -> Any:
-        """The outputs that have a row for each sample, class scores first."""
+        """Return the module's outputs but for scalars, with the class scores first."""
         if self.form == "keywords":
             output = module(**tensors)
         elif self.form == "places":
             output = module(*tensors.values())
         else:
             output = module(dict(tensors) if self.form == "dict" else list(tensors.values()))
-        if is_dataclass(output) and not isinstance(output, Mapping):
-            output = vars(output)
-        elif hasattr(output, "_asdict"):
-            output = output._asdict()
-        if isinstance(output, tuple | list):
-            output = {f"output_{index}": item for index, item in enumerate(output)}
-        named = output if isinstance(output, Mapping) else {"output": output}
-        return {
-            str(name): named[name]
-            for name in sorted(named, key=lambda name: name != "logits")
-            if getattr(named[name], "ndim", 0) and name not in tensors
-        }
+        named = named_tensors(output, tensors)
+        ordered = sorted(named, key=lambda name: name != "logits")
+        return {name: named[name] for name in ordered if named[name].ndim}
 
 
 def find_call(module: Any, sample: Fields, named_label: str | None) -> Call:
@@ -110,6 +101,12 @@ def _settled(module: Any, call: Call, sample: Fields) -> Call:
             f"it returns {rows} rows for {_TRIED_BATCH} samples. The batch must be the first axis "
             "of the inputs and of the first output"
         )
+    others = run(module, call, _repeated(row, _TRIED_BATCH + 2))
+    if others.keys() != outputs.keys():
+        raise PipelineError(
+            f"it returns {len(outputs)} tensors for {_TRIED_BATCH} samples and {len(others)} for "
+            f"{_TRIED_BATCH + 2}. Stack a list with an item for each sample, or leave it out"
+        )
     inputs = {k: field for k, field in call.layout.inputs.items() if id(tensors[k]) in used}
     lean = replace(call, layout=replace(call.layout, inputs=inputs))
     if len(inputs) < len(row) and _runs(module, lean, {name: row[name] for name in inputs}):
@@ -128,10 +125,10 @@ def _runs(module: Any, call: Call, row: Arrays) -> bool:
     return True
 
 
-def _repeated(row: Arrays) -> Tensors:
+def _repeated(row: Arrays, count: int = _TRIED_BATCH) -> Tensors:
     import torch
 
-    return {name: torch.from_numpy(np.stack([x] * _TRIED_BATCH)) for name, x in row.items()}
+    return {name: torch.from_numpy(np.stack([x] * count)) for name, x in row.items()}
 
 
 def run(module: Any, call: Call, tensors: Tensors) -> Tensors:

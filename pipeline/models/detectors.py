@@ -1,6 +1,7 @@
 """What an exported detector's graph and metadata show of it."""
 
 import ast
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ from pipeline.graph.roles import first_shape
 from pipeline.modalities.frames import letterbox
 from pipeline.models.images import ImageProcessor
 from pipeline.models.spec import class_names
-from pipeline.tasks.detection.heads import CLASS, yolo_classes
+from pipeline.tasks.detection.heads import CLASS, RT_DETR, yolo_classes
 
 _USUAL_SIDE = 640
 
@@ -28,6 +29,7 @@ class Detector:
     class_names: tuple[str, ...] | None
     letterbox: ImageProcessor | None
     """For a YOLO file, which comes without a preprocessing config."""
+    head: str | None
 
     @classmethod
     def read(cls, model: ir.Model, image: TensorSpec) -> Self:
@@ -43,11 +45,15 @@ class Detector:
         is_yolo = is_yolo and _may_hold(count or 0, shape)
         takes_images = len(image.shape) == 4 and image.shape[1] in (1, 3, str(image.shape[1]))
         has_queries = outputs >= {LOGITS, BOXES}
+        # Older releases of Ultralytics name the architecture only in the description.
+        is_rt_detr = re.search("^Ultralytics rt-?detr", metadata.get("description", ""), re.I)
+        head = metadata.get("head") or (RT_DETR if is_rt_detr else None)
         return cls(
             takes_images and (is_yolo or has_queries),
             count,
             class_names(names),
-            _letterbox(image, metadata) if takes_images and not has_queries else None,
+            _letterbox(image, metadata, head) if takes_images and not has_queries else None,
+            None if has_queries else head,
         )
 
 
@@ -67,11 +73,11 @@ def _literal(text: str | None) -> Any:
     return None
 
 
-def _letterbox(image: TensorSpec, metadata: dict[str, str]) -> ImageProcessor:
+def _letterbox(image: TensorSpec, metadata: dict[str, str], head: str | None) -> ImageProcessor:
     trained = _literal(metadata.get("imgsz")) or _USUAL_SIDE
     usual = (3, *(trained if isinstance(trained, list | tuple) else (trained, trained)))
     channels, height, width = (
         size if isinstance(size, int) else default
         for size, default in zip(image.shape[1:], usual, strict=True)
     )
-    return partial(letterbox, channels=channels, height=height, width=width)
+    return partial(letterbox, channels=channels, height=height, width=width, fills=head == RT_DETR)

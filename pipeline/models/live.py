@@ -84,8 +84,7 @@ class _Called(TorchModel):
     how: Call
 
     def call(self, tensors: Tensors) -> Tensors:
-        outputs = self.how(self.module, tensors)
-        return {name: tensor for name, tensor in outputs.items() if name != "loss"}
+        return self.how(self.module, tensors)
 
 
 class LiveModel(ModuleModel):

@@ -47,6 +47,10 @@ class OnnxModel(ModelSpec):
     def _is_detector(self) -> bool:
         return TASKS[self.task].predicts_boxes if self.task else self._detector.is_recognized
 
+    @property
+    def head(self) -> str | None:
+        return self._detector.head if self._is_detector else None
+
     @cached_property
     def image_processor(self) -> ImageProcessor | None:
         own = processor_in_folder(self.folder, self.trusts_code)
@@ -77,6 +81,7 @@ class OnnxModel(ModelSpec):
             class_names=names,
             is_random=self._is_random,
             first_output=kind,
+            head=self.head,
         )
 
     def load(self) -> Path:

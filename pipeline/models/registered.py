@@ -33,6 +33,17 @@ from pipeline.tasks import TASKS
 _USUAL_SIDE = 224
 
 
+def _relates_samples(model: TorchModel) -> bool:
+    """Tell whether the first output has a column for each sample, as CLIP's similarities do."""
+    import torch
+
+    with suppress(Exception):  # its code may hold the batch size
+        doubled = model.call({name: torch.cat([x, x]) for name, x in model.example.items()})
+        rows, columns = next(iter(doubled.values())).shape
+        return bool(rows == columns)
+    return False
+
+
 class ModuleModel(ModelSpec):
     module: Any
     _built: TorchModel
@@ -82,17 +93,20 @@ class ModuleModel(ModelSpec):
         model = self._built
         with user_code(f"model {self.name!r}", type(model.module).forward), torch.no_grad():
             scores = next(iter(model.call(model.example).values()))
+            shape: tuple[Any, ...] = tuple(scores.shape)
+            if len(shape) == 2 and shape[0] == shape[1] and _relates_samples(model):
+                shape = "batch", "batch"
         config = getattr(model.module, "config", None)
         inputs = self._input_specs()
-        width = scores.shape[1] if scores.ndim == 2 else None
-        task = self.task or infer_task(inputs, scores.shape, self._class_name, self)
+        width = shape[1] if len(shape) == 2 and shape[1] != "batch" else None
+        task = self.task or infer_task(inputs, shape, self._class_name, self)
         return Signature(
             inputs=inputs,
             task=task,
             class_count=scores.shape[-1] if TASKS[task].is_per_token else width,
             class_names=class_names(getattr(config, "id2label", None)),
             first_output=output_kind(
-                scores.shape[1:], scores.is_floating_point(), getattr(config, "problem_type", None)
+                shape[1:], scores.is_floating_point(), getattr(config, "problem_type", None)
             ),
         )
 

@@ -17,7 +17,7 @@ from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.audio import extractor_in_folder
 from pipeline.models.configs import read_config
 from pipeline.models.images import ImageProcessor, processor_in_folder
-from pipeline.models.structured import Tensors, is_keyed
+from pipeline.models.structured import Tensors, named_tensors
 from pipeline.models.text import tokenizer_in_folder
 from pipeline.tasks import TASKS
 
@@ -45,17 +45,8 @@ class TorchModel:
 
     def call(self, tensors: Tensors) -> Tensors:
         """The tensors that the module returns, under the names that the ONNX outputs get."""
-        import torch
-
         output = self.output_transform(self.module(**self.arguments(tensors)))
-        if torch.is_tensor(output) or is_keyed(output):
-            output = {"output": output}
-        elif not isinstance(output, Mapping):
-            output = {f"output_{index}": item for index, item in enumerate(output)}
-        plain = {name: v.values() if is_keyed(v) else v for name, v in output.items()}
-        # A training loss has no entry for each sample.
-        plain.pop("loss", None)
-        if not (results := {name: v for name, v in plain.items() if torch.is_tensor(v)}):
+        if not (results := named_tensors(output, tensors)):
             raise PipelineError("the model returned no tensor; check its output_transform_fn")
         return results
 

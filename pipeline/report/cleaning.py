@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from pipeline.core.redaction import clean, clean_but_for_home, clean_recipe, without_home
+from pipeline.report.concealing import concealed
 from pipeline.report.model import Report
 
 Content = TypeVar("Content")
@@ -59,7 +60,7 @@ def with_short_paths(report: Report) -> Report:
 
 def for_the_caller(report: Report) -> Report:
     """As in the file, except that paths are the real ones, which a program can open."""
-    shown = _cleaned(report, cache(clean_but_for_home))
+    shown = _cleaned(concealed(report), cache(clean_but_for_home))
     update = {
         "model": report.model,
         "recipe": shown.recipe | {key: report.recipe.get(key) for key in _PATHS},

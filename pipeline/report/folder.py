@@ -21,6 +21,7 @@ from pipeline.models.sentence import MODEL_SETTINGS, MODULE_FILE, MODULES_FILE
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
 from pipeline.report.cleaning import cleaned, with_short_paths
+from pipeline.report.concealing import concealed
 from pipeline.report.generating import GENAI_FILE
 from pipeline.report.html import Previews
 from pipeline.report.model import Comparison, Report, Standing
@@ -118,10 +119,10 @@ class Output:
         report, previews = cleaned((with_short_paths(self.report), self.previews))
         tuned = json.loads(json.dumps(self.tuned_recipe, default=repr))
         texts = {
-            "report.json": report_json(report),
-            "report.md": markdown.render(report),
+            "report.json": report_json(concealed(report)),
+            "report.md": markdown.render(concealed(report)),
             "report.html": html.render(report, previews),
-            PREVIEWS_FILE: _PREVIEWS.dump_json(previews).decode(),
+            PREVIEWS_FILE: _PREVIEWS.dump_json(previews, exclude_defaults=True).decode(),
             TUNED_FILE: json.dumps(clean_recipe(tuned), indent=2) + "\n",
         }
         # Replacing a large file takes longest, so the model goes last.
@@ -191,8 +192,8 @@ def _standings(folder: Path) -> dict[str, Standing]:
 def write_comparison_folder(folder: Path, comparison: Comparison, previews: Previews) -> None:
     comparison, previews = cleaned((comparison, previews))
     texts = {
-        _COMPARISON_FILE: comparison.model_dump_json(indent=2),
-        "report.md": markdown.render(comparison),
+        _COMPARISON_FILE: concealed(comparison).model_dump_json(indent=2),
+        "report.md": markdown.render(concealed(comparison)),
         "report.html": html.render(comparison, previews),
     }
     _finish_replacing(folder)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from pipeline.report import charts, method, tables
+from pipeline.report.concealing import Words
 from pipeline.report.model import Comparison, Report
 
 _RUN_HEADLINES = {
@@ -26,6 +27,7 @@ class Preview(BaseModel, frozen=True):
     caption: str
     jpeg: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] = ""
     """In base64."""
+    words: Words | None = None
 
 
 Previews = dict[str, Preview]

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from pipeline.report import html
 from pipeline.report.cleaning import cleaned, with_short_paths
+from pipeline.report.concealing import with_words
 from pipeline.report.folder import read_previews
 from pipeline.report.model import Report
+from pipeline.tasks import TASKS
 
 
 def as_text(report: Report) -> str:
@@ -18,6 +20,10 @@ def as_text(report: Report) -> str:
 def as_html(report: Report) -> str:
     """A frame keeps the page's styles to itself. An untrusted notebook shows only the verdict."""
     previews = read_previews(Path(str(report.recipe.get("output"))))
+    if report.task in TASKS:
+        words = {key: preview.words for key, preview in previews.items() if preview.words}
+        differences = with_words(report.differences, TASKS[report.task], None, words)
+        report = report.model_copy(update={"differences": differences})
     shown, previews = cleaned((with_short_paths(report), previews))
     return (
         f"<p><b>{shown.verdict}</b> {escape(shown.summary)}</p>"

@@ -16,14 +16,12 @@ from pipeline.evaluate.samples import (
     sample_digests,
     single_samples,
 )
-from pipeline.report.differences import merit
+from pipeline.report.concealing import words_in
 from pipeline.report.html import Preview, Previews
 from pipeline.report.model import Report
 from pipeline.runner.inputs import Inputs
 from pipeline.tasks import TASKS
 from pipeline.verdict.baseline.pairing import check_selection, check_task, shared_samples
-
-_PREVIEWS = 200
 
 
 def check_baseline(baseline: Report, inputs: Inputs) -> None:
@@ -53,18 +51,16 @@ def named_samples(comparison: Comparison, scorer: Scorer, final: Store, inputs: 
 def make_previews(
     comparison: Comparison, samples: Samples, inputs: Inputs, shown: Collection[str]
 ) -> Previews:
-    """Of the ``shown`` samples, then of wrong ones: any flip between two runs is wrong in one."""
-    data = inputs.evaluation.data
-    cases, evidence = cases_of(comparison.scores[0], data), samples.final.evidence
-    order = sorted(
-        range(len(cases)),
-        key=lambda i: (samples.keys[i] not in shown, merit(evidence[i] or [1]) >= 1),
-    )
-    chosen = {samples.keys[i]: cases[i].samples for i in order[: max(_PREVIEWS, len(shown))]}
+    """Return the captions, thumbnails and words of the samples that the gallery shows."""
+    data, words = inputs.evaluation.data, words_in(samples, TASKS[inputs.signature.task])
+    cases = zip(samples.keys, cases_of(comparison.scores[0], data), strict=True)
+    chosen = {key: case.samples for key, case in cases if key in shown}
     captions = _captions(chosen.values(), inputs)
     images = _thumbnails({indices[0] for indices in chosen.values()}, data, inputs.signature)
     return {
-        key: Preview(caption=caption or f"Sample {index}", jpeg=images.get(index, ""))
+        key: Preview(
+            caption=caption or f"Sample {index}", jpeg=images.get(index, ""), words=words.get(key)
+        )
         for (key, (index, *_)), caption in zip(chosen.items(), captions, strict=True)
     }
 

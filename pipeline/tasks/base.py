@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
+from zlib import crc32
 
 import numpy as np
 from pydantic import Field
@@ -83,6 +84,8 @@ class Task(Named):
         evidence_row(1, Annotated[float, Field(ge=0, le=1, multiple_of=1)]),
     )
     """Those of a prediction, a label and a row of evidence in ``report.json``."""
+    predicts_words = False
+    """Whether its labels and predictions are a sample's own words, which no report may hold."""
 
     def fits_config(self, config: Mapping[str, Any]) -> bool:
         """Tells apart the tasks that share a ``hub_task``."""
@@ -189,6 +192,11 @@ class Task(Named):
         if isinstance(value, int) and self.predicts_class:
             return "no class" if value < 0 else class_names.get(value, f"class {value}")
         return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    def concealed(self, value: Any) -> Any:
+        """Return a check number of a label or a prediction, too short to give its words back."""
+        number = crc32(str(value).encode()) % 256
+        return f"{number:02x}" if isinstance(value, str) else number
 
     def aligned(self, before: Any, after: Any) -> list[tuple[str, str]]:
         """For the gallery: two predictions in parts, which are equal or replace each other."""

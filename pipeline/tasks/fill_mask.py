@@ -35,6 +35,7 @@ class FillMask(Task):
     hub_task = "fill-mask"
     optimum = "ORTModelForMaskedLM", "logits"
     hook_result = "a row of scores for each token", 2
+    predicts_words = True
 
     def class_names(self, model: Signature, parts: Any, used: list[int]) -> dict[int, str]:
         if not parts.tokenizer:

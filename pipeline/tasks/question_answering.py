@@ -86,6 +86,7 @@ class QuestionAnswering(Task):
     optimum = "ORTModelForQuestionAnswering", "start_logits"
     hook_result = "a dict of the start and the end score of each token", 3
     predicts_class = False
+    predicts_words = True
     takes_pairs = True
     stored_types = str, str, evidence_row(1, Annotated[float, Field(ge=0, le=1)])
 

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby, islice
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
@@ -76,6 +77,7 @@ class Transcription(Task):
     role = "token_scores"
     label_rule = LabelRule("a transcript", _is_label, case_field="clip")
     predicts_class = False
+    predicts_words = True
     stored_types = str, str, evidence_row(2)
 
     def complete(self, model: Signature) -> Signature:
@@ -125,6 +127,10 @@ class Transcription(Task):
         """The words that were kept. An added one counts as one that was not."""
         counts = edit_counts(map(str.split, after), map(str.split, before))
         return counts - np.minimum(counts[:, :1], 0)
+
+    def concealed(self, value: Any) -> str:
+        """Give each word four bits, which still shows all but one in 16 of the changed words."""
+        return " ".join(f"{crc32(word.encode()) % 16:x}" for word in value.split())
 
     def show(self, value: Any, class_names: Mapping[int, str]) -> str:
         return value or "no words"

@@ -52,6 +52,7 @@ class Translation(GenerativeTask):
         'T5 needs a prompt, such as data.prompts: {input: "translate English to German: "}',
     )
     optimum = "ORTModelForSeq2SeqLM", "logits"
+    predicts_words = True
     stored_types = str, str, evidence_row(2 + _COUNTS)
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:

@@ -74,14 +74,16 @@ def judge_outputs(comparison: Comparison, goals: Goals) -> list[JudgedOutput]:
     drops = dict.fromkeys(comparison.scored, comparison.drop)
     return [
         JudgedOutput(
-            **vars(x), goal=judge_output(x, goals, drops.get(x.name), doubt=doubt or _if_rare(x))
+            **vars(x), goal=judge_output(x, goals, drops.get(x.name), doubt=doubt or _doubt_of(x))
         )
         for x in comparison.outputs
     ]
 
 
-def _if_rare(output: OutputFidelity) -> str | None:
-    """An output may be empty on most samples."""
+def _doubt_of(output: OutputFidelity) -> str | None:
+    """Say why the samples show too little of an output, which may be empty on most of them."""
+    if output.lacks_pairs:
+        return "it relates the samples of a batch, and no batch had two. Set data.batch_size."
     measured = output.error.overall if output.error else output.agreement
     return too_few(measured.n) if measured and not output.changes else None
 

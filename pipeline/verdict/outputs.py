@@ -21,6 +21,15 @@ _CHANNEL, _CHANNEL_CAP, _SAMPLES, _SAMPLES_CAP = 3, 60, 4, 80
 _KL = 0.05
 # Where labels judge the noise, the limit only has to see what the metric cannot.
 _WITH_LABELS = 1.5
+# With the margin below, an error of three quarters fails whatever drop the recipe allows.
+_WIDEST = 50
+# For each field of ``DetectionErrors``, its title and its limit.
+_DETECTION_LIMITS = {
+    "count": ("Change in the number of detections", 5),
+    "score": ("Mean change in the scores of detections", 10),
+    "overlap": ("Mean loss of overlap of the boxes", 10),
+    "bias": ("Common shift or stretch of the boxes", 2),
+}
 # The default limits are rules of thumb, so a model this near them is left undecided.
 _UNDECIDED = 1.5
 _PERCENT, _EXACT_PERCENT = Quantity("%", 100, style=".1f"), Quantity("%", 100, None, style=".1f")
@@ -41,6 +50,7 @@ def judge_output(
     elif output.agreement:
         # Where labels judge it, changes that cost nothing are allowed.
         goal = _judge_agreement(output, 0 if drop else goals.min_agreement, against, doubt)
+        goal = max([goal, *_detection_goals(output, goals, drop, doubt)], key=badness)
     else:
         goal = max(
             _error_goals(output, goals, drop, against, doubt), key=lambda g: (badness(g), strain(g))
@@ -78,14 +88,13 @@ def _error_goals(
         output.error,
         _LIMITS.get("label_scores" if is_one_chance else output.role, _USUAL_LIMIT),
     )
-    # Noise that has cost points of the metric was judged there. A drop grows with its square.
-    stretch = max(100 * drop.value, 1) ** 0.5 if drop else 1
+    stretch = _stretch(goals, drop)
     is_ranked = output.is_distribution or output.role in (
         "class_scores",
         "token_scores",
         "embedding",
     )
-    overall = stretch * (_WITH_LABELS if drop and is_ranked else 1)
+    overall = min(stretch * (_WITH_LABELS if drop and is_ranked else 1), _WIDEST / usual)
     if goals.max_output_error is not None:
         stretch = overall = goals.max_output_error / usual
     what = f"output {output.name!r}{against}"
@@ -111,13 +120,36 @@ def _error_goals(
         parts.append((f"KL of {what}", output.kl, _KL * overall**2, Quantity("", style=".2g"), 2))
     for title, measured, limit, unit, power in parts:
         goal = judge(ERROR_GOAL, float(f"{limit:.3g}"), title, measured, unit, doubt=doubt)
-        is_near = measured.low <= goal.limit * _UNDECIDED**power
-        if goal.verdict == "fail" and is_near and goals.max_output_error is None:
-            advice = f"Check that it is near enough for your use, and then set goals.{ERROR_GOAL}."
-            goal = goal.model_copy(
-                update={"verdict": "inconclusive", "summary": f"{goal.summary} {advice}"}
-            )
-        yield goal.model_copy(update={"where": output.name})
+        yield _with_margin(goal, goals, power).model_copy(update={"where": output.name})
+
+
+def _detection_goals(
+    output: OutputFidelity, goals: Goals, drop: Estimate | None, doubt: str | None
+) -> Iterator[Goal]:
+    stretch = _stretch(goals, drop)
+    if goals.max_output_error is not None:
+        stretch = goals.max_output_error / _LIMITS["boxes"]
+    for field, measured in output.detection_errors or ():
+        title, usual = _DETECTION_LIMITS[field]
+        limit = float(f"{usual * stretch:.3g}")
+        goal = judge(ERROR_GOAL, limit, title, measured, _PERCENT, doubt=doubt)
+        yield _with_margin(goal, goals).model_copy(update={"where": output.name})
+
+
+def _stretch(goals: Goals, drop: Estimate | None) -> float:
+    """Widen the limits for noise whose cost the recipe accepts. A drop grows with its square."""
+    points = 100 * drop.value if drop else 0
+    return max(points, 1) ** 0.5 if points <= goals.max_drop else 1
+
+
+def _with_margin(goal: Goal, goals: Goals, power: int = 1) -> Goal:
+    """Leave a model undecided that only just misses a default limit."""
+    is_near = goal.measured and goal.measured.low <= goal.limit * _UNDECIDED**power
+    if goal.verdict != "fail" or not is_near or goals.max_output_error is not None:
+        return goal
+    advice = f"Check that it is near enough for your use, and then set goals.{ERROR_GOAL}."
+    summary = f"{goal.summary} {advice}"
+    return goal.model_copy(update={"verdict": "inconclusive", "summary": summary})
 
 
 def too_few(count: int) -> str | None:

@@ -19,8 +19,9 @@ from pipeline.runner.inputs import gather_inputs
 from pipeline.runner.request import Request
 from pipeline.tasks.detection.average_precision import AveragePrecision, evidence
 from pipeline.tasks.detection.heads import yolo_classes, yolo_detections
-from pipeline.tasks.detection.matching import match
+from pipeline.tasks.detection.matching import match, named
 from tests.detectors import FORMS, NAMES, detector, recipe, run, write_coco, write_split
+from tests.graphs import graph
 
 
 @pytest.fixture(scope="module")
@@ -182,11 +183,120 @@ def test_lost_detections_fail_and_are_drawn(yolo, coco, tmp_path):
 def test_scores_that_all_fall_fail_though_map_holds(yolo, coco, tmp_path):
     report = run(tmp_path, yolo, coco, detector(tmp_path / "shy", bias=-7.0))
     assert report.goals[0].measured.value == pytest.approx(0)
-    assert report.verdict == "fail" and "sure detections, and fp32's 117" in report.summary
+    assert report.verdict == "fail" and report.outputs[0].detection_errors.count.value > 0.05
+
+
+def altered(model, folder, body, **constants):
+    """The YOLO model, with ``body`` between its result ``raw`` and its output."""
+    whole = onnx.load(model)
+    whole.graph.node[-1].output[0] = "raw"
+    whole.graph.node.extend(onnx.parser.parse_graph(f"g () => () {{ {body} }}").node)
+    arrays = (np.float32(x).reshape(-1, 1) for x in constants.values())
+    whole.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays, constants))
+    onnx.save(whole, folder / "altered.onnx")
+    return folder / "altered.onnx"
+
+
+CUT = "low = Less(raw, cut)  scaled = Mul(raw, by)  output0 = Where(low, scaled, raw)"
+SCALED, MOVED = "output0 = Mul(raw, by)", "output0 = Add(raw, by)"
+HARM = {
+    "low scores are cut": (CUT, {"cut": 0.69, "by": [1, 1, 1, 1, 0.3, 0.3, 0.3]}),
+    "the lowest scores are cut": (CUT, {"cut": 0.45, "by": [1, 1, 1, 1, 0.3, 0.3, 0.3]}),
+    "hidden scores rise": (CUT, {"cut": 0.25, "by": [1, 1, 1, 1, 3, 3, 3]}),
+    "boxes shrink by 17%": (SCALED, {"by": [1, 1, 0.83, 0.83, 1, 1, 1]}),
+    "boxes widen by 6%": (SCALED, {"by": [1, 1, 1.06, 1, 1, 1, 1]}),
+    "boxes move by 5%": (MOVED, {"by": [0, 0.4, 0, 0, 0, 0, 0]}),
+}
+
+
+@pytest.mark.parametrize("labels", ["auto", "none"])
+def test_all_that_predict_shows_is_judged(labels, coco, tmp_path):
+    # Its scores spread from under the threshold to nearly 1.
+    model, data = detector(tmp_path / "m", bias=-7.0), {"labels": labels}
+    assert run(tmp_path, model, coco, data=data).verdict == "pass"
+    verdicts = {
+        how: run(
+            tmp_path,
+            model,
+            coco,
+            altered(model, tmp_path, body, **x),
+            data,
+            cache=str(tmp_path / how),
+        )
+        for how, (body, x) in HARM.items()
+    }
+    assert [how for how, report in verdicts.items() if not report.misses_goal] == []
+
+
+def test_a_score_that_wavers_around_the_threshold_is_no_change():
+    def found(score):
+        return named(np.array([[0, 0, 1, 1, score, 0]]), None, 0.25)
+
+    assert (
+        match(found(0.27), found(0.23)).counts == match(found(0.23), found(0.27)).counts == (1, 1)
+    )
+    assert match(found(0.4), found(0.23)).counts == match(found(0.27), found(0.1)).counts == (0, 1)
+    assert match(found(0.23), found(0.1)).counts == (0, 0)
+
+
+def test_a_crowded_image_keeps_all_its_detections():
+    places = np.array([[10 * x, 10 * y, 8, 8, 0.9] for x in range(15) for y in range(10)])
+    assert len(yolo_detections(places.T, np.array([160, 160]), 1)) == 150
+
+
+def test_a_baseline_with_only_its_sure_detections_still_serves(coco, tmp_path):
+    model, data = detector(tmp_path / "m", bias=-7.0), {"labels": "none"}
+    run(tmp_path, model, coco, data=data)
+    content = json.loads((tmp_path / "out/report.json").read_text())
+    samples = content["samples"]
+    del samples["has_hidden_detections"]
+    for side in (samples["reference"], samples["final"]):
+        side["predictions"] = [[x for x in xs if x["score"] > 0.5] for xs in side["predictions"]]
+    (tmp_path / "old.json").write_text(json.dumps(content))
+    assert (
+        "The model is the same" in pipeline.compare(tmp_path / "old.json", tmp_path / "out").summary
+    )
+    blind = run(tmp_path, model, coco, detector(tmp_path / "b", gain=(0, 1, 1), bias=-7.0), data)
+    assert pipeline.compare(tmp_path / "old.json", blind).verdict == "fail"
+
+
+def constant_detector(folder, row, **metadata):
+    text = f"""g (float[1, 3, 32, 32] images) => (float[1, 20, {len(row)}] output0) {{
+        mean = ReduceMean<keepdims=0>(images)  little = Mul(mean, small)
+        output0 = Add(rows, little)
+    }}"""
+    rows = np.pad(np.float32([[row]]), [(0, 0), (0, 19), (0, 0)])
+    model = graph(text, rows=rows, small=np.eye(len(row), dtype=np.float32)[4] / 100)
+    onnx.helper.set_model_props(model, {"names": str(dict(enumerate(NAMES))), **metadata})
+    onnx.save(model, folder / "m.onnx")
+    return folder / "m.onnx"
+
+
+@pytest.mark.parametrize(
+    ("scores", "metadata"),
+    [
+        ([0.8, 1], {"head": "RTDETRDecoder"}),
+        ([0, 0.8, 0.1], {"description": "Ultralytics rtdetr-l model trained on coco.yaml"}),
+    ],
+)
+def test_ultralytics_rt_detr_is_read_by_its_metadata(scores, metadata, coco, tmp_path):
+    model = constant_detector(tmp_path, [0.5, 0.5, 0.5, 0.25, *scores], **metadata)
+    run(tmp_path, model, coco / "val2017")
+    ((found,),) = pipeline.load(tmp_path / "out").predict([Image.new("RGB", (400, 200))])
+    assert (found["label"], found["box"]) == ("green", [100, 75, 300, 125])
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"), [({"head": "NewHead"}, "the head 'NewHead'"), ({}, "not in pixels")]
+)
+def test_boxes_that_cannot_be_read_are_refused(metadata, message, coco, tmp_path):
+    model = constant_detector(tmp_path, [0.5, 0.5, 0.5, 0.25, 0.8, 1], **metadata)
+    with pytest.raises(PipelineError, match=message):
+        run(tmp_path, model, coco / "val2017")
 
 
 def test_without_labels_detections_are_matched(yolo, coco, tmp_path):
-    images, blind = coco / "val2017", detector(tmp_path / "blind", gain=(1, 1, 0.55))
+    images, blind = coco / "val2017", detector(tmp_path / "blind", gain=(1, 1, 0.3))
     data = {"calibration": {"size": 1}}
     report = run(tmp_path, yolo, images, data=data, output=str(tmp_path / "old"))
     assert (report.verdict, report.goals[0].name) == ("pass", "min_agreement")

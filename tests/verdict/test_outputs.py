@@ -231,3 +231,13 @@ def test_one_ruined_pixel_shows():
     actual = expected.copy()
     actual[:, :, 5, 5] = 0
     assert error_of(expected, actual).worst_channel > 0.9
+
+
+@pytest.mark.parametrize("max_drop", [1, 100])
+def test_a_large_drop_excuses_no_output(tmp_path, max_drop):
+    sound = "logits = MatMul(x, wide)"
+    model = Judged(tmp_path, "float[n, 48] logits", sound, noise=0.8 * normal(16, 48, seed=9))
+    labels = (INPUTS @ WEIGHTS["wide"]).argmax(1)
+    noisy = "w = Add(wide, noise)  logits = MatMul(x, w)"
+    (output,) = model.run(noisy, labels, goals={"max_drop": max_drop}).outputs
+    assert 0.76 < output.error.overall.value < 0.9 and output.goal.verdict == "fail"

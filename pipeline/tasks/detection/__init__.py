@@ -21,9 +21,19 @@ from pipeline.hooks.registry import Registry
 from pipeline.modalities.frames import PIXEL_MASK, Frames, extent
 from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.detection.average_precision import AveragePrecision, checked_row, evidence
-from pipeline.tasks.detection.heads import Queries, final_detections, yolo_detections
+from pipeline.tasks.detection.heads import (
+    KNOWN_HEADS,
+    RT_DETR,
+    SCORED,
+    SHOWN,
+    SHOWN_BY_YOLO,
+    Queries,
+    final_detections,
+    rt_detr_detections,
+    yolo_detections,
+)
 from pipeline.tasks.detection.labels import OBJECTS
-from pipeline.tasks.detection.matching import Detection, match, named
+from pipeline.tasks.detection.matching import Detection, is_shown, match, named
 from pipeline.tasks.image_classification import labelled_images
 from pipeline.tasks.metrics import Metric
 from pipeline.tasks.results import Answer
@@ -31,8 +41,6 @@ from pipeline.tasks.scores import PREDICTION, Case, Scores, Statistic, first, ob
 
 _KEPT_BOXES, _KEPT_SIZE = "kept/boxes", "kept/input_size"
 _BOX_NAME = re.compile("box|^dets$", re.IGNORECASE)
-# The least score that ``predict`` returns: transformers' own, and Ultralytics'.
-_SHOWN, _SHOWN_BY_YOLO = 0.5, 0.25
 _FEWEST_OBJECTS = 50
 _SAME_PROPORTIONS = 0.03
 
@@ -76,6 +84,8 @@ class ObjectDetection(Task):
 
     def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
         name, *others = setting.model.names
+        if not setting.options.post_process:
+            _require_known_head(setting.model)
         for row, image, label in labelled_images(rows, setting):
             if not isinstance(image, Image.Image):
                 yield {**(row if isinstance(row, Mapping) else {}), name: image}, label
@@ -109,16 +119,15 @@ class ObjectDetection(Task):
         return {name: scores, _KEPT_SIZE: np.tile(first(batch.arrays).shape[-2:], (len(scores), 1))}
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
-        samples = [
-            (_detections(batch.arrays, index, model), label if isinstance(label, dict) else None)
-            for batch in batches
-            for index, label in enumerate(batch.labels)
-        ]
-        cases = [
-            Case((index,), named(found, model.class_names), label and label["classes"])
-            for index, (found, label) in enumerate(samples)
-        ]
-        labelled = [(found, label) for found, label in samples if label]
+        cases: list[Case] = []
+        labelled = []
+        for batch in batches:
+            for index, given in enumerate(batch.labels):
+                rows = _detections(batch.arrays, index, model)
+                label = given if isinstance(given, dict) else None
+                said = named(rows, model.class_names, _threshold(batch.arrays))
+                cases.append(Case((len(cases),), said, label and label["classes"]))
+                labelled += [(rows[:SCORED], label)] if label else []
         if not (count := sum(len(label["classes"]) for _, label in labelled)):
             return Scores(cases=cases, doubt="no image has an object" if labelled else None)
         found, labels = zip(*labelled, strict=True)
@@ -145,9 +154,7 @@ class ObjectDetection(Task):
         corner, far = np.split(frame, 2)
         shares = (found[:, :4].reshape(-1, 2, 2) - corner) / (far - corner)
         found[:, :4] = (shares.clip(0, 1) * size).reshape(-1, 4)
-        return named(
-            found, answer.model.class_names, _SHOWN if _KEPT_BOXES in kept else _SHOWN_BY_YOLO
-        )
+        return [*filter(is_shown, named(found, answer.model.class_names, _threshold(kept)))]
 
     def show(self, value: Any, class_names: Mapping[int, str]) -> str:
         if value and isinstance(value[0], int):
@@ -162,8 +169,23 @@ def _detections(kept: Arrays, index: int, model: Signature) -> np.ndarray:
             output, kept[_KEPT_BOXES][index]
         )
     if _KEPT_SIZE in kept:
+        _require_known_head(model)
+        if model.head == RT_DETR:
+            return rt_detr_detections(output, model.class_count)
         return yolo_detections(output, kept[_KEPT_SIZE][index], model.class_count)
     return final_detections(output)
+
+
+def _threshold(kept: Arrays) -> float:
+    return SHOWN if _KEPT_BOXES in kept else SHOWN_BY_YOLO
+
+
+def _require_known_head(model: Signature) -> None:
+    if model.head not in (None, *KNOWN_HEADS):
+        raise PipelineError(
+            f"task: the model's metadata names the head {model.head!r}, whose boxes cannot be read "
+            "here. Decode them in a data.post_process hook."
+        )
 
 
 @lru_cache(maxsize=1024)

@@ -17,8 +17,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from pipeline.tasks.detection.heads import CLASS, SCORE
-from pipeline.tasks.detection.matching import SURE
+from pipeline.tasks.detection.heads import CLASS, SCORE, SURE
 from pipeline.tasks.scores import Statistic, objects
 
 THRESHOLDS = 10

@@ -12,7 +12,16 @@ from scipy.special import expit, softmax
 from pipeline.core.errors import PipelineError
 
 SCORE, CLASS = 4, 5
-_MOST = 100
+SHOWN, SHOWN_BY_YOLO = 0.5, 0.25
+"""The scores over which ``predict`` returns a detection: transformers' own, and Ultralytics'."""
+SURE = 0.7
+WAVERING = 0.1
+"""How far a score may move across such a threshold without counting as a change."""
+SCORED = 100
+"""How many of an image's detections COCO's metric reads."""
+KNOWN_HEADS = ("Detect", "v10Detect", "WorldDetect", "YOLOEDetect", RT_DETR := "RTDETRDecoder")
+"""The classes of Ultralytics' heads whose outputs are read here."""
+_MOST_BY_YOLO = 300
 # Ultralytics' own, for validation.
 _LEAST_SCORE, _SAME_OBJECT = 0.001, 0.7
 _STRIDES, _V5_ANCHORS = (8, 16, 32), 3
@@ -40,35 +49,57 @@ class Queries:
     def detections(self, logits: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         boxes, chances = boxes if self.are_corners else _corners(boxes), self.chances(logits)
         if self.has_background:
-            return _best(np.c_[boxes, chances.max(axis=1), chances.argmax(axis=1)])[:_MOST]
-        order = np.argsort(-chances, axis=None, kind="stable")[:_MOST]
+            return _best(np.c_[boxes, chances.max(axis=1), chances.argmax(axis=1)])
+        count = max(SCORED, np.count_nonzero(chances > SHOWN - WAVERING))
+        order = np.argsort(-chances, axis=None, kind="stable")[:count]
         queries, classes = np.divmod(order, chances.shape[1])
         return _best(np.c_[boxes[queries], chances[queries, classes], classes])
 
 
 def yolo_detections(output: np.ndarray, size: np.ndarray, class_count: int | None) -> np.ndarray:
-    """``output`` is one image's, in the pixels of an input of this height and width."""
-    if _is_final(output, class_count):
-        found = final_detections(output)
+    """Read one image's output, which is in the pixels of an input of this height and width."""
+    is_final = _is_final(output, class_count)
+    rows = output if is_final else _best_classes(output, class_count)
+    if 0 < np.abs(rows[:, :4]).max(initial=0) < 2:
+        raise PipelineError(
+            "task: the model's boxes are all under 2, so they are not in pixels as YOLO's are. "
+            "Decode them in a data.post_process hook."
+        )
+    if is_final:
+        found = final_detections(rows)
     else:
-        if class_count and not {4 + class_count, 5 + class_count} & set(output.shape):
-            raise PipelineError(
-                f"task: an output of shape {list(output.shape)} for each image does not hold boxes "
-                f"and the scores of {class_count} classes. Decode it in a data.post_process hook."
-            )
-        columns_first = _has_columns_first(output.shape, class_count)
-        rows = output.T if columns_first else output
-        has_objectness = rows.shape[1] == 5 + class_count if class_count else not columns_first
-        chances = rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:]
-        found = np.c_[_corners(rows[:, :4]), chances.max(axis=1), chances.argmax(axis=1)]
-        found = _suppressed(_best(found[found[:, SCORE] > _LEAST_SCORE]))
+        found = _suppressed(_best(_with_corners(rows[rows[:, SCORE] > _LEAST_SCORE])))
     found[:, :4] /= np.tile(size[::-1], 2)
     return found
 
 
+def rt_detr_detections(output: np.ndarray, class_count: int | None) -> np.ndarray:
+    """Read one image's output of Ultralytics' RT-DETR, whose boxes are centres and sizes."""
+    rows = output if _is_final(output, class_count) else _best_classes(output, class_count)
+    return final_detections(_with_corners(rows))
+
+
+def _best_classes(output: np.ndarray, class_count: int | None) -> np.ndarray:
+    """Return a row for each anchor, with its box, its best score and the class of that."""
+    if class_count and not {4 + class_count, 5 + class_count} & set(output.shape):
+        raise PipelineError(
+            f"task: an output of shape {list(output.shape)} for each image does not hold boxes "
+            f"and the scores of {class_count} classes. Decode it in a data.post_process hook."
+        )
+    columns_first = _has_columns_first(output.shape, class_count)
+    rows = output.T if columns_first else output
+    has_objectness = rows.shape[1] == 5 + class_count if class_count else not columns_first
+    chances = rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:]
+    return np.c_[rows[:, :4], chances.max(axis=1), chances.argmax(axis=1)]
+
+
+def _with_corners(rows: np.ndarray) -> np.ndarray:
+    return np.c_[_corners(rows[:, :4]), rows[:, 4:]]
+
+
 def final_detections(rows: np.ndarray) -> np.ndarray:
     """Of a model or a hook that has chosen them itself. Rows of zeros are padding."""
-    return _best(rows[rows[:, SCORE] > 0])[:_MOST]
+    return _best(rows[rows[:, SCORE] > 0])
 
 
 def _is_final(output: np.ndarray, class_count: int | None) -> bool:
@@ -107,7 +138,9 @@ def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def _suppressed(found: np.ndarray) -> np.ndarray:
     """Greedy non-maximum suppression within each class. torchvision's would load torch."""
     is_open, kept = np.ones(len(found), bool), list[int]()
-    while is_open.any() and len(kept) < _MOST:
+    while is_open.any() and len(kept) < _MOST_BY_YOLO:
+        if len(kept) >= SCORED and found[kept[-1], SCORE] <= SHOWN_BY_YOLO - WAVERING:
+            break
         kept.append(best := int(is_open.argmax()))
         rivals = np.flatnonzero(is_open & (found[:, CLASS] == found[best, CLASS]))
         is_open[rivals] = overlaps(found[[best]], found[rivals])[0] <= _SAME_OBJECT

@@ -1,7 +1,7 @@
 """Comparing a run with an earlier one, from their reports alone."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ from pipeline.core.errors import PipelineError, listing
 from pipeline.core.redaction import clean_errors
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.cleaning import cleaned
+from pipeline.report.concealing import concealed, with_words, words_in
 from pipeline.report.differences import find_differences
 from pipeline.report.folder import read_previews, read_report, write_comparison_folder
+from pipeline.report.html import Previews
 from pipeline.report.model import Comparison, Report, Side, worst
 from pipeline.verdict.baseline.cause import find_cause
 from pipeline.verdict.baseline.changes import list_changes
@@ -39,23 +41,25 @@ def compare(
     for key in overrides or ():
         if key.partition(".")[0] != "goals" and key != "report.gallery":
             raise PipelineError(f"--set {key}: a comparison takes only goals and report.gallery")
-    paths = [from_home(run) for run in (old, new) if not isinstance(run, Report)]
     before, after = (
         run if isinstance(run, Report) else read_report(Path(run)) for run in (old, new)
     )
-    previews = {key: item for path in paths for key, item in read_previews(path).items()}
-    comparison = compare_reports(before, after, overrides or {}, previews)
+    earlier, later = (
+        {} if isinstance(run, Report) else read_previews(from_home(run)) for run in (old, new)
+    )
+    comparison = compare_reports(before, after, overrides or {}, (earlier, later))
     if others := [name for name in after.other_providers if name in before.other_providers]:
         warning = f"Only the main models were compared. For {listing(others)}, name the subfolders."
         comparison = comparison.model_copy(update={"warnings": [*comparison.warnings, warning]})
     if output is not None:
-        write_comparison_folder(from_home(output), comparison, previews)
-    return comparison
+        write_comparison_folder(from_home(output), comparison, earlier | later)
+    return concealed(comparison)
 
 
 def compare_reports(
-    old: Report, new: Report, overrides: Mapping[str, Any], pictured: Collection[str] = ()
+    old: Report, new: Report, overrides: Mapping[str, Any], previews: Sequence[Previews] = ({}, {})
 ) -> Comparison:
+    """Compare two reports. ``previews`` has each one's, for the gallery."""
     # One may be from before secrets were left out, and from another person's machine.
     old, new = cleaned((old, new), any_home=True)
     recipe, pairing = stored_recipe(new.recipe, overrides), pair_runs(old, new)
@@ -66,6 +70,12 @@ def compare_reports(
     warnings = [*pairing.warnings(), *cost_warnings(pairing, recipe.goals)]
     if failed := [goal for goal in new.goals if goal.verdict == "fail"]:
         warnings.append(f"The new run fails its own goals. {summarize(failed)}")
+    task, pictured = pairing.task, {key for own in previews for key in own}
+    differences = find_differences(pairing.finals, task, recipe.report.gallery, pictured)
+    was, now = (
+        {key: x.words for key, x in own.items() if x.words} | words_in(report.samples, task)
+        for own, report in zip(previews, (old, new), strict=True)
+    )
     return Comparison(
         verdict=worst(goal.verdict for goal in goals),
         summary=summarize(goals),
@@ -78,7 +88,7 @@ def compare_reports(
         cause=cause,
         explanation=explanation,
         changes=list_changes(pairing),
-        differences=find_differences(pairing.finals, pairing.task, recipe.report.gallery, pictured),
+        differences=with_words(differences, task, was, now),
         old=_side(old),
         new=_side(new),
     )

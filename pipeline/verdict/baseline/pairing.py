@@ -17,6 +17,7 @@ from pipeline.report.model import DataSummary, Report
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 from pipeline.tasks.scores import as_table
+from pipeline.verdict.baseline.forms import in_one_form
 
 Keys = Sequence[str | None]
 
@@ -149,6 +150,7 @@ def pair_runs(old: Report, new: Report) -> Pairing:
         before = before.model_copy(
             update={"labels": blank.predictions, "reference": blank, "final": blank}
         )
+    before, after = in_one_form(before, after, TASKS[new.task])
     finals, references = (
         [(first[a], second[b]) for a, b in indices]
         for first, second in (
