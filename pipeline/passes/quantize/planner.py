@@ -12,7 +12,7 @@ from pipeline.core.quant_spec import QuantSpec
 from pipeline.graph.edit import is_op, with_constant
 from pipeline.graph.files import load_model, tidy
 from pipeline.graph.linear import find_linears
-from pipeline.graph.names import is_named, layers_named
+from pipeline.graph.names import layers_named
 from pipeline.graph.operators import NORMS
 from pipeline.graph.probe import raised_copy
 from pipeline.passes.quantize import Quantize
@@ -24,6 +24,7 @@ from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.layers.convolution import Convolution, chained
 from pipeline.passes.quantize.layers.embedding import Embedding, find_embeddings
 from pipeline.passes.quantize.layers.linear import LinearLayer, find_ties
+from pipeline.passes.quantize.layers.locating import box_heads, position_readers
 from pipeline.passes.quantize.layers.weight import find_weights
 from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, quantized
 from pipeline.passes.quantize.prepare import expose_weights
@@ -141,8 +142,12 @@ def _linears(
     plan: Plan, layers: list[LinearLayer], total: int, asked: Collection[str]
 ) -> Iterator[LinearPlan]:
     config, block = plan.config, plan.config.weights.block_size
+    named = {x for item in asked for x in layers_named(plan.model, (x.name for x in layers), item)}
+    unnamed = {layer for layer in layers if layer.name not in named}
+    heads = box_heads(plan.model.graph, layers) & unnamed
+    positional = position_readers(layers) & unnamed if config.static else set()
     for layer in layers:
-        is_stem = layer.reads_patches and not any(is_named(layer.name, item) for item in asked)
+        is_stem = layer.reads_patches and layer.name not in named
         if reason := config.refusal("linear", layer.node.op_type):
             _leave(plan, layer.name, reason)
         elif is_rotation(layer.node):
@@ -153,6 +158,10 @@ def _linears(
             _leave(plan, layer.name, "a small output layer is kept exact")
         elif is_stem and layer.matrix.size <= _SMALL_STEM * total:
             _leave(plan, layer.name, "a small layer that reads the pixels is kept exact")
+        elif layer in heads:
+            _leave(plan, layer.name, "a layer that computes boxes is kept exact")
+        elif layer in positional:
+            plan.computes_in_float[layer.name] = "int8 would blur the positions that it reads"
         elif block and layer.width % block:
             reason = f"{config.kernels.label}'s fused kernels need a multiple of {block} inputs"
             _leave(plan, layer.name, reason)
