@@ -39,6 +39,11 @@ def quantize(
     layers = carry_out(plan, data, cache)
     while guard and guard.finds_more(plan.model, layers, draft):
         layers = carry_out(plan := draft(guard.weak), guard.data, cache)
+    if guard and guard.has_withheld_much:
+        # The layers are settled, and ranges from more samples clip fewer unseen inputs.
+        wider_layers = carry_out(wider := draft(guard.weak), data, cache)
+        if guard.accepts(wider.model, draft):
+            plan, layers = wider, wider_layers
     is_refined = False
     if guard and guard.is_near_the_floor and refine(finer := draft(guard.weak), guard.data):
         finer_layers = carry_out(finer, guard.data if guard.weak else data, cache)
@@ -90,8 +95,9 @@ def _reasons(plan: Plan, stored: Sequence[Weight], unfit: Sequence[Weight]) -> d
     reasons = plan.computes_in_float | {name: WEAK for weight in unfit for name in weight.names}
     rounded = {name for weight in stored for name in weight.names}
     left = {reason: list(names) for reason, names in plan.left_in_float.items()}
+    explained = {name for names in left.values() for name in names}
     for name, reason in reasons.items():
-        if name not in rounded or reason == WEAK:
+        if name not in explained and (name not in rounded or reason == WEAK):
             left.setdefault(_WEAK_INPUT if name in rounded else reason, []).append(name)
     return left
 

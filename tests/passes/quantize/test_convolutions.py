@@ -281,6 +281,15 @@ def test_silu_then_squeeze_excite(quantized, tmp_path, mode, multiplications):
     assert fidelity(source, model) > 33
 
 
+def test_a_gate_follows_a_mean_far_beyond_those_of_calibration(quantized):
+    """A colour cast hardly widens a map's range, but moves its mean severalfold."""
+    body = """c = Conv(x, v)  p = GlobalAveragePool(c)  e = Conv(p, k)  s = Sigmoid(e)
+        f = Mul(c, s)  y = Conv(f, v)"""
+    source = network(body, k=4 * kernel(8, 8, 1, 1, seed=5))
+    model, _ = quantized(source, min_snr_db=0)
+    assert fidelity(source, model, 0.6 * UNSEEN + 0.5) > 28
+
+
 GATED = {
     "SiLU": "s = Sigmoid(c)  f = Mul(s, c)",
     "HardSwish": "f = HardSwish(c)",

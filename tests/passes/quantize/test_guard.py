@@ -153,6 +153,17 @@ def test_a_narrow_pass_is_repeated_on_samples_unseen_in_calibration(quantized, m
     assert not quantized(source, np.split(seen, 64), **floor)[1]["weak_layers"]
 
 
+def test_a_small_models_last_build_takes_its_ranges_from_all_the_samples(quantized):
+    """The largest inputs are among the check's samples, which the search for layers withholds."""
+    body = f"[body] a = Conv{SAME}(x, u)  r = Relu(a)  [head] y = Conv(r, head)"
+    head = kernel(32, 32, 1, 1) * np.float32([1] * 2 + [300] * 30).reshape(-1, 1, 1, 1)
+    source, x = network(body, u=kernel(32, 8, 3, 3), head=head), normal(64, 8, 12, 12)
+    x[:32] *= 1.3
+    model, details = quantized(source, np.split(x, 4))
+    assert details["weak_layers"] == ["head"]
+    assert fidelity(source, model, 1.6 * UNSEEN) > 30
+
+
 def test_tiny_probabilities_are_not_held_to_their_own_size():
     chances = np.abs(normal(32, 6)).clip(max=1) * np.float32([1, 1, 1, 1, 1e-3, 1e-6])
     assert Noise([chances], 0.01).multiples([chances + 1e-3]).max() < 1

@@ -10,10 +10,13 @@ from pipeline.passes.quantize.activations import TINY, ActivationPlan
 from pipeline.passes.quantize.algorithms.rounding import nearest_levels, slabs
 from pipeline.passes.quantize.calibration import never_finite
 from pipeline.passes.quantize.calibration.histogram import Histogram
-from pipeline.passes.quantize.layers.region import IntegerOp
+from pipeline.passes.quantize.layers.region import IntegerOp, gate_branches
 
 # Fewer values for a channel than this say too little about the range of unseen ones.
 ENOUGH_ROWS, HEADROOM = 512, 1.25
+# A gate is made from an image's mean, which an unusual colour or light moves far beyond what
+# calibration saw. Its sigmoid damps the rounding, so a wide range costs little.
+_GATE_HEADROOM = 3.0
 _WEIGHT_SHARES = (1.0, 0.93, 0.86, 0.79)
 _BLOCK_SHARES = (1.14, 1.08, 1.03, 1.0, 0.97, 0.94, 0.91, 0.87, 0.83)
 _HALF = np.finfo(np.float16)
@@ -70,11 +73,13 @@ def region_ranges(
     method: Method | None,
 ) -> dict[ir.Value, ActivationPlan]:
     ceilings = {op.output: op.ceiling for op in region}
-    ranges = {}
+    ranges, gating = {}, set() if method else gate_branches(region)
     for value, histogram in histograms.items():
         if not len(histogram.filled()[0]):
             raise never_finite(value)
         low, high = search_range(histogram, spec, method)
+        if value in gating:
+            low, high = _GATE_HEADROOM * histogram.low, _GATE_HEADROOM * histogram.high
         high = min(1.0 if high - low < TINY else high, ceilings.get(value) or np.inf)
         scale = float(np.float32(spec.scale(low, high)))
         ranges[value] = ActivationPlan(spec, scale, spec.zero_point(low, scale))

@@ -57,10 +57,10 @@ class Guard:
         self.data = rest if len(rest.store) >= len(check.data.store) else data
         """To calibrate on once the check has failed. Rounding is fitted to its samples, so a
         search that saw only those would stop too early."""
-        self._is_first = self.data is not data
+        self._holds_out = self.data is not data
         self._suspects: Suspects[Variant] | None = None
         self._offsets: Offsets | None = None
-        self._rounds, self._last_noise = 0, 0.0
+        self._builds, self._rounds, self._last_noise = 0, 0, 0.0
         self.weak: list[str] = []
 
     @classmethod
@@ -85,15 +85,12 @@ class Guard:
         draft: Callable[[Collection[str]], Plan],
     ) -> bool:
         """Whether to build again: ``weak`` has grown, or a narrow pass needs unseen samples."""
-        with step("Checking on calibration samples"):
-            noise = at_first = self._noise(model).max() if layers else 0
-            if noise > 1:
-                self._offsets = self._offsets or Offsets(draft(()).model, self.data)
-                noise = self._noise(model).max() if self._offsets.remove(model) else noise
+        at_first, noise = self._correct(model, draft) if layers else (0, 0)
         self._last_noise = noise
-        is_flattered, self._is_first = self._is_first and noise > self._effort.clear_pass, False
+        is_narrow = not self._builds and self._holds_out and noise > self._effort.clear_pass
+        self._builds += 1
         if noise <= 1:
-            return is_flattered
+            return is_narrow
         self._rounds += 1
         with step("Finding the layers that do not survive int8"):
             found: list[str] = []
@@ -106,6 +103,15 @@ class Guard:
                 found = [name for name, _ in suspects.take_until(bias * _AIM**self._rounds)]
         self.weak += found or [layer.name for layer in layers]
         return True
+
+    @property
+    def has_withheld_much(self) -> bool:
+        """Whether the model that passed was built without a large share of the samples."""
+        return self._effort is _IF_SMALL and self._holds_out and self._builds > 1
+
+    def accepts(self, model: ir.Model, draft: Callable[[Collection[str]], Plan]) -> bool:
+        """Return whether the model passes, once its offsets are removed if it needs that."""
+        return self._correct(model, draft)[1] <= 1
 
     @property
     def is_near_the_floor(self) -> bool:
@@ -147,6 +153,17 @@ class Guard:
                 if noise_with(tuple(kept)).max() <= 1:
                     break
         return kept
+
+    def _correct(
+        self, model: ir.Model, draft: Callable[[Collection[str]], Plan]
+    ) -> tuple[float, float]:
+        """Remove the offsets of a model that is too noisy. Return its noise before and after."""
+        with step("Checking on calibration samples"):
+            before = after = self._noise(model).max()
+            if before > 1:
+                self._offsets = self._offsets or Offsets(draft(()).model, self.data)
+                after = self._noise(model).max() if self._offsets.remove(model) else before
+        return before, after
 
     def _noise(self, model: ir.Model) -> np.ndarray:
         noise = self._check.multiples(self._check.open(model))

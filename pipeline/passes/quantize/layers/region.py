@@ -9,6 +9,7 @@ from pipeline.graph.edit import (
     attribute,
     constant,
     is_op,
+    nodes_behind,
     operand,
     optional_operand,
     produced_by,
@@ -19,6 +20,7 @@ from pipeline.graph.pooling import as_pooling
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.layers.convolution import Convolution
 
+_MEANS = ("ReduceMean", "GlobalAveragePool")
 _UNARY = ("MaxPool", "AveragePool", "GlobalAveragePool", "LeakyRelu")
 
 
@@ -85,12 +87,26 @@ def is_gate(value: ir.Value) -> bool:
     return source is not None and bool(produced_by(source, "Conv") and sole_reader(source))
 
 
+def gate_branches(region: list[IntegerOp]) -> set[ir.Value]:
+    """Return the tensors from each squeeze-and-excite block's pooling to just before its gate."""
+    found: set[ir.Value] = set()
+    for op in (op for op in region if is_op(op.node, "Conv") and _excited_by(op.node)):
+        nodes = nodes_behind(
+            [op.output], lambda node: not is_op(node, "Shape"), lambda x: not is_op(x, *_MEANS)
+        )
+        sources = (value for node in nodes if not is_op(node, *_MEANS) for value in node.inputs)
+        # Otherwise the gate is made from the whole map too, and not only from its mean.
+        if not any(value and value.is_graph_input() for value in sources):
+            found.update(value for node in nodes for value in node.outputs)
+    return found
+
+
 def _excited_by(convolution: ir.Node) -> ir.Value | None:
     """The tensor that is both pooled and multiplied by this convolution's gate."""
     squash = sole_reader(convolution.outputs[0], "Sigmoid", "HardSigmoid")
     mul = sole_reader(squash.outputs[0], "Mul") if squash else None
     for value in mul.inputs if mul else ():
-        if value and any(is_op(n, "ReduceMean", "GlobalAveragePool") for n in value.consumers()):
+        if value and any(is_op(n, *_MEANS) for n in value.consumers()):
             return value
     return None
 
