@@ -4,6 +4,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: setup run test test-slow lint benchmark sweep check-optimum check-gpu-wheel
 .PHONY: check-cuda-placement check-old-runtimes check-web benchmark-gpu
+.PHONY: check-install check-lower-bounds
 
 setup: .venv/.installed
 
@@ -32,6 +33,24 @@ test: lint
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# The built wheel alone, in a new environment: the dev extra would hide a missing requirement.
+CONSTRAINTS ?= constraints.txt
+
+check-install:
+	rm -rf .venv-install build
+	$(PYTHON) -m venv .venv-install
+	.venv-install/bin/pip wheel --quiet --no-deps --wheel-dir .venv-install .
+	.venv-install/bin/pip install --quiet --no-compile --constraint $(CONSTRAINTS) .venv-install/*.whl
+	LC_ALL=C PYTHONCOERCECLOCALE=0 PYTHONUTF8=0 PYTHONWARNDEFAULTENCODING=1 \
+		PYTHONWARNINGS=ignore::EncodingWarning .venv-install/bin/python -P tests/check_install.py
+	rm -rf .venv-install build
+
+# The same, with the oldest series of each requirement that pyproject.toml allows.
+check-lower-bounds:
+	sed -n 's/^    "\([^>]*\)>=\([0-9.]*\).*/\1==\2.*/p' pyproject.toml > .venv-lower-bounds.txt
+	$(MAKE) check-install CONSTRAINTS=.venv-lower-bounds.txt
+	rm .venv-lower-bounds.txt
 
 # The peers pin libraries of their own, so they get an environment that only borrows from ours.
 .venv-peers/.installed: .venv/.installed benchmarks/requirements.txt

@@ -15,8 +15,12 @@ def package(
         str | None, typer.Option(metavar="NAME", help="Whose model. Default: the folder's own.")
     ] = None,
     allow_failed: Annotated[
-        bool, typer.Option("--allow-failed", help="Package a model that failed its goals.")
+        bool, typer.Option("--allow-failed", help="Package a model that is not fit to ship.")
     ] = False,
+    user_script: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The script with the run's hooks, to include."),
+    ] = None,
     verbose: Verbose = False,
 ) -> None:
     """Lay a finished model out for a model hub, with a card that gives its verdict."""
@@ -24,5 +28,7 @@ def package(
     from pipeline.serve.package import write_package
 
     with reporting(verbose):
-        verdict = write_package(from_home(folder), from_home(output), provider, allow_failed)
-    tell(f"Wrote {output}. Its card, README.md, gives the verdict: {verdict}.")
+        script = user_script and from_home(user_script).resolve()
+        places = from_home(folder), from_home(output)
+        verdict, notes = write_package(*places, provider, allow_failed, script)
+    tell(" ".join([f"Wrote {output}. Its card, README.md, gives the verdict: {verdict}.", *notes]))

@@ -12,7 +12,7 @@ _SHOWN = 5
 
 
 def predict(
-    folder: Annotated[Path, typer.Argument(metavar="OUT", help="A run's output folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="OUT", help="An output folder, or a package.")],
     inputs: Annotated[
         list[str],
         typer.Argument(metavar="INPUT...", help="Texts, or image, audio or .npz files."),

@@ -62,6 +62,16 @@ class TensorSpec(BaseModel, frozen=True):
         return len(shape) == len(self.shape) and all(type(a) is not int or a == n for n, a in pairs)
 
 
+class ValueRange(BaseModel, frozen=True):
+    """The values that one input had in the samples of a run, rounded outwards."""
+
+    low: float
+    high: float
+    least_rms: float
+    """The root mean square of the faintest sample."""
+    most_rms: float
+
+
 class Signature(BaseModel, frozen=True):
     inputs: tuple[TensorSpec, ...]
     task: str = DEFAULT_TASK
@@ -72,6 +82,8 @@ class Signature(BaseModel, frozen=True):
     """The class of an Ultralytics model's head, which says how its output is laid out."""
     outputs: tuple[TensorSpec, ...] = ()
     """With their roles. Known only once the model has been exported."""
+    ranges: dict[str, ValueRange] = {}
+    """For each input of floats. Known only once the model has been judged."""
     is_random: bool = False
     """Whether its graph draws random numbers."""
     generation: Generation | None = None

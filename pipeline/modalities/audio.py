@@ -1,6 +1,6 @@
 """Recordings, as the wave or the spectrogram that a model's feature extractor makes of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,16 @@ class Audio(Modality):
 
     def row_of(self, item: Any) -> dict[str, Any]:
         return {"audio": Recording.of(item)}
+
+    def raw_in(self, values: np.ndarray, spec: TensorSpec, processor: Callable[[], Any]) -> Any:
+        """A model that takes the wave itself still needs it scaled, and perhaps normalized."""
+        if len(spec.shape) == 2 and values.squeeze().ndim == 1:
+            return {"array": values.squeeze(), "sampling_rate": processor().sampling_rate}
+        if values.dtype.kind in "iu" or values.ndim == 1:
+            raise PipelineError(
+                "expected a wave with its rate: {'array': ..., 'sampling_rate': ...}"
+            )
+        return None
 
     def samples(self, recording: Recording, processor: Any, model: Signature) -> Iterator[Arrays]:
         """One for each piece. Only a model of a fixed length gets padding."""

@@ -1,6 +1,6 @@
 """What a run asks about the kind of its samples. The defaults are those of plain tensors."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -64,6 +64,10 @@ class Modality:
         raise PipelineError(
             f"expected the model's inputs as a dict, an array or an .npz file, not {item!r:.60}"
         )
+
+    def raw_in(self, values: np.ndarray, spec: TensorSpec, processor: Callable[[], Any]) -> Any:
+        """Return what ``row_of`` takes for an array that is not yet prepared, and else ``None``."""
+        return None
 
     def thumbnail(self, sample: np.ndarray) -> str:
         """For the gallery: a JPEG in base64, or nothing."""

@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from PIL import Image, ImageOps
 
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, failing_as
-from pipeline.core.signature import Signature
+from pipeline.core.signature import Signature, TensorSpec
 from pipeline.modalities.base import Modality, ModelParts, ProcessorCall
+from pipeline.modalities.pixels import from_integers
 
 
 class Images(Modality):
@@ -40,6 +41,9 @@ class Images(Modality):
         if not isinstance(item, Image.Image):
             raise PipelineError(f"expected an image or the path of one, not {item!r:.60}")
         return {"image": ImageOps.exif_transpose(item)}
+
+    def raw_in(self, values: np.ndarray, spec: TensorSpec, processor: Callable[[], Any]) -> Any:
+        return from_integers(values) if values.dtype.kind in "iu" else None
 
     def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:
         if model.names != ["pixel_values"] or "preprocessor_config.json" not in files:

@@ -53,6 +53,24 @@ def eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
 
 
+def from_integers(values: np.ndarray) -> Image.Image:
+    """Return the picture in an array of whole numbers, with its channels first, last or absent."""
+    pixels = np.atleast_3d(values[0] if values.ndim == 4 and len(values) == 1 else values)
+    first, last = pixels.shape[0], pixels.shape[2]
+    if (first == 3 != last) or (first in (1, 4) and last not in (1, 3, 4)):
+        pixels = np.moveaxis(pixels, 0, -1)
+    if values.ndim < 2 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
+        raise PipelineError(f"expected an image, but got integers of shape {list(values.shape)}")
+    if not 0 <= pixels.min() <= pixels.max() <= 65535:
+        raise PipelineError(
+            f"the image's values run from {pixels.min()} to {pixels.max()}, so its black and white "
+            "are unknown. Scale it to 8 bits."
+        )
+    is_deep = pixels.dtype == np.uint16 or pixels.max() > 255
+    pixels = (pixels // 256 if is_deep else pixels).astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
 def plain_colours(image: Image.Image) -> Image.Image:
     """The same picture without a palette, a print colour space or an alpha that hides nothing."""
     if image.mode in ("1", "L", "RGB") or is_deep(image):

@@ -22,9 +22,12 @@ class OnnxModel(ModelSpec):
     folder: Path
     is_pytorch = False
 
-    def __init__(self, path: Path, task: str | None, trusts_code: bool) -> None:
-        self.name, self.task, self.folder, self._path = str(path), task, path.parent, path
-        self.trusts_code = trusts_code
+    def __init__(
+        self, path: Path, task: str | None, trusts_code: bool, folder: Path | None = None
+    ) -> None:
+        """``folder`` holds its config and processor files, if they are not beside it."""
+        self.name, self.task, self._path = str(path), task, path
+        self.folder, self.trusts_code = folder or path.parent, trusts_code
         with failing_as(f"model: {path} is not an ONNX file"):
             model = load_model(path)
         graph = model.graph

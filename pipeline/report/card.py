@@ -4,19 +4,29 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pipeline.core.artifact import MODEL_FILE
 from pipeline.core.generation import ENCODER, MERGED_DECODER
 from pipeline.core.requirements import Requirements
 from pipeline.models.sentence import MODULES_FILE
+from pipeline.models.zoo.registry import Pretrained, model_zoo
 from pipeline.report import tables
 from pipeline.report.markdown import escape, table
 from pipeline.report.model import Goal, Report
+from pipeline.report.usage import without_processors
 from pipeline.targets import TARGETS
 from pipeline.tasks import TASKS
 
 # A report gives a path from the root, the home folder or ".".
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HOOKS = {
+    "pre_process": "Its inputs were prepared",
+    "dataloader": "Its batches were made",
+    "post_process": "Its outputs were read",
+}
+# The hub lists a model under these, where Optimum has another name for the task.
+_HUB_TAGS = {"image-embeddings": "image-feature-extraction", "reranking": "text-ranking"}
 _OPTIMUM_FILES = {
     MODEL_FILE: "file_name",
     f"{ENCODER}.onnx": "encoder_file_name",
@@ -34,16 +44,69 @@ class Layout:
     requirements: Requirements
 
 
-def model_card(report: Report, layout: Layout) -> str:
-    base = report.model if _HUB_ID.fullmatch(report.model) else None
-    task = TASKS[report.task].hub_task if report.task in TASKS else None
-    tags = ["onnx", *["sentence-transformers"] * (MODULES_FILE in report.files)]
+@dataclass(frozen=True)
+class Preparation:
+    """How the run prepared the model's inputs."""
+
+    data: Mapping[str, Any]
+    """The recipe's hooks, prompts and length."""
+    fits_processor: bool
+    was_fed_arrays: bool
+    script: str | None
+    """The name under which ``load`` needs the user's script."""
+    has_script: bool
+
+
+def model_card(report: Report, layout: Layout, inputs: Preparation) -> str:
+    # A torchvision name looks like a hub id, and is none.
+    is_on_hub = _HUB_ID.fullmatch(report.model) and not report.model.startswith("torchvision/")
+    base = report.model if is_on_hub else getattr(_declared(report.model), "hub_id", None)
+    task = _pipeline_tag(report)
+    is_sentence = MODULES_FILE in report.files and inputs.fits_processor
+    tags = ["onnx", *["sentence-transformers"] * is_sentence]
     facts = {"base_model": base, "pipeline_tag": task, "tags": tags}
     header = "\n".join(f"{key}: {json.dumps(value)}" for key, value in facts.items() if value)
     title = f"# {escape(base or f'A model for {report.task}')}, in {report.stages[-1].precision}"
     blocks = [f"---\n{header}\n---", title, *_results(report), "## Using it"]
-    blocks += [escape(f"It needs: {layout.requirements}."), *_usage(report, layout, task)]
+    blocks += [escape(f"It needs: {layout.requirements}."), *_preparation(inputs)]
+    blocks += _usage(report, layout, inputs)
     return "\n\n".join(blocks) + "\n"
+
+
+def _declared(name: str) -> Pretrained | None:
+    """Return the hub model that a zoo name stands for."""
+    factory = model_zoo[name].model_fn if name in model_zoo else None
+    return factory if isinstance(factory, Pretrained) else None
+
+
+def _pipeline_tag(report: Report) -> str | None:
+    if report.task not in TASKS:
+        return None
+    task = TASKS[report.task]
+    task = task.carrier(report.signature) if report.signature and task.takes_any_input else task
+    if task.hub_task != "text2text-generation":
+        return _HUB_TAGS.get(task.name, task.hub_task)
+    prompt = report.recipe.get("data", {}).get("prompts", {}).get("input", "")
+    is_summary = re.search("summar|highlights", f"{prompt} {report.data.columns}", re.IGNORECASE)
+    return "summarization" if is_summary else "translation"
+
+
+def _preparation(inputs: Preparation) -> Iterator[str]:
+    """Say what the figures depend on, besides the graph and the processor."""
+    for kind, words in _HOOKS.items():
+        if hook := inputs.data.get(kind):
+            yield escape(f"{words} by the hook {hook['name']!r}.")
+    if not inputs.fits_processor:
+        yield (
+            "The base model's processor prepares inputs in another way, so its files lie in "
+            "`preprocessing/`, where libraries do not find them."
+        )
+    if inputs.was_fed_arrays:
+        yield "It was measured on arrays that were prepared elsewhere, and not by a processor."
+    for name, prompt in inputs.data.get("prompts", {}).items():
+        yield escape(f"Put {prompt!r} before each {name}.")
+    if length := inputs.data.get("max_length"):
+        yield f"Cut texts at {length} tokens."
 
 
 def _results(report: Report) -> Iterator[str]:
@@ -71,7 +134,7 @@ def _summary(goal: Goal) -> str:
     return goal.summary if goal.measured and not goal.doubt else "These samples cannot prove it."
 
 
-def _usage(report: Report, layout: Layout, task: str | None) -> Iterator[str]:
+def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]:
     """The report's own lines, with the files in their new places."""
     path = json.dumps(f"{layout.subfolder}/{layout.graphs.get(MODEL_FILE)}")
     files = "".join(f'{_OPTIMUM_FILES[old]}="{new}", ' for old, new in layout.graphs.items())
@@ -80,12 +143,20 @@ def _usage(report: Report, layout: Layout, task: str | None) -> Iterator[str]:
         '".", provider=': f'".", subfolder="{layout.subfolder}", {files}provider=',
         "runtime = {": f'runtime = {{"file_name": {path}, ',
     }
-    for library, code in report.usage.items():
+    lines = report.usage if inputs.fits_processor else without_processors(report.usage)
+    for library, code in lines.items():
         for old, new in changes.items():
             code = code.replace(old, new)
         if library != "pipeline":
             yield f"{tables.LIBRARIES[library]}, from inside this folder:\n\n```python\n{code}\n```"
-    if task and "optimum" in report.usage:
+    has_hooks = inputs.script and not _HOOKS.keys().isdisjoint(inputs.data)
+    script = f", user_script={json.dumps(inputs.script)}" if has_hooks else ""
+    absent = " The script with the hooks is not included." * bool(script and not inputs.has_script)
+    yield (
+        f"With pipeline, which prepares inputs as they were measured.{absent}\n\n"
+        f'```python\nimport pipeline\n\nmodel = pipeline.load("."{script})\n```'
+    )
+    if "optimum" in lines and report.task in TASKS and (task := TASKS[report.task].hub_task):
         yield (
             "With transformers.js:\n\n```js\n"
             'import { pipeline } from "@huggingface/transformers";\n\n'

@@ -74,6 +74,8 @@ class DataSummary(BaseModel, frozen=True):
     repeats: int = 0
     """Copies of other evaluation samples, which were left out."""
     columns: list[str] = []
+    fits_processor: bool | None = None
+    """Whether the model's own processor prepares inputs as the run did. ``None`` if not known."""
 
 
 class Goal(BaseModel, frozen=True):

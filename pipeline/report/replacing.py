@@ -12,10 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pipeline.core.cache import read_json
-from pipeline.core.disk import passing_lock, writing_to
+from pipeline.core.disk import passing_lock, remove_folder, writing_to
 from pipeline.core.errors import PipelineError
 
 _STAGING, _PLAN = ".pipeline-staging", "plan.json"
+OWN_NAMES = (_STAGING, f"{_STAGING}.lock")
+"""What a folder also holds while it is being written."""
 
 Contents = Mapping[str, str | Path | None]
 """Under each file's relative path: its text, the file to copy, or ``None`` to remove it."""
@@ -28,7 +30,17 @@ def replacing(folder: Path, known: Container[str]) -> Iterator[Callable[[Content
         folder.mkdir(parents=True, exist_ok=True)
         with passing_lock(folder / f"{_STAGING}.lock"):
             _settle(folder, known)
-            yield lambda contents: _replace(folder, contents, known)
+            try:
+                yield lambda contents: _replace(folder, contents, known)
+            finally:
+                # After Ctrl-C too, the folder is left wholly old or wholly new.
+                _settle(folder, known)
+
+
+def draft_in(folder: Path) -> Path:
+    """Make a folder for new files while ``replacing``. They are moved from there, not copied."""
+    (draft := folder / _STAGING / "files").mkdir(parents=True)
+    return draft
 
 
 def finish_replacing(folder: Path, known: Container[str]) -> None:
@@ -43,23 +55,22 @@ def _replace(folder: Path, contents: Contents, known: Container[str]) -> None:
     for name in contents:
         if (folder / name).is_dir():
             raise PipelineError(f"output: {folder / name} is a folder. Move it, and run again.")
-    try:
-        staging.mkdir()
-        for number, (name, content) in enumerate(contents.items()):
-            if content is not None:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                _stage(content, staging / str(number))
-        plan = [(name, content is not None) for name, content in contents.items()]
-        _stage(json.dumps(plan), staging / "draft")
-        (staging / "draft").replace(staging / _PLAN)
-        _settle(folder, known)
-    finally:
-        # After Ctrl-C too, the folder is left wholly old or wholly new.
-        _settle(folder, known)
+    staging.mkdir(exist_ok=True)
+    for number, content in enumerate(contents.values()):
+        if content is not None:
+            _stage(content, staging / str(number))
+    plan = [(name, content is not None) for name, content in contents.items()]
+    for parent in {(folder / name).parent for name, stays in plan if stays}:
+        parent.mkdir(parents=True, exist_ok=True)
+    _stage(json.dumps(plan), staging / "draft")
+    (staging / "draft").replace(staging / _PLAN)
+    _settle(folder, known)
 
 
 def _stage(content: str | Path, target: Path) -> None:
-    if isinstance(content, Path):
+    if isinstance(content, Path) and content.is_relative_to(target.parent):
+        content.replace(target)
+    elif isinstance(content, Path):
         shutil.copyfile(content, target)
     else:
         target.write_text(content, encoding="utf-8")
@@ -88,4 +99,4 @@ def _settle(folder: Path, known: Container[str]) -> None:
                 with suppress(OSError):  # it still holds files
                     (folder / subfolder).rmdir()
     plan.unlink(missing_ok=True)
-    shutil.rmtree(staging, ignore_errors=True)
+    remove_folder(staging)

@@ -48,6 +48,11 @@ def usage(
     return {library: text for library, lines in snippets.items() if (text := "\n".join(lines))}
 
 
+def without_processors(lines: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the libraries that would prepare inputs with the model's own processor."""
+    return {name: x for name, x in lines.items() if name in ("onnxruntime", "openvino", "pipeline")}
+
+
 def _plain(model: Interface, settings: Settings, setup: list[str], batch: Arrays) -> Iterator[str]:
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
     providers = repr(settings.providers).replace("'", '"')

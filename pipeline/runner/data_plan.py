@@ -102,11 +102,13 @@ def plan_data(
     ) -> Preprocessor:
         source = source or synthetic_source(options.made_up or {}, fed)
         source = source.corpus if source.corpus and task.label_rule.has_corpus else source
+        own = task.default_pre_process(Setting(fed, options))
         plain = Preprocessor(
             source=task.source(source, rows.ignored),
             options=options,
             model=fed,
-            pre_process=named or task.default_pre_process(Setting(fed, options)),
+            pre_process=named or own,
+            plain_pre_process=own,
             dataloader=loader,
             label_rule=task.label_rule,
             processor=partial(model.processor, fed),

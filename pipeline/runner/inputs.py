@@ -12,10 +12,13 @@ from pipeline.core.signature import OutputRole, Signature
 from pipeline.data.batches import Data
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.prepare import DataPlan, Prepared
+from pipeline.data.preprocessing.processor_check import holds_all
 from pipeline.data.sources.source import Source
+from pipeline.data.store import Batch
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.roles import with_roles
+from pipeline.evaluate.samples import single_samples
 from pipeline.models.architectures import with_exact_task
 from pipeline.models.spec import ModelSpec
 from pipeline.passes.base import Context
@@ -157,7 +160,15 @@ class Inputs:
             skipped_images=len(self.skipped_images),
             repeats=self.evaluation.repeats,
             columns=list(self.evaluation.columns),
+            fits_processor=self._fits_processor(),
         )
+
+    def _fits_processor(self) -> bool:
+        data, samples = self.evaluation.data, self.evaluation.samples
+        # A dataloader hook may do more than join the samples.
+        batched = (Batch(arrays, []) for arrays in single_samples(data))
+        is_only_joined = data is samples or holds_all(samples.store, batched)
+        return self.evaluation.fits_processor and is_only_joined
 
     def warnings(self) -> Iterator[str]:
         if self.calibration and self.options.for_calibration().made_up is not None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.prepare import Prepared
+from pipeline.data.ranges import value_ranges
 from pipeline.evaluate.machine import environment
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
@@ -11,7 +12,7 @@ from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Outp
 from pipeline.report.generating import Generating
 from pipeline.report.interface import interface_of
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
-from pipeline.report.usage import usage
+from pipeline.report.usage import usage, without_processors
 from pipeline.runner.builds import Build
 from pipeline.runner.measuring import Measurement
 from pipeline.runner.provenance import provenance
@@ -39,6 +40,16 @@ def write_up(
     summary = " ".join([*why_unmeasured(comparison, recipe, inputs.basis), summarize(goals)])
     unsaid = {f" {x.changes}." for x in outputs if x.changes and x.changes not in summary}
     runs_on = measured.build.runs_on
+    data, generating = inputs.summary(), _generating(measured)
+    lines = (
+        generating.usage(files)
+        if generating
+        else usage(
+            last, measured.execution, inputs.signature, batch, files, sets_threads, job.cache
+        )
+    )
+    seen = (part.data for part in (inputs.calibration, inputs.evaluation) if part)
+    signature = _with_class_names(job.scorer.model, inputs.evaluation)
     return Report(
         task=task.name,
         task_metrics=list(task.metrics),
@@ -51,7 +62,7 @@ def write_up(
             *_warnings(measured, stages[-1]),
         ],
         model=inputs.model.name,
-        data=inputs.summary(),
+        data=data,
         goals=goals,
         outputs=outputs,
         stages=stages,
@@ -64,13 +75,9 @@ def write_up(
         provenance=provenance(measured.artifacts, inputs, job.hooks, job.cache),
         execution=measured.execution,
         requirements=interface_of(last, job.cache).requirements,
-        usage=generating.usage(files)
-        if (generating := _generating(measured))
-        else usage(
-            last, measured.execution, inputs.signature, batch, files, sets_threads, job.cache
-        ),
+        usage=lines if data.fits_processor else without_processors(lines),
         usage_notes=generating.notes if generating else [],
-        signature=_with_class_names(job.scorer.model, inputs.evaluation),
+        signature=signature.model_copy(update={"ranges": value_ranges(seen, job.cache)}),
         samples=samples,
     )
 

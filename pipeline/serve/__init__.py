@@ -1,14 +1,15 @@
-"""Running an output folder on a user's inputs, with the code that evaluation used."""
+"""Running an output folder or a package on a user's inputs, with the code that evaluation used."""
 
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from pipeline.core.batching import unpadded
 from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError
+from pipeline.core.errors import PipelineError, listing
 from pipeline.core.redaction import clean_errors
 from pipeline.core.verbosity import quiet_datasets
 from pipeline.data.store import Batch
@@ -17,9 +18,10 @@ from pipeline.evaluate.inference import run_batch
 from pipeline.hooks.faults import noting
 from pipeline.runtime.generator import Generator
 from pipeline.runtime.session import Session
+from pipeline.serve.bundle import MANIFEST_FILE, Bundle
 from pipeline.serve.inputs import Preparer
 from pipeline.serve.script import Script
-from pipeline.serve.stored import StoredRun
+from pipeline.serve.stored import UNFIT, StoredRun
 from pipeline.tasks import TASKS
 from pipeline.tasks.generative import TEXT, as_rows
 from pipeline.tasks.results import Answer
@@ -29,11 +31,11 @@ class Model:
     """What ``load`` returns."""
 
     def __init__(
-        self, run: StoredRun, script: Script, provider: str | None, threads: int | None
+        self, run: Bundle, script: Script, provider: str | None, threads: int | None
     ) -> None:
         self._script = script
         with script.running():
-            self._task = TASKS.find(run.report.task, "task")
+            self._task = TASKS.find(run.manifest.signature.task, "task")
             self._inputs = Preparer(run, self._task, script)
             settings, self._run = run.settings(provider, threads), run
             rules = self._inputs.signature.generation
@@ -52,15 +54,22 @@ class Model:
         """
         if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable):
             raise PipelineError("predict takes a list of inputs. Put a single one in a list.")
-        results = []
+        results, doubts = [], defaultdict(list)
         with clean_errors(), quiet_datasets(), self._script.importing():
             for number, item in enumerate(inputs, 1):
                 with noting(partial("input {}".format, number)):
-                    results.append(self._result(item, prompt))
+                    found: list[str] = []
+                    results.append(self._result(item, prompt, found))
+                for doubt in dict.fromkeys(found):
+                    doubts[doubt].append(number)
+        for doubt, numbers in doubts.items():
+            warnings.warn(
+                f"Input{'s' * (len(numbers) > 1)} {listing(numbers)}: {doubt}", stacklevel=2
+            )
         return results
 
-    def _result(self, item: Any, prompt: str | None) -> Any:
-        row, samples = self._inputs.prepare(item, prompt)
+    def _result(self, item: Any, prompt: str | None, doubts: list[str]) -> Any:
+        row, samples = self._inputs.prepare(item, prompt, doubts)
         outputs = list(map(self._outputs, samples))
         signature, processor = self._inputs.signature, self._inputs.processor
         hooks = bool(self._post_process), self._inputs.has_hook
@@ -84,15 +93,21 @@ def load(
     user_script: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """Open a run's output folder on ONNX Runtime, by default with the provider it was measured on.
+    """Open an output folder or a package, by default with the provider that it was measured on.
 
     A folder never runs code by itself. Name the ``user_script`` that has the run's hooks, if any.
     """
     with clean_errors():
         with quiet_datasets():
-            run = StoredRun.read(from_home(folder), provider, trust_remote_code)
-            script = Script(run, from_home(user_script).resolve() if user_script else None)
-            model = Model(run, script, provider, threads)
-        for doubt in (*run.doubts(), *script.doubts):
+            path = from_home(folder)
+            if (path / MANIFEST_FILE).is_file() and not (path / "report.json").exists():
+                bundle = Bundle.of_package(path, trust_remote_code)
+            else:
+                bundle = StoredRun.read(path, provider).bundle(trust_remote_code)
+            script = Script(bundle, from_home(user_script).resolve() if user_script else None)
+            model = Model(bundle, script, provider, threads)
+        if reason := UNFIT.get(bundle.manifest.standing):
+            warnings.warn(f"The model in {bundle.folder} {reason}.", stacklevel=2)
+        for doubt in script.doubts:
             warnings.warn(doubt, stacklevel=2)
     return model

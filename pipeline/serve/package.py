@@ -2,25 +2,32 @@
 
 import json
 import os
+import re
 import shutil
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from pipeline.core.artifact import MODEL_FILE, Precision
-from pipeline.core.disk import writing_to
+from pipeline.core.cache import read_json
 from pipeline.core.errors import PipelineError, listing
 from pipeline.graph.files import load_model, save_model
 from pipeline.graph.requirements import requirements
-from pipeline.report.card import Layout, model_card
+from pipeline.report.card import Layout, Preparation, model_card
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, model_files
 from pipeline.report.generating import GENAI_FILE
+from pipeline.report.replacing import OWN_NAMES, draft_in, replacing
+from pipeline.serve.bundle import HOOK_KINDS, MANIFEST_FILE, Manifest
+from pipeline.serve.script import Script, shipped
 from pipeline.serve.stored import UNFIT, StoredRun
 
 _GRAPHS = "onnx"
+# Libraries need these to load a model, and prepare no input by them.
+_OF_THE_MODEL = ("config.json", "generation_config.json")
 # What transformers.js calls each precision, and the ending that it gives the file.
 _FORMS: dict[Precision, tuple[str, str]] = {
     "fp32": ("fp32", ""),
@@ -34,9 +41,18 @@ _PRIVATE = {*REPORT_FILES, PREVIEWS_FILE, TUNED_FILE}
 _ORIGINS = ("name_or_path", "_file", "_path", "_dir")
 
 
-def write_package(folder: Path, output: Path, provider: str | None, allows_failed: bool) -> str:
-    """Returns the model's verdict."""
-    run = StoredRun.read(folder, provider, trusts_code=False)
+class _InPackage(Container[str]):
+    """The paths that a package may hold, whatever the plan of a killed command claims."""
+
+    def __contains__(self, path: Any) -> bool:
+        return not re.search(r"(^|/)[./]|[\\:]", path)
+
+
+def write_package(
+    folder: Path, output: Path, provider: str | None, allows_failed: bool, script: Path | None
+) -> tuple[str, list[str]]:
+    """Write the package. Return the model's verdict, and what else its publisher should know."""
+    run = StoredRun.read(folder, provider)
     report = run.report
     if provider not in (None, report.provider):
         built = listing(report.by_provider)
@@ -50,22 +66,53 @@ def write_package(folder: Path, output: Path, provider: str | None, allows_faile
     if missing := [name for name in names if not (run.folder / name).is_file()]:
         raise PipelineError(f"{run.folder} lacks {listing(missing)}, which its run wrote")
     run.require_judged_model()
-    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+    manifest = _checked_manifest(run, script)
+    is_new = not os.path.lexists(output)
+    if not (is_new or output.is_dir()):
+        _require_empty(output)
+    try:
+        with replacing(output, _InPackage()) as replace:
+            _require_empty(output)
+            _fill(draft := draft_in(output), run, manifest, names, script)
+            files = sorted(filter(Path.is_file, draft.rglob("*")))
+            replace({file.relative_to(draft).as_posix(): file for file in files})
+    finally:
+        with suppress(OSError):  # it holds the package
+            if is_new:
+                output.rmdir()
+    hooks = [manifest.data[kind]["name"] for kind in HOOK_KINDS if kind in manifest.data]
+    if not hooks or script or shipped(manifest.script):
+        return report.own_verdict, []
+    note = f"Its users need {listing(hooks)}. To put that code in the package, pass --user-script."
+    return report.own_verdict, [note]
+
+
+def _require_empty(output: Path) -> None:
+    if not output.is_dir() or any(item.name not in OWN_NAMES for item in output.iterdir()):
         raise PipelineError(
             f"output: {output} is not empty. Name a new folder, or remove this one."
         )
-    with writing_to(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        # So that a failure leaves no part of a package behind.
-        with TemporaryDirectory(dir=output.parent, prefix=".pipeline-") as scratch:
-            _fill(draft := Path(scratch, "package"), run, names)
-            output.mkdir(exist_ok=True)
-            for item in sorted(draft.iterdir()):
-                shutil.move(item, output / item.name)
-    return report.own_verdict
 
 
-def _fill(folder: Path, run: StoredRun, names: list[str]) -> None:
+def _checked_manifest(run: StoredRun, script: Path | None) -> Manifest:
+    """Return the run's manifest, without the path of its script. That must have the run's hooks."""
+    bundle = run.bundle(trusts_code=False)
+    if script:
+        with (checked := Script(bundle, script)).running():
+            for kind in HOOK_KINDS:
+                checked.hook(kind)
+        for doubt in checked.doubts:
+            raise PipelineError(f"--user-script: {doubt} Run it again.")
+    recorded = PureWindowsPath(bundle.manifest.script or "")
+    name = f"user_scripts/{recorded.name}" if shipped(str(recorded)) else recorded.name
+    processor = "." if run.fits_processor else "preprocessing"
+    update = {"script": name or None, "processor": processor, "threads": None}
+    return bundle.manifest.model_copy(update=update)
+
+
+def _fill(
+    folder: Path, run: StoredRun, manifest: Manifest, names: list[str], script: Path | None
+) -> None:
     (folder / _GRAPHS).mkdir(parents=True)
     dtype, ending = _FORMS[run.report.stages[-1].precision]
     graphs = {n: f"{Path(n).stem}{ending}.onnx" for n in names if n.endswith(".onnx")}
@@ -92,8 +139,35 @@ def _fill(folder: Path, run: StoredRun, names: list[str]) -> None:
             config["model"]["decoder"]["filename"] = f"{_GRAPHS}/{graphs[MODEL_FILE]}"
         text = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
         (folder / name).write_text(text, encoding="utf-8")
+    if manifest.processor != ".":
+        _set_processor_aside(folder, folder / manifest.processor)
+    if script:
+        shutil.copyfile(script, folder / script.name)
+    paths = {Path(old).stem: f"{_GRAPHS}/{new}" for old, new in graphs.items()}
+    text = manifest.model_copy(update={"graphs": paths}).model_dump_json(indent=1)
+    (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
     layout = Layout(_GRAPHS, graphs, dtype, requirements(list(models.values())))
-    (folder / "README.md").write_text(model_card(run.report, layout), encoding="utf-8")
+    inputs = Preparation(
+        manifest.data,
+        run.fits_processor,
+        manifest.signature.names[0] in manifest.columns,
+        None if shipped(manifest.script) else manifest.script,
+        has_script=script is not None,
+    )
+    (folder / "README.md").write_text(model_card(run.report, layout, inputs), encoding="utf-8")
+
+
+def _set_processor_aside(folder: Path, aside: Path) -> None:
+    """Move the processor's files to where ``load`` finds them for a hook, and no library does."""
+    items = [item for item in folder.iterdir() if item.name not in (_GRAPHS, GENAI_FILE)]
+    (folder / GENAI_FILE).unlink(missing_ok=True)
+    aside.mkdir()
+    for item in items:
+        item.rename(aside / item.name)
+    for name in (name for name in _OF_THE_MODEL if (aside / name).is_file()):
+        # timm keeps its preprocessing in the model's config.
+        config = {k: x for k, x in read_json(aside / name).items() if k != "pretrained_cfg"}
+        (folder / name).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def _without_paths(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

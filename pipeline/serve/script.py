@@ -10,27 +10,28 @@ from pipeline.compat.shim import any_script
 from pipeline.core.errors import PipelineError, listing
 from pipeline.hooks.hook import Hook
 from pipeline.recipe.load import shipped_scripts
-from pipeline.serve.stored import StoredRun
+from pipeline.serve.bundle import HOOK_KINDS, Bundle
 from pipeline.targets import TARGETS
 from pipeline.tasks import TASKS
 
-_KINDS = ("pre_process", "dataloader", "post_process")
+
+def shipped(recorded: str | None) -> Path | None:
+    """Return the script of ours that a recorded path names. It may be from another system."""
+    path = PureWindowsPath(recorded or "")
+    return shipped_scripts().get(path.name) if path.parent.name == "user_scripts" else None
 
 
 class Script:
-    def __init__(self, run: StoredRun, path: Path | None) -> None:
-        self._run, report = run, run.report
-        self._choices = {kind: getattr(run.recipe.data, kind) for kind in _KINDS}
+    def __init__(self, bundle: Bundle, path: Path | None) -> None:
+        manifest = self._manifest = bundle.manifest
+        self._choices = {kind: getattr(bundle.options, kind) for kind in HOOK_KINDS}
         needed = [choice.name for choice in self._choices.values() if choice]
-        needed += [report.task] if report.task not in TASKS else []
-        needed += [report.provider] if report.provider not in TARGETS else []
-        # The report may have been written on either system.
-        recorded = PureWindowsPath(run.recipe.user_script or "")
-        shipped = recorded.parent.name == "user_scripts" and shipped_scripts().get(recorded.name)
-        self._path = path or (shipped if needed and shipped else None)
-        if needed and run.recipe.user_script and not self._path:
+        needed += [manifest.signature.task] if manifest.signature.task not in TASKS else []
+        needed += [manifest.provider] if manifest.provider not in TARGETS else []
+        self._path = path or (shipped(manifest.script) if needed else None)
+        if needed and manifest.script and not self._path:
             raise PipelineError(
-                f"{run.folder} was judged with {listing(needed)} of {run.recipe.user_script}. A "
+                f"{bundle.folder} was judged with {listing(needed)} of {manifest.script}. A "
                 "folder never runs code by itself: name that script with user_script= or "
                 "--user-script."
             )
@@ -55,8 +56,7 @@ class Script:
         if not (choice := self._choices[kind]):
             return None
         hook = find_any_hook(kind, choice.name, choice.arguments, f"data.{kind}")
-        provenance = self._run.report.provenance
-        judged = provenance.hooks.get(f"{kind} {hook.name}", "") if provenance else ""
+        judged = self._manifest.hooks.get(f"{kind} {hook.name}", "")
         if not hook.identity.startswith(judged):
             self.doubts.append(f"{hook} may not be as it was when the model was judged.")
         return hook

@@ -1,6 +1,7 @@
 """What an output folder holds of the run that wrote it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,10 +21,12 @@ from pipeline.recipe.load import stored_recipe
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import read_report
 from pipeline.report.model import Report, Standing
-from pipeline.runtime.availability import require_target
-from pipeline.runtime.settings import Settings, default_threads
+from pipeline.serve.bundle import HOOK_KINDS, Bundle, Manifest
+from pipeline.serve.script import shipped
 from pipeline.targets import TARGETS
 
+_GRAPH = re.compile(r"\w+\.onnx")
+_PREPARING = {*HOOK_KINDS, "prompts", "max_length", "text_columns", "image_column", "label_column"}
 UNFIT = {
     Standing.FAILED: "failed its goals. See its report",
     Standing.MISSED: "misses a goal, though chance could explain that. Run it on more samples",
@@ -35,67 +38,72 @@ UNFIT = {
 class StoredRun:
     folder: Path
     report: Report
-    trusts_code: bool
 
     @classmethod
-    def read(cls, folder: Path, provider: str | None, trusts_code: bool) -> Self:
+    def read(cls, folder: Path, provider: str | None) -> Self:
         """Another provider's own model is in its subfolder."""
         if not folder.is_dir():
-            raise PipelineError(f"{folder} is not a folder. Name a run's output folder.")
+            raise PipelineError(f"{folder} is not a folder. Name an output folder or a package.")
         report = read_report(folder)
         if provider in report.other_providers and provider in TARGETS:
             folder, report = folder / provider, report.other_providers[provider]
-        return cls(folder, report, trusts_code)
-
-    @property
-    def graphs(self) -> dict[str, Path]:
-        return Artifact("", self.folder).graphs
-
-    @property
-    def model_path(self) -> Path:
-        """The graph that inputs are fed to."""
-        name = f"{ENCODER}.onnx" if f"{ENCODER}.onnx" in self.report.files else MODEL_FILE
-        if not (path := self.folder / name).is_file():
-            raise PipelineError(f"{self.folder} holds a report, but no {name}")
-        return path
+        return cls(folder, report)
 
     @cached_property
     def recipe(self) -> Recipe:
         return stored_recipe(self.report.recipe, {})
 
-    @cached_property
-    def model(self) -> OnnxModel:
-        return OnnxModel(self.model_path, self.report.task, self.trusts_code)
-
     @property
-    def signature(self) -> Signature:
-        signature = self.report.signature or self._signature_in_graph()
+    def fits_processor(self) -> bool:
+        """Whether the model's own processor prepares inputs as the run did."""
+        if (fits := self.report.data.fits_processor) is not None:
+            return fits
+        # An older report does not say. The shipped scripts use the processor as it is.
+        data = self.recipe.data
+        return not (data.pre_process or data.dataloader) or bool(shipped(self.recipe.user_script))
+
+    def bundle(self, trusts_code: bool) -> Bundle:
+        report, recipe, execution = self.report, self.recipe, self.report.execution
+        graphs = {Path(name).stem: name for name in report.files if _GRAPH.fullmatch(name)}
+        signature, columns = self._signature(graphs), report.data.columns
+        has_hook = recipe.data.pre_process is not None
+        hooks = report.provenance.hooks if report.provenance else {}
+        manifest = Manifest(
+            graphs=graphs,
+            signature=signature,
+            data=recipe.data.model_dump(mode="json", include=_PREPARING, exclude_defaults=True),
+            columns=[name for name in columns if has_hook or name in signature.names],
+            script=recipe.user_script,
+            hooks={name: x for name, x in hooks.items() if name.startswith(HOOK_KINDS)},
+            provider=report.provider,
+            measured_on=execution.measured_on if execution else report.provider,
+            settings=execution.settings if execution else None,
+            threads=recipe.threads,
+            precision=report.stages[-1].precision,
+            standing=report.standing,
+        )
+        return Bundle(self.folder, manifest, trusts_code)
+
+    def _signature(self, graphs: Mapping[str, str]) -> Signature:
+        path = self.folder / graphs.get(ENCODER, MODEL_FILE)
+        if not path.is_file():
+            raise PipelineError(f"{self.folder} holds a report, but no {path.name}")
+        signature = self.report.signature or self._signature_in_graph(path)
+        if signature.first_output == "detections" and "head" not in signature.model_fields_set:
+            head = OnnxModel(path, self.report.task, False).head
+            signature = signature.model_copy(update={"head": head})
         if signature.class_names or self.report.data.label_match != "synset":
             return signature
         names = imagenet_names(signature, self.recipe.data)
         return signature.model_copy(update={"class_names": names})
 
-    def _signature_in_graph(self) -> Signature:
-        """For a folder of an earlier release."""
-        signature = self.model.uncached_signature()
+    def _signature_in_graph(self, path: Path) -> Signature:
+        """Read the signature of a folder whose report has none."""
+        signature = OnnxModel(path, self.report.task, False).uncached_signature()
         labels = self.report.samples.labels if self.report.samples else []
         classes = len({label for label in labels if isinstance(label, int)})
-        found = output_specs(load_model(self.model_path).graph)
+        found = output_specs(load_model(path).graph)
         return with_roles(signature, found, self.recipe.outputs, classes)
-
-    def settings(self, provider: str | None, threads: int | None) -> Settings:
-        execution = self.report.execution
-        name = provider or (execution.measured_on if execution else self.report.provider)
-        require_target(TARGETS.find(name, "provider"))
-        if threads is not None and (type(threads) is not int or threads < 1):
-            raise PipelineError(f"threads: expected a whole number above 0, not {threads!r}")
-        threads = threads or self.recipe.threads or default_threads()
-        if execution and execution.settings.provider == name:
-            return execution.settings.model_copy(update={"threads": threads})
-        settings = Settings.suiting(name, threads, self.report.stages[-1].precision)
-        # The model may need them wherever it runs.
-        own = execution.settings.config if execution else {}
-        return settings.model_copy(update={"config": own | settings.config})
 
     def require_judged_model(self) -> None:
         files, provenance = Artifact("", self.folder).model_files, self.report.provenance
@@ -104,7 +112,3 @@ class StoredRun:
             raise PipelineError(
                 f"the model in {self.folder} is not the one that its report judged. Run it again."
             )
-
-    def doubts(self) -> Iterator[str]:
-        if reason := UNFIT.get(self.report.standing):
-            yield f"The model in {self.folder} {reason}."

@@ -36,6 +36,8 @@ class Setting:
     options: DataOptions
     prompt: str | None = None
     """The name of the one to put before a text, such as ``query``."""
+    doubts: list[str] | None = None
+    """Under ``predict``, collects what the user should know of this input."""
 
 
 class Task(Named):

@@ -1,7 +1,7 @@
 """Finding a task's columns among a source's, where that is unambiguous."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from pipeline.core.errors import PipelineError, listing, suggestion
 from pipeline.data.columns import LABEL_COLUMNS, find_column, plain, require_column
@@ -35,6 +35,18 @@ _NEVER_TEXT = {
 _ROWS_TO_JUDGE_BY = 20
 # What sentence-transformers looks for in a model's config.
 _DOCUMENT_PROMPTS = ["document", "passage", "corpus"]
+
+
+class Token(NamedTuple):
+    """One token of a window on a text."""
+
+    place: int
+    word: int
+    start: int
+    """Like ``end``, in the text's characters."""
+    end: int
+    context: int
+    """How many tokens the window has on its shorter side."""
 
 
 def _some_rows(rows: Any) -> list[Mapping[str, Any]]:
@@ -141,4 +153,34 @@ def tokenize(tokenizer: Any, setting: Setting, *texts: Any, **options: Any) -> A
             f"data.max_length: the model takes at most {limit} tokens, but a text was cut to "
             f"{count}. Set it to {limit} or less."
         )
+    settings = defaults | options
+    most = settings["max_length"] or tokenizer.model_max_length
+    if setting.doubts is None or count < most or "stride" in settings:
+        return encoding
+    if len(tokenizer(*texts, verbose=False)["input_ids"]) > most:
+        is_limit = isinstance(length, int) or most == limit
+        cure = "Split the text" if is_limit else "Split the text, or run with more data.max_length,"
+        setting.doubts.append(
+            f"Only {most} of its tokens were read. {cure} to have all of it read."
+        )
     return encoding
+
+
+def windows(tokenizer: Any, setting: Setting, text: str) -> Iterator[tuple[Any, list[Token]]]:
+    """Read a text of any length in overlapping windows. Yield each one's inputs and tokens."""
+    fixed = setting.model.inputs[0].shape[-1]
+    length = fixed if isinstance(fixed, int) else setting.options.max_length
+    stride = (length or tokenizer.model_max_length) // 4
+    options = {"return_overflowing_tokens": True, "return_offsets_mapping": True}
+    found = tokenize(tokenizer, setting, text, stride=stride, **options)
+    shift = len(prompt_for(tokenizer, setting.options, setting.prompt))
+    for index, offsets in enumerate(found["offset_mapping"]):
+        words = found.word_ids(index)
+        own = [place for place, word in enumerate(words) if word is not None]
+        tokens = [
+            Token(place, words[place], start - shift, end - shift, min(rank, len(own) - 1 - rank))
+            for rank, place in enumerate(own)
+            for start, end in [offsets[place]]
+            if end > shift or not shift
+        ]
+        yield {name: found[name][index] for name in setting.model.names}, tokens

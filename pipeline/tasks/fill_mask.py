@@ -14,7 +14,7 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task, has_fields
-from pipeline.tasks.columns import as_text, text_columns, tokenize
+from pipeline.tasks.columns import as_text, text_columns, tokenize, windows
 from pipeline.tasks.metrics import ACCURACY, TOP5
 from pipeline.tasks.results import Answer, Ranked, as_distribution
 from pipeline.tasks.scores import Scores, first
@@ -66,12 +66,17 @@ class FillMask(Task):
             yield encoding, label
 
     def pre_process_input(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        """A sample for each token that the user hid."""
-        encoding = tokenize(tokenizer, setting, as_text(rows[0][text_columns(rows, setting)[0]]))
-        hidden = np.flatnonzero(np.equal(encoding["input_ids"], tokenizer.mask_token_id)).tolist()
-        if not hidden:
+        """Yield a sample for each hidden token, in the window that gives it most context."""
+        text, best = as_text(rows[0][text_columns(rows, setting)[0]]), dict[int, Any]()
+        for inputs, tokens in windows(tokenizer, setting, text):
+            for token in (
+                x for x in tokens if inputs["input_ids"][x.place] == tokenizer.mask_token_id
+            ):
+                if token.end not in best or token.context > best[token.end][0].context:
+                    best[token.end] = token, inputs
+        if not best:
             raise PipelineError(f"expected a text with {tokenizer.mask_token} in it")
-        return ((encoding, {"position": position, "token": 0}) for position in hidden)
+        return ((inputs, {"position": token.place, "token": 0}) for token, inputs in best.values())
 
     def result(self, answer: Answer) -> Ranked | list[Ranked]:
         guesses = []

@@ -3,6 +3,7 @@
 A sample's label has a class for each token: the word's on its first token, and -100 elsewhere.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,15 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task
-from pipeline.tasks.columns import as_text, columns_with, label_column, text_columns, tokenize
+from pipeline.tasks.columns import (
+    Token,
+    as_text,
+    columns_with,
+    label_column,
+    text_columns,
+    tokenize,
+    windows,
+)
 from pipeline.tasks.metrics import F1
 from pipeline.tasks.results import Answer, as_distribution, tensors
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first, objects
@@ -59,6 +68,21 @@ def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
 
 def _tag_names(model: Signature) -> Sequence[str]:
     return model.class_names or ("O", *map(str, range(1, model.class_count or 0)))
+
+
+def _words(answer: Answer) -> tuple[list[tuple[int, int]], list[np.ndarray]]:
+    """Return each word's span, and the chances of its first token where that has most context."""
+    seen: dict[int, list[tuple[Token, np.ndarray]]] = defaultdict(list)
+    for sample, outputs in zip(answer.samples, answer.outputs, strict=True):
+        chances = as_distribution(first(outputs)[0])
+        for token in map(Token._make, sample.labels[0]["tokens"]):
+            seen[token.word].append((token, chances[token.place]))
+    firsts = [
+        min(own, key=lambda x: (x[0].start, x[0].end, -x[0].context)) for own in seen.values()
+    ]
+    ends = (max(token.end for token, _ in own) for own in seen.values())
+    spans = [(token.start, end) for (token, _), end in zip(firsts, ends, strict=True)]
+    return spans, [chances for _, chances in firsts]
 
 
 @Registry.register_task("token-classification")
@@ -119,24 +143,21 @@ class TokenClassification(Task):
         return real_tokens({"logits": logits}, batch)
 
     def pre_process_input(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        """The label has each word's first token, which is the one that is scored, and its span."""
+        """Yield overlapping windows, each labelled with the text and its own tokens."""
         text = as_text(rows[0][text_columns(rows, setting)[0]])
-        encoding = tokenize(tokenizer, setting, text)
-        words = (word for word in dict.fromkeys(encoding.word_ids()) if word is not None)
-        spans = [[encoding.word_to_tokens(w).start, *encoding.word_to_chars(w)] for w in words]
-        yield encoding, {"text": text, "words": spans}
+        for inputs, tokens in windows(tokenizer, setting, text):
+            yield inputs, {"text": text, "tokens": tokens}
 
     def result(self, answer: Answer) -> Any:
         if not isinstance(label := answer.samples[0].labels[0], dict):
             return tensors(answer)
-        text, words = label["text"], label["words"]
-        chances = as_distribution(answer.main)[[token for token, _, _ in words]]
+        text, (spans, chances) = label["text"], _words(answer)
         names, found = _tag_names(answer.model), []
-        tags = [names[index] for index in chances.argmax(axis=1)]
+        tags = [names[int(row.argmax())] for row in chances]
         for kind, head, last in sorted(entities(tags), key=lambda entity: entity[1]):
-            end = words[last][2]
-            said = text[words[head][1] : end].lstrip()
-            score = float(chances[head : last + 1].max(axis=1).mean())
+            end = spans[last][1]
+            said = text[spans[head][0] : end].lstrip()
+            score = float(np.max(chances[head : last + 1], axis=1).mean())
             found.append(
                 {"label": kind, "score": score, "text": said, "start": end - len(said), "end": end}
             )

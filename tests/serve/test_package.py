@@ -2,13 +2,20 @@
 
 import json
 import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import pytest
 import yaml
 
+import pipeline
+from pipeline import PipelineError
 from pipeline.graph import files
+from pipeline.recipe.load import shipped_scripts
+from pipeline.report.card import Layout, Preparation, model_card
+from pipeline.serve import package
 from tests.small import Small
 
 
@@ -43,7 +50,8 @@ def test_a_package_has_the_model_and_its_verdict_and_nothing_private(
     found = contents(tmp_path / "hub")
     assert (code, report.verdict in out) == (0, True)
     assert {*found} == {
-        *("README.md", "config.json", "preprocessor_config.json", "onnx/model_quantized.onnx")
+        *("README.md", "config.json", "preprocessor_config.json", "onnx/model_quantized.onnx"),
+        "pipeline.json",
     }
     assert not [name for name, content in found.items() if b"secret-project" in content]
     config = json.loads(found["config.json"])
@@ -103,3 +111,100 @@ def test_mistakes_are_named_and_nothing_is_lost(small, cli, tmp_path):
     (out / "report.json").write_text(json.dumps(stored))
     assert cli("package", out, "--output", "hub")[0] == 0
     assert not list(tmp_path.rglob("script.py"))
+
+
+BRIGHTENING = """
+    @Registry.register_pre_process
+    def brightened(rows, processor, by):
+        for row in rows:
+            yield processor(row["image"].point(lambda value: value + by)), row["label"]
+"""
+
+
+def test_a_package_prepares_inputs_by_the_runs_hook(small, cli, tmp_path):
+    small.run({"pre_process": {"name": "brightened", "by": 60}}, BRIGHTENING)
+    out, script, images = small.folder / "out", small.folder / "script.py", [small.path(0)]
+    expected = pipeline.load(out, user_script=script).predict(images)
+    code, said, _ = cli("package", out, "--output", "bare")
+    assert (code, "--user-script" in said) == (0, True)
+    assert not {"preprocessor_config.json", "script.py"} & contents(tmp_path / "bare").keys()
+    card = (tmp_path / "bare/README.md").read_text()
+    assert "the hook 'brightened'" in card and "is not included" in card
+    with pytest.raises(PipelineError, match=r"'brightened' of script\.py"):
+        pipeline.load(tmp_path / "bare")
+
+    assert cli("package", out, "--output", "hub", "--user-script", script)[0] == 0
+    script.write_text(script.read_text().replace("+ by", "- by"))
+    code, _, err = cli("package", out, "--output", "other", "--user-script", script)
+    assert (code, "may not be as it was" in err) == (2, True)
+    shutil.rmtree(out)
+    assert not [x for x, content in contents(tmp_path / "hub").items() if b"secret-" in content]
+    command = cli("predict", "hub", *images, "--user-script", "hub/script.py", "--json")
+    assert (json.loads(command[1]), "may not be" in command[2]) == (expected, False)
+
+
+def test_a_hook_that_only_calls_the_processor_keeps_it_in_place(small, cli, tmp_path):
+    script = str(shipped_scripts()["imagenet.py"])
+    report = small.run({"pre_process": "imagenet_pre_process"}, user_script=script)
+    assert (
+        report.data.fits_processor
+        and cli("package", small.folder / "out", "--output", "hub")[0] == 0
+    )
+    assert (tmp_path / "hub/preprocessor_config.json").exists()
+    assert "the hook 'imagenet_pre_process'" in (tmp_path / "hub/README.md").read_text()
+    both = (pipeline.load(folder) for folder in (small.folder / "out", tmp_path / "hub"))
+    assert next(both).predict([small.path(0)]) == next(both).predict([small.path(0)])
+
+
+def test_of_two_commands_into_one_folder_one_wins_whole(small, tmp_path):
+    small.run()
+
+    def packaged(_):
+        try:
+            return package.write_package(small.folder / "out", tmp_path / "hub", None, False, None)[
+                0
+            ]
+        except PipelineError as error:
+            return "is not empty" in str(error)
+
+    with ThreadPoolExecutor() as threads:
+        assert sorted(map(str, threads.map(packaged, range(2)))) == ["True", "inconclusive"]
+    assert pipeline.load(tmp_path / "hub").predict([small.path(0)])
+    assert not list(tmp_path.rglob(".pipeline*"))
+
+
+def test_a_stopped_command_leaves_nothing_in_the_way(small, cli, tmp_path, monkeypatch):
+    small.run()
+    with monkeypatch.context() as broken:
+        broken.setattr(package, "model_card", lambda *_: 1 / 0)
+        assert cli("package", small.folder / "out", "--output", "hub")[0] == 2
+    assert not (tmp_path / "hub").exists()
+    # A kill leaves the draft where it was.
+    (tmp_path / "hub/.pipeline-staging/files/onnx").mkdir(parents=True)
+    assert cli("package", small.folder / "out", "--output", "hub")[0] == 0
+    assert not list(tmp_path.rglob(".pipeline*"))
+
+
+@pytest.mark.parametrize(
+    ("model", "task", "columns", "base", "tag"),
+    [
+        ("torchvision/resnet50", "image-classification", [], None, "image-classification"),
+        (
+            "vit-base",
+            "image-embeddings",
+            [],
+            "google/vit-base-patch16-224",
+            "image-feature-extraction",
+        ),
+        ("owner/t5", "translation", ["en", "de"], "owner/t5", "translation"),
+        ("owner/bart", "translation", ["article", "highlights"], "owner/bart", "summarization"),
+    ],
+)
+def test_the_cards_tags_are_the_hubs(small, model, task, columns, base, tag):
+    report = small.run()
+    data = report.data.model_copy(update={"columns": columns})
+    report = report.model_copy(update={"model": model, "task": task, "data": data})
+    layout = Layout("onnx", {}, "fp32", report.requirements)
+    card = model_card(report, layout, Preparation({}, True, False, None, False))
+    header = yaml.safe_load(card.split("---\n")[1])
+    assert (header.get("base_model"), header["pipeline_tag"]) == (base, tag)

@@ -150,7 +150,10 @@ def test_the_datas_class_names_serve_a_model_without_any(small, tmp_path):
 def test_texts_are_cut_as_they_were_and_hooks_get_their_column(small):
     rows = [{"review": text, "label": index % 2} for index, text in enumerate(TEXTS)]
     _, out = text_run(small, small.text_model(), rows, data={"max_length": 4})
-    whole, cut, named = pipeline.load(out).predict([TEXTS[3], "very very", {"review": TEXTS[3]}])
+    with pytest.warns(UserWarning, match="Inputs 1, 3: Only 4 of its tokens"):
+        whole, cut, named = pipeline.load(out).predict(
+            [TEXTS[3], "very very", {"review": TEXTS[3]}]
+        )
     assert whole == cut == named and {item["label"] for item in cut} == {"no", "yes"}
     script = """
         @Registry.register_pre_process

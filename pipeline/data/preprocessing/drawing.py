@@ -34,6 +34,8 @@ class DataConfig:
     replaces_recipe_source: bool
     shares_source: bool = True
     """Whether calibration and evaluation draw from the same source."""
+    plain_pre_process: Hook | None = None
+    """The task's own, to tell whether a hook prepares the rows in the same way."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ class Prepared:
     skipped: Sequence[str]
     """The images that could not be read."""
     warnings: Sequence[str]
+    fits_processor: bool
+    """Whether the samples are as the model's own processor makes them, so far as that shows."""
 
 
 @dataclass(frozen=True)

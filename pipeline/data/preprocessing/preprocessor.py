@@ -5,8 +5,6 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from PIL import Image
-
 from pipeline.core.cache import write_json
 from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest
@@ -15,6 +13,7 @@ from pipeline.data.labels.matching import Labels, match_labels
 from pipeline.data.origins import Tracer, write_origins
 from pipeline.data.preprocessing.drawing import DataConfig, Drawn, draw
 from pipeline.data.preprocessing.hook_results import checked_samples
+from pipeline.data.preprocessing.processor_check import holds_all, range_warning
 from pipeline.data.sampling import Subset
 from pipeline.data.sources.splits import Split
 from pipeline.data.store import Batch, Store, write_batches
@@ -46,9 +45,6 @@ _SELECTION_OPTIONS = {
     "label_offset",
     "skip_unreadable",
 }
-_RANGE_SAMPLES = 64
-# Resampling overshoots a little, and dark or washed-out images do not fill the range.
-_OVERSHOOT, _LEAST_COVER = 0.1, 0.6
 
 
 class Preprocessor(DataConfig):
@@ -96,7 +92,11 @@ class Preprocessor(DataConfig):
             if not isinstance(error.__cause__, NotImplementedError):
                 raise
             write(rows)
+        main, stored, odd_range = self.model.inputs[0], Store(folder), None
+        if main.role == "image" and (self.options.pre_process or main.name in drawn.columns):
+            odd_range = range_warning(stored, processor, main.name)
         facts = {
+            "fits_processor": not odd_range and self._is_plain(stored, drawn, processor),
             "split": drawn.split,
             "columns": [*map(str, drawn.columns)],
             "class_names": drawn.class_names,
@@ -105,7 +105,8 @@ class Preprocessor(DataConfig):
             "warnings": [
                 *drawn.notes,
                 *self.hook_warnings(drawn, tracer, folder),
-                *self._image_warnings(drawn, folder),
+                *filter(None, [odd_range]),
+                *self._image_warnings(drawn),
             ],
         }
         write_origins(folder, tracer.origins())
@@ -148,33 +149,22 @@ class Preprocessor(DataConfig):
         if hook.place and (count := len(Store(folder))) < len(drawn.rows):
             yield f"Hook {hook.name!r} gave only {count} samples for {len(drawn.rows)} rows."
 
-    def _image_warnings(self, drawn: Drawn, folder: Path) -> Iterator[str]:
-        hook, main = self.pre_process, self.model.inputs[0]
-        is_hooked = main.role == "image" and self.options.pre_process
-        if is_hooked and (text := _range_warning(Store(folder), self.processor(), main.name)):
-            yield text
+    def _is_plain(self, stored: Store, drawn: Drawn, processor: Any) -> bool:
+        """Tell whether the samples are the same as they would be without the recipe's hooks."""
+        if not (plain := self.plain_pre_process) or plain is self.last_hook:
+            return True
+
+        def samples() -> Iterator[Batch]:
+            made = plain(drawn.rows, size=len(drawn.rows), processor=processor)
+            yield from checked_samples(plain, made, self.model, None)
+
+        return holds_all(stored, samples())
+
+    def _image_warnings(self, drawn: Drawn) -> Iterator[str]:
+        hook = self.pre_process
         if drawn.images.deep and hook.place:
             yield (
                 f"Hook {hook.name!r} got images with more than 8 bits, such as "
                 f"{drawn.images.deep}. The processor and convert() scale their values, but "
                 "np.asarray() does not."
             )
-
-
-def _range_warning(samples: Store, processor: Any, input_name: str) -> str | None:
-    """Catches an image hook that normalizes differently from the model's own config."""
-    try:
-        ends = [processor(Image.new("RGB", (64, 64), c))[input_name] for c in ("black", "white")]
-    except PipelineError:
-        return None  # the model has no config to compare with
-    arrays = (sample.arrays[input_name] for sample in samples.part(slice(_RANGE_SAMPLES)))
-    lows, highs = zip(*((array.min(), array.max()) for array in arrays), strict=True)
-    low, high = float(min(lows)), float(max(highs))
-    black, white = float(ends[0].min()), float(ends[1].max())
-    span = white - black
-    if max(black - low, high - white) <= _OVERSHOOT * span and high - low >= _LEAST_COVER * span:
-        return None
-    return (
-        f"The images' values run from {low:.3g} to {high:.3g}, but the model's own preprocessing "
-        f"gives {black:.3g} to {white:.3g}. Check the normalization."
-    )

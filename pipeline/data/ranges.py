@@ -1,0 +1,68 @@
+"""The range of values that a model was judged on, and whether an input lies outside it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.core.fingerprint import code_digest
+from pipeline.core.signature import ValueRange
+from pipeline.data.batches import Data
+
+# A fresh sample of the same kind often sets a new record, but seldom by this much.
+_LARGER, _FAINTER = 1.25, 8
+_DIGITS = 2
+
+
+def value_ranges(parts: Iterable[Data], cache: Cache) -> dict[str, ValueRange]:
+    """Return the range of each input of floats, over all the samples."""
+    parts = list(parts)
+
+    def build(folder: Path) -> None:
+        found: dict[str, list[tuple[float, ...]]] = defaultdict(list)
+        for batch in (batch for data in parts for batch in data.store):
+            for name, array in batch.arrays.items():
+                if array.dtype.kind == "f":
+                    found[name] += filter(None, map(_measures, np.atleast_1d(array)))
+        ranges = {name: _covering(np.array(rows)) for name, rows in found.items() if rows}
+        write_json(folder / "ranges.json", {name: x.model_dump() for name, x in ranges.items()})
+
+    key = [[data.store.fingerprint for data in parts], code_digest()]
+    stored = read_json(cache.entry("ranges", key, build, quiet=True) / "ranges.json")
+    return {name: ValueRange(**fields) for name, fields in stored.items()}
+
+
+def is_larger(sample: np.ndarray, judged: ValueRange) -> bool:
+    """Tell whether a sample reaches clearly further than any that was judged."""
+    low, high, rms = _measures(sample) or (0, 0, 0)
+    # A rectifier's zero is no bound that a margin could be a share of.
+    margin = (_LARGER - 1) * max(abs(judged.low), abs(judged.high))
+    is_beyond = low < judged.low - margin or high > judged.high + margin
+    return is_beyond or (sample.size > 1 and rms > _LARGER * judged.most_rms)
+
+
+def is_fainter(sample: np.ndarray, judged: ValueRange) -> bool:
+    """Tell whether a sample is so faint that fixed scales would round most of it away."""
+    *_, rms = _measures(sample) or (0,)
+    return sample.size > 1 and 0 < _FAINTER * rms < judged.least_rms
+
+
+def _measures(sample: np.ndarray) -> tuple[float, float, float] | None:
+    """Return the least, the greatest and the root mean square of its finite values."""
+    values = np.ravel(sample)
+    values = values if (is_finite := np.isfinite(values)).all() else values[is_finite]
+    if not values.size:
+        return None
+    rms = np.sqrt(np.square(values, dtype=np.float64).mean())
+    return float(values.min()), float(values.max()), float(rms)
+
+
+def _covering(measures: np.ndarray) -> ValueRange:
+    """Keep only two digits, since a report must not give a sample's exact value away."""
+    (low, _, least), (_, high, most) = measures.min(axis=0), measures.max(axis=0)
+    down, up = (Context(_DIGITS, way).create_decimal for way in (ROUND_FLOOR, ROUND_CEILING))
+    ends = {"low": down(low), "high": up(high), "least_rms": down(least), "most_rms": up(most)}
+    return ValueRange(**{name: float(end) for name, end in ends.items()})

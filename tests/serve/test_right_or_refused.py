@@ -1,0 +1,92 @@
+"""``predict`` gives the right result, or says why it cannot."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import pipeline
+from pipeline import PipelineError
+from tests import speech
+from tests.judging import INPUTS, Judged
+from tests.serve.test_predict import TEXTS, table_model, text_run
+from tests.small import WORDS, Small, picture
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+PER_TOKEN = "y = Gather(table, input_ids)"
+
+
+@pytest.fixture
+def small(tmp_path):
+    return Small(tmp_path)
+
+
+def test_an_integer_image_is_a_picture(small):
+    small.run()
+    model, pixels = pipeline.load(small.folder / "out"), np.array(picture(0))
+    planes = np.moveaxis(pixels, -1, 0)
+    forms = [pixels, planes, planes[None], torch.tensor(planes), pixels.tolist()]
+    forms += [pixels.astype(np.uint16) * 257, {"pixel_values": planes}, {"image": pixels}]
+    assert model.predict(forms) == model.predict([picture(0)]) * len(forms)
+    with pytest.raises(PipelineError, match="black and white"):
+        model.predict([pixels.astype(int) - 300])
+
+
+def test_integers_stay_as_they_are_for_a_model_that_was_judged_on_such_values(small):
+    pixels = np.stack([np.moveaxis(np.array(picture(seed)), -1, 0) for seed in range(20)])
+    np.savez(small.folder / "rows.npz", pixel_values=pixels)
+    report = small.run({"source": str(small.folder / "rows.npz")})
+    assert any("Check the normalization" in warning for warning in report.warnings)
+    model = pipeline.load(small.folder / "out")
+    np.testing.assert_array_equal(*model.predict([pixels[0], pixels[0].astype(np.float32)]))
+
+
+def test_an_integer_sound_is_scaled_and_a_bare_wave_is_normalized(tmp_path):
+    speech.run(tmp_path, speech.listener(tmp_path / "m"), speech.record(tmp_path / "a", range(8)))
+    wave = speech.spoken("BAD CAB")
+    whole = (wave * 2**15).astype(np.int16)
+    forms = [{"array": whole, "sampling_rate": speech.RATE}, whole, wave / 50]
+    assert pipeline.load(tmp_path / "out").predict(forms) == ["BAD CAB"] * 3
+
+
+@pytest.mark.parametrize("max_length", [None, 16])
+def test_every_entity_of_a_long_text_is_found(small, max_length):
+    table = np.tile([5, 0, 0], (len(WORDS), 1))
+    table[[WORDS.index("good"), WORDS.index("day")]] = [[0, 5, 0], [0, 0, 5]]
+    folder = table_model(small, table, PER_TOKEN, "float[n, s, 3] y")
+    (folder / "config.json").write_text(json.dumps({"id2label": {0: "O", 1: "B-X", 2: "I-X"}}))
+    rows, data = [{"text": text} for text in TEXTS], {"max_length": max_length}
+    _, out = text_run(small, folder, rows, task="token-classification", data=data)
+    text = "very bad good day day night bad " * 400
+    (found,) = pipeline.load(out).predict([text])
+    assert [(x["text"], x["start"]) for x in found] == [
+        ("good day day", 9 + 32 * number) for number in range(400)
+    ]
+
+
+def test_every_mask_of_a_long_text_is_filled(small):
+    folder = table_model(small, np.eye(len(WORDS)), PER_TOKEN, f"float[n, s, {len(WORDS)}] y")
+    rows, data = [{"text": text} for text in TEXTS], {"max_length": 16}
+    _, out = text_run(small, folder, rows, task="fill-mask", data=data)
+    (guesses,) = pipeline.load(out).predict(["very good [MASK] day night " * 20])
+    assert [ranked[0]["label"] for ranked in guesses] == ["[MASK]"] * 20
+
+
+def test_a_text_that_is_cut_is_named(small):
+    rows = [{"text": text} for text in TEXTS]
+    model = pipeline.load(text_run(small, small.text_model(), rows, data={"max_length": 6})[1])
+    assert model.predict(["very very bad day"])
+    with pytest.warns(UserWarning, match="Input 2: Only 6 of its tokens were read"):
+        model.predict(["good", "very very very bad day"])
+
+
+def test_values_outside_what_was_judged_are_named(tmp_path):
+    Judged(tmp_path, "float[n, 4] y", "y = MatMul(x, four)").run(
+        rows=INPUTS[:600], passes=["quantize"]
+    )
+    model = pipeline.load(tmp_path / "out")
+    assert len(model.predict(list(INPUTS[600:]))) == 100
+    for factor in (3, 0.01):
+        with pytest.warns(UserWarning, match="outside what the model was judged on"):
+            model.predict([factor * INPUTS[600]])
