@@ -11,11 +11,13 @@ import sysconfig
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from importlib import invalidate_caches
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import cache_from_source, source_from_cache
 from pathlib import Path
+from traceback import walk_stack
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -33,6 +35,7 @@ _loaded_by_runs: set[Path] = set()
 _runs: list[Path | None] = []
 """The script of each run that is under way."""
 _lock = threading.Lock()
+_notes_data: ContextVar[bool] = ContextVar("notes_data", default=False)
 
 
 @cache
@@ -58,6 +61,16 @@ def watching(script: Path | None) -> Iterator[None]:
         yield
     finally:
         _runs.remove(script)
+
+
+@contextmanager
+def noting_data_files() -> Iterator[None]:
+    """Count the files that the user's code reads meanwhile, such as a vocabulary, as its own."""
+    token = _notes_data.set(True)
+    try:
+        yield
+    finally:
+        _notes_data.reset(token)
 
 
 def modules_of_runs() -> dict[str, Path]:
@@ -208,6 +221,20 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         elif name.endswith(".pyc") and is_own(name):
             with suppress(ValueError):
                 _drop_if_outdated(Path(name), Path(source_from_cache(name)))
+        elif _notes_data.get() and type(arguments[0]) is not int and _is_read_by_user(name):
+            _note(name, is_run=False)
+
+
+def _is_read_by_user(name: str) -> bool:
+    """Tell whether a hook opened the file, and not the code that hands the hook its rows."""
+    if name.startswith(("/proc/", "/sys/", "/dev/")):
+        return False
+    for frame, _ in walk_stack(sys._getframe(2)):
+        if frame.f_globals.get("__name__", "").partition(".")[0] in ("pipeline", "datasets"):
+            return False
+        if is_own(file := frame.f_code.co_filename) and not file.startswith("<"):
+            return True
+    return False
 
 
 def _note(name: str, is_run: bool) -> None:

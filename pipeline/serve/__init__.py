@@ -72,7 +72,7 @@ class Model:
         row, samples = self._inputs.prepare(item, prompt, doubts)
         outputs = list(map(self._outputs, samples))
         signature, processor = self._inputs.signature, self._inputs.processor
-        hooks = bool(self._post_process), self._inputs.has_hook
+        hooks = bool(self._post_process), self._inputs.hook
         return self._task.result(Answer(row, samples, outputs, signature, processor, *hooks))
 
     def _outputs(self, sample: Batch) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import datasets
 import numpy as np
 
 from pipeline.compat.preprocessor import suiting_hooks
+from pipeline.core.batching import Arrays
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, failing_as
 from pipeline.data.batches import Samples
@@ -38,7 +39,7 @@ class Preparer:
         self._bundle, self._task, self.signature = bundle, task, bundle.manifest.signature
         self._modality = task.carrier(self.signature).modality
         self._hook, self._loader = script.hook("pre_process"), script.hook("dataloader")
-        self.has_hook, options = self._hook is not None, bundle.options
+        self.hook, options = self._through_hook if self._hook else None, bundle.options
         self._options = options.model_copy(update={"label_column": None})
         self._named_columns = options.text_columns or [*filter(None, [options.image_column])]
 
@@ -81,6 +82,9 @@ class Preparer:
         samples = list(samples)
         doubts += (doubt for x in samples for doubt in self._outside_range(x, has_arrays))
         return row, samples
+
+    def _through_hook(self, item: Any) -> Arrays:
+        return {name: x[0] for name, x in self.prepare(item, None, [])[1][0].arrays.items()}
 
     def _outside_range(self, sample: Batch, is_given: bool) -> Iterator[str]:
         """Scales that were fixed on the run's samples clip larger values, and lose fainter ones."""

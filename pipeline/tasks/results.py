@@ -1,6 +1,6 @@
 """From a model's outputs for one input to what ``predict`` returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,8 @@ class Answer:
     model: Signature
     processor: Any
     is_post_processed: bool = False
-    is_pre_processed: bool = False
-    """By a hook, and not by ``processor`` alone."""
+    hook: Callable[[Any], Arrays] | None = None
+    """Prepares another input by the run's pre-process hook, if it had one."""
 
     @property
     def main(self) -> np.ndarray:

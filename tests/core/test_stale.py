@@ -204,3 +204,23 @@ def test_another_process_and_another_folder(small, tmp_path):
     (tmp_path / "copy").mkdir()
     recipe["user_script"] = shutil.copy(recipe["user_script"], tmp_path / "copy")
     assert pipeline.run(recipe).provenance.hooks == hooks
+
+
+def test_samples_follow_a_data_file_that_the_hook_reads(tmp_path):
+    small, factor = Small(tmp_path), tmp_path / "factor.txt"
+    script = f"""
+        from pathlib import Path
+
+        @Registry.register_pre_process
+        def scaled(rows, processor):
+            Path({str(tmp_path / "calls")!r}).open("a").write("x")
+            for row in rows:
+                by = float(Path({str(factor)!r}).read_text())
+                yield by * processor(row["image"])["pixel_values"], row["label"]
+    """
+    found = []
+    for text in ("1", "1", "2"):
+        factor.write_text(text)
+        found.append(small.samples({"pre_process": "scaled"}, script))
+    assert found[0] == found[1] != found[2]
+    assert (tmp_path / "calls").read_text() == "xx"

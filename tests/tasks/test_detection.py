@@ -319,6 +319,27 @@ def test_a_hook_decodes_any_other_head(coco, tmp_path):
     assert pipeline.run(settings).stages[0].metrics["map"].value == pytest.approx(1)
 
 
+@pytest.mark.parametrize(
+    "step", ["image", "ImageOps.mirror(image)", "ImageOps.fit(image, (32, 32))"]
+)
+def test_boxes_are_placed_where_a_hook_put_the_image(step, yolo, coco, tmp_path):
+    settings = recipe(tmp_path, yolo, coco / "val2017", data={"pre_process": "own"})
+    (script := tmp_path / "swap.py").write_text(
+        "from pipeline import Registry\nfrom PIL import ImageOps\n@Registry.register_pre_process\n"
+        "def own(rows, processor):\n    for image in rows['image']:\n"
+        f"        yield processor({step}), None"
+    )
+    pipeline.run(settings)
+    pixels = np.zeros((32, 64, 3), np.uint8)
+    pixels[16:32, 32:48, 2] = 255
+    model = pipeline.load(tmp_path / "out", user_script=script)
+    if step == "image":
+        assert model.predict([pixels])[0][0]["box"] == [32, 16, 48, 32]
+        return
+    with pytest.raises(PipelineError, match="crops or turns"):
+        model.predict([pixels])
+
+
 LAYOUTS = {
     "roboflow": ("valid", "valid/_annotations.coco.json"),
     "below images": ("images/val", "annotations/val.json"),

@@ -114,3 +114,13 @@ def test_an_old_report_passes_no_other_graph_on_its_cosine(tmp_path):
     model = Judged(tmp_path, "float[n, 1] y", "a = MatMul(x, one)  y = Add(a, a)")
     comparison = model.run(size=40, baseline=STORED / "report-v1-regressor.json").baseline
     assert (comparison.verdict, comparison.regressed) == ("inconclusive", None)
+
+
+def test_compare_judges_every_providers_model(tmp_path):
+    model = Judged(tmp_path, "float[n, 4] logits", "logits = MatMul(x, four)")
+    old = model.run(None, LABELS, build_for=["portable"])
+    ruined = model.run("a = MatMul(x, four)  logits = Neg(a)", LABELS, build_for=["portable"])
+    new = old.model_copy(update={"other_providers": ruined.other_providers})
+    assert compare(old, old).verdict == "pass"
+    assert (compare(old, new).verdict, compare(old, new).regressed) == ("fail", True)
+    assert compare(old, new).summary.startswith("portable: ")

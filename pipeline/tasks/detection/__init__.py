@@ -18,7 +18,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.signature import OutputKind, Signature
 from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
-from pipeline.modalities.frames import PIXEL_MASK, Frames, extent
+from pipeline.modalities.frames import PIXEL_MASK, Frames, extent, holds_whole_image
 from pipeline.tasks.base import Setting, Task
 from pipeline.tasks.detection.average_precision import AveragePrecision, checked_row, evidence
 from pipeline.tasks.detection.heads import (
@@ -150,7 +150,10 @@ class ObjectDetection(Task):
         size = answer.samples[0].arrays[name].shape[:-3:-1]
         if image := next((x for x in answer.row.values() if isinstance(x, Image.Image)), None):
             size = ImageOps.exif_transpose(image).size
-            frame = frame if answer.is_pre_processed else _extent(answer.processor, name, size)
+            hook = answer.hook
+            frame = (
+                _hooks_extent(hook, name, size) if hook else _extent(answer.processor, name, size)
+            )
         corner, far = np.split(frame, 2)
         shares = (found[:, :4].reshape(-1, 2, 2) - corner) / (far - corner)
         found[:, :4] = (shares.clip(0, 1) * size).reshape(-1, 4)
@@ -191,6 +194,18 @@ def _require_known_head(model: Signature) -> None:
 @lru_cache(maxsize=1024)
 def _extent(processor: Any, name: str, size: tuple[int, int]) -> np.ndarray:
     return extent(lambda image: processor(image)[name], size)
+
+
+@lru_cache(maxsize=1024)
+def _hooks_extent(hook: Any, name: str, size: tuple[int, int]) -> np.ndarray:
+    """Find where a hook puts an image of this size, by giving it plain ones."""
+    frame = _extent(hook, name, size)
+    if not holds_whole_image(lambda image: hook(image)[name], size, frame):
+        raise PipelineError(
+            "the pre-process hook crops or turns images, so boxes cannot be placed in them. Pass "
+            "the model's input as an array, to get them in its pixels"
+        )
+    return frame
 
 
 def _mask(pixels: np.ndarray, image: Image.Image, processor: Any, model: Signature) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError, listing
+from pipeline.core.errors import PipelineError
 from pipeline.core.redaction import clean_errors
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.cleaning import cleaned
@@ -48,9 +48,9 @@ def compare(
         {} if isinstance(run, Report) else read_previews(from_home(run)) for run in (old, new)
     )
     comparison = compare_reports(before, after, overrides or {}, (earlier, later))
-    if others := [name for name in after.other_providers if name in before.other_providers]:
-        warning = f"Only the main models were compared. For {listing(others)}, name the subfolders."
-        comparison = comparison.model_copy(update={"warnings": [*comparison.warnings, warning]})
+    for name in (name for name in after.other_providers if name in before.other_providers):
+        pair = before.other_providers[name], after.other_providers[name]
+        comparison = _joined(comparison, name, compare_reports(*pair, overrides or {}))
     if output is not None:
         write_comparison_folder(from_home(output), comparison, earlier | later)
     return concealed(comparison)
@@ -92,6 +92,22 @@ def compare_reports(
         old=_side(old),
         new=_side(new),
     )
+
+
+def _joined(main: Comparison, provider: str, other: Comparison) -> Comparison:
+    """Let another provider's goals count towards the verdict and the gate."""
+    named = (
+        goal.model_copy(update={"where": provider, "summary": f"{provider}: {goal.summary}"})
+        for goal in other.goals
+    )
+    goals, regressed = [*main.goals, *named], {main.regressed, other.regressed}
+    update = {
+        "goals": goals,
+        "verdict": worst(goal.verdict for goal in goals),
+        "summary": summarize(goals),
+        "regressed": True if True in regressed else None if None in regressed else False,
+    }
+    return main.model_copy(update=update)
 
 
 def _side(report: Report) -> Side:
