@@ -35,6 +35,8 @@ def merge_steps(model: ir.Model) -> None:
     new[inputs[MASK]] = op("Expand", np.int64(1), shape)
     fresh = op("Where", use_cache, ints(0), ints(_ALL))
     new[inputs[ENCODED]] = op("Slice", inputs[ENCODED], ints(0), fresh, ints(1))
+    new[inputs[ENCODED]].shape = inputs[ENCODED].shape
+    new[inputs[ENCODED]].type = inputs[ENCODED].type
     for old, value in new.items():
         for node, index in uses[old]:
             node.replace_input_with(index, value)
@@ -47,10 +49,22 @@ def merge_steps(model: ir.Model) -> None:
             after = graph.inputs.index(own_values.pop(0)) + 1
             graph.inputs[after:after] = _read_cache_instead(node, use_cache)
     graph.inputs.extend([use_cache, filled])
+    for node in [node for node in graph if is_op(node, "Reshape")]:
+        _spell_out_the_heads(node)
     # The cut result has another length than the input whose axis it was named after.
     for value in (x for node in graph for x in node.outputs if x.shape):
         value.shape = ir.Shape([None if "encoder" in str(x) else x for x in value.shape or ()])
     tidy(model)
+
+
+def _spell_out_the_heads(reshape: ir.Node) -> None:
+    """Before 1.29, ONNX Runtime cannot infer a size that is given as -1 for an empty tensor."""
+    shape = [*(reshape.outputs[0].shape or ())]
+    sizes = [size for size in shape[2:] if isinstance(size, int)]
+    if len(shape) == 4 and len(sizes) == 2 and "encoder" in str(shape[1]):
+        op = Builder(reshape).op
+        leading = op("Shape", operand(reshape, 0), end=2)
+        reshape.replace_input_with(1, op("Concat", leading, ints(*sizes), axis=0))
 
 
 def _read_cache_instead(attention: ir.Node, use_cache: ir.Value) -> list[ir.Value]:

@@ -151,7 +151,7 @@ class Emitter:
         if input.spec and input.spec.dynamic:
             # ``x @ W = s · ((x / s) @ W)``, and ``x / s`` has a fixed range.
             row_scales, input = (
-                pairs.build_row_scales(builder, source, input),
+                pairs.build_row_scales(builder, source, plan),
                 replace(input, scale=1),
             )
             source = builder.op("Div", source, row_scales)

@@ -71,7 +71,7 @@ def _quantize_per_token(
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
     op, input, width = builder.op, plan.input, plan.layer.width
     assert input.spec is not None
-    scale = pairs.build_row_scales(builder, source, input)
+    scale = pairs.build_row_scales(builder, source, plan)
     zero_point = builder.constant(np.array(input.zero_point, input.spec.dtype))
     # One node that gives the zero point in the scales' shape: every scale rounds to nothing.
     zero_points = op("QuantizeLinear", scale, np.finfo(np.float32).max, zero_point)

@@ -15,6 +15,7 @@ from pipeline.graph.edit import (
 )
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.layers.region import IntegerOp, pools_only_in_float
+from pipeline.passes.quantize.plan import LinearPlan
 
 _PAIRS_PASS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 
@@ -33,9 +34,11 @@ def build_pair(builder: Builder, source: ir.Value, plan: ActivationPlan) -> ir.V
     return builder.op("DequantizeLinear", *build_quantize(builder, source, plan))
 
 
-def build_row_scales(builder: Builder, source: ir.Value, plan: ActivationPlan) -> ir.Value:
-    op = builder.op
-    largest = op("ReduceMax", op("Abs", source) if plan.lower_bound is None else source, ints(-1))
+def build_row_scales(builder: Builder, source: ir.Value, layer: LinearPlan) -> ir.Value:
+    op, plan = builder.op, layer.input
+    # Before 1.32, ONNX Runtime ignores a negative axis if the tensor is empty.
+    last = ints(len(layer.layer.input.shape or ()) - 1)
+    largest = op("ReduceMax", op("Abs", source) if plan.lower_bound is None else source, last)
     scale = op("Mul", largest, np.float32(1 / plan.positive_levels))
     return op("Max", scale, np.float32(plan.least_scale))
 
