@@ -21,8 +21,11 @@ from pipeline.passes.quantize.algorithms.rotation import is_rotated
 from pipeline.passes.quantize.calibration import Runs, statistics
 from pipeline.passes.quantize.calibration.histogram import Histogram
 from pipeline.passes.quantize.layers.folding import Fold, find_fold, origin
-from pipeline.passes.quantize.plan import LinearPlan, Plan
+from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
 from pipeline.passes.quantize.schemes import best_inputs
+
+_FEWEST_ROWS = 32
+_UNSEEN = "too few calibration samples reach it"
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Group:
 
 def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
     """Gives each linear layer its input's moments and its alternatives."""
-    groups, config = _find_groups(plan), plan.config
+    every, config = _find_groups(plan), plan.config
     widths = {linear.layer.input: linear.layer.width for linear in plan.linears}
     key = [plan.model_key, data.fingerprint, [str(value.name) for value in widths]]
     observed = cache.entry("calibration", key, partial(statistics.save, plan.model, widths, data))
@@ -42,6 +45,12 @@ def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
 
     def seen_by(linear: LinearPlan) -> statistics.Statistics:
         return statistics.load(observed, places[linear.layer.input])
+
+    # A mixture may route few of the calibration tokens to one of its experts, or none.
+    least = min(data.sample_count, _FEWEST_ROWS)
+    groups = [x for x in every if max(seen_by(one).row_count for one in x.members) >= least]
+    unseen = {*plan.linears} - {member for group in groups for member in group.members}
+    plan.compute_in_float((x.layer.name for x in quantized(unseen)), _UNSEEN)
 
     def search(group: Group) -> list[ActivationPlan]:
         seen = statistics.pooled([seen_by(x) for x in group.members])
@@ -62,7 +71,7 @@ def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
         alternatives = _load(folder, index)
         for member in group.members:
             member.moments, member.alternatives = seen_by(member).moments, alternatives
-    return groups
+    return every
 
 
 def _find_groups(plan: Plan) -> list[Group]:

@@ -48,10 +48,11 @@ class _Observer:
         self._sums = np.zeros((2, width))
         self._rows = np.zeros((_KEPT_ROWS, width), np.float32)
         self._random = np.random.default_rng(0)
-        self.count = 0
+        self.count, self.is_reached = 0, False
 
     def observe(self, tensor: np.ndarray) -> None:
         rows = tensor.reshape(-1, len(self._low))
+        self.is_reached |= bool(len(rows))
         if not np.isfinite(rows).all():
             # Padded positions may hold NaN that the model never reads.
             rows = rows[np.isfinite(rows).all(axis=1)]
@@ -68,7 +69,7 @@ class _Observer:
         self.count += len(rows)
 
     def result(self) -> Statistics:
-        mean, mean_square = self._sums / self.count
+        mean, mean_square = self._sums / max(self.count, 1)
         variance = np.maximum(mean_square - mean**2, 0).astype(np.float32)
         rows, count = self._rows[: self.count], np.array(self.count)
         return Statistics(self._low, self._high, mean.astype(np.float32), variance, rows, count)
@@ -79,7 +80,7 @@ def save(model: ir.Model, widths: dict[ir.Value, int], data: Data, folder: Path)
     observers = {value: _Observer(width) for value, width in widths.items()}
     Runs(model, data, list(widths)).show([(v, o.observe) for v, o in observers.items()])
     for index, (value, observer) in enumerate(observers.items()):
-        if not observer.count:
+        if observer.is_reached and not observer.count:
             raise never_finite(value)
         np.savez(folder / f"{index}.npz", **vars(observer.result()))
 
