@@ -1,17 +1,20 @@
 """Generating folders under Optimum and onnxruntime-genai: ``make check-optimum``.
 
-Each report's lines run there as they are, but for the sample, and must write what ``predict`` does.
+The lines of each report and card run there as they are, but for the sample. They must write what
+``predict`` does.
 """
 
-import json
 import os
+import re
 import subprocess
 
 import pytest
 
 import pipeline
+from tests import translators
 from tests.generating import Generating
 from tests.tasks.test_whisper import WAVES
+from tests.translators import LANGUAGES, Translator
 from tests.whisper import Whisper
 
 # The end of a text is also what onnxruntime-genai takes for padding.
@@ -25,6 +28,9 @@ CASES = {
     "bloom": ("bloom", INT8),
     "t5": ("t5", INT8),
     "bart": ("bart", INT8),
+    "qwen3_moe": ("qwen3_moe", INT8),
+    **{kind: (kind, INT8) for kind in LANGUAGES},
+    "whisper-saved": ("whisper", INT8),
     "whisper": ("whisper", INT8),
     "whisper-pooled": ("whisper", ["optimize", {"reduce_tokens": {"pool": 2}}, "quantize"]),
 }
@@ -34,30 +40,40 @@ import pathlib, traceback
 for file in pathlib.Path().glob("*.py"):
     try:
         exec(file.read_text(), scope := {})
-        file.with_suffix(".txt").write_text(scope["text"].strip())
+        file.with_suffix(".out").write_text(scope["text"].removeprefix("__fr__").strip())
     except Exception:
-        file.with_suffix(".txt").write_text(traceback.format_exc())
+        file.with_suffix(".out").write_text(traceback.format_exc())
 """
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_library_writes_what_predict_does(case, tmp_path):
-    (kind, passes), folder = CASES[case], tmp_path / "out"
+def test_each_library_writes_what_predict_does(case, tmp_path, cli):
+    (kind, passes), folder, text = CASES[case], tmp_path / "out", TEXT
     if kind == "whisper":
-        report = (model := Whisper(tmp_path)).run(passes, language=None if passes == INT8 else "de")
-        sample = model.clip("out/speech", WAVES[0])
+        model = Whisper(tmp_path)
+        if case == "whisper-saved":
+            model.module.generation_config.update(
+                language="zh", task="translate", allow_custom_entries=True
+            )
+            model.module.generation_config.save_pretrained(tmp_path / "model")
+        report = model.run(passes, language=None if passes == INT8 else "de")
+        sample = model.clip("speech", WAVES[0])
+    elif kind in LANGUAGES:
+        report, text = Translator(tmp_path, kind).run(passes=passes), translators.TEXTS[0]
+        sample = text
     else:
-        report, sample = Generating(tmp_path, kind).run(passes=passes), TEXT
+        report, sample = Generating(tmp_path, kind).run(passes=passes), text
     (expected,) = pipeline.load(folder).predict([sample])
-    # As the older transformers there calls the class.
-    config = json.loads((file := folder / "tokenizer_config.json").read_text())
-    config.pop("extra_special_tokens", None)
-    file.write_text(json.dumps(config).replace("TokenizersBackend", "PreTrainedTokenizerFast"))
     libraries = ["optimum"] + ["onnxruntime-genai"] * (report.task == "text-generation")
-    for library in libraries:
-        (folder / f"{library}.py").write_text(report.usage[library].replace("Your text.", TEXT))
-    command = [os.environ["OPTIMUM_PYTHON"], "-P", "-c", RUN_SNIPPETS]
-    subprocess.run(command, check=True, cwd=folder, env={**os.environ, "HF_HUB_OFFLINE": "1"})
-    for library in libraries:
-        assert (found := (folder / f"{library}.txt").read_text()) == expected.strip(), found
+    assert cli("package", folder, "--output", tmp_path / "hub", "--allow-failed")[0] == 0
+    card = re.findall(r"```python\n(.*?)```", (tmp_path / "hub/README.md").read_text(), re.S)
+    for place, lines in ((folder, map(report.usage.get, libraries)), (tmp_path / "hub", card)):
+        if kind == "whisper":
+            model.clip(place.name + "/speech", WAVES[0])
+        for library, code in zip(libraries, lines, strict=False):
+            (place / f"{library}.py").write_text(code.replace("Your text.", text))
+        command = [os.environ["OPTIMUM_PYTHON"], "-P", "-c", RUN_SNIPPETS]
+        subprocess.run(command, check=True, cwd=place, env={**os.environ, "HF_HUB_OFFLINE": "1"})
+        for library in libraries:
+            assert (found := (place / f"{library}.out").read_text()) == expected.strip(), found
     assert expected

@@ -28,7 +28,7 @@ HEADS = {
     "fill-mask": "BertForMaskedLM",
     "embeddings": "BertModel",
 }
-CASES = [*HEADS, "image-classification", "fixed-shapes", "cuda-form"]
+CASES = [*HEADS, "image-classification", "fixed-shapes", "cuda-form", "plain-tokenizer"]
 SENTENCE_CASES = ["every-module", "first-token", "adapter", "reranker"]
 RUN_SNIPPETS = """
 import os, pathlib, sys, traceback
@@ -65,6 +65,15 @@ def folders(tmp_path_factory, processor, shared_cache):
         else:
             model = trained(folder, HEADS.get(case, HEADS["text-classification"]), None)
             source = jsonl(folder, [{"text": " ".join(words)} for words in sentences(32)])
+        if case == "plain-tokenizer":
+            core = transformers.AutoTokenizer.from_pretrained(model).backend_tokenizer
+            names = ["input_ids", "token_type_ids", "attention_mask"]
+            transformers.TokenizersBackend(
+                tokenizer_object=core,
+                pad_token="[PAD]",
+                extra_special_tokens=["[MASK]"],
+                model_input_names=names,
+            ).save_pretrained(model)
         recipe = {
             "model": model,
             "data": {"source": source, "calibration": {"size": 16}, "evaluation": {"size": 8}},

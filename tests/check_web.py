@@ -16,8 +16,13 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from pipeline.runtime.session import Session
+from tests import translators
+from tests.generating import Generating
 from tests.graphs import snr_db
 from tests.kinds import KINDS, build, feed_for, graphs_of
+from tests.tasks.test_whisper import WAVES
+from tests.translators import LANGUAGES, Translator
+from tests.whisper import Whisper
 
 ORIGIN = "http://localhost"
 TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "application/wasm"}
@@ -35,6 +40,7 @@ RUN_PIPELINE = """async ([task, name, input, options]) => {
     Object.assign(env, { allowLocalModels: true, localModelPath: "/files/" });
     const wasm = "/modules/onnxruntime-web/dist/ort-wasm-simd-threaded.asyncify";
     env.backends.onnx.wasm.wasmPaths = { mjs: `${wasm}.mjs`, wasm: `${wasm}.wasm` };
+    input = input.wave ? Float32Array.from(input.wave) : input;
     const result = await (await pipeline(task, name))(input, options);
     return result.tolist ? result.tolist() : result;
 }"""
@@ -77,24 +83,59 @@ def test_onnxruntime_web_gives_what_the_cpu_provider_does(page, kind, run, tmp_p
         found = page.evaluate(RUN_GRAPH, [f"/files/{path.relative_to(tmp_path)}", sent])
         assert snr_db(expected.ravel(), np.array(found) + 1e-9) > 25, path
 
-    calls = {
-        "bert": ("text-classification", "a good river rests far off", {}),
-        "llama": ("text-generation", "ccc7 ccc8 ccc9", {"max_new_tokens": 3}),
-        "llama-4bit": ("text-generation", "ccc7 ccc8 ccc9", {"max_new_tokens": 3}),
-    }
-    if kind in calls:
-        task, text, options = calls[kind]
-        assert (
-            cli("package", "out", "--output", "hub", "--provider", "web", "--allow-failed")[0] == 0
-        )
-        (found,) = page.evaluate(RUN_PIPELINE, [task, "hub", text, options])
-        (expected,) = json.loads(cli("predict", "out", text, "--provider", "web", "--json")[1])
-        if task == "text-generation":
-            assert found["generated_text"].split() == f"{text} {expected}".split()[:6]
-        else:
-            # A class without a name goes by its number here.
-            assert found["label"] == f"LABEL_{expected[0]['label']}"
-            assert found["score"] == pytest.approx(expected[0]["score"], abs=0.01)
+    if kind == "bert":
+        text = "a good river rests far off"
+        # Without these, the tokenizer is made from vocab.txt.
+        words = json.loads((tmp_path / "out/tokenizer.json").read_text())["model"]["vocab"]
+        (tmp_path / "out/vocab.txt").write_text("\n".join(words))
+        listed = (file := tmp_path / "out/report.json").read_text()
+        file.write_text(listed.replace('"tokenizer.json"', '"vocab.txt"'))
+        (tmp_path / "out/tokenizer.json").unlink()
+        found, expected = in_both(page, cli, text, text, "--provider", "cpu")
+        # A class without a name goes by its number here.
+        assert found["label"] == f"LABEL_{expected[0]['label']}"
+        assert found["score"] == pytest.approx(expected[0]["score"], abs=0.01)
+    elif report.signature.generation and kind != "whisper":
+        for provider in ("cpu", "web"):
+            text = "ccc7 ccc8 ccc9"
+            found, expected = in_both(page, cli, text, text, "--provider", provider)
+            assert found["generated_text"].removeprefix(text * (expected[0] == " ")) == expected
+
+
+def in_both(page, cli, sample, given, *flags):
+    """Package the folder, and return the results of transformers.js and of ``predict``."""
+    name = "".join(["hub", *flags[1:]])
+    assert cli("package", "out", "--output", name, "--allow-failed", *flags)[0] == 0
+    card = re.search(r'await pipeline\("(.*?)"', Path(name, "README.md").read_text())
+    options = {"max_new_tokens": 12, "do_sample": False}
+    found = page.evaluate(RUN_PIPELINE, [card[1], name, given, options])
+    (expected,) = json.loads(cli("predict", name, sample, "--json")[1])
+    return found[0] if isinstance(found, list) else found, expected
+
+
+def test_a_package_with_a_template_file_chats(page, cli, tmp_path):
+    model = Generating(tmp_path, "llama")
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}{{ bos_token }} eee1 eee2"
+    (tmp_path / "model/chat_template.jinja").write_text(template)
+    model.run()
+    found, expected = in_both(page, cli, "aaa1", [{"role": "user", "content": "aaa1"}])
+    assert found["generated_text"][-1]["content"].split() == expected.split()
+    assert expected.startswith("eee3")
+
+
+@pytest.mark.parametrize("kind", LANGUAGES)
+def test_a_translators_package_translates(page, cli, tmp_path, kind):
+    """Marian and M2M100 are saved without a tokenizer.json."""
+    Translator(tmp_path, kind).run(passes=["optimize"])
+    found, expected = in_both(page, cli, translators.TEXTS[0], translators.TEXTS[0])
+    assert found["generated_text"] == expected != ""
+
+
+def test_whispers_package_transcribes(page, cli, tmp_path):
+    (model := Whisper(tmp_path)).run(language="de", max_new_tokens=12)
+    clip, wave = model.clip("speech", WAVES[0]), {"wave": WAVES[0].tolist()}
+    found, expected = in_both(page, cli, clip, wave)
+    assert found["text"].strip() == expected != ""
 
 
 def test_minilms_package_gives_the_originals_embeddings(page, tmp_path):

@@ -37,9 +37,16 @@ CONFIGS = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 48},
     "gpt_neox": {**DECODER, "num_attention_heads": 16, "rotary_pct": 0.5},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
+    "phi3": {
+        **{**DECODER, "original_max_position_embeddings": 8},
+        "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}
+        | {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8},
+    },
+    "qwen3_moe": {**KIN, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "lfm2": {**DECODER, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
     "t5": {
         **{"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 4},
-        **{"dropout_rate": 0.0, "decoder_start_token_id": PAD},
+        **{"dropout_rate": 0.0, "n_positions": 48, "decoder_start_token_id": PAD},
     },
     "bart": {**PAIR, "max_position_embeddings": 48, "forced_eos_token_id": None},
 }
@@ -66,9 +73,9 @@ def tokenizer(ends_texts):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
-def trained(folder, kind, steps=80):
+def trained(folder, kind, steps=80, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind], **IDS)
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | IDS | changes)
     has_encoder, random = config.is_encoder_decoder, np.random.default_rng(0)
     maker = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     model, words = maker.from_config(config), tokenizer(has_encoder)
@@ -89,8 +96,8 @@ def trained(folder, kind, steps=80):
 
 
 class Generating:
-    def __init__(self, folder, kind, steps=80):
-        self.folder, self.module = folder, trained(folder, kind, steps)
+    def __init__(self, folder, kind, steps=80, **changes):
+        self.folder, self.module = folder, trained(folder, kind, steps, **changes)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
         (folder / "data").mkdir()
         random = np.random.default_rng(1)
@@ -117,8 +124,12 @@ class Generating:
         return pipeline.run(recipe, baseline=baseline)
 
     def greedy(self, text, **options):
-        """What transformers generates."""
+        """Return what transformers generates. A language model's text starts with its space."""
         inputs = self.tokenizer(text, return_tensors="pt")
         tokens = self.module.generate(**inputs, do_sample=False, **{"max_new_tokens": 12} | options)
-        start = 0 if self.module.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        return self.tokenizer.decode(tokens[0, start:], skip_special_tokens=True)
+        texts = self.tokenizer.batch_decode(
+            [*tokens, *inputs["input_ids"]], skip_special_tokens=True
+        )
+        return (
+            texts[0] if self.module.config.is_encoder_decoder else texts[0].removeprefix(texts[1])
+        )

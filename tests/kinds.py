@@ -9,7 +9,14 @@ from tests.tasks.test_text_tasks import jsonl, sentences, trained
 from tests.whisper import Whisper
 
 KINDS = ["vit", "vit-fewer-tokens", "bert", "bert-float", "cnn"]
-KINDS += ["llama", "llama-4bit", "t5", "whisper"]
+KINDS += ["llama", "llama-4bit", "llama-export", "llama-float", "qwen3_moe", "lfm2"]
+KINDS += ["t5", "t5-export", "bart", "whisper"]
+PASSES = {
+    "": ["optimize", "quantize"],
+    "4bit": ["optimize", {"quantize": {"bits": 4}}],
+    "export": ["export"],
+    "float": ["optimize"],
+}
 
 
 def build(kind, folder, run, targets):
@@ -27,10 +34,11 @@ def build(kind, folder, run, targets):
         np.savez(folder / "rows.npz", x=np.concatenate([IMAGES * n for n in range(1, 12)]))
         data = {"source": str(folder / "rows.npz")}
         return run(data, model=str(folder / "cnn.onnx"), build_for=targets)
-    passes = ["optimize", {"quantize": {"bits": 4 if kind.endswith("4bit") else 8}}]
+    kind, _, form = kind.partition("-")
+    passes = PASSES[form]
     if kind == "whisper":
         return Whisper(folder).run(passes, build_for=targets)
-    model = Generating(folder, kind.removesuffix("-4bit"), steps=40)
+    model = Generating(folder, kind, steps=40)
     return model.run({"evaluation": {"size": 4}}, passes=passes, build_for=targets)
 
 
@@ -43,7 +51,11 @@ def graphs_of(report, folder):
 
 def feed_for(path):
     """Inputs of a first step, with five tokens."""
-    sizes, random, feed = {"batch": 1, "n": 1, "past": 0}, np.random.default_rng(0), {}
+    sizes, random, feed = (
+        {"batch": 1, "n": 1, "past": 0, "encoder_past": 0},
+        np.random.default_rng(0),
+        {},
+    )
     for value in onnx.load(path).graph.input:
         tensor = value.type.tensor_type
         shape = [axis.dim_value or sizes.get(axis.dim_param, 5) for axis in tensor.shape.dim]

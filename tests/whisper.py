@@ -31,7 +31,7 @@ def generation_config(is_multilingual):
 
 
 class Whisper:
-    def __init__(self, folder, is_multilingual=True):
+    def __init__(self, folder, is_multilingual=True, timestamps=0, positions=32):
         torch.manual_seed(0)
         self.folder, rules = folder, generation_config(is_multilingual)
         sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 128}
@@ -41,10 +41,10 @@ class Whisper:
             decoder_start_token_id=rules.decoder_start_token_id,
             pad_token_id=rules.pad_token_id,
             begin_suppress_tokens=None,
-            vocab_size=len(ID),
+            vocab_size=len(ID) + timestamps,
             d_model=64,
             max_source_positions=TOKENS,
-            max_target_positions=32,
+            max_target_positions=positions,
             init_std=0.15,
         )
         self.module = transformers.WhisperForConditionalGeneration(config).eval()
@@ -73,5 +73,5 @@ class Whisper:
         """What transformers writes."""
         features = torch.tensor(self.features(wave))
         options |= {"task": "transcribe"} if self.module.generation_config.is_multilingual else {}
-        tokens = self.module.generate(features, max_new_tokens=10, **options)[0]
+        tokens = self.module.generate(features, **{"max_new_tokens": 10} | options)[0]
         return self.tokenizer.decode(tokens, skip_special_tokens=True).strip()

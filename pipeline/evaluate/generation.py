@@ -4,7 +4,7 @@ Two models' next tokens can be compared only after the same earlier ones: a text
 that fp32 generates. All logits would take gigabytes, so those of a few positions are kept.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,13 +13,12 @@ from scipy.special import log_softmax
 from pipeline.core.batching import MASK, Arrays, batch_size, sample_at, unpadded
 from pipeline.data.store import Batch, arrays_digest
 from pipeline.runtime.generator import Generator
+from pipeline.runtime.text import Decode
 from pipeline.tasks import generative
 from pipeline.tasks.generative import CHOICES, LOG_CHANCES, TEXT, TOKENS, as_rows
 
 _KEPT_OF_TEXT, _KEPT_OF_RESULT = 16, 4
 _PROMPT_TOKENS = 32
-
-Decode = Callable[[Sequence[int]], str]
 
 
 def _spread(length: int, count: int) -> np.ndarray:
@@ -71,14 +70,16 @@ class Writer:
     """fp32's tokens under each sample's digest. Empty for fp32 itself."""
 
     def run(self, inputs: Arrays) -> Arrays:
-        logits, choices, tokens = zip(*map(self._written, samples_of(inputs)), strict=True)
-        texts = as_rows(self.decode(own).encode() for own in tokens)
-        others = {CHOICES: as_rows(choices), TOKENS: as_rows(tokens), TEXT: texts}
+        results = map(self._written, samples_of(inputs))
+        logits, choices, tokens, texts = zip(*results, strict=True)
+        others = {CHOICES: as_rows(choices), TOKENS: as_rows(tokens), TEXT: as_rows(texts)}
         return {"logits": np.stack(logits), **others}
 
-    def _written(self, sample: Arrays) -> tuple[np.ndarray, np.ndarray, list[int]]:
-        decoding, prompt = self.generator.prompt(sample)
-        own, rows = map(list, zip(*self.generator.steps(decoding, prompt), strict=True))
+    def _written(self, sample: Arrays) -> tuple[np.ndarray, np.ndarray, list[int], bytes]:
+        """Return the greedy attempt's logits, choices and tokens, and then the final text."""
+        draft = self.generator.draft(sample)
+        rows, text = [*self.generator.steps(draft)], self.decode(self.generator.finish(draft))
+        decoding, prompt, own = draft.decoding, draft.prompt, draft.written
         is_finite = all(np.isfinite(row.max()) for row in rows)
         if (given := self.guide.get(arrays_digest(sample), own)) != own:
             shared = next(i for i, (a, b) in enumerate(zip(own, given, strict=False)) if a != b)
@@ -88,7 +89,7 @@ class Writer:
         logits = np.stack(rows)
         kept = logits[_spread(len(logits), _KEPT_OF_RESULT)]
         kept[-1] = kept[-1] if is_finite else np.nan
-        return kept, logits.argmax(axis=1), own
+        return kept, logits.argmax(axis=1), own, text.encode()
 
 
 def guide_from(data: Iterable[Batch], outputs: Iterable[Batch]) -> dict[str, list[int]]:
@@ -100,9 +101,9 @@ def guide_from(data: Iterable[Batch], outputs: Iterable[Batch]) -> dict[str, lis
 
 
 def decoder_inputs(generator: Generator, sample: Arrays) -> Arrays:
-    """One step that covers all of a text, or of what the model generates for the sample."""
+    """Return one step that covers all of a text, or of what the model generates for the sample."""
     if not generator.rules.start:
         return generator.begin(sample, sample[MASK].shape[1]).inputs(sample["input_ids"])
-    decoding, prompt = generator.prompt(sample)
-    tokens = [*prompt, *(token for token, _ in generator.steps(decoding, prompt))]
-    return decoding.anew().inputs(np.array([tokens[:-1]]))
+    draft = generator.draft(sample)
+    generator.finish(draft)
+    return draft.decoding.anew().inputs(np.array([[*draft.prompt, *draft.written[:-1]]]))

@@ -31,11 +31,11 @@ class _Timed:
             generator.sessions[-1].metadata,
         )
         self.splits: list[tuple[float, float]] = []
-        """Of each call: the seconds to the first token, and for each later one."""
+        """For each call, the seconds to the first token, and those for each later one."""
 
     def run(self, inputs: Arrays, count: int = 2) -> None:
         started = time.perf_counter()
-        steps = self._generator.steps(*self._generator.prompt(inputs))
+        steps = self._generator.steps(self._generator.draft(inputs))
         first, *later = [time.perf_counter() for _ in islice(steps, count)]
         self.splits.append((first - started, np.diff([first, *later]).mean() if later else np.nan))
 
@@ -54,7 +54,7 @@ def time_generation(
     options: LatencyOptions,
 ) -> dict[Artifact, list[Latency]]:
     lengths = {"max_length": None, "max_new_tokens": _NEW_TOKENS}
-    endless = rules.model_copy(update={"eos_token_id": (), **lengths})
+    endless = rules.model_copy(update={"eos_token_id": (), "timestamps": None, **lengths})
     samples = [next(samples_of(batch)) for batch in batches]
     if not rules.start:
         length = min(_PROMPT_TOKENS, (rules.positions or 2 * _PROMPT_TOKENS) // 2)

@@ -1,6 +1,6 @@
 """A task's metrics for two models on the same samples, and the drop between them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,7 @@ from pipeline.evaluate.output_fidelity import OutputFidelity, output_fidelity
 from pipeline.evaluate.stored_outputs import StoredOutput, has_rows, stored_form
 from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
+from pipeline.runtime.text import Decode
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 from pipeline.tasks.detection.matching import match
@@ -65,7 +66,7 @@ class Scorer:
     uses_labels: bool = True
     post_process: Hook | None = None
     custom: Sequence[Hook] = ()
-    decode: Callable[[Sequence[int]], str] = str
+    decode: Decode | None = None
     """From generated tokens to their text."""
 
     @property

@@ -23,13 +23,20 @@ from pipeline.runtime.session import VERSION, Session
 from pipeline.runtime.settings import Settings
 
 
-def model_outputs(artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> Store:
+def model_outputs(
+    artifact: Artifact,
+    scorer: Scorer,
+    settings: Settings,
+    cache: Cache,
+    start: Callable[[], Runnable] | None = None,
+) -> Store:
+    """``start`` opens the model, where the data needs another way of running it than the usual."""
     is_random = scorer.model.is_random
-    start: Callable[[], Runnable] = functools.partial(
-        _repeatable if is_random else Session, artifact.model_path, settings
-    )
-    if scorer.model.generation:
+    if start is None and scorer.model.generation:
         start = functools.partial(_generating, artifact, scorer, settings, cache)
+    elif start is None:
+        opener = _repeatable if is_random else Session
+        start = functools.partial(opener, artifact.model_path, settings)
     kernels = settings.model_dump(exclude={"threads", "parallel"})
     key = [artifact.key, kernels, settings.target.is_gpu and gpu_name()]
     key += [] if (runtime := settings.target.runtime) == "onnxruntime" else [version(runtime)]
@@ -53,11 +60,11 @@ def _repeatable(path: Path, settings: Settings) -> Session:
 
 def _generating(artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> Runnable:
     rules, guide = scorer.model.generation, {}
-    assert rules
+    assert rules and scorer.decode
     if rules.start and artifact.export:
         usual = Settings.suiting(threads=settings.threads)
         guide = guide_from(scorer.data, model_outputs(artifact.export, scorer, usual, cache))
-    generator = Generator(artifact.graphs, rules, settings)
+    generator = Generator(artifact.graphs, rules, settings, scorer.decode)
     return Writer(generator, scorer.decode, guide) if rules.start else Reader(generator)
 
 

@@ -12,7 +12,7 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "spm.model"),
     *("sentencepiece.bpe.model", "sentence_bert_config.json"),
-    *("tokenizer.model", "source.spm", "target.spm"),
+    *("tokenizer.model", "source.spm", "target.spm", "target_vocab.json"),
 )
 _INPUTS = {"input_ids", MASK, "token_type_ids"}
 _EXAMPLE_TOKENS = 16

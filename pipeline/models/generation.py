@@ -1,91 +1,116 @@
 """How a model generates, by its config files and the recipe."""
 
-from collections.abc import Callable
 from typing import Any
 
-from pipeline.core.errors import PipelineError, suggestion
-from pipeline.core.generation import Generation, GenerationOptions
+from pydantic import ValidationError
+
+from pipeline.core.errors import PipelineError
+from pipeline.core.generation import USUAL_POSITIONS, Generation, GenerationOptions, UsualRules
 from pipeline.models.configs import loading, read_config
+from pipeline.models.languages import set_source_language, target_language_rules
+from pipeline.models.positions import decoder_positions, short_positions, source_positions
 from pipeline.models.spec import ModelSpec
+from pipeline.models.whisper import is_whisper, whisper_rules
 
-_POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions")
 _USUAL_NEW_TOKENS = 256
-# Older releases of transformers saved their own default as if it were the model's.
 _LIBRARY_MAX_LENGTH = 20
+_CONFIG, _GENERATION, _TOKENIZER = "config.json", "generation_config.json", "tokenizer_config.json"
+_ONE_OR_MANY = ("eos_token_id", "forced_eos_token_id", "stop_strings")
+# These settings change greedy text unless they have the given value, and cannot be honoured.
+_REFUSED = {
+    "guidance_scale": (1, "runs the model a second time without its prompt"),
+    "watermarking_config": (None, "draws on PyTorch's random numbers"),
+    "token_healing": (False, "rewrites the end of the prompt"),
+    "max_time": (None, "makes the text depend on the machine's speed"),
+    "penalty_alpha": (0, "asks for contrastive search"),
+    "dola_layers": (None, "reads the model's inner layers"),
+    "constraints": (None, "asks for constrained beam search"),
+    "force_words_ids": (None, "asks for constrained beam search"),
+}
 
 
-def position_limit(config: dict[str, Any]) -> int | None:
-    return next((config[key] for key in _POSITIONS if (config.get(key) or 0) > 0), None)
+def generation_of(
+    model: ModelSpec, options: GenerationOptions, text_length: int | None = None
+) -> Generation:
+    """Gather the rules. ``text_length`` is the recipe's ``data.max_length``."""
+    paths = {file.name: file for file in model.companion_files}
+    config, tokenizer = (read_config(paths[x]) if x in paths else {} for x in (_CONFIG, _TOKENIZER))
+    saved = _saved_settings(config, read_config(paths[_GENERATION]) if _GENERATION in paths else {})
+    where = f"{_GENERATION if _GENERATION in paths else _CONFIG} of {model.name}"
+    for key, (neutral, effect) in _REFUSED.items():
+        if saved.get(key, neutral) != neutral:
+            raise PipelineError(
+                f"model: the {where} sets {key}, which {effect}, and so cannot be honoured. "
+                "Remove it in a copy of the model's folder."
+            )
+    asked_lengths = (options.max_length, options.max_new_tokens, text_length)
+    most = options.max_positions or max(USUAL_POSITIONS, *(x or 0 for x in asked_lengths))
+    with loading(f"the {where}"):
+        fields = _with_the_recipes(saved, options)
+        fields["positions"] = min(decoder_positions(config) or most, most)
+        fields["short_positions"] = short_positions(config)
+        if not config.get("is_encoder_decoder"):
+            if options.language:
+                raise PipelineError(f"generation.language: {model.name} takes no language")
+        elif is_whisper(config, saved):
+            fields |= whisper_rules(_start(config, saved), config, saved, options.language)
+            if "max_length" in fields and not options.max_length:
+                # transformers does not count Whisper's prompt towards the saved limit.
+                fields["max_length"] += len(fields["start"])
+        else:
+            start = _start(config, saved)
+            fields["start"] = [start]
+            fields["source_length"] = text_length or min(
+                source_positions(config, tokenizer) or most, most
+            )
+            if options.language:
+                fields |= target_language_rules(model.tokenizer, start, options.language)
+    if options.source_language:
+        set_source_language(model.tokenizer, options.source_language, model.name)
+    try:
+        return Generation(**fields, source_language=options.source_language)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise PipelineError(
+            f"model: the {where} has an invalid {fault['loc'][0]}: {fault['msg']}"
+        ) from error
 
 
-def generation_of(model: ModelSpec, options: GenerationOptions) -> Generation:
-    files = {
-        file.name: read_config(file) for file in model.companion_files if _is_config(file.name)
-    }
-    own = files.get("config.json", {})
-    config = own | _given(files.get("generation_config.json", {}))
-    if config.get("max_length") == _LIBRARY_MAX_LENGTH:
-        del config["max_length"]
-    asked = options.model_dump(exclude_none=True)
+def _saved_settings(config: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """As in transformers, config.json counts only where there is no generation_config.json."""
+    parts = [own] if own else [config.get("decoder"), config.get("text_config"), config]
+    saved = {key: x for part in parts if part for key, x in part.items() if x is not None}
+    if saved.get("force_bos_token_to_be_generated") and (not own or own.get("_from_model_config")):
+        saved["forced_bos_token_id"] = saved.get("bos_token_id")
+    # Before its version 5, transformers saved its own default as if it were the model's.
+    is_deliberate = str(own.get("transformers_version", "")).startswith(tuple("56789"))
+    if saved.get("max_length") == _LIBRARY_MAX_LENGTH and not is_deliberate:
+        del saved["max_length"]
+    # Contrastive search needs candidates, and gives way to sampling and beams, which are not used.
+    if saved.get("top_k", 2) < 2 or saved.get("do_sample") or saved.get("num_beams", 1) > 1:
+        saved.pop("penalty_alpha", None)
+    return saved
+
+
+def _with_the_recipes(saved: dict[str, Any], options: GenerationOptions) -> dict[str, Any]:
+    asked = options.model_dump(include={*UsualRules.model_fields}, exclude_none=True)
+    fields = {key: saved[key] for key in UsualRules.model_fields if key in saved} | asked
     for bound in ("max", "min"):
         # The recipe's limit replaces the model's, in whichever of the two forms that has it.
-        if asked.keys() & (forms := {f"{bound}_length", f"{bound}_new_tokens"}):
-            config = {key: value for key, value in config.items() if key not in forms}
-    fields = {k: v for k, v in _given(config | asked).items() if k in Generation.model_fields}
-    if "max_new_tokens" in fields:
-        fields.pop("max_length", None)
-    elif "max_length" not in fields:
-        fields["max_new_tokens"] = max(_USUAL_NEW_TOKENS, fields.get("min_new_tokens", 0))
-    fields["positions"] = position_limit(own)
-    if isinstance(end := fields.get("eos_token_id"), int):
-        fields["eos_token_id"] = [end]
-    if options.language and not own.get("is_encoder_decoder"):
-        raise PipelineError(f"generation.language: {model.name} takes no language")
-    with loading(f"the generation config of {model.name}"):
-        if own.get("is_encoder_decoder"):
-            fields["start"] = _start(config, options.language, lambda: model.tokenizer.get_vocab())
-            fields["languages"] = sorted(config.get("lang_to_id", {}).values())
-        return Generation(**fields)
+        new, whole = f"{bound}_new_tokens", f"{bound}_length"
+        if whole in asked and new not in asked:
+            fields.pop(new, None)
+        elif new in fields:
+            fields.pop(whole, None)
+    if not fields.keys() & {"max_new_tokens", "max_length"}:
+        least = (fields.get(key, 0) for key in ("min_new_tokens", "min_length"))
+        fields["max_new_tokens"] = max(_USUAL_NEW_TOKENS, *least)
+    return fields | {k: [fields[k]] for k in _ONE_OR_MANY if isinstance(fields.get(k), int | str)}
 
 
-def _is_config(name: str) -> bool:
-    return name in ("config.json", "generation_config.json")
-
-
-def _given(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if value is not None}
-
-
-def _start(
-    config: dict[str, Any], language: str | None, vocabulary: Callable[[], dict[str, int]]
-) -> list[int | None]:
-    start = _given(config).get("decoder_start_token_id", config.get("bos_token_id"))
-    if start is None:
-        raise ValueError("it has no decoder_start_token_id")
-    if "no_timestamps_token_id" in config:
-        return [start, *_whisper_prompt(config, language), config["no_timestamps_token_id"]]
-    if config.get("model_type") == "whisper":
-        raise ValueError("Whisper's prompt is unknown. Put its generation_config.json beside it")
-    if language is None:
-        return [start, *(x for x in [config.get("forced_bos_token_id")] if x is not None)]
-    # As mBART and NLLB spell a language, and as M2M100 does.
-    names = [name for name in (f"__{language}__", language) if "_" in name]
-    if known := [token for name in names if (token := vocabulary().get(name))]:
-        return [start, known[0]]
-    raise PipelineError(f"generation.language: the tokenizer has no token for {language!r}")
-
-
-def _whisper_prompt(config: dict[str, Any], language: str | None) -> list[int | None]:
-    known = {token.strip("<|>"): index for token, index in config.get("lang_to_id", {}).items()}
-    code = language and language.strip("<|> ").lower()
-    if code and code not in (codes := known or ["en"]):
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
-        if (code := TO_LANGUAGE_CODE.get(code, code)) not in codes:
-            raise PipelineError(
-                f"generation.language: the model does not know {language!r}. "
-                + suggestion(code, codes)
-            )
-    if not known or not config.get("is_multilingual", True):
-        return []
-    return [known.get(code or ""), config["task_to_id"]["transcribe"]]
+def _start(config: dict[str, Any], saved: dict[str, Any]) -> int:
+    for settings in (saved, config):
+        for key in ("decoder_start_token_id", "bos_token_id"):
+            if settings.get(key) is not None:
+                return settings[key]
+    raise ValueError("it has no decoder_start_token_id")

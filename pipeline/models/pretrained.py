@@ -25,6 +25,8 @@ from pipeline.models.zoo.registry import Pretrained
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 
+_GENERATION = "generation_config.json"
+
 
 class PretrainedModel(ModelSpec):
     folder: Path
@@ -72,8 +74,13 @@ class PretrainedModel(ModelSpec):
 
     @property
     def companion_files(self) -> list[Path]:
-        files = (self._saved.processor / name for name in COMPANION_FILES if name != "config.json")
-        return [self._saved.config_file, *filter(Path.is_file, files)]
+        saved = self._saved
+        files = {name: saved.processor / name for name in COMPANION_FILES}
+        # A checkpoint has its own way of generating, even where the tokenizer is its parent's.
+        places = (place / _GENERATION for place in (self.folder, saved.base, saved.processor))
+        files[_GENERATION] = next(filter(Path.is_file, places), files[_GENERATION])
+        files["config.json"] = saved.config_file
+        return [*filter(Path.is_file, files.values())]
 
     @cached_property
     def preprocessing_fingerprint(self) -> str:

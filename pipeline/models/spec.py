@@ -18,7 +18,7 @@ from pipeline.models.audio import extractor_in_folder
 from pipeline.models.configs import read_config
 from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.structured import Tensors, named_tensors
-from pipeline.models.text import tokenizer_in_folder
+from pipeline.models.text import decoded, tokenizer_in_folder
 from pipeline.tasks import TASKS
 
 COMPANION_FILES = (
@@ -124,10 +124,10 @@ class ModelSpec(ABC):
         limit = limit or config.get("max_position_embeddings")
         return limit if isinstance(limit, int) and limit > 0 else None
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], is_raw: bool = False) -> str:
         if self.tokenizer is None:
             raise PipelineError(f"model: {self.name} has no tokenizer files. Put them beside it.")
-        return str(self.tokenizer.decode([*tokens], skip_special_tokens=True))
+        return decoded(self.tokenizer, tokens, is_raw)
 
     def processor(self, signature: Signature) -> Any:
         """For hooks: a tokenizer, a feature extractor, or a function of one image."""

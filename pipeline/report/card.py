@@ -42,6 +42,8 @@ class Layout:
     dtype: str
     """The precision, in transformers.js's word."""
     requirements: Requirements
+    suits_web: bool = True
+    """Whether transformers.js can read the processor's files."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,9 @@ def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]
         f"With pipeline, which prepares inputs as they were measured.{absent}\n\n"
         f'```python\nimport pipeline\n\nmodel = pipeline.load("."{script})\n```'
     )
-    if "optimum" in lines and report.task in TASKS and (task := TASKS[report.task].hub_task):
+    # A model that generates has lines for pipeline, even where Optimum cannot run it.
+    is_for_web = inputs.fits_processor and layout.suits_web and {"optimum", "pipeline"} & {*lines}
+    if is_for_web and report.task in TASKS and (task := TASKS[report.task].hub_task):
         yield (
             "With transformers.js:\n\n```js\n"
             'import { pipeline } from "@huggingface/transformers";\n\n'

@@ -9,8 +9,19 @@ from typing import Any
 
 from pipeline.core.artifact import MODEL_FILE, Artifact
 from pipeline.core.cache import Cache
-from pipeline.core.generation import MERGED_DECODER, PAST, SHARES_CACHE, Generation
+from pipeline.core.errors import listing
+from pipeline.core.generation import (
+    MERGED_DECODER,
+    PAST,
+    PAST_CONV,
+    SHARES_CACHE,
+    Generation,
+    UsualRules,
+)
 from pipeline.core.signature import Signature
+from pipeline.models.sentence.drop_in import Files, as_text, content_of
+from pipeline.models.spec import ModelSpec
+from pipeline.models.tokenizer_files import in_source_language
 from pipeline.recipe.schema import Recipe
 from pipeline.report.interface import Interface, interface_of, quoted, session_setup
 from pipeline.runtime.settings import Settings
@@ -18,10 +29,15 @@ from pipeline.tasks import TASKS
 
 GENAI_FILE = "genai_config.json"
 
+_SETTINGS_FILE = "generation_config.json"
 _IN_BOTH = {"min_length", "repetition_penalty", "no_repeat_ngram_size"}
 _IN_OPTIMUM = {*_IN_BOTH, "max_new_tokens", "max_length", "min_new_tokens"}
-# For a model whose positions have no limit.
-_CONTEXT = 2048
+_NOT_IN_GENAI = {*UsualRules.model_fields} - {
+    *_IN_BOTH,
+    "eos_token_id",
+    "max_new_tokens",
+    "max_length",
+}
 
 
 @dataclass(frozen=True)
@@ -35,17 +51,38 @@ class Generating:
 
     @property
     def notes(self) -> list[str]:
-        """What a library cannot do with this folder, and what can."""
-        if self.rules.start:
+        """Say what a library cannot do with this folder, and what can."""
+        rules = self.rules
+        if rules.start:
             return ["onnxruntime-genai cannot load these two graphs. Optimum and pipeline can."]
-        if not self.settings.target.runs_anywhere:
-            return [f"Only the CPU's folder has the {GENAI_FILE} that onnxruntime-genai needs."]
-        return [
+        if self._has_convolutions:
+            return ["The cache holds the state of convolutions, which Optimum cannot carry."]
+        notes = [
             "The logits are those of the last position alone. So give onnxruntime-genai one prompt "
             "at a time, and pad Optimum's batches on the left."
+            if self.settings.target.runs_anywhere
+            else f"Only the CPU's folder has the {GENAI_FILE} that onnxruntime-genai needs."
         ]
+        ignored = rules.model_dump(include=_NOT_IN_GENAI, exclude_defaults=True)
+        if ignored and self._suits_genai:
+            notes.append(f"onnxruntime-genai does not apply the model's {listing(ignored)}.")
+        if length := rules.short_positions:
+            notes.append(
+                f"When a text grows beyond {length} tokens, its cache must be computed again. Only "
+                "pipeline does that, so in another library start again with the whole text."
+            )
+        return notes
 
-    def files(self) -> dict[str, str]:
+    def files(self, others: Mapping[str, str | Path], model: ModelSpec) -> Files:
+        """Return the files that the output folder gains, or that replace some of the others."""
+        files = in_source_language(others, model.tokenizer) if self.rules.source_language else {}
+        if self.recipe.generation.language:
+            # A library that is not told the language then writes the one that was judged.
+            name = _SETTINGS_FILE if _SETTINGS_FILE in others else "config.json"
+            files[name] = as_text(content_of(others[name]) | self._language(others))
+        return files | self._genai_files()
+
+    def _genai_files(self) -> Files:
         if not self._suits_genai:
             return {}
         rules, shapes, (heads, width) = self.rules, self._decoder.shapes, self._cache_shape
@@ -55,37 +92,42 @@ class Generating:
             "num_key_value_heads": heads,
             "head_size": width,
         }
-        model = {
+        whole = {
             "type": "decoder",
             "decoder": decoder,
             "vocab_size": shapes["logits"][-1],
-            "context_length": rules.positions or _CONTEXT,
+            "context_length": rules.positions,
             "eos_token_id": rules.eos_token_id,
             "pad_token_id": next(iter(rules.eos_token_id), 0),
         }
         search = {
             "do_sample": False,
-            "max_length": rules.max_length or model["context_length"],
+            "max_length": rules.max_length or rules.positions,
             SHARES_CACHE: SHARES_CACHE in self._decoder.metadata,
             **rules.model_dump(include=_IN_BOTH, exclude_defaults=True),
         }
-        return {GENAI_FILE: json.dumps({"model": model, "search": search}, indent=2) + "\n"}
+        return {GENAI_FILE: json.dumps({"model": whole, "search": search}, indent=2) + "\n"}
 
     def usage(self, files: Mapping[str, str | Path]) -> dict[str, str]:
         sample = quoted("speech.wav" if self._hears else "Your text.")
         own = ["import pipeline", "", f'(text,) = pipeline.load(".").predict([{sample}])']
         snippets = {"pipeline": own}
-        if self.settings.target.runtime != "onnxruntime":
+        if self.settings.target.runtime != "onnxruntime" or self._has_convolutions:
             return {"pipeline": "\n".join(own)}
         if self._hears or TASKS[self.signature.task].modality.processor_call(self.signature, files):
-            snippets["optimum"] = [*self._optimum()]
+            snippets["optimum"] = [*self._optimum(files)]
             if self._suits_genai:
                 snippets["onnxruntime-genai"] = [*self._genai()]
         return {library: "\n".join(lines) for library, lines in snippets.items()}
 
     @property
     def _suits_genai(self) -> bool:
-        return not self.rules.start and self.settings.target.runs_anywhere
+        is_plain = not (self.rules.start or self._has_convolutions)
+        return is_plain and self.settings.target.runs_anywhere
+
+    @property
+    def _has_convolutions(self) -> bool:
+        return any(name.startswith(PAST_CONV) for name in self._decoder.shapes)
 
     @property
     def _hears(self) -> bool:
@@ -113,14 +155,14 @@ class Generating:
             "search = og.GeneratorParams(model)",
         )
         if count := self.rules.max_new_tokens:
-            limit = f"min(len(prompt) + {count}, {self.rules.positions or _CONTEXT})"
+            limit = f"min(len(prompt) + {count}, {self.rules.positions})"
             yield f"search.set_search_options(max_length={limit})"
         yield from ("generator = og.Generator(model, search)", "generator.append_tokens(prompt)")
         yield from ("while not generator.is_done():", "    generator.generate_next_token()")
         yield "tokens = generator.get_sequence(0)[len(prompt) :]"
         yield "text = tokenizer.decode(tokens, skip_special_tokens=True)"
 
-    def _optimum(self) -> Iterator[str]:
+    def _optimum(self, files: Mapping[str, str | Path]) -> Iterator[str]:
         rules, settings = self.rules, self.settings
         name, _ = TASKS[self.signature.task].optimum or ("", "")
         processor = "AutoProcessor" if self._hears else "AutoTokenizer"
@@ -142,18 +184,34 @@ class Generating:
         sample = "wave, sampling_rate=rate" if self._hears else self._text
         sample += ", return_token_type_ids=False" * (not self._hears)
         yield f'inputs = processor({sample}, return_tensors="pt")'
-        options = "".join(f", {key}={json.dumps(x)}" for key, x in self._options().items())
+        options = "".join(f", {key}={json.dumps(x)}" for key, x in self._options(files).items())
+        options += ", tokenizer=processor" * bool(rules.stop_strings and not self._hears)
         cut = "" if rules.start else "[inputs.input_ids.shape[1] :]"
         yield f"tokens = model.generate(**inputs, do_sample=False, num_beams=1{options})[0]"
         yield f"text = processor.decode(tokens{cut}, skip_special_tokens=True)"
 
-    def _options(self) -> dict[str, Any]:
-        """Those of transformers' ``generate`` that the run was judged under."""
-        rules, language = self.rules, self.recipe.generation.language
-        options = rules.model_dump(include=_IN_OPTIMUM, exclude_defaults=True)
-        if language and not self._hears:
-            options["forced_bos_token_id"] = rules.start[1]
-        elif {*rules.start} & {None, *rules.languages}:
-            options["task"] = "transcribe"
-            options |= {"language": language.strip("<|> ").lower()} if language else {}
-        return options
+    def _options(self, files: Mapping[str, str | Path]) -> dict[str, Any]:
+        """Return the options of transformers' ``generate`` that the run was judged under."""
+        options = self.rules.model_dump(include=_IN_OPTIMUM, exclude_defaults=True)
+        if self._hears and "max_length" in options:
+            # Whisper's generate adds the prompt's length to this.
+            options["max_length"] -= len(self.rules.start)
+        return options | self._language(files)
+
+    def _language(self, files: Mapping[str, str | Path]) -> dict[str, Any]:
+        """Return the settings of transformers that choose the run's language and task."""
+        rules, saved = self.rules, content_of(files.get(_SETTINGS_FILE))
+        if self._hears:
+            task, spoken = (
+                next(
+                    (name for name, token in saved.get(key, {}).items() if token in rules.start), ""
+                )
+                for key in ("task_to_id", "lang_to_id")
+            )
+            both = {"task": task, "language": task and spoken.strip("<|>")}
+            return {key: value for key, value in both.items() if value}
+        if not self.recipe.generation.language:
+            return {}
+        if rules.forced_bos_token_id is None:
+            return {"decoder_start_token_id": rules.start[0]}
+        return {"forced_bos_token_id": rules.forced_bos_token_id}

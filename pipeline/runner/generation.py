@@ -30,4 +30,5 @@ def with_generation(
     }
     for field in (field for field, is_used in unsupported.items() if is_used):
         raise PipelineError(f"{field}: a model that generates cannot have this. Leave it out.")
-    return signature.model_copy(update={"generation": generation_of(model, recipe.generation)})
+    rules = generation_of(model, recipe.generation, recipe.data.max_length)
+    return signature.model_copy(update={"generation": rules})

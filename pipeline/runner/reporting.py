@@ -6,6 +6,7 @@ from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.prepare import Prepared
 from pipeline.data.ranges import value_ranges
 from pipeline.evaluate.machine import environment
+from pipeline.models.tokenizer_files import with_portable_tokenizer
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
@@ -127,8 +128,10 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
         shown = {flip.key for differences in found if differences for flip in differences.flips}
         previews = make_previews(measured.comparison, report.samples, job.inputs, shown)
     graphs = {file.name: file for file in measured.artifacts[-1].model_files}
-    files = {**graphs, **job.inputs.model.output_files(job.cache)}
-    files |= generating.files() if (generating := _generating(measured)) else {}
+    files = {**graphs, **with_portable_tokenizer(job.inputs.model.output_files(job.cache))}
+    files |= (
+        generating.files(files, job.inputs.model) if (generating := _generating(measured)) else {}
+    )
     names = [*files, *REPORT_FILES]
     names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
     report = report.model_copy(update={"files": names})

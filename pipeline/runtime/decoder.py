@@ -11,6 +11,7 @@ from pipeline.core.generation import (
     PAST_LENGTH,
     SHARES_CACHE,
     USE_CACHE,
+    is_cache,
     is_cross,
     present_of,
 )
@@ -18,21 +19,38 @@ from pipeline.runtime.session import Session
 
 
 class Decoding:
-    """Of one batch. ``encoded`` has the encoder's result and its mask, if there is an encoder."""
+    """The state of one batch.
 
-    def __init__(self, session: Session, batch: int, capacity: int, encoded: Arrays) -> None:
-        self._session, self._encoded = session, encoded
-        self._binding, self._shares = session.new_binding(), SHARES_CACHE in session.metadata
+    ``encoded`` has the encoder's result and its mask, if there is an encoder. The step that goes
+    beyond ``short_positions`` tokens empties the cache, and reads all the tokens again.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        batch: int,
+        capacity: int,
+        encoded: Arrays,
+        short_positions: int | None = None,
+    ) -> None:
+        self._session, self._encoded, self._short_positions = session, encoded, short_positions
         self.mask = np.ones((batch, capacity), np.int64)
+        self._tokens = np.zeros_like(self.mask)
+        self._empty_the_cache()
+
+    def _empty_the_cache(self) -> None:
+        session, (batch, capacity) = self._session, self.mask.shape
         self.length = 0
         """The tokens in the cache. A merged decoder takes some back when this is lowered."""
         self._cache: dict[str, ort.OrtValue] = {}
+        self._binding, self._renewed = session.new_binding(), []
         # The logits come first among the bound outputs.
         self._binding.bind_output("logits")
-        self._renewed = []
-        for name, (_, heads, _, width) in _caches(session).items():
-            is_shared = self._shares and not is_cross(name)
-            empty = np.zeros((batch, heads, capacity if is_shared else 0, width), np.float32)
+        for name in filter(is_cache, session.input_shapes):
+            is_shared = SHARES_CACHE in session.metadata and _grows(name)
+            length = capacity if is_shared else 0
+            sizes = [x if isinstance(x, int) else length for x in session.input_shapes[name][1:]]
+            empty = np.zeros((batch, *sizes), np.float32)
             self._cache |= session.bind_inputs(self._binding, {name: empty})
             if is_shared:
                 self._binding.bind_ortvalue_output(present_of(name), self._cache[name])
@@ -40,14 +58,20 @@ class Decoding:
                 self._binding.bind_output(present_of(name), session.target.device)
             self._renewed.append(not is_shared)
         # A binding does not keep the arrays alive.
-        self._given = session.bind_inputs(self._binding, self._taken(encoded))
+        self._given = session.bind_inputs(self._binding, self._taken(self._encoded))
 
     def anew(self) -> "Decoding":
-        """With the same result of the encoder, and an empty cache."""
-        return Decoding(self._session, *self.mask.shape, self._encoded)
+        """Return a decoding with the same result of the encoder, and an empty cache."""
+        batch, capacity = self.mask.shape
+        return Decoding(self._session, batch, capacity, self._encoded, self._short_positions)
 
     def step(self, tokens: np.ndarray) -> np.ndarray:
-        """The logits after these tokens: of the last one, or with an encoder of each."""
+        """Return the logits after these tokens: of the last one, or with an encoder of each."""
+        end = self.length + tokens.shape[1]
+        self._tokens[:, self.length : end] = tokens
+        if self._short_positions and 0 < self.length <= self._short_positions < end:
+            self._empty_the_cache()
+            tokens = self._tokens[:, :end]
         binding, is_first = self._binding, not self.length
         self._given |= self._session.bind_inputs(binding, self._of_step(tokens))
         with failing_as(f"the model failed at token {self.length + tokens.shape[1]}"):
@@ -65,9 +89,9 @@ class Decoding:
         return result
 
     def inputs(self, tokens: np.ndarray) -> Arrays:
-        """All that ``step`` would feed the graph, as plain arrays."""
+        """Return all that ``step`` would feed the graph, as plain arrays."""
         caches = {
-            name: value.numpy()[:, :, : None if is_cross(name) else self.length].copy()
+            name: value.numpy()[:, :, : self.length if _grows(name) else None].copy()
             for name, value in self._cache.items()
         }
         own = {name: x for name, x in self._of_step(tokens).items() if name != PAST_LENGTH}
@@ -86,5 +110,6 @@ class Decoding:
         return {name: x for name, x in arrays.items() if name in self._session.input_shapes}
 
 
-def _caches(session: Session) -> dict[str, tuple[int, ...]]:
-    return {name: shape for name, shape in session.input_shapes.items() if name.startswith(PAST)}
+def _grows(cache: str) -> bool:
+    """Say whether this part of the cache gains a row with each token."""
+    return cache.startswith(PAST) and not is_cross(cache)

@@ -23,7 +23,7 @@ from pipeline.serve.inputs import Preparer
 from pipeline.serve.script import Script
 from pipeline.serve.stored import UNFIT, StoredRun
 from pipeline.tasks import TASKS
-from pipeline.tasks.generative import TEXT, as_rows
+from pipeline.tasks.generative import written
 from pipeline.tasks.results import Answer
 
 
@@ -40,7 +40,7 @@ class Model:
             settings, self._run = run.settings(provider, threads), run
             rules = self._inputs.signature.generation
             self._model = (
-                Generator(run.graphs, rules, settings)
+                Generator(run.graphs, rules, settings, run.model.decode)
                 if rules
                 else Session(run.model_path, settings)
             )
@@ -77,8 +77,8 @@ class Model:
 
     def _outputs(self, sample: Batch) -> dict[str, Any]:
         if isinstance(self._model, Generator):
-            text = self._run.model.decode(self._model.generate(unpadded(sample.arrays)))
-            return {TEXT: as_rows([text.encode()])}
+            tokens = self._model.generate(unpadded(sample.arrays))
+            return written(tokens, self._run.model.decode)
         outputs = run_batch(self._model, sample, self._inputs.signature)
         if self._post_process:
             return post_processed(self._post_process, outputs, sample, self._task)

@@ -24,6 +24,7 @@ from pipeline.report.replacing import OWN_NAMES, draft_in, replacing
 from pipeline.serve.bundle import HOOK_KINDS, MANIFEST_FILE, Manifest
 from pipeline.serve.script import Script, shipped
 from pipeline.serve.stored import UNFIT, StoredRun
+from pipeline.serve.web import complete_the_processor, name_the_batch_axis
 
 _GRAPHS = "onnx"
 # Libraries need these to load a model, and prepare no input by them.
@@ -122,6 +123,7 @@ def _fill(
         # An exporter notes the source file of each node.
         ClearMetadataAndDocStringPass()(model)
         model.doc_string = None
+        name_the_batch_axis(model)
         if name in large:
             ir.save(model, folder / _GRAPHS / name, external_data=f"{name}_data")
         else:
@@ -139,6 +141,7 @@ def _fill(
             config["model"]["decoder"]["filename"] = f"{_GRAPHS}/{graphs[MODEL_FILE]}"
         text = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
         (folder / name).write_text(text, encoding="utf-8")
+    suits_web = complete_the_processor(folder)
     if manifest.processor != ".":
         _set_processor_aside(folder, folder / manifest.processor)
     if script:
@@ -146,7 +149,7 @@ def _fill(
     paths = {Path(old).stem: f"{_GRAPHS}/{new}" for old, new in graphs.items()}
     text = manifest.model_copy(update={"graphs": paths}).model_dump_json(indent=1)
     (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
-    layout = Layout(_GRAPHS, graphs, dtype, requirements(list(models.values())))
+    layout = Layout(_GRAPHS, graphs, dtype, requirements(list(models.values())), suits_web)
     inputs = Preparation(
         manifest.data,
         run.fits_processor,

@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.core.batching import Arrays
 from pipeline.data.store import Batch
+from pipeline.runtime.text import Decode
 from pipeline.tasks.base import Task
 from pipeline.tasks.results import Answer
 
@@ -27,6 +28,11 @@ def as_rows(rows: Iterable[Any]) -> np.ndarray:
     return np.stack([np.pad(x, (0, width - len(x)), constant_values=np.nan) for x in items])
 
 
+def written(tokens: list[int], decode: Decode) -> Arrays:
+    """Return the outputs of one sample, for which the model generated these tokens."""
+    return {TOKENS: as_rows([tokens]), TEXT: as_rows([decode(tokens).encode()])}
+
+
 def unpadded(row: np.ndarray) -> list[int]:
     return [*map(int, row[~np.isnan(row)])]
 
@@ -36,7 +42,7 @@ def texts_in(outputs: Arrays) -> Iterator[str]:
 
 
 def without_logits(batches: Iterable[Batch]) -> list[Batch]:
-    """They would not fit in memory."""
+    """Drop the logits to save memory."""
     return [
         Batch({k: x for k, x in batch.arrays.items() if k != "logits"}, batch.labels)
         for batch in batches
@@ -54,7 +60,7 @@ class GenerativeTask(Task):
     predicts_class = False
 
     def outputs(self, result: Any) -> dict[str, Any]:
-        """The encoder's. A decoder is exported in a way of its own."""
+        """Name the encoder's output. A decoder is exported in a way of its own."""
         return {"last_hidden_state": result[0]}
 
     def result(self, answer: Answer) -> str:

@@ -12,13 +12,16 @@ from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
+from pipeline.runtime.text import continuation
 from pipeline.tasks.base import Setting
 from pipeline.tasks.columns import as_text, prompt_for, text_columns, tokenize
 from pipeline.tasks.generative import (
     LOG_CHANCES,
+    TOKENS,
     GenerativeTask,
     choices_in,
     texts_in,
+    unpadded,
     without_logits,
 )
 from pipeline.tasks.metrics import Metric
@@ -57,24 +60,30 @@ class TextGeneration(GenerativeTask):
                 yield encoding, None
 
     def pre_process_input(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        """A text, or a dict with the ``messages`` of a chat."""
+        """Prepare a text, or a dict with the ``messages`` of a chat. Neither is ever cut."""
         if not (chat := rows[0].get("messages")):
             text = as_text(rows[0][text_columns(rows, setting)[0]])
             text = prompt_for(tokenizer, setting.options, setting.prompt) + text
             chat = tokenizer.chat_template and [{"role": "user", "content": text}]
         with failing_as("the tokenizer cannot prepare it"):
-            found = (
-                tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
-                if chat
-                else tokenizer(text)
-            )
+            if chat:
+                text = tokenizer.apply_chat_template(
+                    chat, add_generation_prompt=True, tokenize=False
+                )
+            found = tokenizer(text, add_special_tokens=not chat, truncation=False, verbose=False)
         if not (ids := found["input_ids"] or [tokenizer.bos_token_id]) or None in ids:
             raise PipelineError("expected a text to go on from, but it is empty")
         yield {"input_ids": ids, MASK: [1] * len(ids)}, None
 
     def result(self, answer: Answer) -> str:
-        """With any space that joins it to the prompt."""
-        return next(texts_in(answer.outputs[0]))
+        """Return a chat's reply, or a text's continuation with any space that joins the two."""
+        outputs, tokenizer = answer.outputs[0], answer.processor
+        is_text = "input_ids" not in answer.row
+        if is_text and (answer.row.get("messages") or tokenizer.chat_template):
+            return next(texts_in(outputs))
+        prompt = answer.samples[0].arrays["input_ids"][0].tolist()
+        texts = prompt, prompt + unpadded(outputs[TOKENS][0])
+        return continuation(*(tokenizer.decode(x, skip_special_tokens=True) for x in texts))
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         light = without_logits(batches)

@@ -24,7 +24,7 @@ _COUNTS = 18
 
 
 def _chrf(counts: np.ndarray) -> float:
-    """The F2 of the mean precision and the mean recall, over the lengths that occur."""
+    """Return the F2 of the mean precision and the mean recall, over the lengths that occur."""
     said, meant, shared = counts.reshape(-1, 3).T
     occurs = (said > 0) & (meant > 0)
     if not shared.any():
@@ -70,10 +70,12 @@ class Translation(GenerativeTask):
                 f"data: one of {listing(columns)} may be the reference. Name the input in "
                 "data.text_columns, and the reference in data.label_column."
             )
+        assert setting.model.generation
+        length = options.max_length or setting.model.generation.source_length
         for row in rows:
             text = " ".join(as_text(row[name]) for name in columns if name != target)
             reference = as_text(row[target]).strip() if target else None
-            yield tokenize(tokenizer, setting, text), reference or None
+            yield tokenize(tokenizer, setting, text, max_length=length), reference or None
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         light = without_logits(batches)

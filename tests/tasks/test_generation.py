@@ -1,6 +1,9 @@
 """Language models and translation, against transformers' own generation and sacreBLEU."""
 
+import copy
 import json
+import math
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,34 +14,41 @@ import torch
 
 import pipeline
 from pipeline import PipelineError
+from pipeline.core.artifact import Artifact
 from pipeline.core.generation import Generation, GenerationOptions, present_of
+from pipeline.core.signature import Signature, TensorSpec
+from pipeline.data.options import DataOptions
 from pipeline.data.sources.passages import PassageSplit
+from pipeline.models.find import find_model
 from pipeline.models.generation import generation_of
 from pipeline.runtime.decoder import Decoding
 from pipeline.runtime.generator import Generator
 from pipeline.runtime.session import Session
 from pipeline.runtime.settings import Settings
+from pipeline.runtime.speech import compression_ratio
 from pipeline.tasks import TASKS
+from pipeline.tasks.base import Setting
 from pipeline.tasks.translation import _chrf, _counts
-from tests.generating import CONFIGS, WORDS, Generating
+from tests.generating import CONFIGS, START, WORDS, Generating
 from tests.graphs import operators
 
 PROMPTS = ["aaa1 aaa2", "ccc7 ddd1 ddd2 ddd3", "fff0"]
 FLOAT = ["optimize"]
+DATA = DataOptions(source="texts.jsonl")
 # Wrong from the ninth token on, which only a run through the cache comes to.
 LATE = """
 import numpy as np, onnx
 from pipeline import Registry
 
 @Registry.register_pass
-def late(model, after=8):
+def late(model, after=8, input="attention_mask"):
     graph = model.graph
     if graph.output[0].name != "logits":
         return
     for node in graph.node:
         node.output[:] = ["sound" if name == "logits" else name for name in node.output]
     names = [x.name for x in graph.input]
-    length = "Shape<start=1>(attention_mask)" if "attention_mask" in names else "Abs(past_length)"
+    length = f"Shape<start=1>({input})" if "attention_mask" in names else "Abs(past_length)"
     tail = onnx.parser.parse_graph(f'''g () => () {{
         seen = {length}  limit = Constant<value_ints=[{after}]>()  is_late = Greater(seen, limit)
         wrong = Neg(sound)  logits = Where(is_late, wrong, sound) }}''')
@@ -159,22 +169,132 @@ def test_decoding_writes_into_its_cache(llama):
     assert filled.tolist() == [True] * 4 + [False] * 16
 
 
+@pytest.fixture(scope="module")
+def graphs(llama, t5):
+    for model in (llama, t5):
+        model.run(passes=FLOAT, output="rules")
+    return {model: Artifact("", model.folder / "rules").graphs for model in (llama, t5)}
+
+
+def saved_with(model, folder, settings, file="generation_config.json"):
+    """Return a copy of the model's folder, with these settings in one of its files."""
+    shutil.copytree(model.folder / "model", folder, dirs_exist_ok=True)
+    if file == "config.json":
+        (folder / "generation_config.json").unlink()
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | settings))
+    return find_model(str(folder))
+
+
+def both_texts(model, graphs, saved, texts):
+    """Return the tokens of transformers and our own, by the settings in the model's folder."""
+    rules = generation_of(saved, GenerationOptions())
+    generator = Generator(graphs[model], rules, Settings.suiting(), saved.decode)
+    module = type(model.module).from_pretrained(saved.folder)
+    # transformers looks for stop strings after a word that the toy language lacks.
+    (words := copy.deepcopy(model.tokenizer)).add_tokens("abcdef")
+    expected, found = [], []
+    for ids in (model.tokenizer(text, return_tensors="pt").input_ids for text in texts):
+        tokens = module.generate(ids, do_sample=False, tokenizer=words)[0].tolist()
+        expected.append(tokens[1 if rules.start else ids.shape[1] :])
+        mask = np.ones_like(ids)
+        found.append(generator.generate({"input_ids": ids.numpy(), "attention_mask": mask}))
+    return expected, found
+
+
+EVERY_OTHER = [[[token], -9.0] for token in range(5, 60, 2)]
+SETTINGS = [
+    {"no_repeat_ngram_size": 1, "sequence_bias": [[[9], 99.0]]},
+    {"repetition_penalty": 30.0, "sequence_bias": [[[9], 8.0]]},
+    {"suppress_tokens": [7, 12], "begin_suppress_tokens": [5, 8]},
+    {"eos_token_id": [9, 14], "min_new_tokens": 4},
+    {"eos_token_id": [7, 8], "min_length": 5},
+    {"eos_token_id": [7, 8], "min_length": 9, "min_new_tokens": 0},
+    {"forced_bos_token_id": 30, "begin_suppress_tokens": [6, 31]},
+    {"forced_eos_token_id": [40, 30], "max_new_tokens": 3},
+    {"forced_eos_token_id": 30, "max_new_tokens": None, "max_length": 7, "min_length": 7},
+    {"bad_words_ids": [[1], [7], [55, 56], [21, 22, 23], [31, 32]]},
+    {"sequence_bias": [*EVERY_OTHER, [[6, 20], 30.0], [[54, 56, 9], 30.0]]},
+    {"sequence_bias": [[[7], -math.inf]], "remove_invalid_values": True},
+    {"encoder_repetition_penalty": 9.0},
+    {"encoder_no_repeat_ngram_size": 1, "sequence_bias": [[[6], 99.0]]},
+    {"encoder_no_repeat_ngram_size": 2, "sequence_bias": [[[6, 5], 99.0], [[5], 9.0]]},
+    {"exponential_decay_length_penalty": [1, 4.0]},
+    {"stop_strings": ["a2 aaa3", "dd5", "ff1"]},
+    {"stop_strings": "aaa"},
+    {"max_new_tokens": None, "max_length": 20, "min_length": 20},
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: "+".join(settings))
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_saved_settings_act_as_in_transformers(name, settings, graphs, tmp_path, request):
+    model, usual = request.getfixturevalue(name), {"max_new_tokens": 12}
+    saved = saved_with(model, tmp_path, usual | settings)
+    expected, found = both_texts(model, graphs, saved, PROMPTS)
+    assert found == expected
+    assert found != both_texts(model, graphs, saved_with(model, tmp_path, usual), PROMPTS)[1]
+    rules = generation_of(saved_with(model, tmp_path, usual | settings), GenerationOptions())
+    assert Generation.model_validate_json(rules.model_dump_json()) == rules
+
+
+def test_config_json_counts_only_without_a_generation_config(t5, graphs, tmp_path):
+    settings = {"max_length": 4, "bad_words_ids": [[5]], "force_bos_token_to_be_generated": True}
+    saved = saved_with(t5, tmp_path, settings, "config.json")
+    expected, found = both_texts(t5, graphs, saved, PROMPTS)
+    assert found == expected and {(x[0], len(x)) for x in found} == {(START, 3)}
+    (tmp_path / "generation_config.json").write_text('{"decoder_start_token_id": 0}')
+    rules = generation_of(saved, GenerationOptions())
+    assert (rules.bad_words_ids, rules.forced_bos_token_id, rules.max_length) == ((), None, None)
+
+
 @pytest.mark.parametrize(
-    "options",
+    "settings",
     [
-        {"no_repeat_ngram_size": 1, "max_new_tokens": 44},
-        {"repetition_penalty": 30.0, "max_new_tokens": 44},
-        {"suppress_tokens": [7, 12], "begin_suppress_tokens": [8], "max_new_tokens": 12},
-        {"eos_token_id": [9, 14], "min_new_tokens": 4, "max_new_tokens": 12},
+        {"guidance_scale": 1.5},
+        {"watermarking_config": {"bias": 2.0}},
+        {"token_healing": True},
+        {"max_time": 2.0},
+        {"penalty_alpha": 0.6},
+        {"force_words_ids": [[5]]},
+        {"bad_words_ids": [[]]},
+        {"sequence_bias": {"(5, 6)": 1.0}},
     ],
 )
-def test_options_mean_what_they_do_in_transformers(llama, options):
-    llama.run(passes=FLOAT, output="float")
-    graphs = {"model": llama.folder / "float/model.onnx"}
-    generator = Generator(graphs, Generation(**options), Settings.suiting())
-    ids = torch.tensor([[30, 31, 5, 6]])
-    expected = llama.module.generate(ids, do_sample=False, **options)[0, 4:].tolist()
-    assert generator.generate({"input_ids": ids.numpy()}) == expected
+def test_settings_that_cannot_be_honoured_are_refused(llama, tmp_path, settings):
+    with pytest.raises(PipelineError, match=f"generation_config.json of .* {next(iter(settings))}"):
+        generation_of(saved_with(llama, tmp_path, settings), GenerationOptions())
+
+
+def test_a_text_that_loops_is_sampled_again(llama, graphs):
+    def decode(tokens, is_raw=False):
+        return "".join(chr(ord("0") + token) for token in tokens)
+
+    def text(**rules):
+        # The last word becomes a little likelier than the one that should follow it.
+        stuck = Generation(max_new_tokens=40, sequence_bias=[([9, 9], 6.5)], **rules)
+        generator = Generator(graphs[llama], stuck, Settings.suiting(), decode)
+        return decode(generator.generate({"input_ids": np.array([[7, 8, 9]])}))
+
+    assert text() == "9" * 40
+    again = text(retry_temperatures=(0.01, 1.0))
+    assert compression_ratio(again) <= 2.4 and again == text(retry_temperatures=(0.01, 1.0))
+    assert text(retry_temperatures=(0.01,)) == text()
+
+
+def test_a_prompt_and_its_continuation_make_the_whole_text(llama, graphs):
+    (said,) = pipeline.load(llama.folder / "rules").predict(["aaa1 aaa2"])
+    assert f"aaa1 aaa2{said}".startswith("aaa1 aaa2 aaa3 aaa4")
+
+
+def test_a_source_is_read_up_to_the_models_own_limit(t5, tmp_path):
+    saved = saved_with(t5, tmp_path, {"n_positions": 1024}, "config.json")
+    signature = Signature(inputs=(TensorSpec(name="input_ids", dtype="int64", shape=("b", "s")),))
+    rules = generation_of(saved, GenerationOptions())
+    setting = Setting(signature.model_copy(update={"generation": rules}), DATA, doubts=[])
+    for words, kept, doubts in ((900, 901, 0), (1100, 1024, 1)):
+        rows = [{"text": "aaa1 " * words}]
+        ((source, _),) = TASKS["translation"].pre_process_input(rows, saved.tokenizer, setting)
+        assert (len(source["input_ids"]), len(setting.doubts)) == (kept, doubts)
 
 
 def test_predict_uses_the_chat_template(llama):
@@ -182,14 +302,17 @@ def test_predict_uses_the_chat_template(llama):
     template = "{% for m in messages %}{{ m.content }} {% endfor %}eee1 eee2"
     (llama.folder / "chat/chat_template.jinja").write_text(template)
     model, chat = pipeline.load(llama.folder / "chat"), [{"role": "user", "content": "aaa1"}]
-    assert model.predict(["aaa1", {"messages": chat}]) == [llama.greedy("aaa1 eee1 eee2")] * 2
+    reply = llama.greedy("aaa1 eee1 eee2").strip()
+    assert model.predict(["aaa1", {"messages": chat}]) == [reply] * 2
     with pytest.raises(PipelineError, match=r"has 52 tokens.*limit of 48"):
         model.predict(["aaa1 " * 50])
 
 
 def test_chrf_is_sacrebleus(t5):
     report = assert_generates_as_transformers_does(t5)
-    said, meant = report.samples.reference.predictions, report.samples.labels
+    rows = [*map(json.loads, (t5.folder / "data/validation.jsonl").read_text().splitlines())]
+    sources, meant = zip(*dict.fromkeys((row["a"], row["b"]) for row in rows), strict=True)
+    said = [*map(t5.greedy, sources)]
     expected = sacrebleu.corpus_chrf(said, [meant]).score / 100
     assert report.stages[0].metrics["chrf"].value == pytest.approx(expected)
     for pair in (("", "a b"), ("Größe", "ab"), ("The cat sat.", "the cat is sitting")):
@@ -240,10 +363,20 @@ def test_damage_that_shows_only_through_the_cache_fails(name, after, request):
     assert report.verdict == "fail" and report.stages[-1].metrics["kl"].value > 0.5
 
 
+def test_damage_to_long_prompts_alone_fails(llama):
+    (script := llama.folder / "late.py").write_text(LATE)
+    passes = [{"late": {"after": 40, "input": "input_ids"}}]
+    report = llama.run(passes=passes, user_script=str(script), output="late")
+    assert report.stages[-1].metrics["kl"].value < 1e-8
+    assert (report.verdict, report.outputs[0].goal.verdict) == ("fail", "fail")
+    assert "prompts of 47 tokens" in report.summary
+
+
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
         ({"generation": {"language": "de"}}, "takes no language"),
+        ({"generation": {"source_language": "de"}}, "takes no source language"),
         ({"generation": {"max_tokens": 3}}, "max_new_tokens"),
         ({"passes": ["reduce_tokens"]}, "no tokens to reduce"),
         ({"tune": True}, "tune: a model that generates"),
@@ -275,6 +408,23 @@ def test_the_recipes_length_replaces_the_models(tmp_path, own, asked, longest):
     assert generation_of(Model, GenerationOptions(**asked)).longest(10) == longest
 
 
+@pytest.mark.parametrize(
+    ("own", "asked", "positions"),
+    [
+        ({"max_position_embeddings": 131072}, {}, 4096),
+        ({"max_position_embeddings": 131072}, {"max_positions": 9000}, 9000),
+        ({"max_position_embeddings": 131072}, {"max_length": 9000}, 9000),
+        ({"max_position_embeddings": 514, "model_type": "roberta"}, {"max_positions": 9000}, 512),
+        ({"max_seq_len": 2048}, {}, 2048),
+        ({}, {}, 4096),
+    ],
+)
+def test_predict_accepts_only_the_lengths_that_are_judged(tmp_path, own, asked, positions):
+    (file := tmp_path / "config.json").write_text(json.dumps(own))
+    model = SimpleNamespace(name="m", companion_files=[file])
+    assert generation_of(model, GenerationOptions(**asked)).positions == positions
+
+
 def test_text_files_as_people_save_them(tmp_path):
     class Model:
         generation = Generation(positions=8)
@@ -294,7 +444,6 @@ def test_text_files_as_people_save_them(tmp_path):
 
 
 def test_a_module_that_could_generate_keeps_its_task():
-    from pipeline.core.signature import TensorSpec
     from pipeline.models.architectures import infer_task
 
     ids = TensorSpec(name="input_ids", dtype="int64", shape=("batch", "sequence"))
@@ -309,4 +458,29 @@ def test_other_architectures(kind, tmp_path):
     report = assert_generates_as_transformers_does(model)
     # One has heads of four channels, and the other an attention of its own.
     assert ("share_cache" in rewrites(report)) == (kind not in ("gpt_neox", "bloom"))
-    assert model.run().stages[-1].metrics["kl"].value < 0.005
+    report = model.run()
+    assert report.stages[-1].metrics["kl"].value < 0.005 and report.goals[-1].verdict == "pass"
+    assert report.stages[-1].size_bytes < 0.7 * report.stages[0].size_bytes
+
+
+@pytest.mark.slow
+def test_an_expert_that_calibration_never_reaches_is_quantized_too(tmp_path):
+    model = Generating(tmp_path, "qwen3_moe", num_experts=12, num_hidden_layers=1)
+    report = model.run({"calibration": {"size": 2}})
+    assert report.stages[-1].precision == "int8" and report.verdict != "fail"
+    assert pipeline.load(tmp_path / "out").predict(["aaa1 aaa2"])[0].startswith(" aaa3 aaa4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("mamba", {}),
+        ("rwkv", {"attention_hidden_size": 64}),
+        ("falcon_h1", {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16}),
+    ],
+)
+def test_a_state_that_cannot_be_carried_is_refused(kind, sizes, tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS, kind, CONFIGS["llama"] | sizes)
+    with pytest.raises(PipelineError, match=r"cannot be exported to generate, since it.* keeps"):
+        Generating(tmp_path, kind, steps=0).run()

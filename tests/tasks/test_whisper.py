@@ -1,10 +1,12 @@
 """Whisper against transformers' own generation, and the pooling of its silence."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import pipeline
 from pipeline import PipelineError
@@ -16,8 +18,11 @@ from pipeline.modalities.sound import Recording
 from pipeline.models.generation import generation_of
 from pipeline.runtime.generator import Generator
 from pipeline.runtime.settings import Settings
+from pipeline.runtime.speech import compression_ratio
+from pipeline.tasks import TASKS
+from pipeline.tasks.transcripts import normalized
 from tests.speech import sentence, spoken
-from tests.whisper import ID, RATE, SECONDS, TOKENS, Whisper, generation_config
+from tests.whisper import ID, LETTERS, RATE, SECONDS, TOKENS, Whisper, generation_config
 
 WAVES = [spoken(sentence(number), RATE).astype(np.float32) for number in (0, 1, 2)]
 POOL = 4
@@ -49,6 +54,89 @@ def test_languages_that_are_open_or_unknown(tmp_path):
         assert prompt(tmp_path, language, is_multilingual=False) == ["notimestamps"]
     with pytest.raises(PipelineError, match="does not know 'de'"):
         prompt(tmp_path, "de", is_multilingual=False)
+
+
+GERMAN, TRANSLATE, PLAIN = (ID[f"<|{name}|>"] for name in ("de", "translate", "notimestamps"))
+SAVED = [
+    {"language": "german", "task": "translate"},
+    {"language": "<|zh|>"},
+    {"task": "translate"},
+    {"forced_decoder_ids": [[1, GERMAN], [2, TRANSLATE], [3, PLAIN]]},
+    {"forced_decoder_ids": [[1, None], [2, TRANSLATE]]},
+    {"forced_decoder_ids": [[1, GERMAN]]},
+    {"forced_decoder_ids": [[1, GERMAN], [2, TRANSLATE]], "language": "en"},
+]
+
+
+def rules_with(whisper, folder, settings):
+    """Return our rules for a model that was saved with these settings, and transformers' own."""
+    config = generation_config(True).to_diff_dict() | settings
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    files = [whisper.folder / "model/config.json", folder / "generation_config.json"]
+    rules = generation_of(SimpleNamespace(name="m", companion_files=files), GenerationOptions())
+    return rules, transformers.GenerationConfig.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("settings", SAVED)
+def test_the_saved_language_and_task_make_the_prompt(whisper, tmp_path, settings):
+    rules, config = rules_with(whisper, tmp_path, settings | {"max_new_tokens": 1})
+    features = torch.tensor(whisper.features(WAVES[0]))
+    result = whisper.module.generate(features, config, return_dict_in_generate=True)
+    *expected, _ = result.sequences[0].tolist()
+    assert [expected[1] if token is None else token for token in rules.start] == expected
+    assert (None in rules.start) == (settings in (SAVED[2], SAVED[4]))
+
+
+@pytest.mark.slow
+def test_saved_settings_give_transformers_text(tmp_path):
+    whisper = Whisper(tmp_path, timestamps=51)
+    whisper.run()
+    graphs, results = Artifact("", tmp_path / "out").graphs, []
+    no_times = {"suppress_tokens": [*range(ID["<|startoftranscript|>"], len(ID) + 51)]}
+    times = {"return_timestamps": True, "suppress_tokens": no_times["suppress_tokens"][:-51]}
+    silence = {"no_speech_threshold": 1e-9, "logprob_threshold": -0.01}
+    for settings in (
+        *(no_times | saved for saved in SAVED),
+        no_times | {"max_new_tokens": None, "max_length": 6, "min_length": 9},
+        no_times | silence,
+        no_times | silence | {"no_speech_threshold": 0.99},
+        times | {"sequence_bias": [[[token], 2.0] for token in range(26)]},
+        times | {"max_initial_timestamp_index": 5},
+    ):
+        usual = {"max_new_tokens": 10} | (
+            {} if "forced" in str(settings) else {"task": "translate"}
+        )
+        rules, config = rules_with(whisper, tmp_path, usual | settings)
+        generator = Generator(graphs, rules, Settings.suiting())
+        # transformers keeps the scores that this threshold needs only if it is an argument.
+        options = {"temperature": 0.0, "logprob_threshold": settings.get("logprob_threshold")}
+        for features in map(whisper.features, WAVES):
+            expected = whisper.module.generate(torch.tensor(features), config, **options)
+            found = generator.generate({"input_features": features})
+            texts = [
+                [x for x in tokens if x < len(LETTERS)] for tokens in (*expected.tolist(), found)
+            ]
+            assert texts[0] == texts[1], settings
+            results.append(len(found))
+    # One recording was taken for silence, and one was heard again from a timestamp.
+    assert min(results) == 0 and max(results) > 10
+
+
+@pytest.mark.slow
+def test_a_loop_is_decoded_again_in_the_run_and_in_predict(tmp_path):
+    whisper = Whisper(tmp_path, positions=64)
+    whisper.module.generation_config.sequence_bias = [[[0], 5.0]]
+    whisper.module.generation_config.save_pretrained(tmp_path / "model")
+    report = whisper.run(max_new_tokens=60, language="en")
+    greedy = whisper.greedy(WAVES[0], max_new_tokens=60, language="en")
+    (said,) = predicted(whisper, WAVES[:1])
+    assert compression_ratio(said) <= 2.4 < compression_ratio(greedy)
+    clips = sorted((tmp_path / "data/validation").glob("*.wav"))
+    texts = pipeline.load(tmp_path / "out").predict(clips)
+    task = TASKS[report.task]
+    assert sorted(report.samples.final.predictions) == sorted(
+        task.concealed(normalized(x)) for x in texts
+    )
 
 
 @pytest.mark.parametrize("length", [1600, 16001, 31000, 31700, SECONDS * RATE])

@@ -49,9 +49,6 @@ def _tokenizer_files(files: Mapping[str, str | Path], folder: SentenceFolder) ->
         core["padding"]["strategy"] = "BatchLongest"
     if folder.encoder_settings.get("do_lower_case"):
         _lower_case(core, config)
-    # The library's ONNX backend needs transformers 4, which knows only the older name.
-    if config.get("tokenizer_class") == "TokenizersBackend":
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
     both = {"tokenizer.json": core, "tokenizer_config.json": config}
     changed = (name for name in both.keys() & files.keys() if both[name] != content_of(files[name]))
     return {name: as_text(both[name]) for name in sorted(changed)}

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache, LinearAttentionLayer
 from transformers.masking_utils import eager_mask
 
 from pipeline.core.batching import MASK
 from pipeline.core.errors import PipelineError
-from pipeline.core.generation import ENCODED, ENCODER_MASK, PAST
+from pipeline.core.generation import ENCODED, ENCODER_MASK
 from pipeline.models.structured import Tensors
 
 OPSET = 23
@@ -45,22 +45,49 @@ class _Layer(DynamicLayer):
     def get_seq_length(self) -> Any:
         return self.step.past_length if self.past else 0
 
+    @property
+    def present(self) -> tuple[Any, ...]:
+        return self.keys, self.values
+
+
+class _ConvolutionLayer(LinearAttentionLayer):
+    """Holds the last few inputs of a causal convolution. Before a text starts they are zeros."""
+
+    def __init__(self, step: "Step", past: Sequence[Any]) -> None:
+        super().__init__()
+        self.step, self.present = step, tuple(past)
+
+    def update_conv_state(self, inputs: Any, *_: Any, **__: Any) -> Any:
+        (past,) = self.present
+        whole = torch.cat([past, inputs], dim=-1)
+        self.present = (whole[..., -past.shape[-1] :],)
+        return whole
+
+    def get_seq_length(self) -> Any:
+        return self.step.past_length
+
 
 class Step(torch.nn.Module):
-    """Unless it ``is_fused``, the model's own attention reads a cache that is concatenated."""
+    """One call of the model, with its cache as plain tensors.
 
-    def __init__(self, model: Any, names: Sequence[str], is_fused: bool) -> None:
+    ``layers`` names the inputs of each layer's cache: keys and values, or a convolution's state.
+    Unless the step ``is_fused``, the model's own attention reads a cache that is concatenated.
+    """
+
+    def __init__(
+        self, model: Any, names: Sequence[str], layers: Sequence[Sequence[str]], is_fused: bool
+    ) -> None:
         super().__init__()
-        self.model, self._names, self.is_fused = model, names, is_fused
+        self.model, self._names, self._layers, self.is_fused = model, names, layers, is_fused
         self.waiting: _Layer | None = None
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         inputs = dict(zip(self._names, tensors, strict=True))
-        past = [inputs.pop(name) for name in self._names if name.startswith(PAST)]
+        pasts = [[inputs.pop(name) for name in names] for names in self._layers]
         self.past_length = inputs[MASK].shape[1] - inputs["input_ids"].shape[1]
         self._masks: dict[Any, Any] = {}
         self._encoder_mask = inputs.pop(ENCODER_MASK, None)
-        own = [_Layer(self, past[index : index + 2]) for index in range(0, len(past), 2)]
+        own = [(_ConvolutionLayer if len(x) == 1 else _Layer)(self, x) for x in pasts]
         cross = [_Layer(self, ()) for _ in own] if ENCODED in inputs else []
         cache = Cache(layers=own)
         if cross:
@@ -69,7 +96,7 @@ class Step(torch.nn.Module):
             logits = logits_of(self.model, inputs, cache)
         layers = [layer for pair in zip(own, cross, strict=False) for layer in pair] or own
         self.waiting, self.past_length, self._masks, self._encoder_mask = None, 0, {}, None
-        return logits, *(x for layer in layers for x in (layer.keys, layer.values))
+        return logits, *(x for layer in layers for x in layer.present)
 
     @contextmanager
     def _attending(self) -> Iterator[None]:
@@ -126,7 +153,7 @@ class Step(torch.nn.Module):
 
 
 def logits_of(model: Any, inputs: Tensors, cache: Any = None) -> Any:
-    """Of every position, but without an encoder and with a cache only of the last."""
+    """Return the logits of every position, or of the last if there is no encoder."""
     options = {"use_cache": cache is not None, _cache_parameter(model): cache}
     if ENCODED in inputs:
         return model(
@@ -135,9 +162,9 @@ def logits_of(model: Any, inputs: Tensors, cache: Any = None) -> Any:
             **({MASK: inputs[ENCODER_MASK]} if ENCODER_MASK in inputs else {}),
             **options,
         ).logits
-    if cache is not None and takes(model, "logits_to_keep"):
+    if takes(model, "logits_to_keep"):
         return model(**inputs, **options, logits_to_keep=1).logits
-    return model(**inputs, **options).logits[:, None if cache is None else -1 :]
+    return model(**inputs, **options).logits[:, -1:]
 
 
 def takes(model: Any, name: str) -> bool:

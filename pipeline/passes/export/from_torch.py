@@ -22,6 +22,7 @@ from pipeline.models.structured import Tensors
 from pipeline.passes.export import ExportResult, save_checked_inputs
 from pipeline.passes.export.checks import Check, Checks, largest_error, length_of, shorter_by
 from pipeline.passes.export.dynamic_sizes import DynamicSizes
+from pipeline.passes.export.experts import exportable_experts
 from pipeline.passes.export.exporters import Edge, Exporter, TorchExport, TorchScript
 from pipeline.runtime.session import Session
 
@@ -138,7 +139,7 @@ def _export(
     try:
         # A failed trace prints its partial graph. The fused attention kernel lays its result out
         # in another order than its export does, which breaks the view that follows.
-        with quiet_streams(), sdpa_kernel(SDPBackend.MATH):
+        with quiet_streams(), sdpa_kernel(SDPBackend.MATH), exportable_experts(source.module):
             trace = exporter.trace(module, tensors, way.signature, list(outputs), opset)
     except (OSError, PipelineError):
         raise
