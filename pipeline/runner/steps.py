@@ -9,6 +9,7 @@ from pipeline.report.cleaning import for_the_caller
 from pipeline.report.folder import write_output_folder
 from pipeline.report.model import Report
 from pipeline.runner.job import prepare_job
+from pipeline.runner.lengths import with_lengths
 from pipeline.runner.measuring import Measurement
 from pipeline.runner.reporting import output_of, write_up
 from pipeline.runner.request import Checked
@@ -29,6 +30,7 @@ def run_steps(checked: Checked, hooks: Hooks) -> Report:
         goals, judged_outputs = judge_accuracy(
             measurement.comparison, job.recipe.goals, job.inputs.basis
         )
+        goals, judged_outputs = with_lengths(measurement, goals, judged_outputs)
         diagnosis = measurement.diagnose(tuned.passes, goals)
         stages = measurement.stages()
         goals += judge_limits(

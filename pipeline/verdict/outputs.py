@@ -14,11 +14,11 @@ FEWEST_SAMPLES = 30
 
 # In percent. Quantities are used as they are, and scores and embeddings only to rank by.
 _LIMITS = {"values": 10, "boxes": 10, "unknown": 15, "label_scores": 15, "embedding": 25}
-_USUAL_LIMIT = 20
+USUAL_LIMIT = 20
 # One channel or a few samples may be this many times as far off, up to a cap that still shows one
 # which was set to zero.
 _CHANNEL, _CHANNEL_CAP, _SAMPLES, _SAMPLES_CAP = 3, 60, 4, 80
-_KL = 0.05
+KL_LIMIT = 0.05
 # Where labels judge the noise, the limit only has to see what the metric cannot.
 _WITH_LABELS = 1.5
 # With the margin below, an error of three quarters fails whatever drop the recipe allows.
@@ -86,7 +86,7 @@ def _error_goals(
     is_one_chance = output.role == "probabilities" and not output.is_distribution
     error, usual = (
         output.error,
-        _LIMITS.get("label_scores" if is_one_chance else output.role, _USUAL_LIMIT),
+        _LIMITS.get("label_scores" if is_one_chance else output.role, USUAL_LIMIT),
     )
     stretch = _stretch(goals, drop)
     is_ranked = output.is_distribution or output.role in (
@@ -117,7 +117,9 @@ def _error_goals(
         ),
     ]
     if output.kl:
-        parts.append((f"KL of {what}", output.kl, _KL * overall**2, Quantity("", style=".2g"), 2))
+        parts.append(
+            (f"KL of {what}", output.kl, KL_LIMIT * overall**2, Quantity("", style=".2g"), 2)
+        )
     for title, measured, limit, unit, power in parts:
         goal = judge(ERROR_GOAL, float(f"{limit:.3g}"), title, measured, unit, doubt=doubt)
         yield _with_margin(goal, goals, power).model_copy(update={"where": output.name})

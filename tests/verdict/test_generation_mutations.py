@@ -20,20 +20,30 @@ import numpy as np, onnx
 from pipeline import Registry
 
 @Registry.register_pass
-def damage(model, output, text):
+def damage(model, output, text, where=""):
     graph = model.graph
     names = [x.name for x in graph.output if x.name.endswith(output)]
     width = graph.output[0].type.tensor_type.shape.dim[-1].dim_value
     is_merged = any(x.name == "past_length" for x in graph.input)
     seen = "Add(past_length, eight)" if is_merged else "Shape<start=1>(attention_mask)"
+    if where:
+        lengths = {
+            "fed": "Shape<start=1>(input_ids)",
+            "total": "Add(past_length, fed)" if is_merged else "Shape<start=1>(attention_mask)",
+            "source": "Shape<start=1>(encoder_attention_mask)" if is_merged else "Identity(fed)",
+        }
+        used = [f"{k} = {x}" for k, x in lengths.items() if k == "fed" or k in where]
+        text = text.replace("z =", "wrong =")
+        text = f"{'  '.join(used)}  {where}  {text}  z = Where(is_wrong, wrong, y)"
     text = f"seen = {seen}  is_late = Greater(seen, nine)  " * ("is_late" in text) + text
     tokens = np.arange(width)
     constants = {
         "every_other": 4 * (tokens % 2), "banned": -99 * (tokens % 9 == 0), "nan": np.nan,
-        "ending": 99 * (tokens == END),
+        "ending": 99 * (tokens == END), "most": 0.8, "many": 50,
     }
     constants = {k: np.float32(x) for k, x in constants.items()}
     constants |= {"rolled": np.roll(tokens, 1), "eight": np.array([8]), "nine": np.array([9])}
+    constants |= {f"n{n}": np.array([n]) for n in (1, 40, 300, 400, 600, 1000)}
     for name in names:
         own = {x.name: x.name for x in graph.input} | {"z": name}
         for node in graph.node:
@@ -50,6 +60,49 @@ DAMAGES = {name: ("logits", text) for name, text in LOGITS.items()}
 # The toy language needs little context, so the values must grow to matter.
 DAMAGES["the cache"] = ".value", "z = Add(y, y)"
 DAMAGES["the encoder"] = "last_hidden_state", "z = Abs(y)"
+
+# ``fed`` counts the tokens of one call, ``total`` adds the cache's, and ``source`` the encoder's.
+IS_ONE = "is_one = Equal(fed, n1)"
+PLACES = {
+    "prompts over 40": "is_wrong = Greater(fed, n40)",
+    "prompts over 1000": "is_wrong = Greater(fed, n1000)",
+    "sources over 40": "is_wrong = Greater(source, n40)",
+    "sources over 1000": "is_wrong = Greater(source, n1000)",
+    "positions over 300": "is_wrong = Greater(total, n300)",
+    "decoding over 1000": f"{IS_ONE}  far = Greater(total, n1000)  is_wrong = And(is_one, far)",
+    "300 to 400": "a = Greater(total, n300)  b = Less(total, n400)  is_wrong = And(a, b)",
+}
+LONG = {f"negate {name}": ("logits", LOGITS["negate"], where) for name, where in PLACES.items()}
+for name in ("scale", "shift", "ban a token", "end early"):
+    for place in ("prompts over 40", "sources over 40", "positions over 300"):
+        LONG[f"{name} {place}"] = "logits", LOGITS[name], PLACES[place]
+LONG["a little"] = "logits", "z = Mul(y, most)", PLACES["positions over 300"]
+LONG["NaN"] = "logits", "z = Add(y, nan)", PLACES["decoding over 1000"]
+LONG["the cache of prompts"] = ".value", "z = Mul(y, many)", "is_wrong = Greater(fed, n600)"
+LONG["the encoder's sources"] = "last_hidden_state", "z = Neg(y)", "is_wrong = Greater(fed, n600)"
+# A table of 600 rows, which the length of the text indexes.
+CRASH = "ones = ConstantOfShape(n600)  row = Gather(ones, total)  z = Add(y, row)"
+LONG["a crash"] = "logits", CRASH, PLACES["positions over 300"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("labels", ["auto", "none"])
+@pytest.mark.parametrize("kind", ["llama", "bart"])
+def test_damage_beyond_the_datas_lengths_never_passes(kind, labels, tmp_path):
+    model = Generating(tmp_path, kind, steps=150, max_position_embeddings=1024)
+    (script := tmp_path / "damage.py").write_text(f"END = {END}\n{DAMAGE}")
+
+    def verdict(*passes):
+        data = {"labels": labels} | ({"max_length": 24} if kind == "llama" else {})
+        return model.run(data, passes=["quantize", *passes], user_script=str(script)).verdict
+
+    assert verdict() == "pass"
+    verdicts = {
+        name: verdict({"damage": {"output": output, "text": text, "where": where}})
+        for name, (output, text, where) in LONG.items()
+        if ("sources" if kind == "llama" else "prompts") not in name
+    }
+    assert [name for name, said in verdicts.items() if said != "fail"] == []
 
 
 @pytest.mark.slow
