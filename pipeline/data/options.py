@@ -23,7 +23,7 @@ class SourceOptions(Options):
     text_columns: Annotated[tuple[Text, ...], Field(min_length=1, max_length=2)] | None = None
     """The column that holds the text, or the two that hold a pair."""
     max_length: Count | None = None
-    """The most tokens in a sample. By default the model's own limit, up to 512."""
+    """The most tokens in a sample. By default the model's own limit, up to 2,048."""
     label_column: Text | None = None
     dataset: HookChoice | None = None
     pre_process: HookChoice | None = None

@@ -10,7 +10,10 @@ from pipeline.models.configs import loading, read_config
 from pipeline.models.positions import embedded_positions
 from pipeline.models.sentence import ENCODER_SETTINGS, SentenceFolder
 
-_LONGEST = 512
+# Attention's memory grows with the square of the length.
+_LONGEST, _LONGEST_IF_UNSTATED = 2048, 512
+# transformers gives a tokenizer without a limit a far larger one than this.
+_NO_LIMIT = 10**9
 
 
 def tokenizer_in_folder(folder: Path, trusts_code: bool = False) -> Any:
@@ -58,7 +61,8 @@ def fitted(tokenizer: Any, config: dict[str, Any], sentence: SentenceFolder | No
         tokenizer.position_limit or config.get("max_position_embeddings"),
         (sentence and sentence.max_length) or tokenizer.model_max_length,
     )
-    tokenizer.model_max_length = min(_LONGEST, *(x for x in lengths if x and x > 0))
+    stated = min((x for x in lengths if x and 0 < x < _NO_LIMIT), default=_LONGEST_IF_UNSTATED)
+    tokenizer.model_max_length = min(stated, _LONGEST)
     if sentence and sentence.encoder_settings.get("do_lower_case"):
         from tokenizers import normalizers
 

@@ -42,10 +42,10 @@ def redone(run, shared_cache, tmp_path):
 
 def test_each_option_redoes_only_its_dependants(redone):
     assert redone() == redone(goals={"max_drop": 3}, latency={"runs": 2}) == []
-    assert redone({"evaluation": {"size": 50}}) == ["outputs", "outputs", "samples"]
+    assert redone({"evaluation": {"size": 50}}) == ["outputs", "outputs", "ranges", "samples"]
     # The first shard is known already.
     redone({"evaluation": {"size": 64}})
-    assert redone({"evaluation": {"size": 100}}) == ["outputs", "outputs", "samples"]
+    assert redone({"evaluation": {"size": 100}}) == ["outputs", "outputs", "ranges", "samples"]
     static = ["export", "optimize", {"quantize": {"mode": "static"}}]
     assert redone(passes=static) == ["digests", "interface", "outputs", "plans", "quantize"]
     assert set(redone({"calibration": {"size": 20}})) == {
@@ -55,6 +55,7 @@ def test_each_option_redoes_only_its_dependants(redone):
         "plans",
         "outputs",
         "quantize",
+        "ranges",
         "samples",
     }
 
@@ -72,7 +73,7 @@ def test_data_is_keyed_by_content(redone, tmp_path, image_folder):
     # The check against PyTorch sees eight of the ten classes, so one of these three.
     for image in (x for name in ("one", "six", "nine") for x in (copy / "val" / name).iterdir()):
         image.write_bytes(replacement)
-    assert redone({"source": str(copy)}) == [*["outputs"] * 3, "samples", "samples"]
+    assert redone({"source": str(copy)}) == [*["outputs"] * 3, "ranges", "samples", "samples"]
 
 
 def test_new_weights_in_the_same_folder_are_exported_again(redone, tmp_path, tiny_vit):
@@ -82,7 +83,7 @@ def test_new_weights_in_the_same_folder_are_exported_again(redone, tmp_path, tin
     weights[-4] ^= 1
     (copy / "model.safetensors").write_bytes(weights)
     stages = redone(model=str(copy), passes=["export"])
-    assert stages == ["digests", "export", "interface", "outputs", "outputs", "signature"]
+    assert stages == ["digests", "export", "interface", "outputs", "outputs", "ranges", "signature"]
 
 
 def test_a_repeated_run_never_imports_torch(run, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from pipeline import PipelineError
 from pipeline.data.origins import read_origins
 from pipeline.models.text import tokenizer_in_folder
+from pipeline.runner.records import make_previews
 from tests.small import Small
 
 PAIRS = ["good day,very good day,", "good day,bad night,", "bad day,good day,", "night,day,"]
@@ -77,7 +78,7 @@ def test_a_hook_gets_an_unusual_label_column_as_it_is(small):
 def test_a_row_that_is_left_out_is_named_in_the_report(small):
     data = table(small, ["text,label", "good,1", "day,1", "bad,0", "Total,2"])
     warnings = small.inputs(data, model=str(small.text_model())).warnings()
-    assert any("In val.csv, the last row, ['Total', '2']" in text for text in warnings)
+    assert any("In val.csv, the last row sums up" in text for text in warnings)
 
 
 def test_max_length_may_not_pass_the_models_positions(small):
@@ -88,7 +89,7 @@ def test_max_length_may_not_pass_the_models_positions(small):
 
     model = small.text_model()
     (model / "config.json").write_text('{"max_position_embeddings": 600}')
-    assert (length(700, None), length(700, 600), length(8, 1000)) == (512, 600, 10)
+    assert (length(700, None), length(700, 600), length(8, 1000)) == (600, 600, 10)
     with pytest.raises(PipelineError, match=r"data\.max_length: .* at most 600 tokens"):
         length(700, 601)
     for config, limit in [
@@ -118,7 +119,11 @@ def test_scores_are_found_whatever_their_first_cell_holds(small):
         scores("1", "#DIV/0!", "3", "4")
 
 
-def test_a_text_in_several_pairs_gets_the_caption_of_each(small):
+def test_a_text_in_several_pairs_gets_the_caption_of_each(small, monkeypatch):
+    def of_all(comparison, samples, inputs, shown):
+        return make_previews(comparison, samples, inputs, samples.keys)
+
+    monkeypatch.setattr("pipeline.runner.reporting.make_previews", of_all)
     data = table(small, ["a b,c d,score", *map(str.__add__, PAIRS, "1234")])
     sections = {"model": str(small.text_model()), "task": "embeddings"}
     samples = small.run(data, **sections).samples

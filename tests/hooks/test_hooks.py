@@ -217,15 +217,15 @@ def test_a_full_disk_is_not_blamed_on_the_data_or_a_hook(small, monkeypatch, fil
             copy.write("x")
         return ((processor(row["image"]), 0) for row in rows)
     """
-    make = preprocessor.TemporaryDirectory
+    make = preprocessor.mkdtemp
 
     def on_a_full_disk(dir, **options):
         scratch = make(dir=dir, **options)
-        for folder in (dir, scratch.name, small.folder):
+        for folder in (dir, scratch, small.folder):
             Path(folder, file).symlink_to("/dev/full")
         return scratch
 
-    monkeypatch.setattr(preprocessor, "TemporaryDirectory", on_a_full_disk)
+    monkeypatch.setattr(preprocessor, "mkdtemp", on_a_full_disk)
     with pytest.raises(OSError, match=r"^cannot write to .*No space left"):
         small.inputs({"pre_process": {"name": "saving", "file": str(small.folder / "own")}}, script)
 

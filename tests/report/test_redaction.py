@@ -13,7 +13,7 @@ from pipeline.hooks.hook import Hook
 from pipeline.passes.custom import HookPass
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.folder import _copy_of, read_report
-from pipeline.verdict.diagnosis import _passes_keeping
+from pipeline.verdict.advice import _as_json
 from tests.graphs import graph
 from tests.small import CLASSES, Small
 
@@ -168,7 +168,7 @@ def test_a_short_password_that_a_library_repeats():
 
 
 def test_the_advice_to_paste():
-    advice = _passes_keeping([], [HookPass(hook=Hook("stamp", print, OPTIONS))])
+    advice = _as_json([HookPass(hook=Hook("stamp", print, OPTIONS))])
     assert not UNFIT.findall(advice)
     assert json.loads(f"{{{advice}}}")["passes"][0]["stamp"]["deep"][0]["apiKey"] == LEFT_OUT
 

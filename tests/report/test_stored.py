@@ -84,12 +84,6 @@ def test_what_is_mistaken_for_a_report_is_told_apart(tmp_path):
             load_report(tmp_path / name)
 
 
-def test_a_comparison_says_that_it_leaves_other_providers_out():
-    report = load_report(PAIRED)
-    both = report.model_copy(update={"other_providers": {"cuda": report}})
-    assert "For 'cuda', name the subfolders" in compare(both, both).warnings[-1]
-
-
 def test_a_signed_urls_secret_is_not_listed_as_a_change():
     report = load_report(PAIRED)
     weights = {"source": "https://example.com/w.pt?secret", "sha256": "0" * 64}

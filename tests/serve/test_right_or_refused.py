@@ -90,3 +90,14 @@ def test_values_outside_what_was_judged_are_named(tmp_path):
     for factor in (3, 0.01):
         with pytest.warns(UserWarning, match="outside what the model was judged on"):
             model.predict([factor * INPUTS[600]])
+
+
+def test_an_encoder_reads_as_many_tokens_as_it_has_positions_for(small):
+    folder = small.text_model()
+    (folder / "config.json").write_text(
+        json.dumps({"id2label": {0: "no", 1: "yes"}, "max_position_embeddings": 1024})
+    )
+    model = pipeline.load(text_run(small, folder, [{"text": text} for text in TEXTS])[1])
+    assert model.predict(["good " * 1022])
+    with pytest.warns(UserWarning, match="Only 1024 of its tokens"):
+        model.predict(["good " * 1100])

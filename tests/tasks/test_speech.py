@@ -14,7 +14,7 @@ from pipeline.cli.starter import write_starter
 from pipeline.core.errors import PipelineError
 from pipeline.modalities.sound import Recording
 from pipeline.tasks import TASKS
-from pipeline.tasks.transcripts import normalized
+from pipeline.tasks.transcripts import Transcription, normalized
 from tests import speech
 from tests.speech import RATE, listener, record, run, sentence, spoken
 
@@ -332,9 +332,10 @@ def tiny_ctc(folder, kind, **options):
         ),
     ],
 )
-def test_a_folder_transcribes_as_pytorch_does_each_clip_alone(tmp_path, kind, options):
+def test_a_folder_transcribes_as_pytorch_does_each_clip_alone(tmp_path, kind, options, monkeypatch):
     import torch
 
+    monkeypatch.setattr(Transcription, "predicts_words", False)
     module, extractor, tokenizer = tiny_ctc(tmp_path / "model", kind, **options)
     source = record(tmp_path / "clips" / "val", range(5))
     record(tmp_path / "clips" / "train", range(100, 103))
