@@ -72,6 +72,7 @@ LINES = {
     "a speaker after": ("c{n}", "c{n}.wav|{text}|{n}"),
     "an open quote": ("LJ-{n}", "LJ-{n}|{quote}{text}|{quote}{text}"),
     "quotes that close later": ("LJ-{n}", "LJ-{n}|{quote}{text}{closing}|{quote}{text}{closing}"),
+    "a quote that closes in the next cell": ("LJ-{n}", "LJ-{n}|{quote}{text}|{text}{quote}"),
     "clips that are cut already": ("c{n}", "c{n}.wav,100,101,{text}"),
 }
 

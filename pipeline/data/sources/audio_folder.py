@@ -145,7 +145,8 @@ def _with_segments(rows: list[Row], table: Path) -> list[Row]:
 
 
 def _seconds(row: Row, column: str | None, table: Path) -> float | None:
-    if (cell := row.get(column or "")) in (None, ""):
+    # pandas writes NaN for an empty cell.
+    if (cell := row.get(column or "")) in (None, "") or cell != cell:
         return None
     with suppress(TypeError, ValueError):
         if 0 <= float(str(cell)) < math.inf:

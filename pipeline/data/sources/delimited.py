@@ -186,8 +186,9 @@ def _lines(text: str, separator: str, most: int | None = None) -> Lines:
         if not most and any("\n" in cell for row in lenient.values() for cell in row):
             raise
         return lenient
-    is_regular = len(set(map(len, lenient.values()))) == 1
-    return lenient if is_regular and len(strict) != len(lenient) else strict
+    widths, strict_widths = ([*map(len, lines.values())] for lines in (lenient, strict))
+    swallows = len(strict) != len(lenient) or len(set(strict_widths)) > 1
+    return lenient if len(set(widths)) == 1 and swallows else strict
 
 
 def _numbers(cells: Sequence[str]) -> list[Any]:
