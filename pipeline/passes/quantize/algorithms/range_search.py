@@ -15,7 +15,7 @@ from pipeline.passes.quantize.layers.region import IntegerOp, gate_branches
 # Fewer values for a channel than this say too little about the range of unseen ones.
 ENOUGH_ROWS, HEADROOM = 512, 1.25
 # A gate is made from an image's mean, which an unusual colour or light moves far beyond what
-# calibration saw. Its sigmoid damps the rounding, so a wide range costs little.
+# calibration saw. The layers after it average out the rounding, so a wide range costs little.
 _GATE_HEADROOM = 3.0
 _WEIGHT_SHARES = (1.0, 0.93, 0.86, 0.79)
 _BLOCK_SHARES = (1.14, 1.08, 1.03, 1.0, 0.97, 0.94, 0.91, 0.87, 0.83)

@@ -88,11 +88,11 @@ def is_gate(value: ir.Value) -> bool:
 
 
 def gate_branches(region: list[IntegerOp]) -> set[ir.Value]:
-    """Return the tensors from each squeeze-and-excite block's pooling to just before its gate."""
+    """Return the tensors from each squeeze-and-excite block's pooling to its last convolution."""
     found: set[ir.Value] = set()
     for op in (op for op in region if is_op(op.node, "Conv") and _excited_by(op.node)):
         nodes = nodes_behind(
-            [op.output], lambda node: not is_op(node, "Shape"), lambda x: not is_op(x, *_MEANS)
+            op.inputs, lambda node: not is_op(node, "Shape"), lambda x: not is_op(x, *_MEANS)
         )
         sources = (value for node in nodes if not is_op(node, *_MEANS) for value in node.inputs)
         # Otherwise the gate is made from the whole map too, and not only from its mean.
