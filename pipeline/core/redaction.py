@@ -227,5 +227,8 @@ def without_quoted_texts(message: str) -> str:
     def shown(quoted: re.Match[str]) -> str:
         return quoted[0] if re.fullmatch("[!-~]*", quoted[0]) else "'…'"
 
+    # A list holds a sample's words, and a caption follows a sample's number.
+    message = re.sub(r"""\[['"].*?(\]|$)""", "[…]", message)
+    message = re.sub(r"""((?:sample|row|batch) \d+, )(['"])[!-~]*?\2""", r"\1'…'", message)
     # A message cuts a long text short, and with it the closing quote.
     return re.sub(r"""(?m)(?<!\w)(['"])(?:\\.|(?!\1).)*(?:\1|$)""", shown, message)

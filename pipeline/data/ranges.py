@@ -1,7 +1,6 @@
 """The range of values that a model was judged on, and whether an input lies outside it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from pathlib import Path
 
@@ -14,25 +13,35 @@ from pipeline.data.batches import Data
 
 # A fresh sample of the same kind often sets a new record, but seldom by this much.
 _LARGER, _FAINTER = 1.25, 8
-_DIGITS = 2
+_DIGITS, _RARE = 2, 0.02
 
 
-def value_ranges(parts: Iterable[Data], cache: Cache) -> dict[str, ValueRange]:
-    """Return the range of each input of floats, over all the samples."""
-    parts = list(parts)
+def value_ranges(calibration: Data | None, evaluation: Data, cache: Cache) -> dict[str, ValueRange]:
+    """Return the range of each input of floats."""
+    # Scales cover all of calibration, but a rare sample of evaluation proves little beyond them.
+    parts = [(data, share) for data, share in ((calibration, 0), (evaluation, _RARE)) if data]
 
     def build(folder: Path) -> None:
-        found: dict[str, list[tuple[float, ...]]] = defaultdict(list)
-        for batch in (batch for data in parts for batch in data.store):
-            for name, array in batch.arrays.items():
-                if array.dtype.kind == "f":
-                    found[name] += filter(None, map(_measures, np.atleast_1d(array)))
-        ranges = {name: _covering(np.array(rows)) for name, rows in found.items() if rows}
-        write_json(folder / "ranges.json", {name: x.model_dump() for name, x in ranges.items()})
+        found: dict[str, list[np.ndarray]] = defaultdict(list)
+        for data, share in parts:
+            for name, rows in _each_measured(data).items():
+                found[name].append(np.quantile(rows, share, axis=0, method="lower"))
+                found[name].append(np.quantile(rows, 1 - share, axis=0, method="higher"))
+        ranges = {name: _covering(np.array(ends)).model_dump() for name, ends in found.items()}
+        write_json(folder / "ranges.json", ranges)
 
-    key = [[data.store.fingerprint for data in parts], code_digest()]
+    key = [[data.store.fingerprint for data, _ in parts], code_digest()]
     stored = read_json(cache.entry("ranges", key, build, quiet=True) / "ranges.json")
     return {name: ValueRange(**fields) for name, fields in stored.items()}
+
+
+def _each_measured(data: Data) -> dict[str, list[tuple[float, ...]]]:
+    found: dict[str, list[tuple[float, ...]]] = defaultdict(list)
+    for batch in data.store:
+        for name, array in batch.arrays.items():
+            if array.dtype.kind == "f":
+                found[name] += filter(None, map(_measures, np.atleast_1d(array)))
+    return {name: rows for name, rows in found.items() if rows}
 
 
 def is_larger(sample: np.ndarray, judged: ValueRange) -> bool:

@@ -51,7 +51,10 @@ class Audio(Modality):
     def raw_in(self, values: np.ndarray, spec: TensorSpec, processor: Callable[[], Any]) -> Any:
         """A model that takes the wave itself still needs it scaled, and perhaps normalized."""
         if len(spec.shape) == 2 and values.squeeze().ndim == 1:
-            return {"array": values.squeeze(), "sampling_rate": processor().sampling_rate}
+            # Normalizing a wave again changes nothing, so it may be the model's own input too.
+            is_ready = values.dtype.kind == "f" and not getattr(processor(), "do_normalize", False)
+            wave = {"array": values.squeeze(), "sampling_rate": processor().sampling_rate}
+            return None if is_ready else wave
         if values.dtype.kind in "iu" or values.ndim == 1:
             raise PipelineError(
                 "expected a wave with its rate: {'array': ..., 'sampling_rate': ...}"

@@ -61,12 +61,13 @@ def from_integers(values: np.ndarray) -> Image.Image:
         pixels = np.moveaxis(pixels, 0, -1)
     if values.ndim < 2 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         raise PipelineError(f"expected an image, but got integers of shape {list(values.shape)}")
-    if not 0 <= pixels.min() <= pixels.max() <= 65535:
+    is_deep = pixels.max() > 255
+    # Ten or twelve bits would come out nearly black.
+    if pixels.min() < 0 or (is_deep and not 2**12 <= pixels.max() < 2**16):
         raise PipelineError(
             f"the image's values run from {pixels.min()} to {pixels.max()}, so its black and white "
             "are unknown. Scale it to 8 bits."
         )
-    is_deep = pixels.dtype == np.uint16 or pixels.max() > 255
     pixels = (pixels // 256 if is_deep else pixels).astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 

@@ -20,9 +20,9 @@ _BLOCK = 2**18
 _PAUSE_SECONDS = 0.3
 _SEGMENT = re.compile(r"(.*)#t=([\d.]+),([\d.]*)", re.DOTALL)
 # A table rounds its times, and an MP3's length depends on its decoder.
-_ROUNDING_SECONDS = 0.1
-# Floats may overshoot 1 a little. Past this they are whole numbers that were only cast.
-_LOUDEST_FLOAT = 16
+ROUNDING_SECONDS = 0.1
+# Normalized floats reach a few dozen. Past this they are PCM that was never scaled.
+_LOUDEST_FLOAT = 256
 
 
 class _Stream(soundfile.SoundFile):
@@ -116,7 +116,7 @@ class Recording:
     def _mono_blocks(self, sound: _Stream) -> Iterator[np.ndarray]:
         _, start, end = self._segment
         seconds, left = sound.frames / sound.samplerate, np.inf
-        if max(start, end or 0) > seconds + _ROUNDING_SECONDS:
+        if max(start, end or 0) > seconds + ROUNDING_SECONDS:
             raise self._fault(f"it lasts only {seconds:.2f} s. A segment's times are in seconds")
         if start:
             soundfile.SoundFile.seek(sound, round(start * sound.samplerate))
@@ -153,7 +153,8 @@ def as_floats(wave: np.ndarray) -> np.ndarray:
     if kind == "u" or (kind == "i" and bits <= 16):
         return (wave / 2 ** (bits - 1) - (kind == "u")).astype(np.float32)
     peak = np.abs(wave.astype(np.float64)).max(initial=0)
-    if kind == "f" and not _LOUDEST_FLOAT < peak < np.inf:
+    is_pcm = kind == "i" or peak > _LOUDEST_FLOAT or (peak > 1 and not (wave % 1).any())
+    if not (is_pcm and np.isfinite(peak)):
         return wave.astype(np.float32)
     # A wider type may hold narrower samples, as a list does. SciPy shifts 24 bits to the top.
     is_shifted = kind == "i" and not (wave % 256).any()

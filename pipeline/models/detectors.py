@@ -18,6 +18,7 @@ from pipeline.models.spec import class_names
 from pipeline.tasks.detection.heads import CLASS, RT_DETR, yolo_classes
 
 _USUAL_SIDE = 640
+_OTHER_TASKS = ("segment", "pose", "obb", "classify")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Detector:
         # Older releases of Ultralytics name the architecture only in the description.
         is_rt_detr = re.search("^Ultralytics rt-?detr", metadata.get("description", ""), re.I)
         head = metadata.get("head") or (RT_DETR if is_rt_detr else None)
+        head = head or next((x for x in _OTHER_TASKS if x == metadata.get("task")), None)
         return cls(
             takes_images and (is_yolo or has_queries),
             count,

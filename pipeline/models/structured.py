@@ -1,13 +1,15 @@
 """A module's keyed inputs and nested outputs as plain tensors, which is all that a graph has."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from dataclasses import fields, is_dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from pipeline.core.errors import PipelineError
 
 Tensors = dict[str, Any]
+# An object may refer to itself.
+_DEEPEST = 8
 
 
 def flatten(example: Mapping[str, Any]) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
@@ -49,8 +51,12 @@ def named_tensors(output: Any, inputs: Tensors) -> Tensors:
         parts = {"output": output}
     elif isinstance(output, tuple | list) and not hasattr(output, "_asdict"):
         parts = {f"output_{place}": part for place, part in parts.items()}
+    leaves = [leaf for key, part in parts.items() for leaf in _leaves(str(key), part, _DEEPEST)]
+    # Labels are compared with the first, and a nested tensor is seldom the model's answer.
+    outer = {*map(str, parts)}
+    leaves.sort(key=lambda leaf: 0 if leaf[0] in outer else 1 if leaf[0].endswith("logits") else 2)
     found: Tensors = {}
-    for name, tensor in (leaf for key, part in parts.items() for leaf in _leaves(str(key), part)):
+    for name, tensor in leaves:
         if name == "loss" or inputs.get(name) is tensor:
             continue
         while name in found or name in inputs:
@@ -59,24 +65,32 @@ def named_tensors(output: Any, inputs: Tensors) -> Tensors:
     return found
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     import torch
 
-    if torch.is_tensor(value) or _is_keyed(value):
-        yield name, value.values() if _is_keyed(value) else value
-    for key, part in (_parts(value) or {}).items():
-        yield from _leaves(f"{name}.{key}", part)
+    if _is_keyed(value):
+        yield name, value.values()
+    elif torch.is_tensor(value) and not isinstance(value, torch.nn.Parameter):
+        yield name, value
+    for key, part in (_parts(value) or {}).items() if depth else ():
+        yield from _leaves(f"{name}.{key}", part, depth - 1)
 
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
     """Return a container's items under their keys or places, and ``None`` for anything else."""
+    import torch
+
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | deque | ValuesView):
         return value._asdict() if hasattr(value, "_asdict") else dict(enumerate(value))
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
-    return vars(value) if isinstance(value, SimpleNamespace) else None
+    # transformers' cache of keys and values is the model's state, and no result.
+    is_state = type(value).__module__.startswith("transformers.") or callable(value)
+    if is_state or torch.is_tensor(value) or _is_keyed(value) or not hasattr(value, "__dict__"):
+        return None
+    return {name: part for name, part in vars(value).items() if not name.startswith("_")}
 
 
 def embedding_rows(module: Any, example: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

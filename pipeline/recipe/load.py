@@ -129,9 +129,8 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
             ) from None
         if isinstance(value, str) and may_be_a_name:
             in_zoo = key == "model" and value in model_zoo
-            # A misspelt name in a folder of the user's is no hub id.
-            is_below = key == "source" and value.count("/") == 1 and path.parent.is_dir()
-            if in_zoo or not (is_there or is_below or _looks_like_a_path(value)):
+            is_misspelt = key == "source" and _is_nearly_a_path(value, base)
+            if in_zoo or not (is_there or is_misspelt or _looks_like_a_path(value)):
                 return
         section[key] = str(path)
 
@@ -157,6 +156,15 @@ def _calibration_data(section: Any) -> Any:
     for key in ("calibration", "data"):
         section = section.get(key) if isinstance(section, dict) else None
     return section
+
+
+def _is_nearly_a_path(text: str, base: Path) -> bool:
+    """Tell whether what could be a hub id names something in a folder here, but for a typo."""
+    owner, _, name = text.partition("/")
+    if not name or "/" in name or not owner:
+        return False
+    holders = [folder.name for folder in base.glob("*/") if os.path.lexists(folder / name)]
+    return (base / owner).is_dir() or bool(nearest(owner, holders))
 
 
 def _looks_like_a_path(text: str) -> bool:

@@ -83,6 +83,8 @@ def check_output_folder(folder: Path, model: Path, searches: bool = False) -> No
     _finish_replacing(folder)
     written = set(_EVERY_FILE) - (set() if searches else {TUNED_FILE})
     _refuse_to_overwrite(folder, written - _written_earlier(folder), "run")
+    if not _written_earlier(folder):
+        return
     if (inner := folder / PREVIOUS).is_symlink() or inner.is_file():
         _refuse_to_overwrite(folder, [PREVIOUS], "run")
     elif inner.exists():

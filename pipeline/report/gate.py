@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from pipeline.core.errors import listing
 from pipeline.report.model import Comparison, Report, Standing
 
 Gate = Literal["green", "red", "unknown"]
@@ -15,15 +16,18 @@ def gate(result: Report | Comparison, is_strict: bool = False) -> tuple[Gate, st
         [result] if isinstance(result, Comparison) else [r.baseline for r in runs if r.baseline]
     )
     regressed = {comparison.regressed for comparison in comparisons}
-    if result.verdict == "fail" or True in regressed:
+    missed = [(x.old.missed_goals, x.new.missed_goals) for x in comparisons]
+    missed += [({}, report.missed_goals) for report in runs if not report.baseline]
+    has_failed = any("fail" in now.values() for _, now in missed)
+    if result.verdict == "fail" or True in regressed or has_failed:
         return "red", "The model is worse than the baseline, or fails a goal of its own."
     if None in regressed:
         return "unknown", "The runs cannot tell whether the model is worse than the baseline."
-    if any(r.misses_goal and not (r.baseline and r.baseline.old.misses_goal) for r in runs):
-        return "unknown", "The model misses a goal of its own, and the baseline did not."
+    if new := [name for was, now in missed for name in now if name not in was]:
+        return "unknown", f"The model misses its own {listing(new)}, and the baseline did not."
     if is_strict and result.verdict != "pass":
         return "unknown", f"{_GREEN} But --strict asks for proof, which these samples do not give."
-    if any(report.misses_goal for report in runs):
+    if any(now for _, now in missed):
         return "green", f"{_GREEN} Like the baseline, the model misses a goal of its own."
     return "green", _GREEN
 

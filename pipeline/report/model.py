@@ -204,8 +204,8 @@ class Change(BaseModel, frozen=True):
 class Side(BaseModel, frozen=True):
     model: str
     verdict: Verdict
-    misses_goal: bool = False
-    """Whether a measured value misses one of the run's own goals."""
+    missed_goals: dict[str, Verdict] = {}
+    """The run's own goals that a measured value misses."""
     final: Stage
 
 
@@ -316,18 +316,22 @@ class Report(_OfATask, frozen=True):
         return worst(goal.verdict for goal in (*self.goals, *compared))
 
     @property
-    def misses_goal(self) -> bool:
-        """Whether a measured value misses one of this model's own goals, beyond chance or not."""
+    def missed_goals(self) -> dict[str, Verdict]:
+        """This model's own goals that a measured value misses, beyond chance or not."""
         is_real = not self.data.fallback and self.recipe.get("data", {}).get("made_up") is None
-        judged = (g for g in self.goals if is_real or g.name not in _FIDELITY_GOALS)
-        return any(map(is_missed, judged)) or any(g.verdict == "fail" for g in self.goals)
+        return {
+            f"{goal.name} ({goal.where})" if goal.where else goal.name: goal.verdict
+            for goal in self.goals
+            if is_missed(goal)
+            if is_real or goal.name not in _FIDELITY_GOALS or goal.verdict == "fail"
+        }
 
     @property
     def standing(self) -> Standing:
         """The standing of this provider's model, against its goals and its baseline."""
         if self.own_verdict == "fail":
             return Standing.FAILED
-        if self.misses_goal or (self.baseline and self.baseline.misses_goal):
+        if self.missed_goals or (self.baseline and self.baseline.misses_goal):
             return Standing.MISSED
         if self.own_verdict == "pass":
             return Standing.PASSED

@@ -16,31 +16,27 @@ from pipeline.core.disk import passing_lock, remove_folder, writing_to
 from pipeline.core.errors import PipelineError
 
 _STAGING, _PLAN = ".pipeline-staging", "plan.json"
-OWN_NAMES = (_STAGING, f"{_STAGING}.lock")
-"""What a folder also holds while it is being written."""
-
 Contents = Mapping[str, str | Path | None]
 """Under each file's relative path: its text, the file to copy, or ``None`` to remove it."""
 
 
 @contextmanager
-def replacing(folder: Path, known: Container[str]) -> Iterator[Callable[[Contents], None]]:
-    """Holds the folder against other runs. Only ``known`` paths are ever written or removed."""
+def replacing(
+    folder: Path, known: Container[str], name: str = _STAGING
+) -> Iterator[Callable[[Contents], None]]:
+    """Hold the folder against other writers. Only ``known`` paths are ever written or removed.
+
+    Files are staged in the subfolder ``name``. One that is built there is moved, and not copied.
+    """
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with passing_lock(folder / f"{_STAGING}.lock"):
-            _settle(folder, known)
+        with passing_lock(folder / f"{name}.lock"):
+            _settle(staging := folder / name, known)
             try:
-                yield lambda contents: _replace(folder, contents, known)
+                yield lambda contents: _replace(staging, contents, known)
             finally:
                 # After Ctrl-C too, the folder is left wholly old or wholly new.
-                _settle(folder, known)
-
-
-def draft_in(folder: Path) -> Path:
-    """Make a folder for new files while ``replacing``. They are moved from there, not copied."""
-    (draft := folder / _STAGING / "files").mkdir(parents=True)
-    return draft
+                _settle(staging, known)
 
 
 def finish_replacing(folder: Path, known: Container[str]) -> None:
@@ -50,8 +46,8 @@ def finish_replacing(folder: Path, known: Container[str]) -> None:
             pass
 
 
-def _replace(folder: Path, contents: Contents, known: Container[str]) -> None:
-    staging = folder / _STAGING
+def _replace(staging: Path, contents: Contents, known: Container[str]) -> None:
+    folder = staging.parent
     for name in contents:
         if (folder / name).is_dir():
             raise PipelineError(f"output: {folder / name} is a folder. Move it, and run again.")
@@ -64,7 +60,7 @@ def _replace(folder: Path, contents: Contents, known: Container[str]) -> None:
         parent.mkdir(parents=True, exist_ok=True)
     _stage(json.dumps(plan), staging / "draft")
     (staging / "draft").replace(staging / _PLAN)
-    _settle(folder, known)
+    _settle(staging, known)
 
 
 def _stage(content: str | Path, target: Path) -> None:
@@ -79,9 +75,8 @@ def _stage(content: str | Path, target: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _settle(folder: Path, known: Container[str]) -> None:
-    staging = folder / _STAGING
-    plan = staging / _PLAN
+def _settle(staging: Path, known: Container[str]) -> None:
+    folder, plan = staging.parent, staging / _PLAN
     try:
         moves = read_json(plan)
     except (FileNotFoundError, ValueError):

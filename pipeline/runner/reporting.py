@@ -49,7 +49,7 @@ def write_up(
             last, measured.execution, inputs.signature, batch, files, sets_threads, job.cache
         )
     )
-    seen = (part.data for part in (inputs.calibration, inputs.evaluation) if part)
+    ranges = value_ranges(job.context.calibration, inputs.evaluation.data, job.cache)
     signature = _with_class_names(job.scorer.model, inputs.evaluation)
     return Report(
         task=task.name,
@@ -78,7 +78,7 @@ def write_up(
         requirements=interface_of(last, job.cache).requirements,
         usage=lines if data.fits_processor else without_processors(lines),
         usage_notes=generating.notes if generating else [],
-        signature=signature.model_copy(update={"ranges": value_ranges(seen, job.cache)}),
+        signature=signature.model_copy(update={"ranges": ranges}),
         samples=samples,
     )
 

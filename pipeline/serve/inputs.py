@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 
 from pipeline.compat.preprocessor import suiting_hooks
-from pipeline.core.batching import Arrays
+from pipeline.core.batching import Arrays, unpadded
 from pipeline.core.disk import from_home
 from pipeline.core.errors import PipelineError, failing_as
 from pipeline.data.batches import Samples
@@ -81,7 +81,20 @@ class Preparer:
             samples = one_by_one(checked_batches(loader, batches, self.signature, _ANY_LABEL))
         samples = list(samples)
         doubts += (doubt for x in samples for doubt in self._outside_range(x, has_arrays))
+        if hook and self._modality.is_padded and len(samples) == 1:
+            doubts += self._cut_by_hook(row, samples[0])
         return row, samples
+
+    def _cut_by_hook(self, row: Mapping[str, Any], sample: Batch) -> Iterator[str]:
+        """Notice a sample that holds only the first of its text's tokens."""
+        texts = [cell for cell in row.values() if isinstance(cell, str)]
+        tokenizer, arrays = self._bundle.model.tokenizer, unpadded(sample.arrays)
+        if tokenizer is None or "input_ids" not in arrays or len(texts) not in (1, 2):
+            return
+        whole = tokenizer(*texts, verbose=False)["input_ids"]
+        *read, _ = arrays["input_ids"].ravel().tolist()
+        if len(read) + 1 < len(whole) and read == whole[: len(read)]:
+            yield f"Only {len(read) + 1} of its tokens were read. Split the text to have all read."
 
     def _through_hook(self, item: Any) -> Arrays:
         return {name: x[0] for name, x in self.prepare(item, None, [])[1][0].arrays.items()}

@@ -20,13 +20,15 @@ from pipeline.graph.requirements import requirements
 from pipeline.report.card import Layout, Preparation, model_card
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, model_files
 from pipeline.report.generating import GENAI_FILE
-from pipeline.report.replacing import OWN_NAMES, draft_in, replacing
+from pipeline.report.replacing import replacing
 from pipeline.serve.bundle import HOOK_KINDS, MANIFEST_FILE, Manifest
 from pipeline.serve.script import Script, shipped
 from pipeline.serve.stored import UNFIT, StoredRun
 from pipeline.serve.web import complete_the_processor, name_the_batch_axis
 
 _GRAPHS = "onnx"
+# Not a run's, whose readers would discard the files that no run writes.
+_STAGING = ".pipeline-package"
 # Libraries need these to load a model, and prepare no input by them.
 _OF_THE_MODEL = ("config.json", "generation_config.json")
 # What transformers.js calls each precision, and the ending that it gives the file.
@@ -72,10 +74,13 @@ def write_package(
     if not (is_new or output.is_dir()):
         _require_empty(output)
     try:
-        with replacing(output, _InPackage()) as replace:
+        with replacing(output, _InPackage(), _STAGING) as replace:
             _require_empty(output)
-            _fill(draft := draft_in(output), run, manifest, names, script)
-            files = sorted(filter(Path.is_file, draft.rglob("*")))
+            _fill(draft := output / _STAGING / "files", run, manifest, names, script)
+            # Until the manifest is in place, nothing takes the folder for a package.
+            files = sorted(
+                filter(Path.is_file, draft.rglob("*")), key=lambda x: x.name == MANIFEST_FILE
+            )
             replace({file.relative_to(draft).as_posix(): file for file in files})
     finally:
         with suppress(OSError):  # it holds the package
@@ -89,7 +94,7 @@ def write_package(
 
 
 def _require_empty(output: Path) -> None:
-    if not output.is_dir() or any(item.name not in OWN_NAMES for item in output.iterdir()):
+    if not output.is_dir() or any(not item.name.startswith(_STAGING) for item in output.iterdir()):
         raise PipelineError(
             f"output: {output} is not empty. Name a new folder, or remove this one."
         )
@@ -103,7 +108,7 @@ def _checked_manifest(run: StoredRun, script: Path | None) -> Manifest:
             for kind in HOOK_KINDS:
                 checked.hook(kind)
         for doubt in checked.doubts:
-            raise PipelineError(f"--user-script: {doubt} Run it again.")
+            raise PipelineError(f"--user-script: {doubt} It must be unchanged, and keep its name.")
     recorded = PureWindowsPath(bundle.manifest.script or "")
     name = f"user_scripts/{recorded.name}" if shipped(str(recorded)) else recorded.name
     processor = "." if run.fits_processor else "preprocessing"

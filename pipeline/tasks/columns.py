@@ -170,7 +170,8 @@ def windows(tokenizer: Any, setting: Setting, text: str) -> Iterator[tuple[Any, 
     """Read a text of any length in overlapping windows. Yield each one's inputs and tokens."""
     fixed = setting.model.inputs[0].shape[-1]
     length = fixed if isinstance(fixed, int) else setting.options.max_length
-    stride = (length or tokenizer.model_max_length) // 4
+    # Models that were trained on sentences are poor near the end of a full window.
+    stride = ((length or tokenizer.model_max_length) - tokenizer.num_special_tokens_to_add()) // 2
     options = {"return_overflowing_tokens": True, "return_offsets_mapping": True}
     found = tokenize(tokenizer, setting, text, stride=stride, **options)
     shift = len(prompt_for(tokenizer, setting.options, setting.prompt))

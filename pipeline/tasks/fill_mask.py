@@ -2,11 +2,12 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
+from pipeline.core.batching import MASK, Arrays
 from pipeline.core.errors import PipelineError
 from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.label_rule import LabelRule
@@ -14,7 +15,7 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task, has_fields
-from pipeline.tasks.columns import as_text, text_columns, tokenize, windows
+from pipeline.tasks.columns import as_text, prompt_for, text_columns, tokenize
 from pipeline.tasks.metrics import ACCURACY, TOP5
 from pipeline.tasks.results import Answer, Ranked, as_distribution
 from pipeline.tasks.scores import Scores, first
@@ -66,17 +67,26 @@ class FillMask(Task):
             yield encoding, label
 
     def pre_process_input(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        """Yield a sample for each hidden token, in the window that gives it most context."""
-        text, best = as_text(rows[0][text_columns(rows, setting)[0]]), dict[int, Any]()
-        for inputs, tokens in windows(tokenizer, setting, text):
-            for token in (
-                x for x in tokens if inputs["input_ids"][x.place] == tokenizer.mask_token_id
-            ):
-                if token.end not in best or token.context > best[token.end][0].context:
-                    best[token.end] = token, inputs
-        if not best:
+        """Yield a sample for each hidden token. A long text is cut to a window around each."""
+        text = as_text(rows[0][text_columns(rows, setting)[0]])
+        fixed = setting.model.inputs[0].shape[-1]
+        length = fixed if isinstance(fixed, int) else setting.options.max_length
+        length = length or tokenizer.model_max_length
+        whole = prompt_for(tokenizer, setting.options, setting.prompt) + text
+        found = tokenizer(whole, return_special_tokens_mask=True, verbose=False)
+        ids, is_added = np.array(found["input_ids"]), np.array(found["special_tokens_mask"], bool)
+        if not len(hidden := np.flatnonzero(ids == tokenizer.mask_token_id)):
             raise PipelineError(f"expected a text with {tokenizer.mask_token} in it")
-        return ((inputs, {"position": token.place, "token": 0}) for token, inputs in best.values())
+        inputs = tokenize(tokenizer, replace(setting, doubts=None), text)
+        words, room = np.flatnonzero(~is_added), length - is_added.sum()
+        for position in hidden:
+            is_kept = np.ones(len(ids), bool)
+            if len(ids) > length:
+                is_kept[words[np.argsort(np.abs(words - position), kind="stable")[room:]]] = False
+                inputs = {**inputs, "input_ids": ids[is_kept]}
+            # Any padding may come first.
+            place = is_kept[:position].sum() + inputs[MASK].index(1)
+            yield inputs, {"position": int(place), "token": 0}
 
     def result(self, answer: Answer) -> Ranked | list[Ranked]:
         guesses = []

@@ -21,7 +21,7 @@ from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
 from pipeline.tasks.base import Setting, Task, has_fields
-from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
+from pipeline.tasks.columns import as_text, label_column, prompt_for, text_columns, tokenize
 from pipeline.tasks.metrics import F1, Metric
 from pipeline.tasks.results import Answer, tensors
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first, objects
@@ -102,6 +102,11 @@ class QuestionAnswering(Task):
                 yield tokenize(tokenizer, setting, as_text(row[columns[0]])), None
                 continue
             question, context = (as_text(row[name]) for name in columns)
+            fixed = setting.model.inputs[0].shape[-1]
+            asked = prompt_for(tokenizer, setting.options, setting.prompt) + question.strip()
+            used = len(tokenizer(asked, "", verbose=False)["input_ids"]) + 1
+            if (room := (fixed if isinstance(fixed, int) else window) - used) < 2:
+                raise PipelineError(f"data: a question of {used} tokens leaves its context no room")
             windows = tokenize(
                 tokenizer,
                 setting,
@@ -109,7 +114,7 @@ class QuestionAnswering(Task):
                 context,
                 truncation="only_second",
                 max_length=window,
-                stride=window // 3,
+                stride=min(window // 3, room - 1),
                 return_overflowing_tokens=True,
                 return_offsets_mapping=True,
             )

@@ -8,7 +8,7 @@ import soundfile
 
 from pipeline import PipelineError
 from pipeline.modalities.sound import as_floats
-from tests.speech import RATE, listener, run, sentence, spoken
+from tests.speech import RATE, listener, record, run, sentence, spoken
 
 
 @pytest.fixture(scope="module")
@@ -104,4 +104,22 @@ def test_metadata_without_a_header_is_read_rightly(layout, model, tmp_path):
 )
 def test_every_pcm_format_gives_the_same_wave(samples):
     wave = spoken("BAD")
+    assert as_floats(60 * wave).max() > 20
     np.testing.assert_allclose(as_floats(samples(wave)), wave, atol=2**-7)
+
+
+def test_one_segment_of_each_file_is_used_too(model, tmp_path):
+    lines = [f"{x},{a},{b},{text}" for x, a, b, text in segments(tmp_path / "a")][1::4]
+    (tmp_path / "a/metadata.csv").write_text("\n".join(["path,start,end,text", *lines]))
+    assert errors(tmp_path, model) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    "line", ["{n}.wav|0.5|1.5|{text}", "{n}.wav|{text}|said by number {n} slowly"]
+)
+def test_a_table_that_could_mean_two_things_needs_a_header(line, model, tmp_path):
+    record(tmp_path / "a", range(8), header=None)
+    lines = (line.format(n=n, text=sentence(n)) for n in range(8))
+    (tmp_path / "a/metadata.csv").write_text("\n".join(lines))
+    with pytest.raises(PipelineError, match="needs a header"):
+        errors(tmp_path, model)

@@ -183,3 +183,9 @@ def test_a_sample_that_the_model_cannot_run_is_named(small):
     data = table(small, ["text", "good", "a very good day"], pre_process="hook")
     with pytest.raises(PipelineError, match=r"model failed.*'a very good day', from hook 'hook'"):
         small.run(data, script, model=str(small.text_model()))
+
+
+def test_a_first_row_that_may_be_a_sample_stays_out_of_the_report(small):
+    data = table(small, ["secret night", "good day", "bad day", "very good"])
+    small.run(data, model=str(small.text_model()))
+    assert "secret night" not in (small.folder / "out/report.json").read_text()

@@ -8,7 +8,14 @@ import onnx
 import pytest
 
 import pipeline
-from pipeline.core.redaction import LEFT_OUT, clean, clean_recipe, note_secrets, with_home
+from pipeline.core.redaction import (
+    LEFT_OUT,
+    clean,
+    clean_recipe,
+    note_secrets,
+    with_home,
+    without_quoted_texts,
+)
 from pipeline.hooks.hook import Hook
 from pipeline.passes.custom import HookPass
 from pipeline.recipe.load import stored_recipe
@@ -204,3 +211,8 @@ def test_an_old_baseline_that_holds_it_all(small, tmp_path):
     comparison = pipeline.compare(tmp_path / "old.json", report, output=tmp_path / "pages")
     assert any("example.com/a.bin" in change.text for change in comparison.changes)
     assert not unfit(tmp_path / "pages")
+
+
+def test_an_error_loses_its_samples_and_keeps_its_names():
+    message = "hook 'f' got ['Anna', 'is', 'ill'] in 'x' (sample 3, 'Anna', from 'She is ill"
+    assert without_quoted_texts(message) == "hook 'f' got […] in 'x' (sample 3, '…', from '…'"

@@ -1,5 +1,6 @@
 """Every tensor that a live module returns is exported and judged."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ import transformers
 
 import pipeline
 from pipeline import PipelineError
+from pipeline.models.structured import named_tensors
 from tests.graphs import normal
 
 NEGATING = """
@@ -52,11 +54,9 @@ def test_nested_outputs_are_exported_and_judged(tmp_path):
     torch.manual_seed(0)
     module, rows = Nested(wrap), torch.from_numpy(normal(200, 8))
     report = run(module, list(rows), tmp_path)
-    names = ["logits", "heads.pose.angles", "maps.0", "maps.1.0", "x_out"]
+    names = ["logits", "x_out", "heads.pose.angles", "maps.0", "maps.1.0"]
     assert ([output.name for output in report.outputs], report.verdict) == (names, "pass")
-    (found,) = ort.InferenceSession(tmp_path / "out/model.onnx").run(
-        names[3:4], {"x": rows.numpy()}
-    )
+    (found,) = ort.InferenceSession(tmp_path / "out/model.onnx").run(names[4:], {"x": rows.numpy()})
     np.testing.assert_allclose(found, 2 * module.trunk(rows).detach(), atol=1e-5)
 
     (script := tmp_path / "negating.py").write_text(NEGATING)
@@ -107,3 +107,12 @@ def test_clip_is_no_text_embedder_and_its_folder_gets_advice_that_works(tmp_path
     for part in (tower, transformers.CLIPImageProcessor(size=16, crop_size=16)):
         part.save_pretrained(tmp_path / "tower")
     assert run({"model": str(tmp_path / "tower")}, image_folder, tmp_path).task == recipe["task"]
+
+
+def test_the_answer_comes_before_nested_tensors_of_any_container():
+    y, h, holder = torch.ones(2), torch.zeros(2), type("Holder", (), {})()
+    holder.map, holder.weight = h, torch.nn.Parameter(y)
+    normal_law = torch.distributions.Normal(h, y)
+    output = {"aux": deque([h]), "held": holder, "law": normal_law, "head": {"logits": h}, "out": y}
+    names = ["out", "head.logits", "aux.0", "held.map", "law.loc", "law.scale"]
+    assert [*named_tensors(output, {})] == names

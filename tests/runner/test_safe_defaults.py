@@ -67,7 +67,10 @@ def test_a_gate_is_not_green_for_a_goal_that_only_the_new_run_misses(model, cli,
     model.run(SLIGHTLY_WORSE, LABELS, size=50, output=str(tmp_path / "old"), goals={"max_drop": 50})
     recipe = saved(model.recipe(SLIGHTLY_WORSE, LABELS, size=50), tmp_path)
     code, out, _ = cli("run", recipe, "--baseline", "old", "--gate")
-    assert (code, "the baseline did not" in out.splitlines()[-1]) == (3, True)
+    assert (code, "'max_drop', and the baseline did not" in out.splitlines()[-1]) == (3, True)
+    assert cli("compare", "old", "out", "--gate")[0] == 3
+    model.run(SLIGHTLY_WORSE, LABELS, size=50, goals={"max_size_mb": 1e-9})
+    assert [cli("compare", "old", "out", *flag)[0] for flag in ([], ["--gate"])] == [0, 1]
 
 
 def test_a_passed_model_outlives_worse_runs(model, tmp_path, capsys):
@@ -104,7 +107,7 @@ def test_the_users_own_files_in_previous_are_never_replaced(model, tmp_path):
     assert files_in(tmp_path / "out") == before
 
 
-@pytest.mark.parametrize("source", ["./imgaes", "imgaes", "images/vla", "my\\images"])
+@pytest.mark.parametrize("source", ["./imgaes", "imgaes", "images/vla", "imagez/val", "my\\images"])
 def test_a_mistyped_path_never_falls_back(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(PipelineError, match=r"data\.source"):

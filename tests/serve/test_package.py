@@ -180,7 +180,7 @@ def test_a_stopped_command_leaves_nothing_in_the_way(small, cli, tmp_path, monke
         assert cli("package", small.folder / "out", "--output", "hub")[0] == 2
     assert not (tmp_path / "hub").exists()
     # A kill leaves the draft where it was.
-    (tmp_path / "hub/.pipeline-staging/files/onnx").mkdir(parents=True)
+    (tmp_path / "hub/.pipeline-package/files/onnx").mkdir(parents=True)
     assert cli("package", small.folder / "out", "--output", "hub")[0] == 0
     assert not list(tmp_path.rglob(".pipeline*"))
 

@@ -147,6 +147,7 @@ def test_the_datas_class_names_serve_a_model_without_any(small, tmp_path):
     assert {item["label"] for item in result} == {f"kind {i}" for i in range(CLASSES)}
 
 
+@pytest.mark.filterwarnings("ignore:.*Only 3 of its tokens")
 def test_texts_are_cut_as_they_were_and_hooks_get_their_column(small):
     rows = [{"review": text, "label": index % 2} for index, text in enumerate(TEXTS)]
     _, out = text_run(small, small.text_model(), rows, data={"max_length": 4})

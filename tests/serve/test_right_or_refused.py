@@ -101,3 +101,17 @@ def test_an_encoder_reads_as_many_tokens_as_it_has_positions_for(small):
     assert model.predict(["good " * 1022])
     with pytest.warns(UserWarning, match="Only 1024 of its tokens"):
         model.predict(["good " * 1100])
+
+
+def test_a_text_that_a_hook_cuts_is_named(small):
+    script = """
+        @Registry.register_pre_process
+        def short(rows, processor):
+            return ((processor(row["text"], truncation=True, max_length=6), None) for row in rows)
+    """
+    rows, data = [{"text": text} for text in TEXTS], {"pre_process": "short"}
+    _, out = text_run(small, small.text_model(), rows, data=data, script=script)
+    model = pipeline.load(out, user_script=small.folder / "script.py")
+    assert model.predict(["very very bad day"])
+    with pytest.warns(UserWarning, match="Only 6 of its tokens"):
+        model.predict(["very " * 9])

@@ -225,7 +225,7 @@ def test_all_that_predict_shows_is_judged(labels, coco, tmp_path):
         )
         for how, (body, x) in HARM.items()
     }
-    assert [how for how, report in verdicts.items() if not report.misses_goal] == []
+    assert [how for how, report in verdicts.items() if not report.missed_goals] == []
 
 
 def test_a_score_that_wavers_around_the_threshold_is_no_change():

@@ -88,6 +88,8 @@ def draw(
     images = _image_columns(config)
     with _reading(config.source):
         rows = split.take(numbers, labels, column, images, scratch)
+    # A hook that reads the columns shows that their names are names.
+    has_names = options.pre_process or not split.is_header_in_doubt
     return Drawn(
         rows,
         name,
@@ -98,7 +100,7 @@ def draw(
         own,
         numbers,
         split.notes,
-        [*split.columns],
+        [x for x in split.columns if has_names or x in config.model.names],
         names_in_the_data(own, labels) if labels and rule.is_class and not rule.read else {},
     )
 

@@ -11,19 +11,21 @@ from pipeline.core.errors import PipelineError
 from pipeline.data.store import Batch, Store, arrays_digest
 
 _SAMPLES = 64
+# Preparing every image twice would take long.
+_COMPARED_TENSORS = 256
 # Resampling overshoots a little, and dark or washed-out images do not fill the range.
 _OVERSHOOT, _LEAST_COVER = 0.1, 0.6
 
 
 def holds_all(stored: Store, expected: Iterable[Batch]) -> bool:
-    """Tell whether the first of the ``expected`` samples are all stored, with any padding."""
+    """Tell whether the ``expected`` samples are all stored, with any padding."""
+    is_text = MASK in next(stored.shapes())
+    known = {arrays_digest(unpadded(x.arrays)) for x in stored} if is_text else set(stored.digests)
+    samples = islice(expected, None if is_text else _COMPARED_TENSORS)
     try:
-        wanted = {arrays_digest(unpadded(x.arrays)) for x in islice(expected, _SAMPLES)}
+        return all(arrays_digest(unpadded(sample.arrays)) in known for sample in samples)
     except PipelineError:
         return False  # only the hook can read these rows
-    if MASK in next(stored.shapes()):
-        return wanted <= {arrays_digest(unpadded(sample.arrays)) for sample in stored}
-    return wanted <= set(stored.digests)
 
 
 def range_warning(samples: Store, processor: Any, input_name: str) -> str | None:

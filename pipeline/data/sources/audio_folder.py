@@ -1,14 +1,16 @@
 """Recordings in a folder, with their transcripts in tables beside them."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
 import datasets
 import pyarrow as pa
+import soundfile
+from rapidfuzz.fuzz import ratio
 
 from pipeline.core.errors import PipelineError, listing
 from pipeline.data.columns import TRANSCRIPT_COLUMNS, find_column
@@ -17,7 +19,7 @@ from pipeline.data.sampling import split_in_name
 from pipeline.data.sources.delimited import Delimited
 from pipeline.data.sources.splits import DatasetSplit, Split
 from pipeline.data.sources.tables import as_columns, read_rows
-from pipeline.modalities.sound import segment_path
+from pipeline.modalities.sound import ROUNDING_SECONDS, segment_path
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
 _FILE_COLUMNS = ("file_name", "audio", "path", "file", "audio_filepath", "audio_path", "file_path")
@@ -25,6 +27,8 @@ _START_COLUMNS = ("start", "start_time", "begin", "begin_time", "start_seconds",
 _END_COLUMNS = ("end", "end_time", "stop", "stop_time", "end_seconds", "end_sec")
 _AUDIO, _SEGMENT, _UNSPLIT = "audio", "\0segment", "all"
 
+_ALIKE = 80
+"""How alike two columns of the same transcripts are at least, in percent."""
 Row = dict[str, Any]
 
 
@@ -105,43 +109,56 @@ def _listed(
         | {_AUDIO: located(row[column]) or table.parent / str(row[column])}
         for row in rows
     ]
-    return _with_segments(found, table)
+    return _with_segments(found, column, table)
 
 
 def _with_transcripts(rows: list[Row], files: str, table: Path) -> list[Row]:
-    """Name the transcripts' column in a table that has no header."""
+    """Name the transcripts' column in a table that has no header, where that is beyond doubt."""
+    others = {name: [row[name] for row in rows[:100]] for name in rows[0] if name != files}
+    texts = {name: [*map(str, x)] for name, x in others.items() if str in map(type, x)}
+    longest = max(texts.values(), key=lambda cells: sum(map(len, cells)), default=[])
 
-    def words(name: str) -> float:
-        cells = (row[name] for row in rows if isinstance(row[name], str))
-        return sum(len(cell.split()) for cell in cells) / len(rows)
+    def is_speaker(cells: list[str]) -> bool:
+        is_word = " " not in "".join(cells) and " " in "".join(longest)
+        return cells is not longest and (is_word or 2 * len(set(cells)) <= len(cells))
 
-    texts = {name: count for name in rows[0] if name != files and (count := words(name))}
-    longest = [name for name, count in texts.items() if count > max(texts.values()) / 2]
-    if len(longest) > 1 and max(texts.values()) < 2:
-        raise PipelineError(
-            f"data: {table} needs a header, since any of {listing(longest)} may be the transcript"
-        )
     # LJSpeech has each transcript twice, and spells the numbers out in the second.
-    return [{files: row[files], "text": row[longest[-1]] if longest else None} for row in rows]
+    kept = [name for name, cells in texts.items() if not is_speaker(cells)]
+    are_alike = all(ratio(" ".join(texts[name]), " ".join(longest)) > _ALIKE for name in kept)
+    may_be_times = len(others) - len(texts) > 1
+    if may_be_times or not are_alike:
+        raise PipelineError(f"data: {table} needs a header, such as file_name,text,offset,duration")
+    return [{files: row[files], "text": row[kept[-1]] if kept else None} for row in rows]
 
 
-def _with_segments(rows: list[Row], table: Path) -> list[Row]:
+def _with_segments(rows: list[Row], files: str, table: Path) -> list[Row]:
     """Give a row the part of its recording that it is about, if it says which."""
     columns = dict.fromkeys(name for row in rows for name in row)
-    start, end = find_column(columns, ["offset"]), find_column(columns, _END_COLUMNS)
-    uses = Counter(row[_AUDIO] for row in rows)
-    # Beside clips that are cut already, a start and an end only say where each came from.
-    if not start and max(uses.values()) > 1:
-        start = find_column(columns, _START_COLUMNS)
-    length = find_column(columns, ["duration"])
-    if not start:
+    offset, length = find_column(columns, ["offset"]), find_column(columns, ["duration"])
+    start, end = offset or find_column(columns, _START_COLUMNS), find_column(columns, _END_COLUMNS)
+
+    def span(row: Row) -> tuple[float, float | None]:
+        first, last, seconds = (_seconds(row, name, table) for name in (start, end, length))
+        return first or 0, (first or 0) + seconds if seconds else last
+
+    is_shared = len({row[_AUDIO] for row in rows}) < len(rows)
+    # NeMo reads only a manifest's duration of a file, also where there is no offset.
+    has_times = start or (length and files == "audio_filepath")
+    if not (offset or (start and is_shared) or (has_times and _lie_inside(rows[:100], span))):
         _require_one_transcript(rows, table)
         return rows
-    for row in rows:
-        first, last, seconds = (_seconds(row, name, table) for name in (start, end, length))
-        last = (first or 0) + seconds if seconds else last
-        row[_SEGMENT] = segment_path(row[_AUDIO], first or 0, last)
-    return rows
+    return [row | {_SEGMENT: segment_path(row[_AUDIO], *span(row))} for row in rows]
+
+
+def _lie_inside(rows: list[Row], span: Callable[[Row], tuple[float, float | None]]) -> bool:
+    """Beside clips that are cut already, a start and an end only say where each came from."""
+    try:
+        spans = [(*span(row), soundfile.info(row[_AUDIO]).duration) for row in rows]
+    except (PipelineError, soundfile.LibsndfileError):
+        return False
+    spare = [(first, whole - (last or whole)) for first, last, whole in spans]
+    fit = all(after > -ROUNDING_SECONDS for _, after in spare)
+    return fit and any(before + after > ROUNDING_SECONDS for before, after in spare)
 
 
 def _seconds(row: Row, column: str | None, table: Path) -> float | None:

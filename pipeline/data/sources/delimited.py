@@ -40,6 +40,7 @@ class Delimited:
     notes: list[str] = field(default_factory=list)
     """What was left out or assumed, where the file could also be read in another way."""
     has_header: bool = True
+    is_header_in_doubt: bool = False
 
     def read(self, text: str, usual_separator: str) -> list[dict[str, Any]]:
         separator = self._separator(text, usual_separator)
@@ -129,6 +130,7 @@ class Delimited:
         has_data = any(map(_is_data, first))
         is_header = is_known or stands_out or not has_data
         if has_data or not (is_known or stands_out):
+            self.is_header_in_doubt = is_header
             self.notes.append(
                 f"the first row was taken for {'a header' if is_header else 'data'}"
                 ". To settle that, name the header's columns in data.text_columns"

@@ -26,6 +26,8 @@ class Split(ABC):
     dataset_name: str | None = None
     notes: Sequence[str] = ()
     """What was left out or assumed in reading it, for the report."""
+    is_header_in_doubt = False
+    """Whether the columns' names could be a sample, and so must stay out of the report."""
 
     @property
     @abstractmethod

@@ -25,7 +25,9 @@ def _split(files: Sequence[Path], options: DataOptions) -> Split:
     readers = {file: Delimited(options.text_columns or (), options.label_column) for file in files}
     rows = [row for file in files for row in read_rows(file, readers[file])]
     notes = [f"In {file.name}, {note}." for file in files for note in readers[file].notes]
-    return DatasetSplit(datasets.Dataset(pa.table(as_columns(rows, files))), notes)
+    split = DatasetSplit(datasets.Dataset(pa.table(as_columns(rows, files))), notes)
+    split.is_header_in_doubt = any(reader.is_header_in_doubt for reader in readers.values())
+    return split
 
 
 def as_columns(rows: list[dict[str, Any]], files: Sequence[Path]) -> dict[str, pa.Array]:

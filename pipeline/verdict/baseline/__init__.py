@@ -101,17 +101,21 @@ def _joined(main: Comparison, provider: str, other: Comparison) -> Comparison:
         for goal in other.goals
     )
     goals, regressed = [*main.goals, *named], {main.regressed, other.regressed}
-    update = {
+    update: dict[str, Any] = {
         "goals": goals,
         "verdict": worst(goal.verdict for goal in goals),
         "summary": summarize(goals),
         "regressed": True if True in regressed else None if None in regressed else False,
     }
+    for side in ("old", "new"):
+        own, missed = getattr(main, side), getattr(other, side).missed_goals
+        missed = own.missed_goals | {f"{provider}: {name}": x for name, x in missed.items()}
+        update[side] = own.model_copy(update={"missed_goals": missed})
     return main.model_copy(update=update)
 
 
 def _side(report: Report) -> Side:
     final = report.stages[-1].model_copy(update={"details": {}, "steps": []})
     return Side(
-        model=report.model, verdict=report.verdict, misses_goal=report.misses_goal, final=final
+        model=report.model, verdict=report.verdict, missed_goals=report.missed_goals, final=final
     )
