@@ -23,6 +23,7 @@ INT8 = ["optimize", "quantize"]
 CASES = {
     "llama": ("llama", INT8),
     "llama-export": ("llama", ["export"]),
+    "llama-chat": ("llama", INT8),
     "gpt2": ("gpt2", INT8),
     "gemma2": ("gemma2", INT8),
     "bloom": ("bloom", INT8),
@@ -62,7 +63,10 @@ def test_each_library_writes_what_predict_does(case, tmp_path, cli):
         report, text = Translator(tmp_path, kind).run(passes=passes), translators.TEXTS[0]
         sample = text
     else:
-        report, sample = Generating(tmp_path, kind).run(passes=passes), text
+        model = Generating(tmp_path, kind)
+        if case == "llama-chat":
+            (tmp_path / "model/chat_template.jinja").write_text("{{ messages[0].content }} eee1")
+        report, sample = model.run(passes=passes), text
     (expected,) = pipeline.load(folder).predict([sample])
     libraries = ["optimum"] + ["onnxruntime-genai"] * (report.task == "text-generation")
     assert cli("package", folder, "--output", tmp_path / "hub", "--allow-failed")[0] == 0

@@ -209,7 +209,8 @@ def _long_sources(
     if "input_ids" in samples[0] and rules.source_length:
         for length in _lengths(rules.source_length):
             texts = (tokens[np.newaxis] for tokens in _long_texts(samples, length))
-            sources = [{"input_ids": ids, MASK: np.ones_like(ids)} for ids in texts]
+            inputs = ({"input_ids": ids, MASK: np.ones_like(ids)} for ids in texts)
+            sources = [{name: both[name] for name in samples[0]} for both in inputs]
             yield f"sources of {length} tokens", sources
     elif len(samples[0]) == 1 and (features := next(iter(samples[0].values()))).ndim == 3:
         # Whisper's features always fill its window. The frames of the padding equal the last one.

@@ -60,9 +60,9 @@ def generation_of(
         else:
             start = _start(config, saved)
             fields["start"] = [start]
-            fields["source_length"] = text_length or min(
-                source_positions(config, tokenizer) or most, most
-            )
+            # A tokenizer's limit is only advice, which the recipe may overrule.
+            own = source_positions(config, {} if text_length else tokenizer)
+            fields["source_length"] = min(filter(None, (own, text_length or most)))
             if options.language:
                 fields |= target_language_rules(model.tokenizer, start, options.language)
     if options.source_language:

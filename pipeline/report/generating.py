@@ -21,7 +21,7 @@ from pipeline.core.generation import (
 from pipeline.core.signature import Signature
 from pipeline.models.sentence.drop_in import Files, as_text, content_of
 from pipeline.models.spec import ModelSpec
-from pipeline.models.tokenizer_files import in_source_language
+from pipeline.models.tokenizer_files import CONFIG_FILE, in_source_language
 from pipeline.recipe.schema import Recipe
 from pipeline.report.interface import Interface, interface_of, quoted, session_setup
 from pipeline.runtime.settings import Settings
@@ -117,7 +117,7 @@ class Generating:
         if self._hears or TASKS[self.signature.task].modality.processor_call(self.signature, files):
             snippets["optimum"] = [*self._optimum(files)]
             if self._suits_genai:
-                snippets["onnxruntime-genai"] = [*self._genai()]
+                snippets["onnxruntime-genai"] = [*self._genai(files)]
         return {library: "\n".join(lines) for library, lines in snippets.items()}
 
     @property
@@ -133,9 +133,20 @@ class Generating:
     def _hears(self) -> bool:
         return self.signature.inputs[0].role == "audio"
 
-    @property
-    def _text(self) -> str:
-        return quoted(self.recipe.data.prompts.get("input", "") + "Your text.")
+    def _text(self, files: Mapping[str, str | Path], tokenizer: str) -> tuple[list[str], str]:
+        """Return the lines that make ``predict``'s prompt, and the tokenizer's arguments."""
+        text = quoted(self.recipe.data.prompts.get("input", "") + "Your text.")
+        has_template = "chat_template.jinja" in files
+        has_template |= bool(content_of(files.get(CONFIG_FILE)).get("chat_template"))
+        if self.rules.start or not has_template:
+            return [], text
+        lines = [
+            f'chat = [{{"role": "user", "content": {text}}}]',
+            f"text = {tokenizer}.apply_chat_template(",
+            "    chat, add_generation_prompt=True, tokenize=False",
+            ")",
+        ]
+        return lines, "text, add_special_tokens=False"
 
     @cached_property
     def _decoder(self) -> Interface:
@@ -147,11 +158,13 @@ class Generating:
         shape = next(x for name, x in self._decoder.shapes.items() if name.startswith(PAST))
         return shape[1], shape[3]
 
-    def _genai(self) -> Iterator[str]:
+    def _genai(self, files: Mapping[str, str | Path]) -> Iterator[str]:
         yield from ("import onnxruntime_genai as og", "from transformers import AutoTokenizer", "")
         yield 'model, tokenizer = og.Model("."), AutoTokenizer.from_pretrained(".")'
+        lines, text = self._text(files, "tokenizer")
         yield from (
-            f"prompt = tokenizer.encode({self._text})",
+            *lines,
+            f"prompt = tokenizer.encode({text})",
             "search = og.GeneratorParams(model)",
         )
         if count := self.rules.max_new_tokens:
@@ -181,7 +194,9 @@ class Generating:
         yield f"{owner}.num_{kind}_heads, {owner}.embed_size_per_head = {self._cache_shape}"
         yield f'processor = {processor}.from_pretrained(".")'
         yield from ['wave, rate = soundfile.read("speech.wav")  # mono, 16 kHz'] * self._hears
-        sample = "wave, sampling_rate=rate" if self._hears else self._text
+        lines, text = self._text(files, "processor")
+        yield from lines
+        sample = "wave, sampling_rate=rate" if self._hears else text
         sample += ", return_token_type_ids=False" * (not self._hears)
         yield f'inputs = processor({sample}, return_tensors="pt")'
         options = "".join(f", {key}={json.dumps(x)}" for key, x in self._options(files).items())

@@ -86,6 +86,8 @@ class Generator:
         if None in tokens or rules.silence:
             logits, languages = decoding.step(np.array([tokens[:1]]))[0, -1], [*rules.languages]
             tokens = [languages[logits[languages].argmax()] if x is None else x for x in tokens]
+            # The first step needs a token to read.
+            decoding.length = min(1, len(tokens) - 1)
             if silence := rules.silence:
                 may_be_silence = np.exp(_log_chance(logits, silence.token)) > silence.least_chance
         return Draft(sample, decoding, [x for x in tokens if x is not None], may_be_silence)

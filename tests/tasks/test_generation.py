@@ -295,6 +295,8 @@ def test_a_source_is_read_up_to_the_models_own_limit(t5, tmp_path):
         rows = [{"text": "aaa1 " * words}]
         ((source, _),) = TASKS["translation"].pre_process_input(rows, saved.tokenizer, setting)
         assert (len(source["input_ids"]), len(setting.doubts)) == (kept, doubts)
+    lengths = [generation_of(saved, GenerationOptions(), n).source_length for n in (128, 2000)]
+    assert lengths == [128, 1024]
 
 
 def test_predict_uses_the_chat_template(llama):

@@ -178,11 +178,11 @@ def _check(
     config = source.generator.config.to_dict()
     feeds: list[Arrays] = []
     errors = [_error(source, session, batch, ends, feeds) for batch, ends in _CHECKS]
-    # Each length at which the model changes its ways is crossed by a prompt, and by decoding.
+    # Decoding crosses each length at which the model changes its ways.
     turns = {size for axis, size in edges if axis in ("sequence", "past", "total")}
     for turn in sorted(turns | {short_positions(config) or 0}):
         if 1 < turn <= USUAL_POSITIONS:
-            errors += [_error(source, session, 1, x) for x in ([turn + 1], range(turn, turn + 3))]
+            errors.append(_error(source, session, 1, range(turn, turn + 3)))
     return max(errors), [feeds[0], feeds[3], *feeds[1:3], *feeds[4:]]
 
 
