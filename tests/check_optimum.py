@@ -6,6 +6,7 @@ sentence-transformers run there too, and must give what the original folder give
 """
 
 import os
+import re
 import subprocess
 
 import numpy as np
@@ -111,6 +112,19 @@ def test_optimum_gives_what_onnx_runtime_does(folders, processor, case):
         assert len(found) == (2 if case == "question-answering" else 1)
         for name, actual in found.items():
             np.testing.assert_allclose(actual, session.run([name], dict(inputs))[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("case", ["plain-tokenizer", "image-classification"])
+def test_a_cards_lines_give_what_the_reports_do(folders, case, tmp_path, cli):
+    hub = tmp_path / "hub"
+    assert cli("package", folders[case], "--output", hub, "--allow-failed")[0] == 0
+    lines = re.search(r"Optimum.*?```python(.*?)```", (hub / "README.md").read_text(), re.S)[1]
+    (hub / "snippet.py").write_text(lines.replace("Your text.", TEXT))
+    command = [os.environ["OPTIMUM_PYTHON"], "-c", RUN_SNIPPETS, hub]
+    subprocess.run(command, check=True, env={**os.environ, "HF_HUB_OFFLINE": "1"})
+    assert not (hub / "error.txt").exists(), (hub / "error.txt").read_text()
+    found, expected = (np.load(x / "optimum.npz")["logits"] for x in (hub, folders[case]))
+    np.testing.assert_array_equal(found, expected)
 
 
 RUN_SENTENCE_SNIPPETS = f"""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.core.artifact import MODEL_FILE
-from pipeline.core.generation import ENCODER, MERGED_DECODER
+from pipeline.core.generation import ENCODER
 from pipeline.core.requirements import Requirements
 from pipeline.models.sentence import MODULES_FILE
 from pipeline.models.zoo.registry import Pretrained, model_zoo
@@ -27,11 +27,8 @@ _HOOKS = {
 }
 # The hub lists a model under these, where Optimum has another name for the task.
 _HUB_TAGS = {"image-embeddings": "image-feature-extraction", "reranking": "text-ranking"}
-_OPTIMUM_FILES = {
-    MODEL_FILE: "file_name",
-    f"{ENCODER}.onnx": "encoder_file_name",
-    f"{MERGED_DECODER}.onnx": "decoder_file_name",
-}
+# Optimum finds a merged decoder by itself. Given its name, it would look for a second decoder.
+_OPTIMUM_FILES = {MODEL_FILE: "file_name", f"{ENCODER}.onnx": "encoder_file_name"}
 
 
 @dataclass(frozen=True)
@@ -139,10 +136,12 @@ def _summary(goal: Goal) -> str:
 def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]:
     """The report's own lines, with the files in their new places."""
     path = json.dumps(f"{layout.subfolder}/{layout.graphs.get(MODEL_FILE)}")
-    files = "".join(f'{_OPTIMUM_FILES[old]}="{new}", ' for old, new in layout.graphs.items())
+    named = ((key, layout.graphs.get(old)) for old, key in _OPTIMUM_FILES.items())
+    files = "".join(f'{key}="{new}", ' for key, new in named if new)
     changes = {
         f'"{MODEL_FILE}"': path,
-        '".", provider=': f'".", subfolder="{layout.subfolder}", {files}provider=',
+        # Told of the subfolder, Optimum would look for generation_config.json there and miss it.
+        '".", provider=': f'".", {files}provider=',
         "runtime = {": f'runtime = {{"file_name": {path}, ',
     }
     lines = report.usage if inputs.fits_processor else without_processors(report.usage)
