@@ -56,8 +56,8 @@ def _first_with(version: int, lasts: dict[int, int]) -> int:
 
 def _release(node: ir.Node, opset: int) -> int:
     """An operator that is not known here is given the release that this one is tested with."""
-    if is_op(node, "Attention") and optional_operand(node, 4):
-        return 24  # 1.23 takes an empty cache for none, and then refuses to return one
+    if is_op(node, "Attention") and (past := optional_operand(node, 4)) and past.producer():
+        return 24  # 1.23 takes a cache that a node has cut to nothing for an absent one
     if node.domain in _STANDARD:
         since, release = _LATE_KERNELS.get(node.op_type, (1, _OLDEST))
         return release if opset >= since else 19 if attribute(node, "block_size") else _OLDEST
