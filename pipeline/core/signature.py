@@ -94,6 +94,12 @@ class Signature(BaseModel, frozen=True):
         return [spec.name for spec in self.inputs]
 
     @property
+    def longest_text(self) -> int | None:
+        """The most tokens of an input, where that replaces the tokenizer's usual limit."""
+        rules = self.generation
+        return (rules.source_length if rules.start else rules.positions) if rules else None
+
+    @property
     def has_classes(self) -> bool:
         return (self.class_count or 0) > 1 or self.first_output == "label"
 

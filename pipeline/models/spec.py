@@ -133,6 +133,8 @@ class ModelSpec(ABC):
         """For hooks: a tokenizer, a feature extractor, or a function of one image."""
         is_text = "input_ids" in signature.names
         if is_text and self.tokenizer is not None:
+            if length := signature.longest_text:
+                self.tokenizer.model_max_length = length
             return self.tokenizer
         if not is_text and self.audio_processor:
             return self.audio_processor

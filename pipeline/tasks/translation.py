@@ -70,12 +70,10 @@ class Translation(GenerativeTask):
                 f"data: one of {listing(columns)} may be the reference. Name the input in "
                 "data.text_columns, and the reference in data.label_column."
             )
-        assert setting.model.generation
-        length = options.max_length or setting.model.generation.source_length
         for row in rows:
             text = " ".join(as_text(row[name]) for name in columns if name != target)
             reference = as_text(row[target]).strip() if target else None
-            yield tokenize(tokenizer, setting, text, max_length=length), reference or None
+            yield tokenize(tokenizer, setting, text), reference or None
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         light = without_logits(batches)

@@ -291,9 +291,11 @@ def test_a_source_is_read_up_to_the_models_own_limit(t5, tmp_path):
     signature = Signature(inputs=(TensorSpec(name="input_ids", dtype="int64", shape=("b", "s")),))
     rules = generation_of(saved, GenerationOptions())
     setting = Setting(signature.model_copy(update={"generation": rules}), DATA, doubts=[])
+    # A hook gets this one too.
+    tokenizer = saved.processor(setting.model)
     for words, kept, doubts in ((900, 901, 0), (1100, 1024, 1)):
         rows = [{"text": "aaa1 " * words}]
-        ((source, _),) = TASKS["translation"].pre_process_input(rows, saved.tokenizer, setting)
+        ((source, _),) = TASKS["translation"].pre_process_input(rows, tokenizer, setting)
         assert (len(source["input_ids"]), len(setting.doubts)) == (kept, doubts)
     lengths = [generation_of(saved, GenerationOptions(), n).source_length for n in (128, 2000)]
     assert lengths == [128, 1024]
