@@ -1,6 +1,7 @@
 """Recordings in a folder, with their transcripts in tables beside them."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -119,8 +120,8 @@ def _with_transcripts(rows: list[Row], files: str, table: Path) -> list[Row]:
     longest = max(texts.values(), key=lambda cells: sum(map(len, cells)), default=[])
 
     def is_speaker(cells: list[str]) -> bool:
-        is_word = " " not in "".join(cells) and " " in "".join(longest)
-        return cells is not longest and (is_word or 2 * len(set(cells)) <= len(cells))
+        is_code = all(re.fullmatch(r"\S*\d\S*", cell) for cell in cells)
+        return cells is not longest and (is_code or 2 * len(set(cells)) <= len(cells))
 
     # LJSpeech has each transcript twice, and spells the numbers out in the second.
     kept = [name for name, cells in texts.items() if not is_speaker(cells)]
