@@ -142,7 +142,8 @@ def why_unmeasured(comparison: Comparison, recipe: Recipe, basis: Basis) -> Iter
 def unused_goals(comparison: Comparison, goals: Goals, has_baseline: bool) -> Iterator[str]:
     """Those that the recipe sets, and that do not apply to this run."""
     for name, instead in (("min_agreement", "max_disagreement"), ("min_cosine", "limits")):
-        if comparison.drop and goals.is_set(name):
+        is_used = name == "min_agreement" and any(x.detections for x in comparison.outputs)
+        if comparison.drop and goals.is_set(name) and not is_used:
             yield (
                 f"goals.{name} applies only to data without labels. To judge "
                 f"{name.removeprefix('min_')} on this data, set goals.{instead}."

@@ -21,6 +21,8 @@ _CHANNEL, _CHANNEL_CAP, _SAMPLES, _SAMPLES_CAP = 3, 60, 4, 80
 KL_LIMIT = 0.05
 # Where labels judge the noise, the limit only has to see what the metric cannot.
 _WITH_LABELS = 1.5
+# mAP ignores a change from one wrong detection to another, which predict still shows.
+_DETECTIONS_WITH_LABELS = 2
 # With the margin below, an error of three quarters fails whatever drop the recipe allows.
 _WIDEST = 50
 # For each field of ``DetectionErrors``, its title and its limit.
@@ -48,8 +50,7 @@ def judge_output(
         summary = f"Output {name!r} was not judged: {output.unjudged}."
         goal = unjudged(ERROR_GOAL, 0, summary, name)
     elif output.agreement:
-        # Where labels judge it, changes that cost nothing are allowed.
-        goal = _judge_agreement(output, 0 if drop else goals.min_agreement, against, doubt)
+        goal = _judge_agreement(output, _least_agreement(output, goals, drop), against, doubt)
         goal = max([goal, *_detection_goals(output, goals, drop, doubt)], key=badness)
     else:
         goal = max(
@@ -67,6 +68,14 @@ def strain(goal: Goal) -> float:
     if goal.name == AGREEMENT_GOAL:
         return (1 - value) / max(1 - goal.limit, 1e-9)
     return (value / max(goal.limit, 1e-9)) ** (1 if goal.summary.startswith("KL") else 2)
+
+
+def _least_agreement(output: OutputFidelity, goals: Goals, drop: Estimate | None) -> float:
+    """Allow changes that cost nothing where labels judge them, but for what mAP cannot see."""
+    if not (drop and output.detections):
+        return 0 if drop else goals.min_agreement
+    allowed = _DETECTIONS_WITH_LABELS * (100 - goals.min_agreement) * _stretch(goals, drop) ** 2
+    return max(round(100 - allowed, 1), 0)
 
 
 def _judge_agreement(

@@ -21,7 +21,7 @@ from pipeline.tasks.detection.average_precision import AveragePrecision, evidenc
 from pipeline.tasks.detection.heads import yolo_classes, yolo_detections
 from pipeline.tasks.detection.matching import match, named
 from tests.detectors import FORMS, NAMES, detector, recipe, run, write_coco, write_split
-from tests.graphs import graph
+from tests.graphs import graph, ints
 
 
 @pytest.fixture(scope="module")
@@ -150,8 +150,8 @@ def test_an_export_may_give_its_queries_in_another_order():
 
 def test_two_objects_that_merge_are_not_both_kept():
     pair = [{"label": "a", "score": 0.9, "box": [0, 0, 1, top]} for top in (1, 0.9)]
-    assert match(pair, pair[:1]).counts == (1, 2)
-    assert match(pair, [x | {"label": "b"} for x in pair]).counts == (0, 4)
+    assert match(pair, pair[:1]).counts == (1, 1.5)
+    assert match(pair, [x | {"label": "b"} for x in pair]).counts == (0, 2)
     assert match(pair, [x | {"score": 0.55} for x in pair]).counts == (2, 2)
     assert "less sure" in moved_one_way([match(pair, [x | {"score": 0.6} for x in pair])] * 20)
 
@@ -228,6 +228,26 @@ def test_all_that_predict_shows_is_judged(labels, coco, tmp_path):
     assert [how for how, report in verdicts.items() if not report.missed_goals] == []
 
 
+def test_wrong_detections_that_become_other_wrong_ones_do_not_pass(coco, tmp_path):
+    root = shutil.copytree(coco, tmp_path / "data")
+    for file in root.glob("annotations/*"):
+        content = json.loads(file.read_text())
+        content["annotations"] = [x for x in content["annotations"] if x["category_id"] != 7]
+        file.write_text(json.dumps(content))
+    # Only the blue boxes move, and none of them is annotated.
+    body = """blue = Slice(raw, six, seven, one_)  is_blue = Greater(blue, half_)
+        moved = Add(raw, by)  output0 = Where(is_blue, moved, raw)"""
+    model = detector(tmp_path / "m")
+    whole = onnx.load(altered(model, tmp_path, body, half_=0.2, by=[3, 3, 0, 0, 0, 0, 0]))
+    indices = {"six": 6, "seven": 7, "one_": 1}
+    whole.graph.initializer.extend(
+        onnx.numpy_helper.from_array(ints(x), k) for k, x in indices.items()
+    )
+    onnx.save(whole, tmp_path / "altered.onnx")
+    report = run(tmp_path, model, root, tmp_path / "altered.onnx")
+    assert (report.goals[0].verdict, report.verdict) == ("pass", "fail")
+
+
 def test_a_score_that_wavers_around_the_threshold_is_no_change():
     def found(score):
         return named(np.array([[0, 0, 1, 1, score, 0]]), None, 0.25)
@@ -235,7 +255,9 @@ def test_a_score_that_wavers_around_the_threshold_is_no_change():
     assert (
         match(found(0.27), found(0.23)).counts == match(found(0.23), found(0.27)).counts == (1, 1)
     )
-    assert match(found(0.4), found(0.23)).counts == match(found(0.27), found(0.1)).counts == (0, 1)
+    assert (
+        match(found(0.4), found(0.23)).counts == match(found(0.27), found(0.1)).counts == (0, 0.5)
+    )
     assert match(found(0.23), found(0.1)).counts == (0, 0)
 
 

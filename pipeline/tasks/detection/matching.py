@@ -36,9 +36,12 @@ class Matched:
     new: list[Detection]
 
     @property
-    def counts(self) -> tuple[int, int]:
-        """Those that both have, and those that either has."""
-        return len(self.kept), len(self.kept) + len(self.lost) + len(self.new)
+    def counts(self) -> tuple[int, float]:
+        """How many both models have, and how many each has on average.
+
+        So a detection that moves or gets another class is one change, as a classifier's is.
+        """
+        return len(self.kept), len(self.kept) + (len(self.lost) + len(self.new)) / 2
 
 
 def named(found: np.ndarray, names: Sequence[str] | None, threshold: float) -> list[Detection]:
