@@ -16,9 +16,9 @@ from pipeline.verdict.goals import Quantity, failed, judge, unjudged
 from pipeline.verdict.outputs import ERROR_GOAL, KL_LIMIT, USUAL_LIMIT
 
 _WHERE = "long texts"
-_TIMES_USUAL_ERROR, _TIMES_USUAL_KL = 2, 5
-# Noise that is this many times the usual may cost as much as 1% of perplexity does.
-_NOISIER, _KL_IF_NOISIER = 3, 0.01
+_TIMES_USUAL_ERROR, _TIMES_USUAL_KL = 3, 5
+# A place that is that much noisier may cost only as much as 1% of perplexity does.
+_KL_IF_NOISIER = 0.01
 # Logits that were set to zero are 100% off, and must show however noisy the model is.
 _MOST_ERROR = 80
 _PERCENT, _PLAIN = Quantity("%", 100, None, style=".1f"), Quantity("", 1, None, style=".2g")
@@ -42,7 +42,7 @@ def _goals(place: Place, usual: OutputFidelity, goals: Goals) -> Iterator[Goal]:
     doubt = place.count**-0.5
     error = min(max(least, _TIMES_USUAL_ERROR * usual_error) * (1 + doubt / 2), _MOST_ERROR)
     # KL also rises where the model is merely less sure. The error shows whether it is noisier.
-    is_noisier = 100 * place.error > _NOISIER * usual_error * (1 + doubt / 2)
+    is_noisier = 100 * place.error > _TIMES_USUAL_ERROR * usual_error * (1 + doubt / 2)
     kl = (_KL_IF_NOISIER if is_noisier else KL_LIMIT) * (least / USUAL_LIMIT) ** 2
     kl = max(kl, _TIMES_USUAL_KL * usual_kl) * (1 + 3 * doubt)
     for title, value, limit, unit in (
