@@ -37,6 +37,8 @@ _STEPS_AFTER_PROMPT, _STEPS_AFTER_SOURCE = 8, 16
 # Between one length and the next, decoding stops this often to take a few single steps.
 _STOPS, _STEPS_AT_STOP = 8, 2
 _LONGEST_TARGET = 1024
+# Beyond this, two prompts that differ by a few tokens would cost more than they show.
+_TRIED_TWICE = 2048
 _MOST_SAMPLES = 512
 _TOKENS, _ENDS = "decoder tokens", "call ends"
 
@@ -171,8 +173,10 @@ def _late_positions(source: Arrays, tokens: np.ndarray, start: int) -> Batch:
 
 def _for_language_model(samples: Sequence[Arrays], rules: Generation) -> Iterator[Batch]:
     assert rules.positions
-    # A prompt leaves room for one token at least.
-    for length in _lengths(rules.positions - 1):
+    # The longest prompt leaves room for one token, which says little about the cache that it left.
+    longest, *others = _lengths(rules.positions - 1)
+    roomy = max(rules.positions - _STEPS_AFTER_PROMPT, 1)
+    for length in sorted({*others, roomy, longest if longest <= _TRIED_TWICE else roomy}):
         total = min(length + _STEPS_AFTER_PROMPT, rules.positions)
         calls = [(length, f"prompts of {length} tokens")]
         calls += [

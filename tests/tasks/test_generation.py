@@ -469,10 +469,14 @@ def test_other_architectures(kind, tmp_path):
 
 @pytest.mark.slow
 def test_an_expert_that_calibration_never_reaches_is_quantized_too(tmp_path):
-    model = Generating(tmp_path, "qwen3_moe", num_experts=12, num_hidden_layers=1)
-    report = model.run({"calibration": {"size": 2}})
-    assert report.stages[-1].precision == "int8" and report.verdict != "fail"
-    assert pipeline.load(tmp_path / "out").predict(["aaa1 aaa2"])[0].startswith(" aaa3 aaa4")
+    model = Generating(tmp_path, "qwen3_moe", num_experts_per_tok=1, num_hidden_layers=1)
+    # One of the first two experts always scores above the others' zero.
+    router = model.module.model.layers[0].mlp.gate.weight.data
+    router[1], router[2:] = -router[0], 0
+    model.module.save_pretrained(tmp_path / "model")
+    layers = {layer["name"]: layer for layer in model.run().stages[-1].details["layers"]}
+    unreached = layers["model.layers.0.mlp.experts.3.down_proj"]
+    assert (unreached["weight_type"], unreached["computes_in"]) == ("int8", "float")
 
 
 @pytest.mark.slow

@@ -78,7 +78,8 @@ for name in ("scale", "shift", "ban a token", "end early"):
         LONG[f"{name} {place}"] = "logits", LOGITS[name], PLACES[place]
 LONG["a little"] = "logits", "z = Mul(y, most)", PLACES["positions over 300"]
 LONG["NaN"] = "logits", "z = Add(y, nan)", PLACES["decoding over 1000"]
-LONG["the cache of prompts"] = ".value", "z = Mul(y, many)", "is_wrong = Greater(fed, n600)"
+# The toy language needs so little context that smaller damage to the cache does no harm.
+LONG["the cache of prompts"] = ".value", "z = Add(y, many)", "is_wrong = Greater(fed, n600)"
 LONG["the encoder's sources"] = "last_hidden_state", "z = Neg(y)", "is_wrong = Greater(fed, n600)"
 # A table of 600 rows, which the length of the text indexes.
 CRASH = "ones = ConstantOfShape(n600)  row = Gather(ones, total)  z = Add(y, row)"
