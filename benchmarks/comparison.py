@@ -23,10 +23,11 @@ from pipeline.recipe.hooks import find_hooks
 from pipeline.recipe.load import load_recipe
 from pipeline.report.tables import Table
 from pipeline.runner.inputs import gather_inputs
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
 from pipeline.targets import TARGETS
 from pipeline.tasks.metrics import FIDELITY, find_metric
-from pipeline.tasks.scores import first
+from pipeline_runtime.batching import first
+from pipeline_runtime.sessions.session import Session
 
 _SECONDS, _RUNS = 20, (3, 200)
 _NOT_SHOWN = {"top5", "cosine"}
@@ -72,7 +73,7 @@ class Bench:
 
     def _open(self, path: Path) -> Session:
         if path.suffix != ".xml":
-            return Session(path, self.target.name, self._threads)
+            return session_for(path, self.target.name, self._threads)
         # OpenVINO's own format has the export's inputs and outputs.
         session = self._open(self._artifacts[0].model_path)
         session._session.compile(path)
@@ -94,7 +95,7 @@ class Bench:
         return columns
 
     def _accuracy(self, sessions: dict[str, Session]) -> dict[str, list[str]]:
-        scorer = self._inputs.scorer(self._hooks, self._artifacts[0], {})
+        scorer = self._inputs.scorer(self._hooks, self._artifacts[0], {}, self._cache)
         outputs = [self._outputs(session, scorer, name) for name, session in sessions.items()]
         results = [scorer.compare(outputs[0], store).final for store in outputs]
         columns = {

@@ -3,21 +3,18 @@
 The names in ``__all__`` are the public interface. Submodules are internal.
 """
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# ONNX Runtime reads this once, as it loads.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+from pipeline_runtime.errors import PipelineError
 
 if TYPE_CHECKING:
-    from pipeline.core.errors import PipelineError
     from pipeline.hooks.registry import Registry
     from pipeline.models.zoo import ModelAttribute, model_zoo
     from pipeline.report.model import Report
     from pipeline.runner import run
-    from pipeline.serve import load
     from pipeline.verdict.baseline import compare
+    from pipeline_runtime.loading import load
 
 __all__ = [
     "ModelAttribute",
@@ -31,18 +28,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "ModelAttribute": "models.zoo",
-    "PipelineError": "core.errors",
-    "Registry": "hooks.registry",
-    "Report": "report.model",
-    "compare": "verdict.baseline",
-    "load": "serve",
-    "model_zoo": "models.zoo",
-    "run": "runner",
+    "ModelAttribute": "pipeline.models.zoo",
+    "Registry": "pipeline.hooks.registry",
+    "Report": "pipeline.report.model",
+    "compare": "pipeline.verdict.baseline",
+    "load": "pipeline_runtime.loading",
+    "model_zoo": "pipeline.models.zoo",
+    "run": "pipeline.runner",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)
+    return getattr(import_module(_HOMES[name]), name)

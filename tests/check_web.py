@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
 from tests import translators
 from tests.generating import Generating
 from tests.graphs import snr_db
@@ -78,7 +78,7 @@ def test_onnxruntime_web_gives_what_the_cpu_provider_does(page, kind, run, tmp_p
     report = build(kind, tmp_path, run, ["web"])
     for _, path in graphs_of(report, tmp_path):
         feed = feed_for(path)
-        expected = next(iter(Session(path).run(feed).values()))
+        expected = next(iter(session_for(path).run(feed).values()))
         sent = {name: (x.dtype.name, x.ravel().tolist(), x.shape) for name, x in feed.items()}
         found = page.evaluate(RUN_GRAPH, [f"/files/{path.relative_to(tmp_path)}", sent])
         assert snr_db(expected.ravel(), np.array(found) + 1e-9) > 25, path

@@ -11,11 +11,12 @@ from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
 from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.apply import quantize
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.planner import make_plan
+from pipeline_runtime.batching import Batch
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 
 IMAGES, UNSEEN = normal(16, 8, 12, 12), normal(3, 8, 12, 12, seed=2)

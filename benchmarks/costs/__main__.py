@@ -15,7 +15,7 @@ from benchmarks.costs import convolutions, linears
 from pipeline.data.store import Store
 from pipeline.evaluate.machine import cpu_name
 from pipeline.passes.quantize.work import Work
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
 
 _RUNS = 21
 
@@ -29,7 +29,7 @@ def fit(forms: Callable[[Path, np.random.Generator], list[Work]], networks: int)
         with TemporaryDirectory() as name:
             folder = Path(name)
             rows += (found := forms(folder, random))
-            sessions = [Session(folder / f"{n}.onnx", threads=2) for n in range(len(found))]
+            sessions = [session_for(folder / f"{n}.onnx", threads=2) for n in range(len(found))]
             calls = [session.call_to_time(Store(folder)[0].arrays) for session in sessions]
         pace = pace or calls[0]
         seconds = np.array(

@@ -8,14 +8,14 @@ import numpy as np
 import onnx
 
 from pipeline.core.artifact import MODEL_FILE, Artifact
-from pipeline.core.batching import Arrays
 from pipeline.core.cache import Cache
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.graph.files import save_model
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.apply import carry_out
 from pipeline.passes.quantize.planner import make_plan
+from pipeline_runtime.batching import Arrays, Batch
 
 
 class Network:

@@ -17,8 +17,8 @@ from pipeline.evaluate.latency import median_ratio
 from pipeline.report.folder import read_report
 from pipeline.report.markdown import table
 from pipeline.report.tables import Table
-from pipeline.runtime.decoder import Decoding
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
+from pipeline_runtime.generation.decoder import Decoding
 
 _THREADS, _PASSAGE, _PROMPT, _NEW = 2, 256, 128, 32
 _PEERS = {"int8": ("int8",), "int4, k_quant_mixed": ("int4", "algo_config=k_quant_mixed")}
@@ -28,7 +28,7 @@ _PAUSE_SECONDS = 0.05
 
 class Ours:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._session = folder, Session(folder / "model.onnx", threads=_THREADS)
+        self.folder, self._session = folder, session_for(folder / "model.onnx", threads=_THREADS)
 
     def tokens(self, prompt: np.ndarray) -> Iterator[int]:
         decoding, new = Decoding(self._session, 1, _PASSAGE, {}), prompt[np.newaxis]

@@ -16,7 +16,8 @@ import onnx
 from onnx import numpy_helper
 
 from pipeline.core.cache import write_json
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
+from pipeline_runtime.sessions.session import Session
 
 SAMPLES, ROWS = 600, 728
 LONGEST, WORDS, CLASSES = 16, 40, 8
@@ -257,8 +258,8 @@ def _clear_frames(model: Session, random: np.random.Generator) -> np.ndarray:
 def rows(name: str, seed: int) -> list[list[tuple[dict[str, np.ndarray], Any]]]:
     """The labelled samples of each row. A row may be a pair, or a query with its documents."""
     case, random = MODELS[name], np.random.default_rng([seed, 1])
-    session = Session(build(name, seed, noise=0.15).SerializeToString())
-    sound = Session(build(name, seed).SerializeToString())
+    session = session_for(build(name, seed, noise=0.15).SerializeToString())
+    sound = session_for(build(name, seed).SerializeToString())
 
     def sample(length: int) -> tuple[dict[str, np.ndarray], Any]:
         inputs = {

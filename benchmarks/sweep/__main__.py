@@ -20,10 +20,10 @@ import transformers
 
 from benchmarks.sweep.architectures import NAMES
 from benchmarks.sweep.trial import LEAST_DB, Result, try_model
-from pipeline.core.errors import summary
 from pipeline.core.progress import silenced
 from pipeline.report import markdown
 from pipeline.report.tables import Table
+from pipeline_runtime.errors import summary
 
 _LEAST_SOUND = 0.95
 _CPU_SECONDS = 300

@@ -23,7 +23,7 @@ from benchmarks.sweep.architectures import (
     VOCABULARY,
     build,
 )
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
 
 LEAST_DB = 20
 _SAMPLES = 64
@@ -142,7 +142,7 @@ def _publish(module: nn.Module, example: Any, folder: Path) -> str:
 
 def _snr_db(expected: np.ndarray, model: Path, batches: list[Any]) -> float:
     """Of the worst batch. A model that does not run on one has minus infinity."""
-    session, worst = Session(model), math.inf
+    session, worst = session_for(model), math.inf
     for batch in batches:
         inputs = {name: batch[name].numpy() for name in session.input_shapes}
         try:

@@ -68,8 +68,8 @@ def _holdings(root: Path, entries: Sequence["Entry"]) -> str:
 
 
 def _root(folder: Path) -> Path:
-    from pipeline.core.disk import from_home
-    from pipeline.core.errors import PipelineError
+    from pipeline_runtime.errors import PipelineError
+    from pipeline_runtime.paths import from_home
 
     root = from_home(folder).absolute()
     if not root.is_dir() and (root.exists() or folder != _DEFAULT):
@@ -80,7 +80,7 @@ def _root(folder: Path) -> Path:
 def _bytes(size: str) -> int:
     from pydantic import ByteSize, TypeAdapter
 
-    from pipeline.core.errors import PipelineError
+    from pipeline_runtime.errors import PipelineError
 
     try:
         count = TypeAdapter(ByteSize).validate_python(size)

@@ -6,7 +6,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, TextIO
+from typing import IO, Annotated, Any
 
 import typer
 
@@ -20,16 +20,16 @@ Verbose = Annotated[
 ]
 
 
-def tell(line: str, file: TextIO | None = None) -> None:
-    from pipeline.core.redaction import clean
+def tell(line: str, file: IO[str] | None = None) -> None:
+    from pipeline_runtime.redaction import clean
 
     print(clean(line), file=file, flush=True)
 
 
 @contextmanager
 def reporting(verbose: bool) -> Iterator[None]:
-    from pipeline.core.redaction import clean
-    from pipeline.core.verbosity import verbosity
+    from pipeline_runtime.redaction import clean
+    from pipeline_runtime.verbosity import verbosity
 
     format_warning = warnings.formatwarning
     warnings.formatwarning = lambda *parts, **named: clean(format_warning(*parts, **named))
@@ -74,7 +74,7 @@ def exiting() -> Iterator[None]:
 
 
 def _message(error: Exception) -> str:
-    from pipeline.core.errors import PipelineError, summary
+    from pipeline_runtime.errors import PipelineError, summary
 
     if isinstance(error, PipelineError | OSError):
         return str(error)

@@ -24,8 +24,8 @@ def package(
     verbose: Verbose = False,
 ) -> None:
     """Lay a finished model out for a model hub, with a card that gives its verdict."""
-    from pipeline.core.disk import from_home
     from pipeline.serve.package import write_package
+    from pipeline_runtime.paths import from_home
 
     with reporting(verbose):
         script = user_script and from_home(user_script).resolve()

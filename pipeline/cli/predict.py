@@ -1,21 +1,30 @@
-"""``predict``."""
+"""The ``predict`` command."""
 
 import json
+import os
+import sys
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from tempfile import SpooledTemporaryFile
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from pipeline.cli.exits import Verbose, reporting, tell
 
-_SHOWN = 5
+if TYPE_CHECKING:
+    from pipeline_runtime.modalities.base import Reader
+
+_SHOWN, _QUIET, _IN_MEMORY = 5, 16, 2**24
 
 
 def predict(
     folder: Annotated[Path, typer.Argument(metavar="OUT", help="An output folder, or a package.")],
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="Texts, or image, audio or .npz files."),
+        typer.Argument(
+            metavar="INPUT...", help="Texts, or image, audio or .npz files, or folders of them."
+        ),
     ],
     pairs: Annotated[
         bool, typer.Option("--pairs", help="Take the texts two at a time, as pairs.")
@@ -25,6 +34,9 @@ def predict(
     ] = None,
     provider: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: the one it was measured on.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(metavar="N", help="The most samples in one call of the model.")
     ] = None,
     user_script: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The script with the run's hooks.")
@@ -38,33 +50,68 @@ def predict(
     verbose: Verbose = False,
 ) -> None:
     """Run a finished model on inputs, prepared as they were when it was judged."""
-    from pipeline.core.errors import PipelineError
-    from pipeline.serve import load
-    from pipeline.tasks import TASKS
+    from pipeline_runtime.errors import PipelineError
+    from pipeline_runtime.loading import load
 
     with reporting(verbose):
         model = load(
             folder, provider=provider, user_script=user_script, trust_remote_code=trust_remote_code
         )
-        items: list[Any] = inputs
-        if pairs or (model.task in TASKS and TASKS[model.task].takes_pairs):
-            if len(inputs) % 2:
-                raise PipelineError(f"predict: expected pairs of texts, but got {len(inputs)}")
-            items = list(zip(inputs[::2], inputs[1::2], strict=True))
-        results = _plain(model.predict(items, prompt=prompt))
-    if as_json:
-        print(json.dumps(results))
-        return
-    for item, result in zip(items, results, strict=True):
-        tell(" | ".join(item) if isinstance(item, tuple) else item)
-        for line in _lines(result):
-            tell(f"  {line}")
+        items: list[Any] = [x for given in inputs for x in _expanded(given, model.adapter.reader)]
+        has_folder = any(isinstance(item, Path) for item in items)
+        if pairs or model.adapter.predictor.takes_pairs:
+            if len(items) % 2:
+                raise PipelineError(f"predict: expected pairs of texts, but got {len(items)}")
+            items = list(zip(items[::2], items[1::2], strict=True))
+        results = model.predict_each(items, batch_size, prompt=prompt)
+        if has_folder or len(items) > _QUIET:
+            from pipeline.core.progress import track
+
+            results = track(results, f"Predicting for {len(items)} inputs", len(items))
+        # Nothing is printed unless every input has its result.
+        with SpooledTemporaryFile(_IN_MEMORY, "w+", encoding="utf-8") as pending:
+            for number, (item, result) in enumerate(zip(items, results, strict=True)):
+                if as_json:
+                    named = {"input": _name(item), "result": result} if has_folder else result
+                    pending.write(", " * bool(number) + _as_json(named))
+                else:
+                    for line in (_name(item), *(f"  {line}" for line in _lines(result))):
+                        tell(line, pending)
+            pending.seek(0)
+            sys.stdout.writelines(chain(["["], pending, ["]\n"]) if as_json else pending)
 
 
-def _plain(value: Any) -> Any:
-    """As JSON has it, which knows no NaN."""
+def _expanded(given: str, reader: "Reader") -> list[Any]:
+    """Return a folder's files. A text may be any word, so it names a folder only with a slash."""
+    from pipeline_runtime.errors import PipelineError, listing
+    from pipeline_runtime.paths import from_home
+
+    is_path = given.endswith(("/", os.sep)) or not reader.is_padded
+    # Unlike Path's, this does not raise for a text that is too long to be a name.
+    if not (given and is_path and os.path.isdir(folder := from_home(given))):  # noqa: PTH112
+        return [given]
+    suffixes = (*reader.suffixes, ".npz")
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.suffix.lower() in suffixes and file.is_file()
+        if not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
+    ]
+    if not files:
+        raise PipelineError(f"predict: {given} holds no file that ends in {listing(suffixes, 20)}")
+    return files
+
+
+def _name(item: Any) -> str:
+    return " | ".join(map(str, item)) if isinstance(item, tuple) else str(item)
+
+
+def _as_json(value: Any) -> str:
+    """Write NaN and infinity as null, since JSON has neither."""
     text = json.dumps(value, default=lambda array: array.tolist())
-    return json.loads(text, parse_constant=lambda name: None)
+    if "NaN" not in text and "Infinity" not in text:
+        return text
+    return json.dumps(json.loads(text, parse_constant=lambda name: None))
 
 
 def _lines(result: Any) -> list[str]:
@@ -75,6 +122,7 @@ def _lines(result: Any) -> list[str]:
 
 
 def _short(value: Any) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return "  ".join(f"{key}: {_short(item)}" for key, item in value.items())
     if isinstance(value, list):

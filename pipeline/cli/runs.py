@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pipeline.cli.exits import BAD_INPUT, GOAL_FAILED, INCONCLUSIVE, Verbose, reporting, tell
-from pipeline.core.errors import PipelineError
+from pipeline_runtime.errors import PipelineError
 
 Settings = Annotated[
     list[str] | None,

@@ -6,14 +6,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from pipeline.core.cache import Cache
-from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError
 from pipeline.core.verbosity import quiet_libraries
 from pipeline.recipe.load import load_recipe, shipped_recipes
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.text import SUFFIXES, read_recipe_file
 from pipeline.recipe.writing import as_yaml, refuse_existing, write_new
 from pipeline.tasks import TASKS
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.paths import from_home
 
 _IMAGENET_CLASSES = 1000
 _OTHER_DATA = "an .npz file with an array for each of {inputs}, and optionally labels"

@@ -52,9 +52,9 @@ def check_zoo(
 
 @contextmanager
 def _running(script: Path | None) -> Iterator[None]:
-    from pipeline.core.disk import from_home
     from pipeline.core.verbosity import quiet_libraries
     from pipeline.hooks.scripts import user_script
+    from pipeline_runtime.paths import from_home
 
     with quiet_libraries(), user_script(script and from_home(script).absolute()):
         yield

@@ -7,13 +7,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.progress import silenced
 from pipeline.core.synthetic import synthetic_inputs
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.fidelity import fidelity
 from pipeline.graph.probe import relative_error
 from pipeline.models.find import find_model
@@ -25,8 +23,10 @@ from pipeline.passes.chain import apply_passes
 from pipeline.passes.export import Export
 from pipeline.passes.optimize import Optimize
 from pipeline.passes.quantize import Quantize
-from pipeline.runtime.session import Session
-from pipeline.tasks.tensors import real_tokens
+from pipeline.sessions import session_for
+from pipeline_runtime.batching import Arrays, Batch
+from pipeline_runtime.errors import PipelineError, suggestion
+from pipeline_runtime.predictors.tensors import real_tokens
 
 _TOLERANCE = 1e-3
 _LEAST_SNR_DB = 20
@@ -78,7 +78,7 @@ def _check_model(name: str) -> tuple[float, float, float]:
         write_batches(folder, (Batch(arrays, [None] * 4) for arrays in synthetic))
         context = Context(spec, signature, shapes, Data(Store(folder)), cache)
         artifacts = apply_passes([Export(), Optimize(), Quantize()], context)
-        sessions = [Session(artifact.model_path) for artifact in artifacts]
+        sessions = [session_for(artifact.model_path) for artifact in artifacts]
     # An axis that the model's code fixes cannot be shortened.
     specs = [
         s.model_copy(update={"shape": sessions[0].input_shapes[s.name]}) for s in signature.inputs

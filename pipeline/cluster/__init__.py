@@ -10,9 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.progress import step
-from pipeline.runtime.settings import default_threads
+from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.sessions.settings import default_threads
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers

@@ -9,11 +9,11 @@ from typing import Any
 import ray
 
 from pipeline.cluster.files import Files, read_files
-from pipeline.core.errors import PipelineError, summary
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.progress import silenced
 from pipeline.hooks.scripts import script_modules
-from pipeline.runtime.session import VERSION
+from pipeline_runtime.errors import PipelineError, summary
+from pipeline_runtime.sessions.session import VERSION
 
 _RETRIES = 5
 

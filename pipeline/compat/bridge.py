@@ -11,13 +11,13 @@ from typing import Any
 from pipeline.compat.handlers import OnnxHandler, TorchHandler
 from pipeline.compat.hooks import as_tensors, marked
 from pipeline.compat.shim import lend_model
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.hooks.catalog import CATALOGS
 from pipeline.hooks.faults import fault, place, user_code
 from pipeline.hooks.hook import Function
 from pipeline.hooks.scripts import run_script, user_code_digest
 from pipeline.models.zoo.registry import Pretrained, ZooEntry
 from pipeline.targets import TARGETS
+from pipeline_runtime.errors import PipelineError, suggestion
 
 __all__ = ["built_in_hooks", "custom_metric", "hf_model", "pytorch_model", "script"]
 

@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 from scipy.special import softmax
 
-from pipeline.core.errors import PipelineError
 from pipeline.hooks.hook import Function
 from pipeline.tasks.ranking import area_under_curve
+from pipeline_runtime.errors import PipelineError
 
 
 def _share(

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.compat.hooks import marked
-from pipeline.data.columns import require_column
 from pipeline.hooks.hook import Function
-from pipeline.tasks.columns import as_text
+from pipeline_runtime.modalities.columns import as_text, require_column
 
 
 def huggingface_dataset(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.errors import PipelineError, listing
+from pipeline_runtime.errors import PipelineError, listing
 
 
 class Framework(StrEnum):

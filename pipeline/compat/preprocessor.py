@@ -12,7 +12,6 @@ from typing import Any
 import datasets
 
 from pipeline.compat.hooks import OliveHook, is_olives, marked
-from pipeline.core.errors import PipelineError
 from pipeline.data.labels.matching import Labels, are_synsets, match_labels
 from pipeline.data.origins import Tracer
 from pipeline.data.preprocessing.drawing import Drawn
@@ -20,8 +19,10 @@ from pipeline.data.preprocessing.hook_results import checked_batches, checked_sa
 from pipeline.data.preprocessing.preprocessor import Preprocessor
 from pipeline.data.sampling import Subset
 from pipeline.data.sources.splits import Split
-from pipeline.data.store import Batch, Store, relabel
+from pipeline.data.store import Store, relabel
 from pipeline.hooks.hook import Hook
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.errors import PipelineError
 
 _UNCHANGED = OliveHook("data.dataset", marked(lambda rows: rows))
 

@@ -9,12 +9,12 @@ from typing import Any
 from pipeline.compat.translate import translate
 from pipeline.compat.translate.draft import Draft
 from pipeline.core.cache import Cache
-from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError
 from pipeline.core.redaction import note_secrets
 from pipeline.recipe.load import Document, load_recipe, read_document
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.writing import as_yaml, write_new
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.paths import from_home
 
 _SCRIPT = "olive_bridge.py"
 _ONLY_IN_OLIVE = {"data_configs", "evaluators", "evaluator", "systems", "engine", "output_dir"}

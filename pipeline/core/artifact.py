@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from pipeline.core.signature import TensorSpec
+from pipeline_runtime.generation.rules import MAIN_GRAPH
+from pipeline_runtime.signature import TensorSpec
 
-MAIN_GRAPH = "model"
 MODEL_FILE = f"{MAIN_GRAPH}.onnx"
 WEIGHTS_FILE = f"{MODEL_FILE}.data"
 _SMALL_BYTES = 16 * 2**20

@@ -2,7 +2,6 @@
 
 import errno
 import gc
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline.core.errors import PipelineError
+from pipeline_runtime.errors import PipelineError
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _NEARLY_FULL_BYTES = 2**16
@@ -18,11 +17,6 @@ _NEARLY_FULL_BYTES = 2**16
 
 class NoRoomError(PipelineError, OSError):
     pass
-
-
-def from_home(path: str | os.PathLike[str]) -> Path:
-    """As a shell does it: a ``~name`` that is nobody's stays as it is."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager

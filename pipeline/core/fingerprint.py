@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.own_code import is_own
+from pipeline.core.own_code import RUNTIME_FOLDER, is_own
 
 _PACKAGE = Path(__file__).parents[1]
 _DEEPEST = 6
@@ -53,6 +53,7 @@ def code_digest(*libraries: str) -> str:
     """Covers the libraries' versions, and all of our code that can shape a cached result."""
     files = (file.relative_to(_PACKAGE) for file in sorted(_PACKAGE.rglob("*.py")))
     code = [_PACKAGE / file for file in files if file.parts[0] not in ONLY_READERS]
+    code += sorted(RUNTIME_FOLDER.rglob("*.py"))
     return digest([content_digest(code), [version(name) for name in libraries]])
 
 

@@ -23,9 +23,12 @@ from typing import Any
 
 import xxhash
 
+import pipeline_runtime
 from pipeline.core.progress import say
 
-_NOT_OWN = (*map(sysconfig.get_path, ("stdlib", "scripts")), str(Path(__file__).parents[1]))
+RUNTIME_FOLDER = Path(pipeline_runtime.__file__).parent
+OUR_FOLDERS = Path(__file__).parents[1], RUNTIME_FOLDER
+_NOT_OWN = (*map(sysconfig.get_path, ("stdlib", "scripts")), *map(str, OUR_FOLDERS))
 _LIBRARY_FOLDERS = tuple(os.path.realpath(folder) + os.sep for folder in _NOT_OWN)
 _PYC_HEADER_BYTES = 16
 
@@ -230,7 +233,11 @@ def _is_read_by_user(name: str) -> bool:
     if name.startswith(("/proc/", "/sys/", "/dev/")):
         return False
     for frame, _ in walk_stack(sys._getframe(2)):
-        if frame.f_globals.get("__name__", "").partition(".")[0] in ("pipeline", "datasets"):
+        if frame.f_globals.get("__name__", "").partition(".")[0] in (
+            "pipeline",
+            "pipeline_runtime",
+            "datasets",
+        ):
             return False
         if is_own(file := frame.f_code.co_filename) and not file.startswith("<"):
             return True

@@ -8,7 +8,7 @@ from typing import TypeVar
 from rich import progress
 from rich.console import Console
 
-from pipeline.core.redaction import clean
+from pipeline_runtime.redaction import clean
 
 Item = TypeVar("Item")
 

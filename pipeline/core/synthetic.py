@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pipeline.core.batching import Arrays, jagged_pairs
-from pipeline.core.signature import TensorSpec
+from pipeline_runtime.batching import Arrays, jagged_pairs
+from pipeline_runtime.signature import TensorSpec
 
 LARGEST_BAG = 3
 _WAVE, _WAVE_STEP = 8000, 641

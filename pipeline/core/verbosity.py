@@ -10,8 +10,10 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from pathlib import Path
 from typing import Any
+
+from pipeline.core.own_code import OUR_FOLDERS
+from pipeline_runtime.verbosity import is_verbose
 
 # These set their logger's level as they load, from a variable.
 _VARIABLES = {
@@ -34,24 +36,10 @@ _LOGGERS = (
 # Code that lies anywhere else is the user's own.
 _LIBRARY_FOLDERS = (
     *(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")),
-    *(f"{Path(__file__).parents[1]}{os.sep}", "<frozen"),
+    *(f"{folder}{os.sep}" for folder in OUR_FOLDERS),
+    "<frozen",
 )
-_verbose = False
 _lock, _undo, _quiet_blocks = threading.Lock(), ExitStack(), 0
-
-
-def is_verbose() -> bool:
-    return _verbose
-
-
-@contextmanager
-def verbosity(verbose: bool) -> Iterator[None]:
-    global _verbose
-    before, _verbose = _verbose, verbose
-    try:
-        yield
-    finally:
-        _verbose = before
 
 
 @contextmanager
@@ -60,7 +48,7 @@ def quiet_libraries() -> Iterator[None]:
     global _quiet_blocks
     with _lock:
         _quiet_blocks += 1
-        if _quiet_blocks == 1 and not _verbose:
+        if _quiet_blocks == 1 and not is_verbose():
             _switch_off()
     try:
         yield
@@ -108,7 +96,7 @@ def quiet_datasets() -> Iterator[None]:
     import datasets
 
     with quiet_libraries():
-        if not _verbose and not datasets.are_progress_bars_disabled():
+        if not is_verbose() and not datasets.are_progress_bars_disabled():
             datasets.disable_progress_bars()
             _undo.callback(datasets.enable_progress_bars)
         yield
@@ -117,6 +105,6 @@ def quiet_datasets() -> Iterator[None]:
 @contextmanager
 def quiet_streams() -> Iterator[None]:
     """For a library that simply prints."""
-    out, err = (sys.stdout, sys.stderr) if _verbose else (io.StringIO(), io.StringIO())
+    out, err = (sys.stdout, sys.stderr) if is_verbose() else (io.StringIO(), io.StringIO())
     with redirect_stdout(out), redirect_stderr(err):
         yield

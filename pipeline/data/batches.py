@@ -6,10 +6,18 @@ from itertools import islice
 from math import prod
 from typing import Any
 
-from pipeline.core.batching import Arrays, batch_size, can_join, jagged_pairs, join, repeat_to
 from pipeline.core.fingerprint import digest
 from pipeline.data.origins import read_origins
-from pipeline.data.store import Batch, Store
+from pipeline.data.store import Store
+from pipeline_runtime.batching import (
+    Arrays,
+    Batch,
+    batch_size,
+    can_join,
+    jagged_pairs,
+    join,
+    repeat_to,
+)
 
 _BATCHES_TO_TIME = 32
 _LARGE_SAMPLE = 3 * 640**2
@@ -101,7 +109,7 @@ class Data:
 class Samples(Sequence[Any]):
     """Stored samples as the ``(inputs, label)`` pairs that a dataloader hook takes."""
 
-    def __init__(self, store: Store, no_label: float) -> None:
+    def __init__(self, store: Store | Sequence[Batch], no_label: float) -> None:
         self._store, self._no_label = store, no_label
 
     def __len__(self) -> int:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StrictBool, StrictInt, StrictStr, field_validator, model_validator
 
 from pipeline.core.options import Count, HookChoice, Options, Text
+from pipeline_runtime.modalities.base import InputOptions
 
 
 class SourceOptions(Options):
@@ -59,7 +60,7 @@ class Evaluation(Selection):
     size: Count = 1000
 
 
-class DataOptions(SourceOptions):
+class DataOptions(SourceOptions, InputOptions):
     fallback: Literal["sample"] | None = None
     """Use the built-in, unlabelled sample if the hub cannot be reached, or no source is named."""
     calibration: Calibration = Calibration()

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from pipeline.core.errors import PipelineError, summary
 from pipeline.core.fingerprint import described, digest
-from pipeline.data.columns import find_column
 from pipeline.data.rows import RowsView, is_pair
-from pipeline.data.store import Batch, Store, read_lines, write_lines
-from pipeline.modalities.sound import Recording
+from pipeline.data.store import Store, read_lines, write_lines
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.errors import PipelineError, summary
+from pipeline_runtime.modalities.columns import find_column
+from pipeline_runtime.preprocessing.sound import Recording
 
 _FILE = "origins.jsonl"
 _LONGEST_CAPTION = 300

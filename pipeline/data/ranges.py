@@ -1,4 +1,4 @@
-"""The range of values that a model was judged on, and whether an input lies outside it."""
+"""The range of values that a model was judged on."""
 
 from collections import defaultdict
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
@@ -8,11 +8,10 @@ import numpy as np
 
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.fingerprint import code_digest
-from pipeline.core.signature import ValueRange
 from pipeline.data.batches import Data
+from pipeline_runtime.preprocessing.ranges import measures_of
+from pipeline_runtime.signature import ValueRange
 
-# A fresh sample of the same kind often sets a new record, but seldom by this much.
-_LARGER, _FAINTER = 1.25, 8
 _DIGITS, _RARE = 2, 0.02
 
 
@@ -40,33 +39,8 @@ def _each_measured(data: Data) -> dict[str, list[tuple[float, ...]]]:
     for batch in data.store:
         for name, array in batch.arrays.items():
             if array.dtype.kind == "f":
-                found[name] += filter(None, map(_measures, np.atleast_1d(array)))
+                found[name] += filter(None, map(measures_of, np.atleast_1d(array)))
     return {name: rows for name, rows in found.items() if rows}
-
-
-def is_larger(sample: np.ndarray, judged: ValueRange) -> bool:
-    """Tell whether a sample reaches clearly further than any that was judged."""
-    low, high, rms = _measures(sample) or (0, 0, 0)
-    # A rectifier's zero is no bound that a margin could be a share of.
-    margin = (_LARGER - 1) * max(abs(judged.low), abs(judged.high))
-    is_beyond = low < judged.low - margin or high > judged.high + margin
-    return is_beyond or (sample.size > 1 and rms > _LARGER * judged.most_rms)
-
-
-def is_fainter(sample: np.ndarray, judged: ValueRange) -> bool:
-    """Tell whether a sample is so faint that fixed scales would round most of it away."""
-    *_, rms = _measures(sample) or (0,)
-    return sample.size > 1 and 0 < _FAINTER * rms < judged.least_rms
-
-
-def _measures(sample: np.ndarray) -> tuple[float, float, float] | None:
-    """Return the least, the greatest and the root mean square of its finite values."""
-    values = np.ravel(sample)
-    values = values if (is_finite := np.isfinite(values)).all() else values[is_finite]
-    if not values.size:
-        return None
-    rms = np.sqrt(np.square(values, dtype=np.float64).mean())
-    return float(values.min()), float(values.max()), float(rms)
 
 
 def _covering(measures: np.ndarray) -> ValueRange:

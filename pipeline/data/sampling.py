@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from pipeline.core.errors import PipelineError, listing, suggestion
 from pipeline.data.options import DataOptions
+from pipeline_runtime.errors import PipelineError, listing, suggestion
 
 Subset = Literal["calibration", "evaluation"]
 

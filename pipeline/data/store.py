@@ -11,21 +11,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
 from pipeline.core.fingerprint import digest
+from pipeline_runtime.batching import Arrays, Batch
 
 _ARRAYS, _INDEX = "arrays.bin", "index.jsonl"
 # A dict for each would take ten times the memory.
 _RECORD = np.dtype(
     [("layout", "O"), ("labels", "O"), ("number", "i4"), ("offset", "i8"), ("digest", "S32")]
 )
-
-
-@dataclass(frozen=True)
-class Batch:
-    arrays: Arrays
-    labels: Sequence[Any]
-    """One for each sample; ``None`` where a sample has no label."""
 
 
 @dataclass(frozen=True)

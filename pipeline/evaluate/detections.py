@@ -9,8 +9,9 @@ from scipy.special import logit
 
 from pipeline.evaluate.intervals import Estimate, bootstrap
 from pipeline.evaluate.stored_outputs import StoredOutput
-from pipeline.tasks.detection.heads import SHOWN, SURE, Queries, overlaps
-from pipeline.tasks.detection.matching import Detection, Matched, is_shown, match, named
+from pipeline.tasks.detection.matching import Matched, match
+from pipeline_runtime.predictors.detection import Detection, is_shown, named
+from pipeline_runtime.predictors.heads import SHOWN, SURE, Queries, overlaps
 
 _SUREST = 0.9
 _SKEW, _SIGMAS = 0.25, 3.5

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from pipeline.runtime.settings import default_threads
+from pipeline_runtime.sessions.settings import default_threads
 
 # The system counts in hundredths of a second, so a shorter span shows mostly rounding.
 _SHORTEST_SECONDS = 0.5

@@ -6,9 +6,9 @@ from itertools import starmap
 import numpy as np
 from scipy.special import log_softmax
 
-from pipeline.core.errors import PipelineError
 from pipeline.evaluate.intervals import Estimate, bootstrap, mean
-from pipeline.tasks.classes import are_scores
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.predictors.results import are_scores
 
 _NO_NOISE_DB = 150.0
 # Stands in for the divergence of a sample whose output is not finite.

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import log_softmax
 
-from pipeline.core.batching import MASK, Arrays, batch_size, sample_at, unpadded
-from pipeline.data.store import Batch, arrays_digest
-from pipeline.runtime.generator import Generator
-from pipeline.runtime.text import Decode
+from pipeline.data.store import arrays_digest
 from pipeline.tasks import generative
 from pipeline.tasks.generative import CHOICES, LOG_CHANCES, TEXT, TOKENS, as_rows
+from pipeline_runtime.batching import MASK, Arrays, Batch, batch_size, sample_at, unpadded
+from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.text import Decode
 
 _KEPT_OF_TEXT, _KEPT_OF_RESULT = 16, 4
 _PROMPT_TOKENS = 32

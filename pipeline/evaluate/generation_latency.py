@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import Arrays
-from pipeline.core.generation import Generation
 from pipeline.evaluate.generation import samples_of
 from pipeline.evaluate.latency import Latency, measure_latency
 from pipeline.evaluate.options import LatencyOptions
-from pipeline.runtime.generator import Generator
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.rules import Generation
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 32
 
@@ -25,11 +25,9 @@ class _Timed:
     """Stands in for a session. Its profile is that of one decoding step."""
 
     def __init__(self, generator: Generator) -> None:
-        self._generator, self.target, self.is_profiling = generator, generator.target, True
-        self.threads, self.metadata = (
-            generator.sessions[-1].threads,
-            generator.sessions[-1].metadata,
-        )
+        self._generator, self.is_profiling, decoder = generator, True, generator.sessions[-1]
+        self.settings, self.threads = decoder.settings, decoder.threads
+        self.metadata = decoder.metadata
         self.splits: list[tuple[float, float]] = []
         """For each call, the seconds to the first token, and those for each later one."""
 
@@ -61,7 +59,9 @@ def time_generation(
         samples = [{name: x[:, :length] for name, x in sample.items()} for sample in samples]
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         timed: list[Any] = [
-            _Timed(Generator(artifact.graphs, endless, settings, profile_in=Path(folder)))
+            _Timed(
+                Generator(artifact.graphs, endless, settings.with_backend, profile_in=Path(folder))
+            )
             for artifact, settings in models.items()
         ]
         found = measure_latency(timed, samples, options)

@@ -16,19 +16,19 @@ import numpy as np
 from scipy.special import log_softmax
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import MASK, Arrays
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest
-from pipeline.core.generation import Generation
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.generation import guide_from, samples_of
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.output_error import without_row_offsets
 from pipeline.evaluate.outputs import model_outputs
-from pipeline.runtime.generator import Generator
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
+from pipeline_runtime.batching import MASK, Arrays, Batch
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.rules import Generation
 
 _SHORTEST = 16
 # A short prompt is tried with several texts, until they have this many tokens in all.
@@ -77,7 +77,9 @@ def compare_lengths(
 
     def logits(artifact: Artifact, own: Settings) -> Iterator[np.ndarray]:
         def start() -> _Calls:
-            return _Calls(Generator(artifact.graphs, rules, own), may_fail=artifact is not export)
+            return _Calls(
+                Generator(artifact.graphs, rules, own.with_backend), may_fail=artifact is not export
+            )
 
         outputs = model_outputs(artifact, long, own, cache, start)
         return (batch.arrays["logits"][0] for batch in outputs)

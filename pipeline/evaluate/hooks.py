@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError
-from pipeline.data.store import Batch
-from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
 from pipeline.tasks.base import Task
-from pipeline.tasks.scores import PREDICTION, Statistic, first
+from pipeline.tasks.scores import Statistic
+from pipeline_runtime.batching import PREDICTION, Arrays, Batch, first
+from pipeline_runtime.errors import PipelineError, noting
 
 
 def post_processed(hook: Hook, outputs: Arrays, batch: Batch, task: Task) -> Arrays:

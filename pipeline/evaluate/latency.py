@@ -9,14 +9,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import Arrays, batch_size
 from pipeline.core.progress import track
 from pipeline.evaluate.disturbance import Disturbance
 from pipeline.evaluate.intervals import Estimate, median
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.profile import profile
-from pipeline.runtime.session import Session
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings, session_for
+from pipeline_runtime.batching import Arrays, batch_size
+from pipeline_runtime.sessions.session import Session
 
 _BUDGET_SECONDS = 5
 _FEWEST_RUNS, _MOST_RUNS = 15, 200
@@ -95,7 +95,7 @@ def _turns(
         seconds = [_seconds(own[(number + n) % len(own)]) for n in (*range(before), 0)]
         return seconds[0], seconds[-1]
 
-    title = f"Timing batch {batch_size(batches[0])} on {sessions[0].target.name}"
+    title = f"Timing batch {batch_size(batches[0])} on {sessions[0].settings.provider}"
     rounds = (
         [turn(own, number, before) for own, before in zip(calls, settling, strict=True)]
         for number in track(range(runs), title, runs)
@@ -117,7 +117,9 @@ def measure_latency(
     others = Disturbance(sessions[0].threads)
     times = _turns(sessions, batches, options)
     disturbance, has_settled = others.cores(), not np.array_equal(*times)
-    first, last = (summarize(x, sessions[0].target.name, batch_size(batches[0])) for x in times)
+    first, last = (
+        summarize(x, sessions[0].settings.provider, batch_size(batches[0])) for x in times
+    )
     colds = [Cold(**vars(timing)) if has_settled else None for timing in first]
     return [
         timing.model_copy(update={"disturbance": disturbance, "cold": cold, **vars(where)})
@@ -154,7 +156,7 @@ def time_models(
     """At each batch size. A session profiles once, so only the first has operator times."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         sessions = [
-            Session(a.model_path, s, profile_in=None if a in unprofiled else Path(folder))
+            session_for(a.model_path, s, profile_in=None if a in unprofiled else Path(folder))
             for a, s in models.items()
         ]
         timings = [measure_latency(sessions, sized, options) for sized in batches]

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pydantic import BaseModel
 
 from pipeline.core.cpu import cpu_flags, cpu_info
-from pipeline.runtime.session import VERSION
+from pipeline_runtime.sessions.session import VERSION
 
 _PACKAGES = ("pipeline-onnx", "onnx", "torch", "transformers", "datasets", "numpy")
 # The instruction sets that decide how fast integer kernels are.

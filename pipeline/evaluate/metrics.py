@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import MASK, Arrays
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store
+from pipeline.data.store import Store
 from pipeline.evaluate.fidelity import NoReferenceError, fidelity, whole_fidelity
 from pipeline.evaluate.hooks import custom_statistic, post_processed
 from pipeline.evaluate.intervals import (
@@ -26,13 +23,15 @@ from pipeline.evaluate.intervals import (
 )
 from pipeline.evaluate.output_fidelity import OutputFidelity, output_fidelity
 from pipeline.evaluate.stored_outputs import StoredOutput, has_rows, stored_form
-from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
-from pipeline.runtime.text import Decode
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 from pipeline.tasks.detection.matching import match
-from pipeline.tasks.scores import PREDICTION, Scores, Statistic, first
+from pipeline.tasks.scores import Scores, Statistic
+from pipeline_runtime.batching import MASK, PREDICTION, Arrays, Batch, first
+from pipeline_runtime.errors import PipelineError, noting
+from pipeline_runtime.generation.text import Decode
+from pipeline_runtime.signature import Signature
 
 Metrics = dict[str, Estimate]
 

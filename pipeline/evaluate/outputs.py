@@ -14,13 +14,14 @@ from pipeline.core.fingerprint import code_digest
 from pipeline.core.progress import say, track
 from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.generation import Reader, Writer, guide_from
-from pipeline.evaluate.inference import Runnable, run_over_data
+from pipeline.evaluate.inference import run_over_data
 from pipeline.evaluate.machine import cpu_name, gpu_name
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.remote import remote_outputs
-from pipeline.runtime.generator import Generator
-from pipeline.runtime.session import VERSION, Session
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings, session_for
+from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.runners import Runnable
+from pipeline_runtime.sessions.session import VERSION, Session
 
 
 def model_outputs(
@@ -35,7 +36,7 @@ def model_outputs(
     if start is None and scorer.model.generation:
         start = functools.partial(_generating, artifact, scorer, settings, cache)
     elif start is None:
-        opener = _repeatable if is_random else Session
+        opener = _repeatable if is_random else session_for
         start = functools.partial(opener, artifact.model_path, settings)
     kernels = settings.model_dump(exclude={"threads", "parallel"})
     key = [artifact.key, kernels, settings.target.is_gpu and gpu_name()]
@@ -64,7 +65,7 @@ def _generating(artifact: Artifact, scorer: Scorer, settings: Settings, cache: C
     if rules.start and artifact.export:
         usual = Settings.suiting(threads=settings.threads)
         guide = guide_from(scorer.data, model_outputs(artifact.export, scorer, usual, cache))
-    generator = Generator(artifact.graphs, rules, settings, scorer.decode)
+    generator = Generator(artifact.graphs, rules, settings.with_backend, scorer.decode)
     return Writer(generator, scorer.decode, guide) if rules.start else Reader(generator)
 
 

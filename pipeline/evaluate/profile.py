@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError
-from pipeline.runtime.session import Session
+from pipeline.targets import TARGETS
 from pipeline.targets.base import Target
 from pipeline.targets.kernels import ROUNDS_BLOCKS
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.sessions.session import Session
 
 Event = dict[str, Any]
 
@@ -34,7 +35,11 @@ def profile(session: Session, batch: Arrays) -> Profile:
         return Profile()
     for _ in range(_RUNS):
         session.run(batch)
-    return read_profile(session.end_profiling(), session.target, ROUNDS_BLOCKS in session.metadata)
+    return read_profile(
+        session.end_profiling(),
+        TARGETS[session.settings.provider],
+        ROUNDS_BLOCKS in session.metadata,
+    )
 
 
 def read_profile(events: list[Event], target: Target, rounds_blocks: bool = False) -> Profile:

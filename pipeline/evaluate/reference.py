@@ -5,14 +5,14 @@ from math import prod
 from pathlib import Path
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import Arrays
 from pipeline.core.cache import Cache
 from pipeline.core.memory import release_memory
 from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.outputs import cached_outputs, model_outputs
 from pipeline.models.spec import ModelSpec
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
+from pipeline_runtime.batching import Arrays
 
 _CHECKED_SAMPLES = 8
 _TOLERANCE = 1e-2

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from pipeline.cluster.files import Files, write_files
 from pipeline.core.artifact import MODEL_FILE, Artifact
-from pipeline.core.errors import PipelineError
 from pipeline.core.progress import track
-from pipeline.core.signature import Signature
-from pipeline.data.store import Batch
-from pipeline.evaluate.inference import run_batch
 from pipeline.evaluate.machine import integer_features
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.stored_outputs import stored_form
-from pipeline.runtime.session import Session
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings, session_for
 from pipeline.tasks.base import Task
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.runners import run_batch
+from pipeline_runtime.sessions.session import Session
+from pipeline_runtime.signature import Signature
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers
@@ -59,7 +59,7 @@ def _evaluate(
         _session.clear()
         with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             write_files(files, Path(folder))
-            _session[key] = Session(Path(folder, MODEL_FILE), settings)
+            _session[key] = session_for(Path(folder, MODEL_FILE), settings)
     outputs = ((run_batch(_session[key], batch, signature), batch) for batch in batches)
     return [
         Batch(stored_form(task, arrays, batch) if task else arrays, [None] * len(batch.labels))

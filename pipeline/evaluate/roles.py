@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from pipeline.core.errors import PipelineError, suggestion
-from pipeline.core.signature import OutputRole, Role, Signature, TensorSpec
 from pipeline.tasks import TASKS
+from pipeline_runtime.errors import PipelineError, suggestion
+from pipeline_runtime.signature import OutputRole, Role, Signature, TensorSpec
 
 _EMBEDDING = re.compile("embed|hidden|pooler|pooled|feature", re.IGNORECASE)
 

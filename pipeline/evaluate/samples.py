@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, model_validator
 
-from pipeline.core.batching import batch_size, sample_at, unpadded
 from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, arrays_digest
 from pipeline.evaluate.metrics import Comparison, Scorer
 from pipeline.evaluate.output_fidelity import OutputFidelity, views_for
 from pipeline.evaluate.stored_outputs import StoredOutput
-from pipeline.tasks.scores import Case, Scores, first
+from pipeline.tasks.scores import Case, Scores
+from pipeline_runtime.batching import batch_size, first, sample_at, unpadded
 
 KEY_LENGTH = 12
 _SKETCH_WIDTH = 8

@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pipeline.core.batching import Arrays
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import median_ratio, time_in_turn
 from pipeline.evaluate.options import LatencyOptions
-from pipeline.runtime.session import Session
-from pipeline.runtime.settings import LEVELS, Settings
+from pipeline.sessions import Settings, session_for
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.sessions.settings import LEVELS
 
 _RUNS = 21
 # The defaults hold on more machines than a narrow win does.
@@ -29,10 +29,10 @@ def fastest_settings(
     model: Path, start: Settings, batches: Sequence[Arrays], vary_threads: bool
 ) -> tuple[Settings, list[SettingsTrial]]:
     """One option at a time, each against the best so far, so that two sessions are open at most."""
-    best, session, trials = start, Session(model, start), []
+    best, session, trials = start, session_for(model, start), []
     for change in _changes(start, vary_threads):
         settings = best.model_copy(update=change)
-        sessions = [session, Session(model, settings)]
+        sessions = [session, session_for(model, settings)]
         times = time_in_turn(sessions, batches, LatencyOptions(runs=_RUNS))
         speedup = median_ratio(*times)
         trials.append(

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import MASK, Arrays
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store
+from pipeline.data.store import Store
 from pipeline.evaluate.output_error import Rows
 from pipeline.tasks.base import Task
-from pipeline.tasks.scores import first
+from pipeline_runtime.batching import MASK, Arrays, Batch, first
+from pipeline_runtime.signature import Signature, TensorSpec
 
 _WHOLE = "whole/"
 # Measuring a batch takes about ten float64 copies of it.

@@ -11,9 +11,9 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import TensorSpec
 from pipeline.graph.edit import attribute, is_op
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import TensorSpec
 
 # Weights inside the ONNX file are copied several times over on every save and load.
 _SINGLE_FILE_BYTES = 256 * 2**20

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.core.batching import jagged_pairs
-from pipeline.core.signature import TensorSpec
 from pipeline.graph.edit import attribute, is_op
 from pipeline.graph.files import input_spec
+from pipeline_runtime.batching import jagged_pairs
+from pipeline_runtime.signature import TensorSpec
 
 _BATCH = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
 # A recurrent layer's sequence and its two initial states.

@@ -10,7 +10,7 @@ from onnx_ir.passes.common import InlinePass
 
 from pipeline.graph.edit import Builder, attribute, ints, is_op, operand, optional_operand, replace
 from pipeline.graph.files import tidy
-from pipeline.runtime.session import NOISE_INPUT
+from pipeline_runtime.sessions.session import NOISE_INPUT
 
 _NORMAL = ("RandomNormal", "RandomNormalLike")
 _TABLED = (*_NORMAL, "RandomUniform", "RandomUniformLike", "Bernoulli")

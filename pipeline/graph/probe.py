@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import BOXES, LOGITS, Arrays
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.files import raise_opset, unmap_weights
 from pipeline.graph.inputs import input_specs
 from pipeline.graph.noise import with_fixed_noise
-from pipeline.runtime.session import Session
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings, session_for
 from pipeline.targets.base import DEFAULT_TARGET
+from pipeline_runtime.batching import BOXES, LOGITS, Arrays
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.sessions.session import Session
+from pipeline_runtime.signature import Signature
 
 Shape = tuple[int, ...]
 
@@ -61,7 +61,7 @@ def open_session(
         unmap_weights(model)
         # It would fuse a convolution with the Add after it, and lose it as an output.
         skipped = ["ConvAddActivationFusion"] if extra_outputs else []
-        session = Session(path, provider, optimize=optimize, skipped_optimizers=skipped)
+        session = session_for(path, provider, optimize=optimize, skipped_optimizers=skipped)
         return session
     finally:
         while len(outputs) > count:

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from pipeline.core.signature import Role, TensorSpec
 from pipeline.graph.edit import attribute, is_op, operand, produced_by
+from pipeline_runtime.signature import Role, TensorSpec
 
 _SAME_VALUES = (
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
-from pipeline.core.errors import PipelineError, suggestion
+from pipeline_runtime.errors import PipelineError, suggestion
 
 Item = TypeVar("Item")
 

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.errors import PipelineError, summary
+from pipeline.core.own_code import OUR_FOLDERS
+from pipeline_runtime.errors import PipelineError, summary
 
-_PACKAGE = Path(__file__).parents[1]
 _DEF = re.compile(r"\s*(async\s+)?def\s")
 
 Origin = Callable[..., Any] | Path
@@ -39,20 +39,10 @@ def fault(what: str, where: str | None, problem: str) -> UserCodeError:
     return UserCodeError(f"{what} failed at {where}: {problem}" if where else f"{what}: {problem}")
 
 
-@contextmanager
-def noting(sample: Callable[[], str]) -> Iterator[None]:
-    """Add to a message what was being worked on."""
-    try:
-        yield
-    except PipelineError as error:
-        error.args = (f"{error} ({sample()})",)
-        raise
-
-
 def place(origin: Origin, error: BaseException | None = None) -> str | None:
     """The user's line that raised, or else the ``def`` line. ``None`` for the pipeline's code."""
     file, line = (str(origin), None) if isinstance(origin, Path) else _definition(origin)
-    if not file or Path(file).is_relative_to(_PACKAGE):
+    if not file or any(map(Path(file).is_relative_to, OUR_FOLDERS)):
         return None
     if isinstance(error, SyntaxError) and error.filename == file:
         return f"{file}:{error.lineno}"
@@ -77,13 +67,3 @@ def _definition(function: Any) -> tuple[str | None, int | None]:
     # The code's first line is that of its decorator.
     lines = linecache.getlines(file)[first - 1 :] if code.co_name != "<lambda>" else []
     return file, next((n for n, text in enumerate(lines, first) if _DEF.match(text)), first)
-
-
-def kind_of(value: Any) -> str:
-    """What a hook returned, in a few words."""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"{value.dtype} of shape {list(value.shape)}"
-    if isinstance(value, list | tuple):
-        return f"a {type(value).__name__} of {len(value)}"
-    is_plain = value is None or isinstance(value, str | int | float)
-    return f"{value!r:.40}" if is_plain else f"a {type(value).__name__}"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pipeline.core.errors import PipelineError
-from pipeline.hooks.faults import UserCodeError, fault, kind_of, place, user_code
+from pipeline.hooks.faults import UserCodeError, fault, place, user_code
+from pipeline_runtime.errors import PipelineError, kind_of
 
 Function = Callable[..., Any]
 

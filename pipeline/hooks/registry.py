@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.fingerprint import described, digest
 from pipeline.core.options import SWITCH_WORDS
 from pipeline.core.redaction import with_home
 from pipeline.hooks.catalog import CATALOGS, Named
 from pipeline.hooks.hook import Function, Hook, has_kwargs
 from pipeline.hooks.scripts import hook_identity, user_code_digest
+from pipeline_runtime.errors import PipelineError, suggestion
 
 # For each kind: how many arguments come by position, and which can be asked for by name.
 _CALLS = {

@@ -9,11 +9,11 @@ from typing import Any
 
 from pipeline.core import own_code
 from pipeline.core.cache import manifest
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.fingerprint import content_digest, described, digest, source_digest
 from pipeline.hooks import kept
 from pipeline.hooks.catalog import CATALOGS
 from pipeline.hooks.faults import user_code
+from pipeline_runtime.errors import PipelineError, suggestion
 
 _scripts: dict[Path, ModuleType] = {}
 _script_folders: list[Path] = []

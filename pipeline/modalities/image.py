@@ -2,25 +2,20 @@
 
 import base64
 import io
-import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError, failing_as
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.modalities.base import Modality, ModelParts, ProcessorCall
-from pipeline.modalities.pixels import from_integers
+from pipeline_runtime.modalities.image import ImageReader
+from pipeline_runtime.signature import Signature
 
 
-class Images(Modality):
+class Images(ImageReader, Modality):
     input_role = "image"
     has_builtin_sample = True
-    # A column of that name may as well hold pictures.
-    may_hold_inputs = False
     thumbnail_side = 112
 
     def example(self, model: ModelParts, random: Any) -> dict[str, Any]:
@@ -33,17 +28,6 @@ class Images(Modality):
             sides = (size, size) if isinstance(size, int) else size
             shape = (getattr(model.config, "num_channels", 3), *sides)
         return {"pixel_values": torch.randn(1, *shape, generator=random)}
-
-    def row_of(self, item: Any) -> dict[str, Any]:
-        if isinstance(item, str | os.PathLike):
-            with failing_as(f"cannot read the image {item}"), Image.open(from_home(item)) as file:
-                return self.row_of(file)
-        if not isinstance(item, Image.Image):
-            raise PipelineError(f"expected an image or the path of one, not {item!r:.60}")
-        return {"image": ImageOps.exif_transpose(item)}
-
-    def raw_in(self, values: np.ndarray, spec: TensorSpec, processor: Callable[[], Any]) -> Any:
-        return from_integers(values) if values.dtype.kind in "iu" else None
 
     def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:
         if model.names != ["pixel_values"] or "preprocessor_config.json" not in files:

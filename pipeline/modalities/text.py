@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
-from pipeline.core.batching import MASK
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.modalities.base import Modality, ModelParts, ProcessorCall
+from pipeline_runtime.batching import MASK
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.modalities.text import TextReader
+from pipeline_runtime.signature import Signature
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -18,9 +19,7 @@ _INPUTS = {"input_ids", MASK, "token_type_ids"}
 _EXAMPLE_TOKENS = 16
 
 
-class Texts(Modality):
-    is_padded = True
-
+class Texts(TextReader, Modality):
     def example(self, model: ModelParts, random: Any) -> dict[str, Any]:
         import torch
 
@@ -43,12 +42,6 @@ class Texts(Modality):
         if tokenizer and "token_type_ids" in tokenizer("a"):
             example["token_type_ids"] = torch.zeros_like(ids)
         return example
-
-    def row_of(self, item: Any) -> dict[str, Any]:
-        texts = item if isinstance(item, tuple | list) and len(item) == 2 else [item]
-        if not all(isinstance(text, str) for text in texts):
-            raise PipelineError(f"expected a text or a pair of texts, not {item!r:.60}")
-        return dict(zip(("text", "text_pair"), texts, strict=False))
 
     def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:
         if not set(model.names) <= _INPUTS or set(files).isdisjoint(TOKENIZER_FILES):

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from pipeline.core.errors import PipelineError
 from pipeline.core.progress import say, step
 from pipeline.models.configs import architecture, loading, read_config, weight_files
 from pipeline.models.hub import download
 from pipeline.models.sentence import listed_modules
+from pipeline_runtime.errors import PipelineError
 
 ADAPTER_FILE = "adapter_config.json"
 _HEADS = {

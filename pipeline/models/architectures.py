@@ -5,12 +5,12 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import DEFAULT_TASK, OutputKind, Signature, TensorSpec
 from pipeline.models.configs import architecture
 from pipeline.models.saved import SavedModel
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.signature import DEFAULT_TASK, OutputKind, Signature, TensorSpec
 
 _NO_HEAD = "feature-extraction"
 _IMAGE_TOWER = "VisionModelWithProjection"

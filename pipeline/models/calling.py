@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.core.batching import MASK, Arrays
-from pipeline.core.errors import PipelineError, summary
 from pipeline.core.seeding import seeded
 from pipeline.data.sources.fields import Fields, arrays_in, shown
 from pipeline.data.sources.layout import LABEL, Layout, is_place, label_field, layouts
 from pipeline.models.structured import Tensors, named_tensors
+from pipeline_runtime.batching import MASK, Arrays
+from pipeline_runtime.errors import PipelineError, summary
 
 # Not a usual number of channels: a convolution also takes one image without a batch axis.
 _TRIED_BATCH = 5

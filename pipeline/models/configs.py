@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.cache import read_json
-from pipeline.core.errors import PipelineError, summary
+from pipeline_runtime.errors import PipelineError, summary
 
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 ONLY_FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed")

@@ -4,18 +4,18 @@ import ast
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import onnx_ir as ir
 
-from pipeline.core.batching import BOXES, LOGITS
-from pipeline.core.signature import TensorSpec
 from pipeline.graph.roles import first_shape
-from pipeline.modalities.frames import letterbox
 from pipeline.models.images import ImageProcessor
 from pipeline.models.spec import class_names
-from pipeline.tasks.detection.heads import CLASS, RT_DETR, yolo_classes
+from pipeline_runtime.batching import BOXES, LOGITS
+from pipeline_runtime.predictors.heads import CLASS, RT_DETR, yolo_classes
+from pipeline_runtime.preprocessing.images import ImageSteps
+from pipeline_runtime.preprocessing.specs import ImageSpec
+from pipeline_runtime.signature import TensorSpec
 
 _USUAL_SIDE = 640
 _OTHER_TASKS = ("segment", "pose", "obb", "classify")
@@ -82,4 +82,7 @@ def _letterbox(image: TensorSpec, metadata: dict[str, str], head: str | None) ->
         size if isinstance(size, int) else default
         for size, default in zip(image.shape[1:], usual, strict=True)
     )
-    return partial(letterbox, channels=channels, height=height, width=width, fills=head == RT_DETR)
+    way = "unsmoothed" if head == RT_DETR else "letterbox"
+    return ImageSteps(
+        ImageSpec.model_validate({"channels": channels, "resize": way, "size": (height, width)})
+    )

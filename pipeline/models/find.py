@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from pipeline.core.errors import PipelineError, nearest
 from pipeline.core.progress import step
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.hub import download
@@ -15,6 +14,7 @@ from pipeline.models.vision import torchvision_entry
 from pipeline.models.zoo import model_zoo
 from pipeline.models.zoo.registry import Pretrained
 from pipeline.tasks import TASKS
+from pipeline_runtime.errors import PipelineError, nearest
 
 _TORCHVISION = "torchvision/"
 

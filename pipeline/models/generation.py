@@ -4,13 +4,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.core.errors import PipelineError
-from pipeline.core.generation import USUAL_POSITIONS, Generation, GenerationOptions, UsualRules
+from pipeline.core.generation import GenerationOptions
 from pipeline.models.configs import loading, read_config
 from pipeline.models.languages import set_source_language, target_language_rules
 from pipeline.models.positions import decoder_positions, short_positions, source_positions
 from pipeline.models.spec import ModelSpec
 from pipeline.models.whisper import is_whisper, whisper_rules
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.rules import USUAL_POSITIONS, Generation, UsualRules
 
 _USUAL_NEW_TOKENS = 256
 _LIBRARY_MAX_LENGTH = 20

@@ -7,11 +7,11 @@ import re
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from pipeline.core.errors import summary
-from pipeline.core.verbosity import is_verbose
 from pipeline.models.configs import read_config
 from pipeline.models.sentence import MODULES_FILE, ROUTER_FILE, SETTINGS_FILES, listed_modules
 from pipeline.models.spec import COMPANION_FILES
+from pipeline_runtime.errors import summary
+from pipeline_runtime.verbosity import is_verbose
 
 _MAIN_FILES = ("config.json", "adapter_config.json", MODULES_FILE)
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline.modalities.pixels import with_channels
 from pipeline.models.configs import loading, read_config
+from pipeline.models.describing.images import as_steps, timm_specs, transformers_specs
+from pipeline_runtime.preprocessing.pixels import with_channels
 
 ImageProcessor = Callable[[Image.Image], np.ndarray]
 """Turns one image into one ``[channels, height, width]`` array."""
@@ -42,7 +43,10 @@ def _as_built(pretrained_cfg: dict[str, Any], arguments: dict[str, Any]) -> dict
 
 
 def transformers_processor(processor: Any, channels: int) -> ImageProcessor:
-    return lambda image: np.asarray(processor(with_channels(image, channels))["pixel_values"][0])
+    def process(image: Image.Image) -> np.ndarray:
+        return np.asarray(processor(with_channels(image, channels))["pixel_values"][0])
+
+    return as_steps(process, transformers_specs(processor, channels))
 
 
 def timm_processor(pretrained_cfg: dict[str, Any]) -> ImageProcessor:
@@ -50,7 +54,11 @@ def timm_processor(pretrained_cfg: dict[str, Any]) -> ImageProcessor:
 
     config = resolve_data_config(pretrained_cfg=pretrained_cfg)
     transform = create_transform(**config)
-    return lambda image: transform(with_channels(image, config["input_size"][0])).numpy()
+
+    def process(image: Image.Image) -> np.ndarray:
+        return transform(with_channels(image, config["input_size"][0])).numpy()
+
+    return as_steps(process, timm_specs(config))
 
 
 def torchvision_config(preset: Any, side: int) -> dict[str, Any]:

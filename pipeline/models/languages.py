@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from pipeline.core.errors import PipelineError, suggestion
+from pipeline_runtime.errors import PipelineError, suggestion
 
 # M2M100 spells French __fr__, mBART fr_XX, and NLLB fra_Latn.
 _LANGUAGE = re.compile(r"__([a-z]{2,3})__|([a-z]{2,3}_[A-Z][A-Za-z]{1,3})")

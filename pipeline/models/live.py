@@ -12,16 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline.core.batching import Arrays, can_join, join
-from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.fingerprint import described, digest
 from pipeline.core.run_scope import at_end, scratch_folder
 from pipeline.core.seeding import random_state
-from pipeline.core.signature import TensorSpec
 from pipeline.core.verbosity import quiet_streams
 from pipeline.data.sources.fields import Fields
-from pipeline.modalities.audio import noise
-from pipeline.modalities.sound import Recording
 from pipeline.models.borrowing import borrow, name_of, plain
 from pipeline.models.calling import Call, run
 from pipeline.models.checkpoints import Checkpoint
@@ -29,6 +24,11 @@ from pipeline.models.pretrained import download
 from pipeline.models.registered import ModuleModel, use_eager_attention
 from pipeline.models.spec import COMPANION_FILES, TorchModel
 from pipeline.models.structured import Tensors
+from pipeline_runtime.batching import Arrays, can_join, join
+from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.modalities.audio import noise
+from pipeline_runtime.preprocessing.sound import Recording
+from pipeline_runtime.signature import TensorSpec
 
 
 def ready_to_export(module: Any, checkpoint: Checkpoint | None) -> Any:

@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pipeline.core.errors import PipelineError, listing
 from pipeline.core.verbosity import quiet_streams
 from pipeline.models.adapters import ADAPTER_FILE
 from pipeline.models.architectures import auto_class
@@ -17,6 +16,7 @@ from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.configs import ONLY_FOR_TRAINING, loading
 from pipeline.models.saved import SavedModel
 from pipeline.tasks.base import Task
+from pipeline_runtime.errors import PipelineError, listing
 
 
 @dataclass

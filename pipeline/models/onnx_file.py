@@ -3,9 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
-from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.fingerprint import content_digest, digest
-from pipeline.core.signature import Signature
 from pipeline.graph.files import external_files, load_model, unlist_weights
 from pipeline.graph.inputs import input_specs
 from pipeline.graph.noise import is_random
@@ -16,6 +14,8 @@ from pipeline.models.detectors import Detector
 from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.spec import ModelSpec, class_names
 from pipeline.tasks import TASKS
+from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.signature import Signature
 
 
 class OnnxModel(ModelSpec):

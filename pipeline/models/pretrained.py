@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError, listing
 from pipeline.core.fingerprint import content_digest, digest
-from pipeline.core.signature import Signature
 from pipeline.models.architectures import output_kind, task_of_folder
 from pipeline.models.audio import extractor_in_folder
 from pipeline.models.checkpoints import Checkpoint
@@ -24,6 +22,8 @@ from pipeline.models.text import load_tokenizer
 from pipeline.models.zoo.registry import Pretrained
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.signature import Signature
 
 _GENERATION = "generation_config.json"
 

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import digest, source_digest
 from pipeline.core.run_scope import at_end
 from pipeline.core.seeding import random_state, seeded
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.hooks.faults import user_code
 from pipeline.models import images
 from pipeline.models.architectures import infer_task, output_kind
@@ -29,6 +27,8 @@ from pipeline.models.structured import Tensors, embedding_rows, flatten
 from pipeline.models.text import tokenizer_in_folder
 from pipeline.models.zoo.registry import Untrained, ZooEntry
 from pipeline.tasks import TASKS
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature, TensorSpec
 
 _USUAL_SIDE = 224
 

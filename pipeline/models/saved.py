@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.errors import PipelineError, listing
 from pipeline.core.progress import say
 from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.adapters import Adapter
 from pipeline.models.configs import WEIGHT_PATTERNS, architecture, read_config, weight_files
 from pipeline.models.sentence import ENCODER_SETTINGS, SentenceFolder
+from pipeline_runtime.errors import PipelineError, listing
 
 _TRAINER_STATE = "trainer_state.json"
 _PROCESSOR_FILES = {*TOKENIZER_FILES, "preprocessor_config.json", "processor_config.json"}

@@ -2,24 +2,27 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.batching import jagged_pairs
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest, content_digest
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.audio import extractor_in_folder
 from pipeline.models.configs import read_config
+from pipeline.models.describing import Description, describe
 from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.structured import Tensors, named_tensors
-from pipeline.models.text import decoded, tokenizer_in_folder
+from pipeline.models.text import tokenizer_in_folder
 from pipeline.tasks import TASKS
+from pipeline.tasks.base import Task
+from pipeline_runtime.batching import jagged_pairs
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.preprocessing.processors import Processors
+from pipeline_runtime.signature import Signature, TensorSpec
 
 COMPANION_FILES = (
     *("config.json", "preprocessor_config.json", "processor_config.json"),
@@ -124,27 +127,39 @@ class ModelSpec(ABC):
         limit = limit or config.get("max_position_embeddings")
         return limit if isinstance(limit, int) and limit > 0 else None
 
-    def decode(self, tokens: Sequence[int], is_raw: bool = False) -> str:
-        if self.tokenizer is None:
-            raise PipelineError(f"model: {self.name} has no tokenizer files. Put them beside it.")
-        return decoded(self.tokenizer, tokens, is_raw)
+    def library_processors(self, signature: Signature, task: Task | None = None) -> Processors:
+        """Return those that hooks get. Only the ones that the model uses are loaded."""
+        is_text, task = signature.takes_text, task or TASKS[signature.task]
+        tokenizer = self.tokenizer if is_text or task.decodes_tokens else None
+        if tokenizer is not None and (length := signature.longest_text):
+            tokenizer.model_max_length = length
+        audio = None if is_text else self.audio_processor
+        images = None if is_text or audio else self.image_processor
+        return Processors(self.name, tokenizer, images, audio)
 
-    def processor(self, signature: Signature) -> Any:
-        """For hooks: a tokenizer, a feature extractor, or a function of one image."""
-        is_text = "input_ids" in signature.names
-        if is_text and self.tokenizer is not None:
-            if length := signature.longest_text:
-                self.tokenizer.model_max_length = length
-            return self.tokenizer
-        if not is_text and self.audio_processor:
-            return self.audio_processor
-        if not is_text and (process := self.image_processor):
-            return lambda image: {signature.names[0]: process(image)}
-        files = "tokenizer files" if is_text else "preprocessor_config.json"
-        return _MissingProcessor(
-            f"model: {self.name} has no preprocessing config. Put its {files} beside it, "
-            "or name a hook in data.pre_process."
-        )
+    def uncached_description(self, signature: Signature) -> Description:
+        return describe(self.library_processors(signature), TASKS[signature.task].decodes_tokens)
+
+    def description(self, signature: Signature, cache: Cache) -> Description:
+        """Cached, so that a repeated run never imports transformers."""
+
+        def build(folder: Path) -> None:
+            (folder / "description.json").write_text(
+                self.uncached_description(signature).model_dump_json(), "utf-8"
+            )
+
+        # The tokenizer takes its length and its language from the rules of generation.
+        uses = [signature.takes_text, TASKS[signature.task].decodes_tokens, signature.generation]
+        key = [self.preprocessing_fingerprint, uses, code_digest(*TORCH_LIBRARIES, "tokenizers")]
+        entry = cache.entry("preprocessing", key, build, quiet=True)
+        return Description.model_validate_json((entry / "description.json").read_bytes())
+
+    def processors(self, signature: Signature, cache: Cache) -> Processors:
+        """Return those that the finished model will have, which the run therefore uses too."""
+        found = self.description(signature, cache)
+        if found.spec.needs_transformers:
+            return self.library_processors(signature)
+        return Processors.described(self.name, found.spec, found.files.__getitem__)
 
     @property
     def preprocessing_fingerprint(self) -> str:
@@ -179,18 +194,3 @@ def class_names(id2label: dict[Any, str] | None) -> tuple[str, ...] | None:
     """The names in class order, unless they are the placeholders of an unnamed head."""
     names = [str(name) for _, name in sorted((int(k), v) for k, v in (id2label or {}).items())]
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else tuple(names)
-
-
-class _MissingProcessor:
-    """Fails only when it is used: many hooks and sources need no processor."""
-
-    def __init__(self, message: str) -> None:
-        self._message = message
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        raise PipelineError(self._message)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise PipelineError(self._message)

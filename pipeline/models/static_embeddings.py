@@ -6,17 +6,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from pipeline.core.batching import MASK
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import content_digest, digest
-from pipeline.core.signature import Signature
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.configs import loading, read_config, weight_files
 from pipeline.models.sentence import MODEL_SETTINGS, SentenceFolder
 from pipeline.models.sentence.drop_in import Files, as_text
 from pipeline.models.spec import ModelSpec, TorchModel, input_specs
 from pipeline.models.text import fitted
+from pipeline_runtime.batching import MASK
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature
 
 
 class StaticEmbeddings(ModelSpec):

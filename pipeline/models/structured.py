@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, ValuesView
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from pipeline.core.errors import PipelineError
+from pipeline_runtime.errors import PipelineError
 
 Tensors = dict[str, Any]
 # An object may refer to itself.

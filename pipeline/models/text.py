@@ -1,7 +1,6 @@
 """A text model's own tokenizer."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +37,6 @@ def load_tokenizer(
         ):
             tokenizer.model_max_length = min(tokenizer.model_max_length, length)
         return fitted(tokenizer, config, sentence)
-
-
-def decoded(tokenizer: Any, tokens: Sequence[int], is_raw: bool) -> str:
-    """Return the text of the tokens. A raw text keeps its special tokens and all its spaces."""
-    if is_raw:
-        return str(tokenizer.decode([*tokens], clean_up_tokenization_spaces=False))
-    # M2M100's tokenizer does not always count its languages among the special tokens.
-    languages = getattr(tokenizer, "id_to_lang_token", {})
-    return str(
-        tokenizer.decode([x for x in tokens if x not in languages], skip_special_tokens=True)
-    )
 
 
 def fitted(tokenizer: Any, config: dict[str, Any], sentence: SentenceFolder | None) -> Any:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.zoo.registry import ZooEntry
+from pipeline_runtime.errors import PipelineError, suggestion
 
 
 def torchvision_entry(name: str, checkpoint: Checkpoint | None) -> ZooEntry:

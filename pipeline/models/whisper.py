@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pipeline.core.errors import PipelineError, listing, suggestion
-from pipeline.core.generation import Silence, Timestamps
+from pipeline_runtime.errors import PipelineError, listing, suggestion
+from pipeline_runtime.generation.rules import Silence, Timestamps
 
 # Whisper's own code tries these after greedy decoding.
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)

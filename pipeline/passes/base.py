@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pipeline.core.artifact import MODEL_FILE, Artifact, PassResult
-from pipeline.core.batching import Arrays
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError
 from pipeline.core.options import Options
-from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.settings import SettingsTrial
 from pipeline.hooks.catalog import Named
 from pipeline.hooks.scripts import user_code_digest
 from pipeline.models.spec import ModelSpec
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
 from pipeline.targets.base import Target
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature
 
 
 @dataclass(frozen=True)

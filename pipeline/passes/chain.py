@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.core.artifact import MAIN_GRAPH, Artifact
+from pipeline.core.artifact import Artifact
 from pipeline.core.fingerprint import code_digest
-from pipeline.core.generation import ENCODER
 from pipeline.core.memory import release_memory
 from pipeline.passes import PASSES
 from pipeline.passes.base import Context, Pass, PassRun
 from pipeline.passes.graphs import apply_to_each
-from pipeline.runtime.session import VERSION
+from pipeline_runtime.generation.rules import ENCODER, MAIN_GRAPH
+from pipeline_runtime.sessions.session import VERSION
 
 _RESULT_FILE = "result.json"
 _LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxscript")

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import InstanceOf
 
 from pipeline.core.artifact import PassResult
-from pipeline.core.errors import PipelineError
 from pipeline.core.progress import step
 from pipeline.hooks.hook import Hook
 from pipeline.passes.base import Context, Pass, PassRun
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
+from pipeline_runtime.errors import PipelineError
 
 Shapes = dict[str, list[int | None]]
 
@@ -56,7 +56,7 @@ def _apply_hook(hook: Hook, source: Path, target: Path) -> None:
         edited = from_proto(result)
     save_model(edited, target)
     try:
-        Session(target, optimize=False)
+        session_for(target, optimize=False)
     except PipelineError as error:
         raise hook.fault(f"expected a valid model, but {error}") from error
 

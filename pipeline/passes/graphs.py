@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.artifact import Artifact, PassResult
-from pipeline.core.generation import ENCODER
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.generation import decoder_inputs, samples_of
 from pipeline.passes.base import Context, Pass, PassRun
-from pipeline.runtime.generator import Generator
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.rules import ENCODER
 
 
 def apply_to_each(item: Pass, run: PassRun) -> PassResult:
@@ -32,7 +33,7 @@ def _of_decoder(context: Context, export: Artifact) -> Context:
         return replace(context, sample_shapes={})
 
     def build(folder: Path) -> None:
-        generator = Generator(export.graphs, rules, Settings.suiting())
+        generator = Generator(export.graphs, rules, Settings.suiting().with_backend)
         batches = track(data, "Generating for calibration", data.batch_count)
         samples = (sample for batch in batches for sample in samples_of(batch.arrays))
         write_batches(folder, (Batch(decoder_inputs(generator, x), [None]) for x in samples))

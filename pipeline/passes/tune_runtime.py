@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import Arrays
 from pipeline.evaluate.settings import SettingsTrial, fastest_settings
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Pass
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
+from pipeline_runtime.batching import Arrays
 
 
 @Registry.register_pass("tune_runtime")

@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.options import HookOptions
 from pipeline.core.redaction import with_home
 from pipeline.hooks.hook import Hook
@@ -17,6 +16,7 @@ from pipeline.passes.custom import HookPass
 from pipeline.passes.order import in_order
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import PassChoice, Recipe
+from pipeline_runtime.errors import PipelineError, suggestion
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError, listing, nearest, suggestion
 from pipeline.core.progress import say
 from pipeline.core.redaction import note_secrets
 from pipeline.models.zoo import model_zoo
@@ -18,6 +16,8 @@ from pipeline.passes import DEFAULT_PASSES
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import Recipe
 from pipeline.recipe.text import SUFFIXES, read_recipe_file
+from pipeline_runtime.errors import PipelineError, listing, nearest, suggestion
+from pipeline_runtime.paths import from_home
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.core.errors import nearest, suggestion
 from pipeline.recipe.schema import Recipe
+from pipeline_runtime.errors import nearest, suggestion
 
 _EXPECTED = {
     "model_type": "a mapping of options",

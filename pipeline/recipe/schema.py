@@ -16,7 +16,6 @@ from pydantic import (
 
 from pipeline.core.generation import GenerationOptions
 from pipeline.core.options import Count, HookChoice, Options, Positive, Text
-from pipeline.core.signature import OutputRole
 from pipeline.data.options import DataOptions
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.models.checkpoints.options import WeightsChoice
@@ -29,6 +28,7 @@ from pipeline.targets import TargetName
 from pipeline.targets.base import DEFAULT_TARGET
 from pipeline.tasks import TaskName
 from pipeline.tasks.metrics import FIDELITY
+from pipeline_runtime.signature import OutputRole
 
 OVERRIDABLE = PASSES.built_in.keys() - DEFAULT_PASSES
 """A script's pass keeps its name when a later release adds one of the same."""

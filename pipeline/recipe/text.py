@@ -10,7 +10,7 @@ from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from pipeline.core.errors import PipelineError
+from pipeline_runtime.errors import PipelineError
 
 SUFFIXES = (".json", ".yaml", ".yml")
 _LARGEST_MIB, _DEEPEST, _MOST_VALUES = 2, 64, 500_000

@@ -9,7 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from pipeline.core.errors import PipelineError
+from pipeline_runtime.errors import PipelineError
 
 
 def as_yaml(recipe: Mapping[str, Any], remarks: Iterable[str]) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.core.artifact import MODEL_FILE
-from pipeline.core.generation import ENCODER
 from pipeline.core.requirements import Requirements
 from pipeline.models.sentence import MODULES_FILE
 from pipeline.models.zoo.registry import Pretrained, model_zoo
@@ -17,6 +16,7 @@ from pipeline.report.model import Goal, Report
 from pipeline.report.usage import without_processors
 from pipeline.targets import TARGETS
 from pipeline.tasks import TASKS
+from pipeline_runtime.generation.rules import ENCODER
 
 # A report gives a path from the root, the home folder or ".".
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -54,6 +54,8 @@ class Preparation:
     script: str | None
     """The name under which ``load`` needs the user's script."""
     has_script: bool
+    is_slim: bool
+    """Whether the runtime alone can run it."""
 
 
 def model_card(report: Report, layout: Layout, inputs: Preparation) -> str:
@@ -150,12 +152,16 @@ def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]
             code = code.replace(old, new)
         if library != "pipeline":
             yield f"{tables.LIBRARIES[library]}, from inside this folder:\n\n```python\n{code}\n```"
-    has_hooks = inputs.script and not _HOOKS.keys().isdisjoint(inputs.data)
-    script = f", user_script={json.dumps(inputs.script)}" if has_hooks else ""
+    script = f", user_script={json.dumps(inputs.script)}" if inputs.script else ""
+    package, module = (
+        ("pipeline-onnx-runtime", "pipeline_runtime")
+        if inputs.is_slim
+        else ("pipeline", "pipeline")
+    )
     absent = " The script with the hooks is not included." * bool(script and not inputs.has_script)
     yield (
-        f"With pipeline, which prepares inputs as they were measured.{absent}\n\n"
-        f'```python\nimport pipeline\n\nmodel = pipeline.load("."{script})\n```'
+        f"With {package}, which prepares inputs as they were measured.{absent}\n\n"
+        f'```python\nimport {module}\n\nmodel = {module}.load("."{script})\n```'
     )
     # A model that generates has lines for pipeline, even where Optimum cannot run it.
     is_for_web = inputs.fits_processor and layout.suits_web and {"optimum", "pipeline"} & {*lines}

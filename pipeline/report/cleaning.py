@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from pipeline.core.redaction import clean, clean_but_for_home, clean_recipe, without_home
+from pipeline.core.redaction import clean_recipe
 from pipeline.report.concealing import concealed
 from pipeline.report.model import Report
+from pipeline_runtime.redaction import clean, clean_but_for_home, without_home
 
 Content = TypeVar("Content")
 

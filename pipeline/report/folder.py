@@ -13,10 +13,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from pipeline.core.artifact import MODEL_FILE, WEIGHTS_FILE
 from pipeline.core.cache import read_json
-from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError, listing
 from pipeline.core.progress import say
-from pipeline.core.redaction import clean_recipe, without_home
+from pipeline.core.redaction import clean_recipe
+from pipeline.models.describing.tokenizer import TOKENIZER_FILE
 from pipeline.models.sentence import MODEL_SETTINGS, MODULE_FILE, MODULES_FILE
 from pipeline.models.spec import COMPANION_FILES
 from pipeline.report import html, markdown
@@ -24,10 +23,15 @@ from pipeline.report.cleaning import cleaned, with_short_paths
 from pipeline.report.concealing import concealed
 from pipeline.report.generating import GENAI_FILE
 from pipeline.report.html import Previews
-from pipeline.report.model import Comparison, Report, Standing
+from pipeline.report.manifest import Serving, manifest_of, manifest_text
+from pipeline.report.model import Comparison, Report
 from pipeline.report.reading import load_report
 from pipeline.report.replacing import finish_replacing, replacing
 from pipeline.targets import TARGETS
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.manifest import MANIFEST_FILE, Standing
+from pipeline_runtime.paths import from_home
+from pipeline_runtime.redaction import without_home
 
 PREVIEWS_FILE = "previews.json"
 TUNED_FILE = "tuned.json"
@@ -37,7 +41,7 @@ REPORT_FILES = ("report.html", "report.md", "report.json")
 
 _EVERY_FILE = (
     *(MODEL_FILE, WEIGHTS_FILE, *COMPANION_FILES, MODULES_FILE, MODEL_SETTINGS),
-    *(GENAI_FILE, PREVIEWS_FILE, TUNED_FILE, *REPORT_FILES),
+    *(MANIFEST_FILE, TOKENIZER_FILE, GENAI_FILE, PREVIEWS_FILE, TUNED_FILE, *REPORT_FILES),
 )
 _COMPARISON_FILE = "comparison.json"
 _GRAPH_FILE = re.compile(r"\w+\.onnx(\.data)?")
@@ -115,12 +119,15 @@ class Output:
     report: Report
     previews: Previews
     tuned_recipe: Any
+    serving: Serving
 
     def contents(self) -> dict[str, str | Path]:
         """The files that the report lists."""
         report, previews = cleaned((with_short_paths(self.report), self.previews))
         tuned = json.loads(json.dumps(self.tuned_recipe, default=repr))
+        assert report.signature
         texts = {
+            MANIFEST_FILE: manifest_text(manifest_of(report, report.signature, self.serving)),
             "report.json": report_json(concealed(report)),
             "report.md": markdown.render(concealed(report)),
             "report.html": html.render(report, previews),

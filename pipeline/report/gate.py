@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from pipeline.core.errors import listing
-from pipeline.report.model import Comparison, Report, Standing
+from pipeline.report.model import Comparison, Report
+from pipeline_runtime.errors import listing
+from pipeline_runtime.manifest import Standing
 
 Gate = Literal["green", "red", "unknown"]
 _GREEN = "Nothing that was measured is worse than the baseline by more than its goal."

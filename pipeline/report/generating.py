@@ -9,8 +9,15 @@ from typing import Any
 
 from pipeline.core.artifact import MODEL_FILE, Artifact
 from pipeline.core.cache import Cache
-from pipeline.core.errors import listing
-from pipeline.core.generation import (
+from pipeline.models.sentence.drop_in import Files, as_text, content_of
+from pipeline.models.spec import ModelSpec
+from pipeline.models.tokenizer_files import CONFIG_FILE, in_source_language
+from pipeline.recipe.schema import Recipe
+from pipeline.report.interface import Interface, interface_of, quoted, session_setup
+from pipeline.sessions import Settings
+from pipeline.tasks import TASKS
+from pipeline_runtime.errors import listing
+from pipeline_runtime.generation.rules import (
     MERGED_DECODER,
     PAST,
     PAST_CONV,
@@ -18,14 +25,7 @@ from pipeline.core.generation import (
     Generation,
     UsualRules,
 )
-from pipeline.core.signature import Signature
-from pipeline.models.sentence.drop_in import Files, as_text, content_of
-from pipeline.models.spec import ModelSpec
-from pipeline.models.tokenizer_files import CONFIG_FILE, in_source_language
-from pipeline.recipe.schema import Recipe
-from pipeline.report.interface import Interface, interface_of, quoted, session_setup
-from pipeline.runtime.settings import Settings
-from pipeline.tasks import TASKS
+from pipeline_runtime.signature import Signature
 
 GENAI_FILE = "genai_config.json"
 

@@ -9,7 +9,8 @@ from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.requirements import Requirements
-from pipeline.runtime.settings import LEVELS, Settings
+from pipeline.sessions import Settings
+from pipeline_runtime.sessions.settings import LEVELS
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from pipeline.report.figures import figure, interval
 from pipeline.report.model import Report
 from pipeline.report.tables import Table
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
 
 
 def setting(report: Report) -> list[str]:

@@ -1,7 +1,6 @@
 """The content of ``report.json``. A new field needs a default, so that stored reports open."""
 
 from collections.abc import Iterable
-from enum import IntEnum
 from importlib import import_module
 from typing import Any, Literal
 
@@ -9,18 +8,19 @@ from pydantic import BaseModel
 
 from pipeline.core.artifact import Precision
 from pipeline.core.requirements import Requirements
-from pipeline.core.signature import Signature
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
 from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.evaluate.samples import Samples
 from pipeline.evaluate.settings import SettingsTrial
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
 from pipeline.targets.base import DEFAULT_TARGET
 from pipeline.tasks import TASKS
-from pipeline.tasks.detection.matching import Detection
 from pipeline.tasks.metrics import Metric, find_metric
+from pipeline_runtime.manifest import Standing
+from pipeline_runtime.predictors.detection import Detection
+from pipeline_runtime.signature import Signature
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Cause = Literal["labels", "preprocessing", "weights", "post_process", "passes"]
@@ -28,18 +28,6 @@ Cause = Literal["labels", "preprocessing", "weights", "post_process", "passes"]
 WORST_FIRST = ("fail", "inconclusive", "pass")
 # Stand-in data shows these measures, but does not judge a model by them.
 _FIDELITY_GOALS = ("min_agreement", "min_cosine", "min_neighbours", "max_output_error")
-
-
-class Standing(IntEnum):
-    """How fit a model is to ship, from the least to the most."""
-
-    FAILED = 0
-    MISSED = 1
-    """A measured value misses its goal, though chance could explain that."""
-    STAND_IN = 2
-    """The model was made with the built-in sample, or calibrated on synthetic inputs."""
-    UNPROVEN = 3
-    PASSED = 4
 
 
 class Stage(BaseModel, frozen=True):

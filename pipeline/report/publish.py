@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError
 from pipeline.core.redaction import without_quoted_texts
 from pipeline.recipe.text import SUFFIXES
 from pipeline.report import junit, markdown, terminal
@@ -18,6 +16,8 @@ from pipeline.report.cleaning import cleaned, with_short_paths
 from pipeline.report.gate import answer, gate
 from pipeline.report.model import Report
 from pipeline.report.tables import Result
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.paths import from_home
 
 _NEVER_A_PAGE = {*SUFFIXES, ".py", ".onnx"}
 

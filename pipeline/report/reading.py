@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from pipeline.core.cache import read_json
-from pipeline.core.errors import PipelineError, listing
 from pipeline.core.options import Count, Positive
 from pipeline.evaluate.latency import Cold, Latency
 from pipeline.evaluate.samples import Samples
@@ -15,6 +14,7 @@ from pipeline.report.model import Report, Stage
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 from pipeline.tasks.scores import evidence_row
+from pipeline_runtime.errors import PipelineError, listing
 
 _SKETCH = evidence_row(8)
 

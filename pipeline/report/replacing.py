@@ -13,9 +13,10 @@ from pathlib import Path
 
 from pipeline.core.cache import read_json
 from pipeline.core.disk import passing_lock, remove_folder, writing_to
-from pipeline.core.errors import PipelineError
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.manifest import UNFINISHED_PLAN
 
-_STAGING, _PLAN = ".pipeline-staging", "plan.json"
+_STAGING, _PLAN = UNFINISHED_PLAN.split("/")
 Contents = Mapping[str, str | Path | None]
 """Under each file's relative path: its text, the file to copy, or ``None`` to remove it."""
 

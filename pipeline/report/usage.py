@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pipeline.core.artifact import MODEL_FILE, Artifact
-from pipeline.core.batching import MASK, Arrays, jagged_pairs
 from pipeline.core.cache import Cache
-from pipeline.core.signature import Signature
 from pipeline.models.sentence import MODEL_SETTINGS, MODULES_FILE
 from pipeline.models.sentence.drop_in import content_of
 from pipeline.report.interface import Interface, interface_of, quoted, session_setup
 from pipeline.report.model import Execution
-from pipeline.runtime.openvino import PRECISION
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
 from pipeline.tasks import TASKS
+from pipeline_runtime.batching import MASK, Arrays, jagged_pairs
+from pipeline_runtime.sessions.openvino import PRECISION
+from pipeline_runtime.signature import Signature
 
 _READ_BY_OPTIMUM = {"last_hidden_state", "logits"}
 _SENTENCE_CALLS = {
@@ -55,7 +55,7 @@ def without_processors(lines: Mapping[str, str]) -> dict[str, str]:
 
 def _plain(model: Interface, settings: Settings, setup: list[str], batch: Arrays) -> Iterator[str]:
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
-    providers = repr(settings.providers).replace("'", '"')
+    providers = repr(settings.with_backend.providers).replace("'", '"')
     yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
     if not settings.target.runs_anywhere:
         # ONNX Runtime falls back to the CPU with no more than a line in its log.

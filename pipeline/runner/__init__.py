@@ -9,9 +9,7 @@ from pipeline.compat.recipes import is_olive as is_olive
 from pipeline.compat.recipes import load_olive as load_olive
 from pipeline.compat.shim import any_script as any_script
 from pipeline.core.cache.upkeep import in_use
-from pipeline.core.redaction import clean_errors
 from pipeline.core.verbosity import quiet_libraries as quiet_libraries
-from pipeline.core.verbosity import verbosity
 from pipeline.recipe.hooks import Hooks as Hooks
 from pipeline.recipe.hooks import find_hooks as find_hooks
 from pipeline.recipe.load import RecipeSource
@@ -22,8 +20,10 @@ from pipeline.report.folder import check_output_folder as check_output_folder
 from pipeline.report.folder import read_report as read_report
 from pipeline.report.model import Report
 from pipeline.runner.request import Checked, Location, Request
-from pipeline.runtime.availability import require_target as require_target
+from pipeline.sessions import require_target as require_target
 from pipeline.targets import TARGETS as TARGETS
+from pipeline_runtime.messages import clean_errors
+from pipeline_runtime.verbosity import verbosity
 
 if TYPE_CHECKING:
     from torch.nn import Module

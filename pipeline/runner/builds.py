@@ -7,8 +7,7 @@ from pathlib import Path
 from pipeline.passes.base import Pass
 from pipeline.passes.order import suited_to
 from pipeline.recipe.schema import Recipe
-from pipeline.runtime.availability import is_always_here, require_target
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings, is_always_here, require_target
 from pipeline.targets import TARGETS
 from pipeline.targets.base import DEFAULT_TARGET, Target
 

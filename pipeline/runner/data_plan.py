@@ -3,12 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pipeline.compat.preprocessor import rows_maker, suiting_hooks
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError
 from pipeline.core.progress import say
-from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.prepare import DataPlan
 from pipeline.data.preprocessing.preprocessor import Preprocessor
@@ -19,7 +18,8 @@ from pipeline.models.spec import ModelSpec
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.tasks import TASKS
-from pipeline.tasks.base import Setting
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -97,12 +97,17 @@ def plan_data(
     if not model.trained or (task.class_labels and not has_classes):
         options = options.model_copy(update={"labels": "none"})
 
+    def processor(is_for_user: bool) -> Any:
+        """A user's code may call anything that the library's own processor has."""
+        found = model.library_processors(fed) if is_for_user else model.processors(fed, cache)
+        return found.for_inputs(fed)
+
     def config(
         options: DataOptions, source: Source | None, named: Hook | None, loader: Hook | None
     ) -> Preprocessor:
         source = source or synthetic_source(options.made_up or {}, fed)
         source = source.corpus if source.corpus and task.label_rule.has_corpus else source
-        own = task.default_pre_process(Setting(fed, options))
+        own = task.default_pre_process(fed, options)
         plain = Preprocessor(
             source=task.source(source, rows.ignored),
             options=options,
@@ -111,7 +116,7 @@ def plan_data(
             plain_pre_process=own,
             dataloader=loader,
             label_rule=task.label_rule,
-            processor=partial(model.processor, fed),
+            processor=partial(processor, is_for_user=bool(named) or not task.is_built_in),
             processor_fingerprint=model.preprocessing_fingerprint,
             replaces_recipe_source=rows.source_replaced or rows.unreachable is not None,
             shares_source=not options.calibration.data,

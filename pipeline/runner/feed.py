@@ -9,11 +9,7 @@ import numpy as np
 from datasets import ClassLabel
 from PIL import Image
 
-from pipeline.core.batching import MASK
-from pipeline.core.errors import PipelineError, listing
 from pipeline.core.progress import say, step
-from pipeline.core.signature import OutputKind, Signature
-from pipeline.data.columns import LABEL_COLUMNS
 from pipeline.data.rows import RowsView
 from pipeline.data.sampling import choose_splits
 from pipeline.data.sources.fields import Fields, arrays_in, shown
@@ -21,9 +17,13 @@ from pipeline.data.sources.layout import LABEL, Layout, is_place, layouts, raw_r
 from pipeline.data.sources.loader import Loader, StoredRows
 from pipeline.data.sources.sequences import SequenceSplit
 from pipeline.data.sources.source import Source
-from pipeline.modalities.sound import Recording
 from pipeline.recipe.schema import Recipe
 from pipeline.tasks import TASKS
+from pipeline_runtime.batching import MASK
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.modalities.columns import LABEL_COLUMNS
+from pipeline_runtime.preprocessing.sound import Recording
+from pipeline_runtime.signature import OutputKind, Signature
 
 _IGNORED_TOKEN = -100
 _SEGMENTS = "token_type_ids"

@@ -1,13 +1,13 @@
 """A recipe for a model that generates."""
 
-from pipeline.core.errors import PipelineError
 from pipeline.core.generation import GenerationOptions
-from pipeline.core.signature import Signature
 from pipeline.models.generation import generation_of
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.tasks import TASKS
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature
 
 
 def with_generation(

@@ -1,20 +1,17 @@
 """The model and the data that a recipe names."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import MASK
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import OutputRole, Signature
 from pipeline.data.batches import Data
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.prepare import DataPlan, Prepared
 from pipeline.data.preprocessing.processor_check import holds_all
 from pipeline.data.sources.source import Source
-from pipeline.data.store import Batch
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.roles import with_roles
@@ -31,6 +28,9 @@ from pipeline.runner.live import NOTHING_LIVE, Live
 from pipeline.runner.loaded import load_model
 from pipeline.tasks import TASKS
 from pipeline.verdict.accuracy import Basis
+from pipeline_runtime.batching import MASK, Batch
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.signature import OutputRole, Signature
 
 _PROBED_TOKENS = 10
 _PROBED_SIDES = (320, 256)
@@ -112,13 +112,21 @@ class Inputs:
             raise PipelineError(f"latency.batch_sizes: the model takes only batches of {fixed}")
         return sizes
 
-    def scorer(self, hooks: Hooks, export: Artifact, roles: Mapping[str, OutputRole]) -> Scorer:
+    def scorer(
+        self, hooks: Hooks, export: Artifact, roles: Mapping[str, OutputRole], cache: Cache
+    ) -> Scorer:
         data = self.evaluation.data
         labels = data.store.labels if self.uses_labels else []
         classes = len({label for label in labels if isinstance(label, int)})
         signature = with_roles(self.signature, export.result.output_specs, roles, classes)
         scorer = Scorer(signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
-        return replace(scorer, decode=self.model.decode) if signature.generation else scorer
+        if not signature.generation:
+            return scorer
+        # A repeated run decodes nothing, and so need not load a tokenizer.
+        processors = functools.cache(lambda: self.model.processors(self.signature, cache))
+        return replace(
+            scorer, decode=lambda tokens, is_raw=False: processors().decode(tokens, is_raw)
+        )
 
     def context(self, cache: Cache) -> Context:
         some = [batch.arrays for batch in islice(self.evaluation.samples.store, 32)]

@@ -17,8 +17,9 @@ from pipeline.runner.builds import Build, plan_builds
 from pipeline.runner.inputs import Inputs, gather_inputs
 from pipeline.runner.records import check_baseline
 from pipeline.runner.request import Checked
-from pipeline.runtime.availability import require_generation
-from pipeline.runtime.settings import default_threads
+from pipeline.sessions import Settings
+from pipeline_runtime.sessions.availability import require_cache
+from pipeline_runtime.sessions.settings import default_threads
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Job:
     @cached_property
     def scorer(self) -> Scorer:
         (export,) = apply_passes(self.hooks.passes[:1], self.context)
-        return self.inputs.scorer(self.hooks, export, self.recipe.outputs)
+        return self.inputs.scorer(self.hooks, export, self.recipe.outputs, self.cache)
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
@@ -60,7 +61,7 @@ def prepare_job(checked: Checked, hooks: Hooks) -> Job:
     inputs = gather_inputs(recipe, every_pass, checked.source_replaced, cache, checked.live)
     inputs.batch_sizes(recipe.latency)
     for build in builds if inputs.signature.generation else ():
-        require_generation(build.runs_on)
+        require_cache(Settings.suiting(build.runs_on.name).with_backend)
     if checked.baseline:
         check_baseline(checked.baseline, inputs)
     return Job(recipe, checked.notes, checked.baseline, hooks, builds, inputs, cache)

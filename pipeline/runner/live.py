@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.core.errors import PipelineError
-from pipeline.hooks.faults import kind_of
 from pipeline.models.borrowing import name_of
 from pipeline.recipe.load import Document, read_document
+from pipeline_runtime.errors import PipelineError, kind_of
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from pipeline.core.cache import Cache
-from pipeline.core.errors import PipelineError, failing_as
 from pipeline.core.run_scope import scratch_folder
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.options import DataOptions
 from pipeline.data.sources.fields import Fields, fields_of
 from pipeline.data.sources.image_columns import ImageColumns
@@ -22,6 +20,8 @@ from pipeline.runner.data_plan import Rows
 from pipeline.runner.feed import Feed, is_raw, layout_for, read_feed
 from pipeline.runner.live import Live
 from pipeline.tasks import TASKS
+from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.signature import Signature, TensorSpec
 
 _ROWS_TO_LEARN_FROM = 64
 _NOT_YET_KNOWN = Signature(inputs=(TensorSpec(name="", dtype="float32", shape=("batch",)),))

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.errors import summary
 from pipeline.core.progress import say
 from pipeline.data.store import Store
 from pipeline.evaluate.generation_latency import time_generation
@@ -22,11 +21,12 @@ from pipeline.report.model import Diagnosis, Execution, Goal, LayerEffect, Stage
 from pipeline.runner.builds import Build
 from pipeline.runner.job import Job
 from pipeline.runner.shapes import shape_range
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings
 from pipeline.verdict.accuracy import judge_accuracy
 from pipeline.verdict.advice import Outcome, with_advice
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import is_missed
+from pipeline_runtime.errors import summary
 
 _MOST_LOOPED_SAMPLES = 32
 _SAME_NOISE = (

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
 from pipeline.data.origins import read_origins
 from pipeline.data.store import Store
@@ -22,6 +21,7 @@ from pipeline.report.model import Report
 from pipeline.runner.inputs import Inputs
 from pipeline.tasks import TASKS
 from pipeline.verdict.baseline.pairing import check_selection, check_task, shared_samples
+from pipeline_runtime.signature import Signature
 
 
 def check_baseline(baseline: Report, inputs: Inputs) -> None:

@@ -1,17 +1,20 @@
 """From one target's measurements and goals to its report and its files."""
 
+import filecmp
 from collections.abc import Iterator
 
-from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.prepare import Prepared
 from pipeline.data.ranges import value_ranges
+from pipeline.evaluate.batches import can_batch
 from pipeline.evaluate.machine import environment
 from pipeline.models.tokenizer_files import with_portable_tokenizer
+from pipeline.recipe.load import shipped_scripts
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
 from pipeline.report.generating import Generating
 from pipeline.report.interface import interface_of
+from pipeline.report.manifest import Serving
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
 from pipeline.report.usage import usage, without_processors
 from pipeline.runner.builds import Build
@@ -22,6 +25,8 @@ from pipeline.runner.searching import Tuned
 from pipeline.verdict.accuracy import unused_goals, why_unmeasured
 from pipeline.verdict.goals import summarize
 from pipeline.verdict.warnings import provider_warnings, result_warnings
+from pipeline_runtime.manifest import MANIFEST_FILE
+from pipeline_runtime.signature import Signature
 
 
 def write_up(
@@ -132,7 +137,22 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
     files |= (
         generating.files(files, job.inputs.model) if (generating := _generating(measured)) else {}
     )
-    names = [*files, *REPORT_FILES]
+    description = job.inputs.model.description(job.inputs.signature, job.cache).beside(files)
+    files |= description.files
+    names = [*files, MANIFEST_FILE, *REPORT_FILES]
     names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
     report = report.model_copy(update={"files": names})
-    return Output(measured.build.folder, files, report, previews, tuned.recipe)
+    final, samples = measured.artifacts[-1], job.inputs.evaluation.samples
+    serving = Serving(
+        description.spec,
+        can_batch(final, job.scorer.model, samples, measured.execution.settings, job.cache),
+        needs_hooks=not (report.data.fits_processor and _is_shipped(job.recipe.user_script)),
+    )
+    return Output(measured.build.folder, files, report, previews, tuned.recipe, serving)
+
+
+def _is_shipped(script: str | None) -> bool:
+    """Tell whether it is one of ours, unchanged. Their hooks only spell out the defaults."""
+    return bool(script) and any(
+        filecmp.cmp(str(script), own, shallow=False) for own in shipped_scripts().values()
+    )

@@ -19,7 +19,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import check_output_folder, read_report
 from pipeline.report.model import Report
 from pipeline.runner.live import Live, take_apart
-from pipeline.runtime.availability import require_target
+from pipeline.sessions import require_target
 from pipeline.targets import TARGETS
 
 Location = str | os.PathLike[str]

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipeline.cluster import current_workers
-from pipeline.core.errors import PipelineError, summary
 from pipeline.core.progress import track
 from pipeline.core.verbosity import quiet_datasets
 from pipeline.report.model import Report
 from pipeline.runner import run_checked
 from pipeline.runner.request import Checked, Request
+from pipeline_runtime.errors import PipelineError, summary
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pipeline.core.batching import Arrays, batch_size
-from pipeline.core.errors import listing
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import summarize, time_in_turn
 from pipeline.evaluate.metrics import Scorer
@@ -14,11 +12,13 @@ from pipeline.evaluate.options import LatencyOptions
 from pipeline.passes.base import Context, Pass, plain_passes
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Candidate, Search
-from pipeline.runtime.session import Session
 from pipeline.search.layers import search_layers
 from pipeline.search.ranks import search_ranks
 from pipeline.search.tokens import search_tokens, token_schedules
 from pipeline.search.trials import OutOfTime, Trial, Trials
+from pipeline.sessions import session_for
+from pipeline_runtime.batching import Arrays, batch_size
+from pipeline_runtime.errors import listing
 
 # Fewer tokens buy far more speed for the same loss than coarser activations do, so the budget is
 # kept for them.
@@ -102,10 +102,10 @@ def _timed(
 ) -> list[_Timed]:
     """All in turn with the export, and held to the goals on time."""
     artifacts = [trials[0].artifacts[0], *(trial.artifacts[-1] for trial in trials)]
-    sessions = [Session(artifact.model_path, threads=threads) for artifact in artifacts]
+    sessions = [session_for(artifact.model_path, threads=threads) for artifact in artifacts]
     options = LatencyOptions(runs=recipe.latency.runs or _TIMED_RUNS, warmup=recipe.latency.warmup)
     times = time_in_turn(sessions, batches, options)
-    reference, *others = summarize(times, sessions[0].target.name, batch_size(batches[0]))
+    reference, *others = summarize(times, sessions[0].settings.provider, batch_size(batches[0]))
     timed, goals = [], recipe.goals
     for trial, timing in zip(trials, others, strict=True):
         speedup, time_ms = timing.speedup, timing.p50_ms

@@ -15,7 +15,6 @@ from math import inf
 import numpy as np
 from scipy.special import log_softmax
 
-from pipeline.core.signature import Signature
 from pipeline.evaluate.fidelity import log_probabilities
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
@@ -24,6 +23,7 @@ from pipeline.report.model import Goal
 from pipeline.verdict.accuracy import fidelity_goals, judge_outputs
 from pipeline.verdict.goals import complement, limit_sign
 from pipeline.verdict.outputs import strain
+from pipeline_runtime.signature import Signature
 
 # The factor of a calibrated model with two classes, under little noise. More classes lower it.
 MOST_DROP_PER_KL = 0.5

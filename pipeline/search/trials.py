@@ -21,11 +21,11 @@ from pipeline.passes.chain import apply_passes
 from pipeline.passes.remote import start_passes
 from pipeline.recipe.goals import COSTS, Goals
 from pipeline.report.model import Goal, Stage
-from pipeline.runtime.settings import Settings
 from pipeline.search.budget import MOST_DROP_PER_KL, Risk, assess, drop_per_kl
-from pipeline.tasks.scores import first
+from pipeline.sessions import Settings
 from pipeline.verdict.goals import is_missed
 from pipeline.verdict.limits import judge_limits
+from pipeline_runtime.batching import first
 
 # The rest is for timing the candidates.
 _BUILDING_SHARE = 0.93

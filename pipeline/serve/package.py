@@ -14,17 +14,18 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from pipeline.core.artifact import MODEL_FILE, Precision
 from pipeline.core.cache import read_json
-from pipeline.core.errors import PipelineError, listing
 from pipeline.graph.files import load_model, save_model
 from pipeline.graph.requirements import requirements
 from pipeline.report.card import Layout, Preparation, model_card
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, model_files
 from pipeline.report.generating import GENAI_FILE
+from pipeline.report.manifest import manifest_text
 from pipeline.report.replacing import replacing
-from pipeline.serve.bundle import HOOK_KINDS, MANIFEST_FILE, Manifest
-from pipeline.serve.script import Script, shipped
-from pipeline.serve.stored import UNFIT, StoredRun
+from pipeline.serve.script import UsersCode, shipped
+from pipeline.serve.stored import StoredRun
 from pipeline.serve.web import complete_the_processor, name_the_batch_axis
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.manifest import MANIFEST_FILE, UNFIT, Bundle
 
 _GRAPHS = "onnx"
 # Not a run's, whose readers would discard the files that no run writes.
@@ -40,7 +41,7 @@ _FORMS: dict[Precision, tuple[str, str]] = {
     "int4": ("q4", "_q4"),
     "int4+fp16": ("q4f16", "_q4f16"),
 }
-_PRIVATE = {*REPORT_FILES, PREVIEWS_FILE, TUNED_FILE}
+_PRIVATE = {*REPORT_FILES, PREVIEWS_FILE, TUNED_FILE, MANIFEST_FILE}
 _ORIGINS = ("name_or_path", "_file", "_path", "_dir")
 
 
@@ -69,14 +70,14 @@ def write_package(
     if missing := [name for name in names if not (run.folder / name).is_file()]:
         raise PipelineError(f"{run.folder} lacks {listing(missing)}, which its run wrote")
     run.require_judged_model()
-    manifest = _checked_manifest(run, script)
+    bundle = _checked_bundle(run, script)
     is_new = not os.path.lexists(output)
     if not (is_new or output.is_dir()):
         _require_empty(output)
     try:
         with replacing(output, _InPackage(), _STAGING) as replace:
             _require_empty(output)
-            _fill(draft := output / _STAGING / "files", run, manifest, names, script)
+            _fill(draft := output / _STAGING / "files", run, bundle, names, script)
             # Until the manifest is in place, nothing takes the folder for a package.
             files = sorted(
                 filter(Path.is_file, draft.rglob("*")), key=lambda x: x.name == MANIFEST_FILE
@@ -86,9 +87,10 @@ def write_package(
         with suppress(OSError):  # it holds the package
             if is_new:
                 output.rmdir()
-    hooks = [manifest.data[kind]["name"] for kind in HOOK_KINDS if kind in manifest.data]
-    if not hooks or script or shipped(manifest.script):
+    code = bundle.manifest.code
+    if not code or not code.hooks or script or shipped(code.script):
         return report.own_verdict, []
+    hooks = [hook["name"] for hook in code.hooks.values()]
     note = f"Its users need {listing(hooks)}. To put that code in the package, pass --user-script."
     return report.own_verdict, [note]
 
@@ -100,25 +102,29 @@ def _require_empty(output: Path) -> None:
         )
 
 
-def _checked_manifest(run: StoredRun, script: Path | None) -> Manifest:
-    """Return the run's manifest, without the path of its script. That must have the run's hooks."""
-    bundle = run.bundle(trusts_code=False)
-    if script:
-        with (checked := Script(bundle, script)).running():
-            for kind in HOOK_KINDS:
-                checked.hook(kind)
-        for doubt in checked.doubts:
-            raise PipelineError(f"--user-script: {doubt} It must be unchanged, and keep its name.")
-    recorded = PureWindowsPath(bundle.manifest.script or "")
-    name = f"user_scripts/{recorded.name}" if shipped(str(recorded)) else recorded.name
-    processor = "." if run.fits_processor else "preprocessing"
-    update = {"script": name or None, "processor": processor, "threads": None}
-    return bundle.manifest.model_copy(update=update)
+def _checked_bundle(run: StoredRun, script: Path | None) -> Bundle:
+    """Return the run's bundle, without this machine's threads and the path of its script."""
+    bundle = run.bundle(script, trusts_code=False)
+    for doubt in UsersCode.of(bundle, script).doubts if script else ():
+        raise PipelineError(f"--user-script: {doubt} It must be unchanged, and keep its name.")
+    if code := bundle.manifest.code:
+        recorded = PureWindowsPath(code.script or "")
+        name = f"user_scripts/{recorded.name}" if shipped(code.script) else recorded.name
+        code = code.model_copy(update={"script": name or None})
+    sessions = bundle.manifest.sessions.items()
+    update = {
+        "code": code,
+        "processor_folder": "." if run.fits_processor else "preprocessing",
+        "sessions": {name: x.model_copy(update={"threads": 0}) for name, x in sessions},
+        "subfolders": (),
+    }
+    return Bundle(bundle.folder, bundle.manifest.model_copy(update=update), bundle.unsaved)
 
 
 def _fill(
-    folder: Path, run: StoredRun, manifest: Manifest, names: list[str], script: Path | None
+    folder: Path, run: StoredRun, bundle: Bundle, names: list[str], script: Path | None
 ) -> None:
+    manifest = bundle.manifest
     (folder / _GRAPHS).mkdir(parents=True)
     dtype, ending = _FORMS[run.report.stages[-1].precision]
     graphs = {n: f"{Path(n).stem}{ending}.onnx" for n in names if n.endswith(".onnx")}
@@ -146,21 +152,25 @@ def _fill(
             config["model"]["decoder"]["filename"] = f"{_GRAPHS}/{graphs[MODEL_FILE]}"
         text = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
         (folder / name).write_text(text, encoding="utf-8")
+    for name, text in bundle.unsaved.items():
+        (folder / name).write_text(text, encoding="utf-8")
     suits_web = complete_the_processor(folder)
-    if manifest.processor != ".":
-        _set_processor_aside(folder, folder / manifest.processor)
+    if manifest.processor_folder != ".":
+        _set_processor_aside(folder, folder / manifest.processor_folder)
     if script:
         shutil.copyfile(script, folder / script.name)
     paths = {Path(old).stem: f"{_GRAPHS}/{new}" for old, new in graphs.items()}
-    text = manifest.model_copy(update={"graphs": paths}).model_dump_json(indent=1)
-    (folder / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
+    text = manifest_text(manifest.model_copy(update={"graphs": paths}))
+    (folder / MANIFEST_FILE).write_text(text, encoding="utf-8")
     layout = Layout(_GRAPHS, graphs, dtype, requirements(list(models.values())), suits_web)
+    code = manifest.code
     inputs = Preparation(
-        manifest.data,
+        run.report.recipe.get("data") or {},
         run.fits_processor,
-        manifest.signature.names[0] in manifest.columns,
-        None if shipped(manifest.script) else manifest.script,
+        manifest.was_fed_arrays,
+        code.script if code and not shipped(code.script) else None,
         has_script=script is not None,
+        is_slim=not (code or manifest.preprocessing.needs_transformers),
     )
     (folder / "README.md").write_text(model_card(run.report, layout, inputs), encoding="utf-8")
 

@@ -2,17 +2,21 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import Self
 
 from pipeline.compat.hooks import find_any_hook
 from pipeline.compat.shim import any_script
-from pipeline.core.errors import PipelineError, listing
+from pipeline.core.options import HookOptions
 from pipeline.hooks.hook import Hook
 from pipeline.recipe.load import shipped_scripts
-from pipeline.serve.bundle import HOOK_KINDS, Bundle
-from pipeline.targets import TARGETS
+from pipeline.report.manifest import HOOK_KINDS
 from pipeline.tasks import TASKS
+from pipeline.tasks.base import Task
+from pipeline_runtime.errors import PipelineError, failing_as, listing
+from pipeline_runtime.manifest import Bundle
 
 
 def shipped(recorded: str | None) -> Path | None:
@@ -21,42 +25,56 @@ def shipped(recorded: str | None) -> Path | None:
     return shipped_scripts().get(path.name) if path.parent.name == "user_scripts" else None
 
 
-class Script:
-    def __init__(self, bundle: Bundle, path: Path | None) -> None:
-        manifest = self._manifest = bundle.manifest
-        self._choices = {kind: getattr(bundle.options, kind) for kind in HOOK_KINDS}
-        needed = [choice.name for choice in self._choices.values() if choice]
-        needed += [manifest.signature.task] if manifest.signature.task not in TASKS else []
-        needed += [manifest.provider] if manifest.provider not in TARGETS else []
-        self._path = path or (shipped(manifest.script) if needed else None)
-        if needed and manifest.script and not self._path:
-            raise PipelineError(
-                f"{bundle.folder} was judged with {listing(needed)} of {manifest.script}. A "
-                "folder never runs code by itself: name that script with user_script= or "
-                "--user-script."
-            )
-        self.doubts: list[str] = []
+def script_for(
+    folder: Path, needs: list[str], recorded: str | None, given: Path | None
+) -> Path | None:
+    """Return the script that has what is needed: the one that the caller gave, or one of ours."""
+    if not needs:
+        return None
+    if recorded and not (given := given or shipped(recorded)):
+        raise PipelineError(
+            f"{folder} was judged with {listing(needs)} of {recorded}. A folder never runs code "
+            "by itself: name that script with user_script= or --user-script."
+        )
+    return given
 
-    def running(self) -> AbstractContextManager[None]:
-        return any_script(self._path)
+
+@dataclass(frozen=True)
+class UsersCode:
+    """The task and the hooks that a bundle names, from a script that has been run."""
+
+    script: Path | None
+    task: Task
+    hooks: dict[str, Hook]
+    doubts: list[str]
+
+    @classmethod
+    def of(cls, bundle: Bundle, given: Path | None) -> Self:
+        code, name = bundle.manifest.code, bundle.manifest.signature.task
+        if not code:
+            return cls(None, TASKS.find(name, "task"), {}, [])
+        with failing_as(f"the hooks in the manifest of {bundle.folder} are damaged"):
+            chosen = {k: HookOptions(**code.hooks[k]) for k in HOOK_KINDS if k in code.hooks}
+        needs = [choice.name for choice in chosen.values()] or [name]
+        with any_script(script := script_for(bundle.folder, needs, code.script, given)):
+            task = TASKS.find(name, "task")
+            hooks = {
+                k: find_any_hook(k, x.name, x.arguments, f"data.{k}") for k, x in chosen.items()
+            }
+        doubts = [
+            f"{hook} may not be as it was when the model was judged."
+            for kind, hook in hooks.items()
+            if not hook.identity.startswith(code.digests.get(f"{kind} {hook.name}", ""))
+        ]
+        return cls(script, task, hooks, doubts)
 
     @contextmanager
     def importing(self) -> Iterator[None]:
-        """A hook may import a module from beside its script as it runs."""
-        folders = [str(self._path.parent)] if self._path else []
+        """Let a hook import a module from beside its script as it runs."""
+        folders = [str(self.script.parent)] if self.script else []
         sys.path.extend(folders)
         try:
             yield
         finally:
             for folder in folders:
                 sys.path.remove(folder)
-
-    def hook(self, kind: str) -> Hook | None:
-        """While the script is ``running``."""
-        if not (choice := self._choices[kind]):
-            return None
-        hook = find_any_hook(kind, choice.name, choice.arguments, f"data.{kind}")
-        judged = self._manifest.hooks.get(f"{kind} {hook.name}", "")
-        if not hook.identity.startswith(judged):
-            self.doubts.append(f"{hook} may not be as it was when the model was judged.")
-        return hook

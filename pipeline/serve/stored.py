@@ -1,37 +1,36 @@
-"""What an output folder holds of the run that wrote it."""
+"""An output folder with its report, and the migration of folders that earlier releases wrote."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Literal, Self
 
-from pipeline.core.artifact import MODEL_FILE, Artifact
-from pipeline.core.errors import PipelineError
+from pydantic import BaseModel
+
+from pipeline.compat.shim import any_script
+from pipeline.core.artifact import MODEL_FILE, Artifact, Precision
 from pipeline.core.fingerprint import content_digest
-from pipeline.core.generation import ENCODER
-from pipeline.core.signature import Signature
+from pipeline.core.verbosity import quiet_libraries
 from pipeline.data.labels.matching import imagenet_names
 from pipeline.evaluate.roles import with_roles
 from pipeline.graph.files import load_model
 from pipeline.graph.roles import output_specs
+from pipeline.models.describing import UNDESCRIBED, Description
 from pipeline.models.onnx_file import OnnxModel
 from pipeline.recipe.load import stored_recipe
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import read_report
-from pipeline.report.model import Report, Standing
-from pipeline.serve.bundle import HOOK_KINDS, Bundle, Manifest
-from pipeline.serve.script import shipped
+from pipeline.report.manifest import Serving, assembled, graphs_of, manifest_of
+from pipeline.report.model import Report
+from pipeline.serve.script import script_for, shipped
+from pipeline.sessions import Settings
 from pipeline.targets import TARGETS
-
-_GRAPH = re.compile(r"\w+\.onnx")
-_PREPARING = {*HOOK_KINDS, "prompts", "max_length", "text_columns", "image_column", "label_column"}
-UNFIT = {
-    Standing.FAILED: "failed its goals. See its report",
-    Standing.MISSED: "misses a goal, though chance could explain that. Run it on more samples",
-    Standing.STAND_IN: "was made with stand-in samples. Run it again with --data",
-}
+from pipeline.tasks import TASKS
+from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.generation.rules import ENCODER, MAIN_GRAPH
+from pipeline_runtime.manifest import MANIFEST_FILE, Bundle, GraphPath, Standing, read_bundle
+from pipeline_runtime.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,9 @@ class StoredRun:
     def read(cls, folder: Path, provider: str | None) -> Self:
         """Another provider's own model is in its subfolder."""
         if not folder.is_dir():
-            raise PipelineError(f"{folder} is not a folder. Name an output folder or a package.")
+            raise PipelineError(f"{folder} is not a folder. Name an output folder.")
         report = read_report(folder)
-        if provider in report.other_providers and provider in TARGETS:
+        if provider and provider in report.other_providers and provider.isidentifier():
             folder, report = folder / provider, report.other_providers[provider]
         return cls(folder, report)
 
@@ -62,27 +61,18 @@ class StoredRun:
         data = self.recipe.data
         return not (data.pre_process or data.dataloader) or bool(shipped(self.recipe.user_script))
 
-    def bundle(self, trusts_code: bool) -> Bundle:
-        report, recipe, execution = self.report, self.recipe, self.report.execution
-        graphs = {Path(name).stem: name for name in report.files if _GRAPH.fullmatch(name)}
-        signature, columns = self._signature(graphs), report.data.columns
-        has_hook = recipe.data.pre_process is not None
-        hooks = report.provenance.hooks if report.provenance else {}
-        manifest = Manifest(
-            graphs=graphs,
-            signature=signature,
-            data=recipe.data.model_dump(mode="json", include=_PREPARING, exclude_defaults=True),
-            columns=[name for name in columns if has_hook or name in signature.names],
-            script=recipe.user_script,
-            hooks={name: x for name, x in hooks.items() if name.startswith(HOOK_KINDS)},
-            provider=report.provider,
-            measured_on=execution.measured_on if execution else report.provider,
-            settings=execution.settings if execution else None,
-            threads=recipe.threads,
-            precision=report.stages[-1].precision,
-            standing=report.standing,
-        )
-        return Bundle(self.folder, manifest, trusts_code)
+    def bundle(self, script: Path | None, trusts_code: bool) -> Bundle:
+        """Return the folder's bundle. If it has no manifest, its report and its files imply one."""
+        report = self.report
+        if MANIFEST_FILE in report.files and (bundle := read_bundle(self.folder, None)):
+            return bundle
+        needs = _users_own(report.task, report.provider)
+        with any_script(script_for(self.folder, needs, self.recipe.user_script, script)):
+            signature = self._signature(graphs := graphs_of(report))
+            found = _description(self.folder, graphs, signature, ".", trusts_code)
+            return Bundle(
+                self.folder, manifest_of(report, signature, Serving(found.spec)), found.files
+            )
 
     def _signature(self, graphs: Mapping[str, str]) -> Signature:
         path = self.folder / graphs.get(ENCODER, MODEL_FILE)
@@ -112,3 +102,55 @@ class StoredRun:
             raise PipelineError(
                 f"the model in {self.folder} is not the one that its report judged. Run it again."
             )
+
+
+class _FirstManifest(BaseModel):
+    """Version 1, which only packages had."""
+
+    graphs: dict[str, GraphPath]
+    processor: Literal[".", "preprocessing"]
+    signature: Signature
+    data: dict[str, Any]
+    columns: list[str]
+    script: str | None
+    hooks: dict[str, str]
+    provider: str
+    measured_on: str
+    settings: Settings | None
+    threads: int | None
+    precision: Precision
+    standing: Standing
+
+
+def migrated(folder: Path, provider: str | None, script: Path | None, trusts_code: bool) -> Bundle:
+    """Return the bundle of a folder that has no current manifest, without writing one."""
+    if (folder / "report.json").exists() or not (folder / MANIFEST_FILE).is_file():
+        return StoredRun.read(folder, provider).bundle(script, trusts_code)
+    with failing_as(f"{folder / MANIFEST_FILE} is damaged"):
+        old = _FirstManifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
+    with any_script(
+        script_for(folder, _users_own(old.signature.task, old.provider), old.script, script)
+    ):
+        found = _description(folder, old.graphs, old.signature, old.processor, trusts_code)
+        fields = {name: x for name, x in old if name not in ("processor", "provider")}
+        manifest = assembled(Serving(found.spec), processor_folder=old.processor, **fields)
+    return Bundle(folder, manifest, found.files)
+
+
+def _users_own(task: str, provider: str) -> list[str]:
+    return [name for name, known in ((task, TASKS), (provider, TARGETS)) if name not in known]
+
+
+def _description(
+    folder: Path, graphs: Mapping[str, str], signature: Signature, inside: str, trusts_code: bool
+) -> Description:
+    path = folder / graphs.get(ENCODER, graphs.get(MAIN_GRAPH, MODEL_FILE))
+    try:
+        with quiet_libraries():
+            model = OnnxModel(path, signature.task, trusts_code, folder / inside)
+            return model.uncached_description(signature).beside(
+                {file.name: file for file in model.companion_files}
+            )
+    except PipelineError:
+        # Arrays need no processor, so its error waits for an input that does.
+        return UNDESCRIBED

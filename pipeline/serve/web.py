@@ -4,14 +4,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from pipeline.core.errors import PipelineError
-from pipeline.core.generation import is_cache
 from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.configs import read_config
 from pipeline.models.sentence import ENCODER_SETTINGS
 from pipeline.models.sentence.drop_in import as_text
 from pipeline.models.text import load_tokenizer
 from pipeline.models.tokenizer_files import CONFIG_FILE, CORE_FILE, portable_config
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.rules import is_cache
 
 _BATCH = "batch_size"
 _PROCESSOR_FILE = "preprocessor_config.json"

@@ -7,16 +7,16 @@ from typing import Literal
 from pipeline.core.artifact import Precision
 from pipeline.hooks.catalog import Named
 from pipeline.targets.kernels import Kernels
+from pipeline_runtime.sessions.settings import CPU_PROVIDER
 
 DEFAULT_TARGET = "cpu"
-_CPU_PROVIDER = "CPUExecutionProvider"
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 class Target(Named):
     runtime: Literal["onnxruntime", "openvino"] = "onnxruntime"
-    execution_providers: tuple[str, ...] = (_CPU_PROVIDER,)
+    execution_providers: tuple[str, ...] = (CPU_PROVIDER,)
     """Its own first, then those that take the nodes which it refuses."""
     device = "cpu"
     """Where its tensors live, in ONNX Runtime's word."""
@@ -64,7 +64,7 @@ class Target(Named):
     @property
     def runs_anywhere(self) -> bool:
         """Whether every build of ONNX Runtime has its provider."""
-        return self.execution_provider == _CPU_PROVIDER
+        return self.execution_provider == CPU_PROVIDER
 
     @property
     def is_gpu(self) -> bool:

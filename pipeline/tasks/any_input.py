@@ -1,19 +1,18 @@
 """What the tasks share that differ from a classifier only in their output and their labels."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
-from pipeline.core.signature import DEFAULT_TASK, Signature
-from pipeline.data.store import Batch
 from pipeline.tasks import TASKS
-from pipeline.tasks.base import Setting, Task
-from pipeline.tasks.scores import first
+from pipeline.tasks.base import Task
+from pipeline_runtime.batching import Batch, first
+from pipeline_runtime.predictors.numbers import RowPredictor
+from pipeline_runtime.signature import DEFAULT_TASK, Signature
 
 
-class AnyInputTask(Task):
+class AnyInputTask(RowPredictor, Task):
     takes_any_input = True
     predicts_class = False
     can_be_cut = True
@@ -23,15 +22,8 @@ class AnyInputTask(Task):
         # Any width will do: the inputs decide.
         return next((t for t in classifiers if t.fits_graph(model.inputs, 2)), TASKS[DEFAULT_TASK])
 
-    def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-        return self.carrier(setting.model).pre_process(rows, processor, setting)
-
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         return row.get("label")
-
-    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
-        name, output = next(iter(outputs.items()))
-        return {name: output.reshape(len(output), -1)}
 
 
 def outputs_and_labels(batches: Iterable[Batch]) -> tuple[np.ndarray, list[Any]]:

@@ -1,7 +1,6 @@
 """What a run asks of a task. The defaults are those of a classifier of plain tensors."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from zlib import crc32
@@ -9,38 +8,27 @@ from zlib import crc32
 import numpy as np
 from pydantic import Field
 
-from pipeline.core.batching import Arrays
 from pipeline.core.fingerprint import digest
-from pipeline.core.signature import OutputKind, Role, Signature, TensorSpec
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.catalog import Named
 from pipeline.hooks.hook import Hook
 from pipeline.hooks.scripts import user_code_digest
 from pipeline.modalities.base import Modality
 from pipeline.tasks.classes import score_classes
 from pipeline.tasks.metrics import TOP1, TOP5, Metric
-from pipeline.tasks.results import Answer, classes_or_tensors
 from pipeline.tasks.scores import Scores, Statistic, evidence_row
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.modalities.columns import columns_with, find_column, require_column
+from pipeline_runtime.predictors.base import Predictor
+from pipeline_runtime.signature import OutputKind, Role, Signature, TensorSpec
 
 if TYPE_CHECKING:
     from pipeline.data.sources.source import Source
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What a default pre-process may need besides the rows."""
-
-    model: Signature
-    options: DataOptions
-    prompt: str | None = None
-    """The name of the one to put before a text, such as ``query``."""
-    doubts: list[str] | None = None
-    """Under ``predict``, collects what the user should know of this input."""
-
-
-class Task(Named):
+class Task(Predictor, Named):
     modality = Modality()
     metrics: tuple[Metric, ...] = (TOP1, TOP5)
     """``goals.max_drop`` applies to the first."""
@@ -76,8 +64,6 @@ class Task(Named):
     """Where the recipe's usual ``calibration``, ``evaluation`` or ``batch_size`` do not suit."""
     advice: tuple[str, ...] = ()
     """Lines for the recipe that ``pipeline init`` writes."""
-    takes_pairs = False
-    """Whether each input of ``predict`` is two texts."""
     stored_values = 2**17
     """The most numbers that are stored of a sample's output, where it has a row for each token."""
     stored_types: tuple[Any, Any, Any] = (
@@ -121,10 +107,6 @@ class Task(Named):
         """The graph's, from what the transformers model returns."""
         return {name: value for name, value in result.items() if name.endswith("logits")}
 
-    def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
-        """Those that its metrics are made from."""
-        return names[:1]
-
     def complete(self, model: Signature) -> Signature:
         """With what only the task knows of the model."""
         main, *others = model.inputs
@@ -142,30 +124,6 @@ class Task(Named):
     def source(self, found: "Source", ignored: set[Path]) -> "Source":
         """As this task reads it. ``ignored`` holds the folders that the run writes in."""
         return found
-
-    def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-        """``(inputs, label)`` pairs. ``processor`` is the model's own."""
-        return self.as_samples(rows, setting)
-
-    def as_samples(self, rows: Any, setting: Setting) -> Iterator[Any]:
-        """For rows that already hold the model's inputs."""
-        for row in rows:
-            yield (row, self.label_in(row, setting.model)) if isinstance(row, Mapping) else row
-
-    def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
-        return row.get("label") if model.class_count else None
-
-    def pre_process_input(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-        """For ``predict``. ``rows`` holds one, which the modality made of a user's input."""
-        return self.pre_process(rows, processor, setting)
-
-    def result(self, answer: Answer) -> Any:
-        """What ``predict`` returns for one input."""
-        return classes_or_tensors(answer)
-
-    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
-        """The part of the outputs that ``score`` needs."""
-        return outputs
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         """Takes batches of kept outputs with their labels."""
@@ -221,17 +179,36 @@ class Task(Named):
     def fingerprint(self) -> list[str]:
         return [self.name, user_code_digest(type(self))]
 
-    def default_pre_process(self, setting: Setting, is_for_predict: bool = False) -> Hook:
-        own = self.pre_process_input if is_for_predict else self.pre_process
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith(f"{__package__}.")
+
+    def default_pre_process(self, model: Signature, options: DataOptions) -> Hook:
+        setting = Setting(model, options, self.carrier(model).modality)
 
         def pre_process(rows: Any, processor: Any) -> Iterator[Any]:
-            holds_inputs = isinstance(rows[0], Mapping) and setting.model.names[0] in rows[0]
-            if holds_inputs and self.carrier(setting.model).modality.may_hold_inputs:
+            if setting.reader.holds_inputs(rows, model):
                 return self.as_samples(rows, setting)
-            return own(rows, processor, setting)
+            return self.pre_process(rows, processor, setting)
 
         return Hook("data.source", pre_process, fingerprint=digest(self.fingerprint))
 
 
 def has_fields(label: Any, **types: Any) -> bool:
     return isinstance(label, dict) and all(isinstance(label.get(k), t) for k, t in types.items())
+
+
+def data_options(setting: Setting) -> DataOptions:
+    """Return the recipe's whole ``data`` section, of which the runtime knows only a part."""
+    assert isinstance(setting.options, DataOptions)
+    return setting.options
+
+
+def label_column(
+    rows: Any, setting: Setting, names: Sequence[str], fits: Callable[[Any], bool]
+) -> str | None:
+    if data_options(setting).labels == "none":
+        return None
+    if named := setting.options.label_column:
+        return require_column(rows[0], named, "label_column")
+    return find_column(columns_with(rows, fits), names)

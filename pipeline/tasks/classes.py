@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.signature import Signature
-from pipeline.data.store import Batch
-from pipeline.tasks.scores import ONE_CLASS, PREDICTION, Case, Scores, Statistic, first
+from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic
+from pipeline_runtime.batching import PREDICTION, Batch, first
+from pipeline_runtime.predictors.results import are_scores
+from pipeline_runtime.signature import Signature
 
 _NO_CLASS = -1
 
@@ -24,10 +25,6 @@ class _Cases(Sequence[Case]):
     def __getitem__(self, index: Any) -> Any:
         said, meant = self._predictions.item(index), self._labels.item(index)
         return Case((index,), said, None if meant == _NO_CLASS else meant)
-
-
-def are_scores(output: np.ndarray) -> bool:
-    return output.ndim == 2 and output.shape[1] > 1
 
 
 def score_classes(batches: Iterable[Batch], model: Signature, name: str) -> Scores:

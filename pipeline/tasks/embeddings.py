@@ -6,25 +6,26 @@ Each text is a sample. Both texts of a pair have the label ``{"pair": number, "s
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from pydantic import FiniteFloat
 
-from pipeline.core.batching import MASK, Arrays, zero_padding
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
-from pipeline.tasks.base import Setting, Task, has_fields
-from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
+from pipeline.tasks.base import Task, has_fields, label_column
 from pipeline.tasks.metrics import SPEARMAN, Metric
 from pipeline.tasks.ranking import spearman
-from pipeline.tasks.results import Answer
-from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first
+from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row
+from pipeline_runtime.batching import Arrays, Batch, first
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.modalities.columns import as_text, text_columns
+from pipeline_runtime.modalities.text import tokenize
+from pipeline_runtime.predictors.embeddings import TextEmbedder
+from pipeline_runtime.signature import Signature
 
 _SCORE_COLUMNS = ("score", "similarity", "similarity_score", "label")
 
@@ -49,7 +50,7 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
 
 
 @Registry.register_task("embeddings")
-class Embeddings(Task):
+class Embeddings(TextEmbedder, Task):
     modality = Texts()
     metrics: tuple[Metric, ...] = (SPEARMAN,)
     role = "embedding"
@@ -66,31 +67,14 @@ class Embeddings(Task):
         # Every bare encoder has a class without a head, whatever it encodes.
         return "vocab_size" in config
 
-    def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
-        return [name for name in names if name in (names[0], "sentence_embedding")]
-
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        columns = text_columns(rows, setting)
+        columns = text_columns(rows, setting.options)
         scores = label_column(rows, setting, _SCORE_COLUMNS, _looks_like_a_number)
         for number, row in enumerate(rows):
             known = _similarity(row[scores], scores) if scores and len(columns) == 2 else None
             label = None if known is None else {"pair": number, "score": known}
             for name in columns:
                 yield tokenize(tokenizer, setting, as_text(row[name])), label
-
-    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
-        """The model's own sentence vector, or else the mean of its real tokens."""
-        vectors = outputs.get("sentence_embedding", first(outputs))
-        if vectors.ndim == 3:
-            mask = batch.arrays.get(MASK, np.ones(vectors.shape[:2]))
-            vectors = zero_padding(vectors, mask).sum(axis=1) / mask.sum(
-                axis=1, keepdims=True
-            ).clip(1)
-        return {"embedding": vectors}
-
-    def result(self, answer: Answer) -> np.ndarray:
-        vectors = [first(outputs)[0] for outputs in answer.outputs]
-        return vectors[0] if len(vectors) == 1 else np.stack(vectors)
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         pairs: dict[tuple[int, float], dict[int, np.ndarray]] = defaultdict(dict)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
-from pipeline.data.store import Batch
-from pipeline.runtime.text import Decode
 from pipeline.tasks.base import Task
-from pipeline.tasks.results import Answer
+from pipeline_runtime.batching import Arrays, Batch
+from pipeline_runtime.generation.text import Decode
+from pipeline_runtime.predictors.writing import TextWriter
+from pipeline_runtime.signature import Role
 
 # Each has a row for each sample, filled up with NaN.
 CHOICES = "choices"
@@ -53,16 +53,12 @@ def choices_in(batches: Iterable[Batch]) -> np.ndarray:
     return np.concatenate([batch.arrays[CHOICES].ravel() for batch in batches])
 
 
-class GenerativeTask(Task):
+class GenerativeTask(TextWriter, Task):
     generates = True
     kept_beside = CHOICES, LOG_CHANCES, TEXT
-    role = "token_scores"
+    role: Role = "token_scores"
     predicts_class = False
 
     def outputs(self, result: Any) -> dict[str, Any]:
         """Name the encoder's output. A decoder is exported in a way of its own."""
         return {"last_hidden_state": result[0]}
-
-    def result(self, answer: Answer) -> str:
-        texts = (text.strip() for outputs in answer.outputs for text in texts_in(outputs))
-        return " ".join(filter(None, texts))

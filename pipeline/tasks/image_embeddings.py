@@ -1,31 +1,30 @@
 """A vector for each image, judged by its nearest neighbours among the other evaluation images."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
-from pipeline.core.signature import Signature
 from pipeline.data.labels.matching import Labels
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import outputs_and_labels
-from pipeline.tasks.base import Setting, Task
+from pipeline.tasks.base import Task
 from pipeline.tasks.image_classification import ImageClassification
 from pipeline.tasks.metrics import NEIGHBOURS, Metric
-from pipeline.tasks.results import Answer
-from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic, first, objects
+from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic, objects
+from pipeline_runtime.batching import Arrays, Batch
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.predictors.embeddings import POOLED, ImageEmbedder, as_vectors
+from pipeline_runtime.signature import Signature
 
 if TYPE_CHECKING:
     from pipeline.data.sources.splits import Split
 
 _NEAREST, _ROWS_AT_ONCE = 10, 256
-_POOLED = ("image_embeds", "pooler_output")
 _ACCURACY = Metric(
     name="knn_top1", title="Nearest-neighbour accuracy", is_percentage=True, style=".1f"
 )
@@ -57,7 +56,7 @@ def _nearest(vectors: np.ndarray, count: int) -> np.ndarray:
 
 
 @Registry.register_task("image-embeddings")
-class ImageEmbeddings(Task):
+class ImageEmbeddings(ImageEmbedder, Task):
     modality = ImageClassification.modality
     metrics = (_ACCURACY,)
     role = "embedding"
@@ -77,26 +76,16 @@ class ImageEmbeddings(Task):
         return "pretrained_cfg" in config and config.get("num_classes") == 0  # timm's
 
     def outputs(self, result: Any) -> dict[str, Any]:
-        pooled = next((result[name] for name in _POOLED if name in result), None)
-        return {"image_embedding": _as_vectors(result[0] if pooled is None else pooled)}
+        pooled = next((result[name] for name in POOLED if name in result), None)
+        return {"image_embedding": as_vectors(result[0] if pooled is None else pooled)}
 
     def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
         names = getattr(getattr(rows, "features", {}).get("label"), "names", None)
-        for image, label in ImageClassification().pre_process(rows, processor, setting):
+        for image, label in super().pre_process(rows, processor, setting):
             yield image, names[label] if names and label is not None else label
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         return row.get("label")
-
-    def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
-        return [name for name in _POOLED if name in names][:1] or names[:1]
-
-    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
-        (name,) = self.scored_outputs(list(outputs))
-        return {name: _as_vectors(outputs[name])}
-
-    def result(self, answer: Answer) -> np.ndarray:
-        return first(answer.outputs[0])[0]
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         vectors, labels = outputs_and_labels(batches)
@@ -125,8 +114,3 @@ class ImageEmbeddings(Task):
         before, after = (_nearest(side, count) for side in vectors)
         kept = (before[:, :, np.newaxis] == after[:, np.newaxis]).any(axis=2)
         return {NEIGHBOURS.name: Statistic(np.mean, kept.mean(axis=1))}
-
-
-def _as_vectors(output: Any) -> Any:
-    """A transformer's first token, or the mean of a map of features. For torch and NumPy."""
-    return output[:, 0] if output.ndim == 3 else output.mean((2, 3)) if output.ndim == 4 else output

@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import OutputKind, Signature
-from pipeline.data.columns import LABEL_COLUMNS, find_column
 from pipeline.data.labels.matching import Labels, match_labels
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import AnyInputTask, outputs_and_labels
 from pipeline.tasks.metrics import F1, Metric
-from pipeline.tasks.ranking import as_chances
-from pipeline.tasks.results import Answer, Ranked, each_chance, ranked
 from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic, evidence_row
+from pipeline_runtime.batching import Arrays, Batch
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.modalities.columns import LABEL_COLUMNS, find_column
+from pipeline_runtime.predictors.chances import as_chances
+from pipeline_runtime.predictors.numbers import MultiLabeller
+from pipeline_runtime.signature import OutputKind, Signature
 
 if TYPE_CHECKING:
     from pipeline.data.sources.splits import Split
@@ -90,7 +89,7 @@ def _f1_of_always_the_same(truth: np.ndarray) -> float:
 
 
 @Registry.register_task("multi-label")
-class MultiLabel(AnyInputTask):
+class MultiLabel(MultiLabeller, AnyInputTask):
     metrics = (F1, Metric(name="macro_f1", title="Macro F1", is_percentage=True, style=".2f"))
     role = "label_scores"
     label_rule = LabelRule("a 0 or a 1 for each of the model's classes", _is_label, _read_labels)
@@ -99,9 +98,6 @@ class MultiLabel(AnyInputTask):
 
     def fits_output(self, kind: OutputKind) -> bool:
         return kind == "multi_label"
-
-    def result(self, answer: Answer) -> Ranked:
-        return ranked(each_chance(answer), answer.model)
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         outputs, labels = outputs_and_labels(batches)

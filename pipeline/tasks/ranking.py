@@ -1,9 +1,9 @@
 """How well scores put samples in the order of their labels. Each takes a table of both."""
 
 import numpy as np
-from scipy.special import expit
 
 from pipeline.tasks.scores import Statistic
+from pipeline_runtime.predictors.chances import as_chances
 
 _FEWEST = 20
 
@@ -42,11 +42,6 @@ def too_few_of_a_class(is_one: np.ndarray) -> str | None:
         if count < _FEWEST
         else None
     )
-
-
-def as_chances(scores: np.ndarray) -> np.ndarray:
-    """Some models end in a sigmoid, and some do not."""
-    return scores if (np.abs(scores - 0.5) < 0.51).all() else expit(scores)
 
 
 def label_error(table: np.ndarray) -> Statistic:

@@ -7,20 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from pydantic import Field, FiniteFloat
 
-from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import OutputKind, Signature
-from pipeline.data.columns import LABEL_COLUMNS
 from pipeline.data.labels.matching import Labels
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import AnyInputTask, outputs_and_labels
 from pipeline.tasks.metrics import AUC, SPEARMAN, Metric
 from pipeline.tasks.ranking import area_under_curve, label_error, spearman, too_few_of_a_class
-from pipeline.tasks.results import Answer
 from pipeline.tasks.scores import ONE_CLASS, Case, Scores, Statistic
+from pipeline_runtime.batching import Arrays, Batch
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.modalities.columns import LABEL_COLUMNS
+from pipeline_runtime.predictors.numbers import Regressor
+from pipeline_runtime.signature import OutputKind, Signature
 
 if TYPE_CHECKING:
     from pipeline.data.sources.splits import Split
@@ -75,7 +74,7 @@ def _absolute_error(table: np.ndarray) -> float:
 
 
 @Registry.register_task("regression")
-class Regression(AnyInputTask):
+class Regression(Regressor, AnyInputTask):
     metrics = (
         SPEARMAN,
         Metric(name="mae", title="Mean absolute error", higher_is_better=False),
@@ -92,9 +91,6 @@ class Regression(AnyInputTask):
 
     def fits_output(self, kind: OutputKind) -> bool:
         return kind == "number"
-
-    def result(self, answer: Answer) -> float | list[float]:
-        return answer.main.squeeze().tolist()
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         outputs, labels = outputs_and_labels(batches)

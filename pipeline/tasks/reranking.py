@@ -4,22 +4,16 @@ Each pair is a sample. Its label is its query's, with the candidate's id under `
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks import TASKS
 from pipeline.tasks.any_input import AnyInputTask, outputs_and_labels
-from pipeline.tasks.base import Setting, has_fields
-from pipeline.tasks.columns import as_text, prompt_for, text_columns, tokenize
+from pipeline.tasks.base import has_fields
 from pipeline.tasks.relevance import (
     NDCG,
     RECALLS,
@@ -30,8 +24,10 @@ from pipeline.tasks.relevance import (
     mean_over_queries,
     score_rankings,
 )
-from pipeline.tasks.results import Answer
-from pipeline.tasks.scores import Scores, Statistic, first
+from pipeline.tasks.scores import Scores, Statistic
+from pipeline_runtime.batching import Arrays, Batch
+from pipeline_runtime.predictors.numbers import Reranker
+from pipeline_runtime.signature import Signature
 
 
 def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
@@ -39,7 +35,7 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
 
 
 @Registry.register_task("reranking")
-class Reranking(AnyInputTask):
+class Reranking(Reranker, AnyInputTask):
     metrics = (NDCG, RECALLS[10])
     role = "values"
     label_rule = LabelRule(
@@ -50,42 +46,14 @@ class Reranking(AnyInputTask):
     )
     hook_result = "a number", 2
     takes_any_input = False
-    takes_pairs = True
     stored_types = STORED_TYPES
 
     def searches_with(self, model: Signature) -> bool:
         is_head = TASKS[model.task].is_classifier or TASKS[model.task].takes_any_input
         return is_head and "input_ids" in model.names and model.gives_one_score
 
-    def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        if len(columns := text_columns(rows, setting)) != 2:
-            raise PipelineError(
-                f"task: {self.name} needs a model with one or two classes, and a BEIR folder or "
-                "pairs of texts"
-            )
-        prompt = prompt_for(tokenizer, setting.options, "document", is_first=False)
-        for row in rows:
-            query, document = (as_text(row[name]) for name in columns)
-            label = row["label"] if is_query(row.get("label")) else None
-            yield (
-                tokenize(tokenizer, replace(setting, prompt="query"), query, prompt + document),
-                label,
-            )
-
     def label_in(self, row: Any, model: Signature) -> Any:
         return row["label"] if is_query(row.get("label")) else None
-
-    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
-        """Of two classes, the second is the relevant one."""
-        scores = first(super().keep(outputs, batch))
-        if scores.shape[1] > 2:
-            raise PipelineError(f"task: {self.name} needs one score, not {scores.shape[1]}")
-        return (
-            {"relevance": np.diff(scores)} if scores.shape[1] == 2 else super().keep(outputs, batch)
-        )
-
-    def result(self, answer: Answer) -> float:
-        return float(answer.main.item())
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         outputs, labels = outputs_and_labels(batches)

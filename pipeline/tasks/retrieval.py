@@ -11,14 +11,10 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from pipeline.core.batching import Arrays
-from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks import TASKS
-from pipeline.tasks.base import Setting, has_fields
-from pipeline.tasks.columns import as_text, text_columns, tokenize
+from pipeline.tasks.base import has_fields
 from pipeline.tasks.embeddings import Embeddings
 from pipeline.tasks.relevance import (
     NDCG,
@@ -30,7 +26,13 @@ from pipeline.tasks.relevance import (
     mean_over_queries,
     score_rankings,
 )
-from pipeline.tasks.scores import Scores, Statistic, first
+from pipeline.tasks.scores import Scores, Statistic
+from pipeline_runtime.batching import Arrays, Batch, first
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.modalities.columns import as_text, text_columns
+from pipeline_runtime.modalities.text import tokenize
+from pipeline_runtime.predictors.embeddings import Retriever
+from pipeline_runtime.signature import Signature
 
 _OLD_INDEX = NDCG.model_copy(
     update={"name": "ndcg10_fp32_index", "title": "nDCG@10 in fp32's index"}
@@ -94,7 +96,7 @@ def _in_old_index(scores: Scores) -> dict[str, Statistic]:
 
 
 @Registry.register_task("retrieval")
-class Retrieval(Embeddings):
+class Retrieval(Retriever, Embeddings):
     metrics = (NDCG, *RECALLS.values(), _OLD_INDEX)
     label_rule = LabelRule(
         '{"document": id} or {"query": id, "grades": {document: number}}',
@@ -114,7 +116,7 @@ class Retrieval(Embeddings):
 
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
         """The texts of a plain table are documents."""
-        column = text_columns(rows, setting)[-1]
+        column = text_columns(rows, setting.options)[-1]
         for row in rows:
             label = row["label"] if isinstance(row.get("label"), dict) else None
             is_asked = is_query(label)
@@ -122,10 +124,6 @@ class Retrieval(Embeddings):
                 label = label | {"similarity": getattr(tokenizer, "similarity", None)}
             prompted = replace(setting, prompt="query" if is_asked else "document")
             yield tokenize(tokenizer, prompted, as_text(row[column])), label
-
-    def pre_process_input(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        prompted = replace(setting, prompt=setting.prompt or "document")
-        return super().pre_process(rows, tokenizer, prompted)
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         scores = score_rankings(list(_search(*_Vectors.read(batches))), list(RECALLS))

@@ -7,12 +7,6 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, FiniteFloat
 
-from pipeline.core.batching import Arrays
-
-PREDICTION = "post_process/prediction"
-"""Where a classifier's outputs hold what the post-process hook returned."""
-
-
 ONE_CLASS = "every sample has the same label"
 
 
@@ -64,10 +58,6 @@ class Scores:
     """The main metric of the best answer that ignores the input."""
     doubt: str | None = None
     """Why these labels cannot pass a model."""
-
-
-def first(outputs: Arrays) -> np.ndarray:
-    return next(iter(outputs.values()))
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:

@@ -1,18 +1,14 @@
 """Speech recognition with CTC: each frame's best symbol, without repeats and blanks."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
-import numpy as np
-
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
-from pipeline.tasks.results import Answer
-from pipeline.tasks.scores import Scores, first
+from pipeline.tasks.scores import Scores
 from pipeline.tasks.transcripts import Transcription
+from pipeline_runtime.batching import Batch, first
+from pipeline_runtime.predictors.ctc import CtcRecognizer, transcript
+from pipeline_runtime.signature import Signature
 
 # A tokenizer may add special tokens that the head lacks, and a head may be padded.
 _SPARE_SYMBOLS = 8
@@ -36,16 +32,8 @@ def _symbols(tokenizer: Any) -> tuple[str, ...]:
     )
 
 
-def _decode(frames: np.ndarray, model: Signature) -> str:
-    """``frames`` holds a row of scores, or an id, for each."""
-    if not (symbols := model.class_names):
-        raise PipelineError("model: it has no vocabulary. Put its tokenizer files beside it.")
-    ids = (frames.argmax(axis=-1) if frames.ndim > 1 else frames.astype(int)).tolist()
-    return "".join(symbols[index] for index, _ in groupby(ids) if 0 <= index < len(symbols))
-
-
 @Registry.register_task("speech-recognition")
-class SpeechRecognition(Transcription):
+class SpeechRecognition(CtcRecognizer, Transcription):
     hub_task = "automatic-speech-recognition"
     hook_result = "a row of scores for each frame", 3
 
@@ -63,8 +51,4 @@ class SpeechRecognition(Transcription):
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         samples = (row for b in batches for row in zip(first(b.arrays), b.labels, strict=True))
-        return self.score_texts((_decode(frames, model), label) for frames, label in samples)
-
-    def result(self, answer: Answer) -> str:
-        texts = (_decode(first(outputs)[0], answer.model) for outputs in answer.outputs)
-        return " ".join(word for text in texts for word in text.split())
+        return self.score_texts((transcript(frames, model), label) for frames, label in samples)

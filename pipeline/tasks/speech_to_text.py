@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pipeline.core.signature import Signature
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.generative import GenerativeTask, choices_in, texts_in, without_logits
 from pipeline.tasks.scores import Scores
 from pipeline.tasks.transcripts import Transcription
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.signature import Signature
 
 
 @Registry.register_task("speech-to-text")

@@ -3,31 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.core.batching import MASK, Arrays, zero_padding
-from pipeline.core.signature import DEFAULT_TASK, Signature
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.base import Task
-
-
-def real_tokens(outputs: Arrays, batch: Batch) -> Arrays:
-    """Zeros at the padded positions of every output that has a row for each token."""
-    mask = batch.arrays.get(MASK)
-    return {
-        name: zero_padding(output, mask)
-        if mask is not None and output.shape[:-1] == mask.shape
-        else output
-        for name, output in outputs.items()
-    }
+from pipeline_runtime.predictors.tensors import TensorPredictor
+from pipeline_runtime.signature import DEFAULT_TASK, Signature
 
 
 @Registry.register_task(DEFAULT_TASK)
-class Tensors(Task):
+class Tensors(TensorPredictor, Task):
     role = "unknown"
     can_be_cut = True
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         return row.get("label")
-
-    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
-        return real_tokens(outputs, batch)

@@ -1,19 +1,17 @@
 """A class for a text or a pair of texts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from pipeline.core.signature import Signature, TensorSpec
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
-from pipeline.tasks.base import Setting, Task
-from pipeline.tasks.columns import as_text, text_columns, tokenize
+from pipeline.tasks.base import Task
 from pipeline.tasks.metrics import ACCURACY, F1, TOP5
 from pipeline.tasks.scores import Scores, Statistic
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.signature import Signature, TensorSpec
 
 
 @Registry.register_task("text-classification")
@@ -27,14 +25,6 @@ class TextClassification(Task):
 
     def fits_graph(self, inputs: Sequence[TensorSpec], width: int | None) -> bool:
         return bool(width) and any(spec.name == "input_ids" for spec in inputs)
-
-    def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        columns = text_columns(rows, setting)
-        for row in rows:
-            yield (
-                tokenize(tokenizer, setting, *(as_text(row[name]) for name in columns)),
-                row["label"],
-            )
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         scores = super().score(batches, model)

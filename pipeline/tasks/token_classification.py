@@ -3,38 +3,27 @@
 A sample's label has a class for each token: the word's on its first token, and -100 elsewhere.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import MASK, Arrays
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
-from pipeline.data.columns import find_column
 from pipeline.data.labels.matching import Labels, match_labels
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
-from pipeline.tasks.base import Setting, Task
-from pipeline.tasks.columns import (
-    Token,
-    as_text,
-    columns_with,
-    label_column,
-    text_columns,
-    tokenize,
-    windows,
-)
+from pipeline.tasks.base import Task, data_options, label_column
 from pipeline.tasks.metrics import F1
-from pipeline.tasks.results import Answer, as_distribution, tensors
-from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, first, objects
-from pipeline.tasks.tensors import real_tokens
+from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, objects
+from pipeline_runtime.batching import MASK, Arrays, Batch, first
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.modalities.columns import as_text, columns_with, find_column, text_columns
+from pipeline_runtime.modalities.text import tokenize
+from pipeline_runtime.predictors.entities import MOST_TAGS, EntityFinder, entities, tag_names
+from pipeline_runtime.signature import Signature
 
 _IGNORED = -100
-_MOST_TAGS = 256
 _TAG_COLUMNS = ("ner_tags", "tags", "labels", "label", "ner")
 
 
@@ -48,45 +37,12 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
     length = first(sample).shape[-1]
     # The closing token needs no tag. A list that is shorter still has one for each word.
     is_whole = MASK not in sample or len(label) >= sample[MASK].sum() - 1
-    is_known = max(label, default=0) < (model.class_count or _MOST_TAGS)
+    is_known = max(label, default=0) < (model.class_count or MOST_TAGS)
     return is_whole and is_known and max(label[length:], default=_IGNORED) < 0
 
 
-def entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """``(type, first, last)`` for each entity. As in CoNLL's scorer, a stray ``I-`` starts one."""
-    found: list[tuple[str, int, int]] = []
-    is_open = False
-    for position, tag in enumerate(tags):
-        prefix, kind = (tag[0], tag[2:]) if tag[1:2] == "-" else ("S", tag)
-        if tag != "O" and is_open and prefix in "IEL" and found[-1][0] == kind:
-            found[-1] = (kind, found[-1][1], position)
-        elif tag != "O":
-            found.append((kind, position, position))
-        is_open = tag != "O" and prefix in "BI"
-    return set(found)
-
-
-def _tag_names(model: Signature) -> Sequence[str]:
-    return model.class_names or ("O", *map(str, range(1, model.class_count or 0)))
-
-
-def _words(answer: Answer) -> tuple[list[tuple[int, int]], list[np.ndarray]]:
-    """Return each word's span, and the chances of its first token where that has most context."""
-    seen: dict[int, list[tuple[Token, np.ndarray]]] = defaultdict(list)
-    for sample, outputs in zip(answer.samples, answer.outputs, strict=True):
-        chances = as_distribution(first(outputs)[0])
-        for token in map(Token._make, sample.labels[0]["tokens"]):
-            seen[token.word].append((token, chances[token.place]))
-    firsts = [
-        min(own, key=lambda x: (x[0].start, x[0].end, -x[0].context)) for own in seen.values()
-    ]
-    ends = (max(token.end for token, _ in own) for own in seen.values())
-    spans = [(token.start, end) for (token, _), end in zip(firsts, ends, strict=True)]
-    return spans, [chances for _, chances in firsts]
-
-
 @Registry.register_task("token-classification")
-class TokenClassification(Task):
+class TokenClassification(EntityFinder, Task):
     modality = Texts()
     metrics = (F1,)
     role = "token_scores"
@@ -112,7 +68,7 @@ class TokenClassification(Task):
         listed = not setting.options.text_columns and find_column(
             columns_with(rows, _is_list), ("tokens", "words")
         )
-        text = listed or text_columns(rows, setting)[0]
+        text = listed or text_columns(rows, setting.options)[0]
         tags = label_column(rows, setting, _TAG_COLUMNS, _is_list)
         if tags is None:
             yield from ((tokenize(tokenizer, setting, as_text(row[text])), None) for row in rows)
@@ -120,7 +76,7 @@ class TokenClassification(Task):
         feature = getattr(rows, "features", {}).get(tags)
         names = getattr(getattr(feature, "feature", None), "names", None)
         every_tag = Labels([tag for row in rows for tag in row[tags] or ()], names)
-        classes = iter(match_labels(every_tag, setting.model, setting.options)[0].values)
+        classes = iter(match_labels(every_tag, setting.model, data_options(setting))[0].values)
         for row in rows:
             words = row[text] if _is_list(row[text]) else as_text(row[text]).split()
             if row[tags] is None:
@@ -134,34 +90,6 @@ class TokenClassification(Task):
             encoding = tokenize(tokenizer, setting, words, is_split_into_words=True)
             popped = (by_word.pop(word, None) for word in encoding.word_ids())
             yield encoding, [_IGNORED if label is None else label for label in popped]
-
-    def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
-        logits = first(outputs)
-        if logits.ndim == 2:
-            # A post-process hook has picked each token's class already.
-            logits = np.eye(_MOST_TAGS, dtype=np.float32)[logits.astype(int)]
-        return real_tokens({"logits": logits}, batch)
-
-    def pre_process_input(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        """Yield overlapping windows, each labelled with the text and its own tokens."""
-        text = as_text(rows[0][text_columns(rows, setting)[0]])
-        for inputs, tokens in windows(tokenizer, setting, text):
-            yield inputs, {"text": text, "tokens": tokens}
-
-    def result(self, answer: Answer) -> Any:
-        if not isinstance(label := answer.samples[0].labels[0], dict):
-            return tensors(answer)
-        text, (spans, chances) = label["text"], _words(answer)
-        names, found = _tag_names(answer.model), []
-        tags = [names[int(row.argmax())] for row in chances]
-        for kind, head, last in sorted(entities(tags), key=lambda entity: entity[1]):
-            end = spans[last][1]
-            said = text[spans[head][0] : end].lstrip()
-            score = float(np.max(chances[head : last + 1], axis=1).mean())
-            found.append(
-                {"label": kind, "score": score, "text": said, "start": end - len(said), "end": end}
-            )
-        return found
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         every_token, predicted, truth = [], [], []
@@ -179,7 +107,7 @@ class TokenClassification(Task):
         tokens = np.concatenate(every_token)
         if not truth:
             return Scores(tokens, cases=cases)
-        names, counts = _tag_names(model), []
+        names, counts = tag_names(model), []
         for sentence in zip(predicted, truth, strict=True):
             said, meant = (entities([names[index] for index in classes]) for classes in sentence)
             counts.append((2 * len(said & meant), len(said) + len(meant)))

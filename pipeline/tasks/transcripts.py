@@ -14,17 +14,16 @@ from zlib import crc32
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import Signature
-from pipeline.data.columns import TRANSCRIPT_COLUMNS
 from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.modalities.audio import Audio
-from pipeline.modalities.sound import Recording
-from pipeline.tasks.base import Setting, Task, has_fields
-from pipeline.tasks.columns import as_text, label_column
+from pipeline.tasks.base import Task, has_fields, label_column
 from pipeline.tasks.metrics import Metric
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, objects
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.modalities.audio import recording_in
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.modalities.columns import TRANSCRIPT_COLUMNS, as_text
+from pipeline_runtime.signature import Role, Signature
 
 WER = Metric(name="wer", title="WER", is_percentage=True, style=".2f", higher_is_better=False)
 CER = WER.model_copy(update={"name": "cer", "title": "CER"})
@@ -58,23 +57,12 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
     return isinstance(label, str) or has_fields(label, clip=int | str, text=str)
 
 
-def _recording_in(row: Any) -> Recording:
-    if not isinstance(row, Mapping) or ("sampling_rate" in row and "array" in row):
-        return Recording.of(row)
-    found = [cell for cell in row.values() if isinstance(cell, Recording)]
-    if "audio" not in row and len(found) != 1:
-        raise PipelineError(
-            f"data: expected a folder of recordings or a column of audio, but got {listing(row)}"
-        )
-    return Recording.of(row["audio"]) if "audio" in row else found[0]
-
-
 class Transcription(Task):
     """A task adds ``score``, which decodes each sample and calls ``score_texts``."""
 
     modality: Audio = Audio()
     metrics = (WER, CER)
-    role = "token_scores"
+    role: Role = "token_scores"
     label_rule = LabelRule("a transcript", _is_label, case_field="clip")
     predicts_class = False
     predicts_words = True
@@ -93,7 +81,7 @@ class Transcription(Task):
         column = label_column(rows, setting, names, lambda cell: True) if has_columns else None
         for number, row in enumerate(rows):
             audio, text = row if isinstance(row, tuple | list) else (row, column and row[column])
-            samples = self.modality.samples(_recording_in(audio), processor, setting.model)
+            samples = self.modality.pieces(recording_in(audio), processor, setting.model)
             text, head = as_text(text), list(islice(samples, 2))
             label = {"clip": number, "text": text} if head[1:] else text or None
             yield from ((inputs, label) for inputs in chain(head, samples))

@@ -1,22 +1,27 @@
 """A text for a text, such as a translation or a summary, scored by chrF as sacreBLEU has it."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.text import Texts
-from pipeline.tasks.base import Setting
-from pipeline.tasks.columns import as_text, label_column, text_columns, tokenize
+from pipeline.tasks.base import label_column
 from pipeline.tasks.generative import GenerativeTask, choices_in, texts_in, without_logits
 from pipeline.tasks.metrics import Metric
 from pipeline.tasks.scores import Case, Scores, Statistic, evidence_row, objects
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.modalities.columns import as_text
+from pipeline_runtime.modalities.text import tokenize
+from pipeline_runtime.predictors.writing import (
+    Translator,
+    source_columns,
+    with_languages_as_columns,
+)
+from pipeline_runtime.signature import Signature
 
 _TARGETS = ("target", "target_text", "reference", "translation", "summary", "highlights", "label")
 # For each of six lengths of character n-grams: the text's, the reference's, and those in both.
@@ -41,7 +46,7 @@ def _counts(said: str, meant: str) -> np.ndarray:
 
 
 @Registry.register_task("translation")
-class Translation(GenerativeTask):
+class Translation(Translator, GenerativeTask):
     aliases = ("summarization", "text2text-generation", "seq2seq")
     modality = Texts()
     metrics = (Metric(name="chrf", title="chrF", is_percentage=True, style=".2f"),)
@@ -59,19 +64,11 @@ class Translation(GenerativeTask):
         return label if isinstance(label := row.get("label"), str) else None
 
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        if isinstance(rows[0], Mapping) and isinstance(rows[0].get("translation"), Mapping):
-            # As hub datasets hold the languages of a pair.
-            rows = [{**row, **row["translation"], "translation": None} for row in rows]
+        rows = with_languages_as_columns(rows)
         target = label_column(rows, setting, _TARGETS, lambda cell: isinstance(cell, str))
-        options = setting.options.model_copy(update={"label_column": target})
-        columns = text_columns(rows, replace(setting, options=options))
-        if len(columns) > 1 and not (target or options.text_columns):
-            raise PipelineError(
-                f"data: one of {listing(columns)} may be the reference. Name the input in "
-                "data.text_columns, and the reference in data.label_column."
-            )
+        columns = source_columns(rows, setting.options.model_copy(update={"label_column": target}))
         for row in rows:
-            text = " ".join(as_text(row[name]) for name in columns if name != target)
+            text = " ".join(as_text(row[name]) for name in columns)
             reference = as_text(row[target]).strip() if target else None
             yield tokenize(tokenizer, setting, text), reference or None
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.core.signature import Signature
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
 from pipeline.evaluate.output_fidelity import OutputFidelity
@@ -20,6 +19,7 @@ from pipeline.tasks.scores import Scores
 from pipeline.verdict import goals as judging
 from pipeline.verdict.goals import badness, complement, failed, is_missed, judge, unjudged
 from pipeline.verdict.outputs import judge_output, too_few
+from pipeline_runtime.signature import Signature
 
 PROVES_NOTHING = "that proves nothing"
 

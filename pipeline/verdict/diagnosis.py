@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import chain, pairwise
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.errors import listing
 from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Comparison, Scorer
 from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.passes.base import Context, Pass, find_quantizer
 from pipeline.report.model import Diagnosis, LayerEffect, Step
+from pipeline_runtime.errors import listing
 
 _MOST_NAMED, _NOTABLE_SHARE = 5, 0.1
 _RUINED = 0.2

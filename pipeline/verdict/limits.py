@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.core.errors import listing
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import Comparison, estimate, measure_drop
@@ -14,6 +13,7 @@ from pipeline.tasks.base import Task
 from pipeline.tasks.metrics import Metric, find_metric
 from pipeline.tasks.scores import Statistic
 from pipeline.verdict.goals import Quantity, judge, unjudged
+from pipeline_runtime.errors import listing
 
 _PERCENTILES = {
     "min": 0,

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from pipeline.core.errors import listing
 from pipeline.report.model import Execution, Stage
 from pipeline.targets import TARGETS
+from pipeline_runtime.errors import listing
 
 _LOW_AGREEMENT = 0.9
 

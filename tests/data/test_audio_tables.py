@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from pipeline import PipelineError
-from pipeline.modalities.sound import as_floats
+from pipeline_runtime.preprocessing.sound import as_floats
 from tests.speech import RATE, listener, record, run, sentence, spoken
 
 

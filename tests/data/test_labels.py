@@ -4,10 +4,10 @@ import pytest
 from timm.data import ImageNetInfo
 
 from pipeline import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.data.labels.matching import Labels, match_labels
 from pipeline.data.options import DataOptions
 from pipeline.data.sources.image_folder import image_splits
+from pipeline_runtime.signature import Signature
 
 INFO = ImageNetInfo()
 SYNSETS = INFO.label_names()

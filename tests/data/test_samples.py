@@ -7,11 +7,12 @@ import onnx
 import pytest
 
 from pipeline import PipelineError
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.options import DataOptions
 from pipeline.data.sources.find import find_source
 from pipeline.data.sources.synthetic import SyntheticRows
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.signature import Signature, TensorSpec
 from tests import hub
 from tests.graphs import graph, normal
 from tests.small import Small, picture

@@ -3,14 +3,15 @@ import pytest
 from scipy import special, stats
 
 from benchmarks.verdicts import MEASURES, false_verdicts, wrong_shares
-from pipeline.core.signature import Signature
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.intervals import median, paired_drop, rate, samples_needed
 from pipeline.evaluate.metrics import Comparison, Scorer, measure_drop
 from pipeline.recipe.goals import Goals
 from pipeline.tasks import TASKS
 from pipeline.verdict.accuracy import judge_drop
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.signature import Signature
 from tests.graphs import normal
 
 MODEL = Signature(inputs=(), class_count=10)

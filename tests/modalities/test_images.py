@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from pipeline import PipelineError
-from pipeline.modalities.pixels import eight_bit
+from pipeline_runtime.preprocessing.pixels import eight_bit
 from tests.small import Small, picture
 
 HOOKS = """

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from transformers import ViTConfig, ViTForImageClassification
 
 import pipeline
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
 from tests import parallel_worker
 from tests.conftest import QUICK
 
@@ -106,5 +106,5 @@ def test_the_shards_export_to_the_same_outputs(saved, single_process, tmp_path, 
         "cache": str(tmp_path / "cache"),
     }
     pipeline.run(recipe)
-    logits = Session(tmp_path / "out/model.onnx").run({"x": pixels})["logits"]
+    logits = session_for(tmp_path / "out/model.onnx").run({"x": pixels})["logits"]
     np.testing.assert_allclose(logits, single_process["logits"].numpy(), **CLOSE)

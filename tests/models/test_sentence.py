@@ -12,9 +12,10 @@ import transformers
 from sentence_transformers.sentence_transformer import modules as parts
 
 from pipeline import PipelineError
+from pipeline.modalities.text import Texts
 from pipeline.models.find import find_model
-from pipeline.tasks.base import Setting
-from pipeline.tasks.columns import tokenize
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.modalities.text import tokenize
 from tests.graphs import outputs
 from tests.tasks.test_text_tasks import VOCABULARY, jsonl, sentences, trained
 
@@ -46,7 +47,7 @@ def saved(folder, encoder, *later, first=None, **options):
 def our_inputs(spec, samples):
     """As a run prepares them."""
     options = type("Options", (), {"max_length": None, "prompts": {}})
-    setting = Setting(spec._read_signature(), options)
+    setting = Setting(spec._read_signature(), options, Texts())
     rows = [tokenize(spec.tokenizer, setting, *np.atleast_1d(x).tolist()) for x in samples]
     return {
         name: torch.nn.utils.rnn.pad_sequence([torch.tensor(r[name]) for r in rows], True)

@@ -7,10 +7,11 @@ from onnx.reference import ReferenceEvaluator
 
 from pipeline import PipelineError
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.passes.float16 import Float16
 from pipeline.passes.float16.apply import float16
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
+from pipeline_runtime.batching import Batch
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 
 HALF = onnx.TensorProto.FLOAT16
@@ -32,7 +33,7 @@ def halve(tmp_path):
             exclude_unset=True
         )
         onnx.checker.check_model(target, full_check=True)
-        Session(target).run(inputs)
+        session_for(target).run(inputs)
         reasons = details["left_in_float"].items()
         return onnx.load(target), {name: why for why, names in reasons for name in names}
 
@@ -66,7 +67,7 @@ def test_inputs_and_outputs_can_be_half_too(halve, tmp_path, keep_float):
     ]
     assert ends == [("x", HALF), ("y", HALF)]
     assert operators(result)["Cast"] == (4 if keep_float else 0)
-    actual = Session(tmp_path / "half.onnx").run(inputs)["y"]
+    actual = session_for(tmp_path / "half.onnx").run(inputs)["y"]
     assert actual.dtype == np.float32
     assert snr_db(outputs(source, **inputs)[0], actual) > 45
     with pytest.raises(PipelineError, match="'x' reaches"):

@@ -15,16 +15,16 @@ import onnx_ir as ir
 import pytest
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import batch_size
 from pipeline.core.cache import Cache
 from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.graph.probe import relative_error
 from pipeline.passes.optimize import REWRITES
 from pipeline.passes.optimize.apply import Rewriter
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.apply import quantize
+from pipeline_runtime.batching import Batch, batch_size
 from tests.generated import FAMILIES, generated
 from tests.graphs import as_proto, snr_db
 

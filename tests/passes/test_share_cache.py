@@ -4,11 +4,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from pipeline.core.generation import SHARES_CACHE
 from pipeline.graph.probe import relative_error
 from pipeline.passes.optimize import Rewrite
 from pipeline.passes.optimize.apply import Rewriter
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
+from pipeline_runtime.generation.rules import SHARES_CACHE
 from tests.graphs import as_proto, graph, normal, operators
 
 
@@ -51,7 +51,7 @@ def test_the_outputs_stay_the_same():
     record, model = rewritten(16)
     assert record.applied == operators(as_proto(model))["GroupQueryAttention"] == 1
     assert SHARES_CACHE in model.metadata_props
-    before, after = (Session(x.SerializeToString()) for x in (attention(16), as_proto(model)))
+    before, after = (session_for(x.SerializeToString()) for x in (attention(16), as_proto(model)))
     for inputs in (step(16, 3, 1, 40), step(16, 3, 20, 0), step(16, 1, 7, 2)):
         assert relative_error(before.run(inputs), after.run(inputs)) < 1e-5
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from pipeline.core.generation import ENCODER, MERGED_DECODER
 from pipeline.passes.reduce_tokens.silence import pool_silence
+from pipeline_runtime.generation.rules import ENCODER, MERGED_DECODER
 from tests.graphs import graph, normal, outputs
 
 HEADS = "<q_num_heads=2, kv_num_heads=2, scale=0.5>"

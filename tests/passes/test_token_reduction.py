@@ -10,9 +10,8 @@ import pytest
 from pipeline import PipelineError
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.batches import Data
-from pipeline.data.store import Batch, Store, write_batches
+from pipeline.data.store import Store, write_batches
 from pipeline.models.spec import TorchModel
 from pipeline.passes.optimize import Optimize
 from pipeline.passes.optimize.apply import optimize
@@ -20,6 +19,8 @@ from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.apply import quantize
 from pipeline.passes.reduce_tokens.apply import reduce_tokens
 from pipeline.passes.reduce_tokens.schedule import default_schedule, propose_schedules, work_share
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.signature import Signature, TensorSpec
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 
 IMAGE = (3, 24, 24)

@@ -8,19 +8,13 @@ import onnx
 import pytest
 
 import pipeline
-from pipeline.core.redaction import (
-    LEFT_OUT,
-    clean,
-    clean_recipe,
-    note_secrets,
-    with_home,
-    without_quoted_texts,
-)
+from pipeline.core.redaction import clean_recipe, note_secrets, with_home, without_quoted_texts
 from pipeline.hooks.hook import Hook
 from pipeline.passes.custom import HookPass
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.folder import _copy_of, read_report
 from pipeline.verdict.advice import _as_json
+from pipeline_runtime.redaction import LEFT_OUT, clean
 from tests.graphs import graph
 from tests.small import CLASSES, Small
 

@@ -9,7 +9,6 @@ from scipy.special import log_softmax, softmax
 import pipeline
 from pipeline import PipelineError
 from pipeline import search as tune
-from pipeline.core.signature import Signature
 from pipeline.data.store import arrays_digest
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
@@ -18,6 +17,7 @@ from pipeline.recipe.goals import Goals
 from pipeline.search import trials
 from pipeline.search.budget import assess, drop_per_kl
 from pipeline.search.layers import ladder
+from pipeline_runtime.signature import Signature
 
 GOALS = {"max_drop": 5}
 

@@ -6,10 +6,9 @@ import onnx_ir as ir
 import pytest
 
 import pipeline
-from pipeline import PipelineError
+from pipeline import PipelineError, sessions
 from pipeline.graph.requirements import requirements
-from pipeline.runtime import availability
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
 from pipeline.targets import TARGETS
 from tests.generating import Generating
 from tests.graphs import graph, normal, operators, outputs, snr_db
@@ -70,7 +69,7 @@ def test_a_portable_model_generates(tmp_path, kind):
 def test_vnni_gets_the_cpus_model_and_is_timed_only_on_its_kind_of_cpu(
     run_hostile, tmp_path, monkeypatch, flags
 ):
-    monkeypatch.setattr(availability, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(sessions, "cpu_flags", lambda: flags)
     report = run_hostile(samples=64, build_for=["vnni"])
     vnni, paths = report.other_providers["vnni"], ("out/model.onnx", "out/vnni/model.onnx")
     assert bool(vnni.stages[-1].latency) == bool(flags)
@@ -103,7 +102,7 @@ def test_openvino_does_not_saturate_on_an_odd_number_of_channels(quantized, chan
     text = f"g (float[n, {channels}, 12, 12] x) => (float[n, 16, 10, 10] y) {{ y = Conv(x, k) }}"
     source, x = graph(text, 18, k=kernel), 3 + np.tanh(normal(16, channels, 12, 12))
     model, _ = quantized(source, [x], target="openvino", min_snr_db=0)
-    result = Session(model.SerializeToString(), "openvino").run({"x": x})["y"]
+    result = session_for(model.SerializeToString(), "openvino").run({"x": x})["y"]
     assert snr_db(outputs(source, x=x)[0], result) > 35
     (weight,) = (tensor for tensor in model.graph.initializer if len(tensor.dims) == 4)
     assert np.abs(onnx.numpy_helper.to_array(weight)).max() <= 64

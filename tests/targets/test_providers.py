@@ -17,10 +17,9 @@ import pipeline
 from pipeline import PipelineError, Report
 from pipeline.evaluate.profile import read_profile
 from pipeline.evaluate.settings import fastest_settings
-from pipeline.runtime.availability import require_target
-from pipeline.runtime.session import Session
-from pipeline.runtime.settings import Settings
+from pipeline.sessions import Settings, require_target, session_for
 from pipeline.targets import TARGETS
+from pipeline_runtime.sessions.session import Session
 from tests.graphs import graph, ints, normal, operators, outputs
 from tests.small import Small
 
@@ -163,14 +162,14 @@ def test_the_report_names_the_precision_that_ran(recipe):
 
 
 def test_a_run_that_left_the_gpu_idle_is_not_reported_under_its_name(recipe, tmp_path):
-    session = Session(Path(recipe["model"]), profile_in=tmp_path)
+    session = session_for(Path(recipe["model"]), profile_in=tmp_path)
     session.run({"x": normal(1, 64)})
     with pytest.raises(PipelineError, match="took none of the model's nodes"):
         read_profile(session.end_profiling(), TARGETS["cuda"])
 
 
 def test_a_bound_run_gives_the_same_outputs_each_time(recipe):
-    session, inputs = Session(Path(recipe["model"])), {"x": normal(3, 64)}
+    session, inputs = session_for(Path(recipe["model"])), {"x": normal(3, 64)}
     binding = session.bind(inputs)
     session.run_bound(binding)
     np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], session.run(inputs)["y"])

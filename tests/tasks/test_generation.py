@@ -15,20 +15,22 @@ import torch
 import pipeline
 from pipeline import PipelineError
 from pipeline.core.artifact import Artifact
-from pipeline.core.generation import Generation, GenerationOptions, present_of
-from pipeline.core.signature import Signature, TensorSpec
+from pipeline.core.generation import GenerationOptions
 from pipeline.data.options import DataOptions
 from pipeline.data.sources.passages import PassageSplit
+from pipeline.modalities.text import Texts
 from pipeline.models.find import find_model
 from pipeline.models.generation import generation_of
-from pipeline.runtime.decoder import Decoding
-from pipeline.runtime.generator import Generator
-from pipeline.runtime.session import Session
-from pipeline.runtime.settings import Settings
-from pipeline.runtime.speech import compression_ratio
+from pipeline.sessions import Settings, session_for
 from pipeline.tasks import TASKS
-from pipeline.tasks.base import Setting
 from pipeline.tasks.translation import _chrf, _counts
+from pipeline_runtime.generation.decoder import Decoding
+from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.rules import Generation, present_of
+from pipeline_runtime.generation.speech import compression_ratio
+from pipeline_runtime.modalities.base import Setting
+from pipeline_runtime.sessions.session import Session
+from pipeline_runtime.signature import Signature, TensorSpec
 from tests.generating import CONFIGS, START, WORDS, Generating
 from tests.graphs import operators
 
@@ -161,7 +163,7 @@ def test_the_folder_says_how_others_run_it(llama, t5, monkeypatch):
 
 def test_decoding_writes_into_its_cache(llama):
     assert "share_cache" in rewrites(llama.run(passes=FLOAT, output="float"))
-    decoding = Decoding(Session(llama.folder / "float/model.onnx"), 1, 20, {})
+    decoding = Decoding(session_for(llama.folder / "float/model.onnx"), 1, 20, {})
     (buffer, *_) = decoding._cache.values()
     for tokens in ([[5, 6, 7]], [[8]]):
         decoding.step(np.array(tokens))
@@ -188,7 +190,7 @@ def saved_with(model, folder, settings, file="generation_config.json"):
 def both_texts(model, graphs, saved, texts):
     """Return the tokens of transformers and our own, by the settings in the model's folder."""
     rules = generation_of(saved, GenerationOptions())
-    generator = Generator(graphs[model], rules, Settings.suiting(), saved.decode)
+    generator = Generator(graphs[model], rules, Settings.suiting().with_backend, saved.decode)
     module = type(model.module).from_pretrained(saved.folder)
     # transformers looks for stop strings after a word that the toy language lacks.
     (words := copy.deepcopy(model.tokenizer)).add_tokens("abcdef")
@@ -272,7 +274,7 @@ def test_a_text_that_loops_is_sampled_again(llama, graphs):
     def text(**rules):
         # The last word becomes a little likelier than the one that should follow it.
         stuck = Generation(max_new_tokens=40, sequence_bias=[([9, 9], 6.5)], **rules)
-        generator = Generator(graphs[llama], stuck, Settings.suiting(), decode)
+        generator = Generator(graphs[llama], stuck, Settings.suiting().with_backend, decode)
         return decode(generator.generate({"input_ids": np.array([[7, 8, 9]])}))
 
     assert text() == "9" * 40
@@ -290,7 +292,7 @@ def test_a_source_is_read_up_to_the_models_own_limit(t5, tmp_path):
     saved = saved_with(t5, tmp_path, {"n_positions": 1024}, "config.json")
     signature = Signature(inputs=(TensorSpec(name="input_ids", dtype="int64", shape=("b", "s")),))
     rules = generation_of(saved, GenerationOptions())
-    setting = Setting(signature.model_copy(update={"generation": rules}), DATA, doubts=[])
+    setting = Setting(signature.model_copy(update={"generation": rules}), DATA, Texts(), doubts=[])
     # A hook gets this one too.
     tokenizer = saved.processor(setting.model)
     for words, kept, doubts in ((900, 901, 0), (1100, 1024, 1)):

@@ -6,10 +6,9 @@ import pytest
 from sklearn import metrics
 
 import pipeline
-from pipeline.core.batching import join, sample_at
-from pipeline.core.signature import Signature
-from pipeline.data.store import Batch
 from pipeline.tasks import TASKS
+from pipeline_runtime.batching import Batch, join, sample_at
+from pipeline_runtime.signature import Signature
 from tests.graphs import ints, operators
 
 

@@ -11,10 +11,10 @@ import soundfile
 
 import pipeline
 from pipeline.cli.starter import write_starter
-from pipeline.core.errors import PipelineError
-from pipeline.modalities.sound import Recording
 from pipeline.tasks import TASKS
 from pipeline.tasks.transcripts import Transcription, normalized
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.preprocessing.sound import Recording
 from tests import speech
 from tests.speech import RATE, listener, record, run, sentence, spoken
 

@@ -11,11 +11,11 @@ import transformers
 from sklearn import metrics
 
 from pipeline import PipelineError
-from pipeline.core.signature import Signature
-from pipeline.data.store import Batch
 from pipeline.tasks import TASKS
 from pipeline.tasks.question_answering import word_f1
-from pipeline.tasks.token_classification import entities
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.predictors.entities import entities
+from pipeline_runtime.signature import Signature
 from tests.graphs import operators, outputs
 
 FILLER = ["the", "sky", "walks", "by", "a", "river", "and", "then", "rests", "here", "far", "off"]

@@ -12,15 +12,15 @@ import pipeline
 from pipeline import PipelineError
 from pipeline.core.artifact import Artifact
 from pipeline.core.generation import GenerationOptions
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.modalities.audio import Audio
-from pipeline.modalities.sound import Recording
 from pipeline.models.generation import generation_of
-from pipeline.runtime.generator import Generator
-from pipeline.runtime.settings import Settings
-from pipeline.runtime.speech import compression_ratio
+from pipeline.sessions import Settings
 from pipeline.tasks import TASKS
 from pipeline.tasks.transcripts import normalized
+from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.speech import compression_ratio
+from pipeline_runtime.preprocessing.sound import Recording
+from pipeline_runtime.signature import Signature, TensorSpec
 from tests.speech import sentence, spoken
 from tests.whisper import ID, LETTERS, RATE, SECONDS, TOKENS, Whisper, generation_config
 
@@ -107,7 +107,7 @@ def test_saved_settings_give_transformers_text(tmp_path):
             {} if "forced" in str(settings) else {"task": "translate"}
         )
         rules, config = rules_with(whisper, tmp_path, usual | settings)
-        generator = Generator(graphs, rules, Settings.suiting())
+        generator = Generator(graphs, rules, Settings.suiting().with_backend)
         # transformers keeps the scores that this threshold needs only if it is an argument.
         options = {"temperature": 0.0, "logprob_threshold": settings.get("logprob_threshold")}
         for features in map(whisper.features, WAVES):
@@ -193,7 +193,9 @@ def test_pooled_silence_counts_as_copies_of_its_means(whisper, seconds):
     graphs, rules = Artifact("", whisper.folder / "out").graphs, report.signature.generation
     waves = (np.random.default_rng(0).normal(0, 0.1, int(x * RATE)) for x in seconds)
     features, tokens = whisper.features(*waves), np.array([[28, 29, 33, 35, 3, 9]] * len(seconds))
-    decoding = Generator(graphs, rules, Settings.suiting()).begin({"input_features": features}, 8)
+    decoding = Generator(graphs, rules, Settings.suiting().with_backend).begin(
+        {"input_features": features}, 8
+    )
     length = decoding.inputs(tokens)["encoder_hidden_states"].shape[1]
     whole = TOKENS - (TOKENS - length) // (POOL - 1) * POOL
     assert 0 <= whole - max(seconds) * TOKENS / SECONDS < 2 * POOL

@@ -7,8 +7,8 @@ from pipeline.compat.translate.model import translate_model
 from pipeline.compat.translate.passes import translate_passes
 from pipeline.compat.translate.section import Section
 from pipeline.compat.translate.target import translate_target
-from pipeline.core.errors import PipelineError
 from pipeline.recipe.load import Document
+from pipeline_runtime.errors import PipelineError
 
 _IDLE = (
     "workflow_id",

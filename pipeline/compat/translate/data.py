@@ -9,8 +9,8 @@ from pipeline.compat.translate.draft import local_or_name
 from pipeline.compat.translate.kinds import Names, Padding, Shapes, Truncation, Whole, is_of_kind
 from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.section import Section
-from pipeline.core.errors import suggestion
 from pipeline.core.options import Count
+from pipeline_runtime.errors import suggestion
 
 # Each container's default dataset and pre-process.
 _CONTAINERS = {

@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.compat.translate.draft import local_or_name
 from pipeline.compat.translate.kinds import Names, OpenShapes
 from pipeline.compat.translate.section import Section
-from pipeline.core.errors import suggestion
+from pipeline_runtime.errors import suggestion
 
 _TASKS = {
     "image-classification": "image-classification",

@@ -8,8 +8,8 @@ from pipeline.compat.translate.kinds import Names, Number, Shapes, Sizes, Whole
 from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.quantization import layer_names, quantize_options
 from pipeline.compat.translate.section import Section
-from pipeline.core.errors import suggestion
 from pipeline.core.options import Count
+from pipeline_runtime.errors import suggestion
 
 _VENDORS = (
     "openvino",

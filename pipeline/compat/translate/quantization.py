@@ -5,9 +5,9 @@ from typing import Any, get_args
 from pipeline.compat.translate.kinds import Names
 from pipeline.compat.translate.model import Model
 from pipeline.compat.translate.section import Section, slip_for
-from pipeline.core.errors import listing
 from pipeline.passes.quantize import Operator
 from pipeline.targets.base import DEFAULT_TARGET
+from pipeline_runtime.errors import listing
 
 _OPERATORS = get_args(Operator)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from pipeline.compat.translate.draft import Call, Draft, local, plain
 from pipeline.compat.translate.kinds import SINGLE, WORDS, is_of_kind
-from pipeline.core.errors import PipelineError, nearest, suggestion, summary
 from pipeline.core.options import SWITCH_WORDS
+from pipeline_runtime.errors import PipelineError, nearest, suggestion, summary
 
 _LEFT_TO_OLIVE = (None, "DEFAULT_VALUE", "SEARCHABLE_VALUES")
 # As Olive reads them.

@@ -1,9 +1,9 @@
 """``systems`` and ``target``: the providers."""
 
 from pipeline.compat.translate.section import Section
-from pipeline.core.errors import suggestion
 from pipeline.targets import TARGETS
 from pipeline.targets.base import DEFAULT_TARGET
+from pipeline_runtime.errors import suggestion
 
 _BY_NAME = {t.execution_provider.lower(): name for name, t in TARGETS.built_in.items() if t.is_gpu}
 _BY_NAME["cpuexecutionprovider"] = DEFAULT_TARGET

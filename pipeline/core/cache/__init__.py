@@ -14,9 +14,9 @@ from filelock import Timeout
 from pipeline.core import own_code
 from pipeline.core.cache import manifest
 from pipeline.core.disk import passing_lock, remove_folder, writing_to
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import OF_OWN_CODE, digest
 from pipeline.core.progress import say
+from pipeline_runtime.errors import PipelineError
 
 _MAKE_ROOM = "Free some space, as `pipeline cache prune --cache DIR` does, or use another cache."
 _IMPORTS_FILE = "imports.json"

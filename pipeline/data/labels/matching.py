@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from pipeline.core.errors import PipelineError, listing, suggestion
-from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
+from pipeline_runtime.errors import PipelineError, listing, suggestion
+from pipeline_runtime.signature import Signature
 
 _SYNSET = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(\.0*)?")

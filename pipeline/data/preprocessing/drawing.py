@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.errors import PipelineError, summary
-from pipeline.core.signature import Signature
 from pipeline.data.labels.matching import Labels, names_in_the_data
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import LabelRule
@@ -16,6 +14,8 @@ from pipeline.data.sources.image_columns import ImageColumns
 from pipeline.data.sources.source import Source, hub_refusal
 from pipeline.data.sources.splits import Split
 from pipeline.hooks.hook import Hook
+from pipeline_runtime.errors import PipelineError, summary
+from pipeline_runtime.signature import Signature
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays, batch_size, sample_at
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch
-from pipeline.hooks.faults import kind_of, noting, user_code
+from pipeline.hooks.faults import user_code
 from pipeline.hooks.hook import Hook
+from pipeline_runtime.batching import Arrays, Batch, batch_size, sample_at
+from pipeline_runtime.errors import PipelineError, kind_of, noting
+from pipeline_runtime.modalities.base import as_inputs
+from pipeline_runtime.signature import Signature
 
 
 def checked_batches(
@@ -55,28 +55,10 @@ def _batch(item: Any, model: Signature, rule: LabelRule | None, batched: bool) -
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise PipelineError(f"expected (inputs dict, label), but got {kind_of(item)}")
     inputs, label = item
-    if not isinstance(inputs, Mapping):
-        is_a_list = isinstance(inputs, tuple | list) and len(inputs) == len(model.inputs)
-        by_position = is_a_list and (len(inputs) > 1 or _is_whole_input(inputs[0], model, batched))
-        inputs = dict(zip(model.names, inputs if by_position else [inputs], strict=False))
-    arrays = model.conform(inputs, batched)
-    _refuse_nan(arrays, model)
+    arrays = as_inputs(inputs, model, batched)
     if label is None or rule is None:
         return Batch(arrays, [None] * batch_size(arrays))
     return Batch(arrays, _labels(label, arrays, model, rule, batched))
-
-
-def _is_whole_input(value: Any, model: Signature, batched: bool) -> bool:
-    return np.ndim(value) >= len(model.inputs[0].shape) - (not batched)
-
-
-def _refuse_nan(arrays: Arrays, model: Signature) -> None:
-    """Outside images, some NaN may be padding, or missing values that the model fills in."""
-    name, array = next(iter(arrays.items()))
-    if model.inputs[0].role == "image" and not np.isfinite(array).all():
-        raise PipelineError(f"expected finite numbers, but input {name!r} holds NaN or infinity")
-    if array.size > 1 and all(x.dtype.kind == "f" and np.isnan(x).all() for x in arrays.values()):
-        raise PipelineError(f"expected numbers, but input {name!r} is all NaN")
 
 
 def _labels(given: Any, arrays: Arrays, model: Signature, rule: LabelRule, batched: bool) -> Any:

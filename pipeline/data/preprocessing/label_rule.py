@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pipeline.core.batching import Arrays
-from pipeline.core.signature import Signature
 from pipeline.data.labels.matching import Labels
 from pipeline.data.options import DataOptions
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.signature import Signature
 
 if TYPE_CHECKING:
     from pipeline.data.sources.splits import Split

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from pipeline.core.batching import MASK
 from pipeline.core.cache import Cache, read_json
-from pipeline.core.errors import PipelineError
 from pipeline.core.own_code import noting_data_files
 from pipeline.data.batches import Data, Samples
 from pipeline.data.origins import read_origins
@@ -16,6 +14,8 @@ from pipeline.data.preprocessing.preprocessor import FACTS_FILE, Preprocessor
 from pipeline.data.preprocessing.repeats import first_of_each, without_copies
 from pipeline.data.sampling import Subset
 from pipeline.data.store import Store, write_batches
+from pipeline_runtime.batching import MASK
+from pipeline_runtime.errors import PipelineError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from tempfile import mkdtemp
 from typing import Any
 
 from pipeline.core.cache import write_json
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.progress import track
 from pipeline.data.labels.matching import Labels, match_labels
@@ -16,9 +15,10 @@ from pipeline.data.preprocessing.hook_results import checked_samples
 from pipeline.data.preprocessing.processor_check import holds_all, range_warning
 from pipeline.data.sampling import Subset
 from pipeline.data.sources.splits import Split
-from pipeline.data.store import Batch, Store, write_batches
-from pipeline.hooks.faults import noting
+from pipeline.data.store import Store, write_batches
 from pipeline.hooks.hook import Hook
+from pipeline_runtime.batching import Batch
+from pipeline_runtime.errors import PipelineError, noting
 
 FACTS_FILE = "facts.json"
 _LIBRARIES = (

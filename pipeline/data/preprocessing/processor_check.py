@@ -6,9 +6,9 @@ from typing import Any
 
 from PIL import Image
 
-from pipeline.core.batching import MASK, unpadded
-from pipeline.core.errors import PipelineError
-from pipeline.data.store import Batch, Store, arrays_digest
+from pipeline.data.store import Store, arrays_digest
+from pipeline_runtime.batching import MASK, Batch, unpadded
+from pipeline_runtime.errors import PipelineError
 
 _SAMPLES = 64
 # Preparing every image twice would take long.

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from pipeline.core.batching import join, sample_at, unpadded
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.data.store import Batch, Store, arrays_digest
+from pipeline.data.store import Store, arrays_digest
+from pipeline_runtime.batching import Batch, join, sample_at, unpadded
 
 
 def first_of_each(store: Store, rule: LabelRule) -> Store:

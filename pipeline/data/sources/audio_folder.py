@@ -13,14 +13,14 @@ import pyarrow as pa
 import soundfile
 from rapidfuzz.fuzz import ratio
 
-from pipeline.core.errors import PipelineError, listing
-from pipeline.data.columns import TRANSCRIPT_COLUMNS, find_column
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import split_in_name
 from pipeline.data.sources.delimited import Delimited
 from pipeline.data.sources.splits import DatasetSplit, Split
 from pipeline.data.sources.tables import as_columns, read_rows
-from pipeline.modalities.sound import ROUNDING_SECONDS, segment_path
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.modalities.columns import TRANSCRIPT_COLUMNS, find_column
+from pipeline_runtime.preprocessing.sound import ROUNDING_SECONDS, segment_path
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
 _FILE_COLUMNS = ("file_name", "audio", "path", "file", "audio_filepath", "audio_path", "file_path")

@@ -17,7 +17,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow.csv import ConvertOptions
 
-from pipeline.data.columns import LABEL_COLUMNS, plain
+from pipeline_runtime.modalities.columns import LABEL_COLUMNS, plain
 
 _MISSING = {spelling.lower() for spelling in ConvertOptions().null_values}
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")

@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from pipeline.core.cache import manifest
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import digest, listing_digest
+from pipeline_runtime.errors import PipelineError
 
 _FILES_AT_ONCE = 1000
 _SYSTEM_FOLDERS = ("__", "lost+found", "System Volume Information", "$RECYCLE.BIN")

@@ -16,8 +16,6 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from pipeline.core.errors import PipelineError, listing, summary
-from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
 from pipeline.data.sources.audio_folder import AUDIO_SUFFIXES, audio_splits
@@ -40,6 +38,8 @@ from pipeline.data.sources.splits import ParquetSplit
 from pipeline.data.sources.synthetic import SyntheticRows
 from pipeline.data.sources.tables import TABLE_SUFFIXES, table_splits
 from pipeline.hooks.hook import Hook
+from pipeline_runtime.errors import PipelineError, listing, summary
+from pipeline_runtime.signature import Signature
 
 _HUB_TIMEOUT_SECONDS = 5
 _NOT_ON_THE_HUB = (HFValidationError, RepositoryNotFoundError, RevisionNotFoundError)

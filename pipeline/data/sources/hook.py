@@ -11,8 +11,8 @@ from pipeline.data.options import DataOptions
 from pipeline.data.rows import RowsView
 from pipeline.data.sources.files import files_fingerprint
 from pipeline.data.sources.source import Source, Splits, as_splits
-from pipeline.hooks.faults import noting
 from pipeline.hooks.hook import Hook
+from pipeline_runtime.errors import noting
 
 _TABLES = (datasets.Dataset, datasets.IterableDataset)
 RowsMaker = Callable[[Any], Hook | None]

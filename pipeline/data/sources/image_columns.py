@@ -8,9 +8,9 @@ import datasets
 import pyarrow as pa
 from PIL import Image
 
-from pipeline.core.errors import PipelineError, summary
-from pipeline.modalities.pixels import is_deep, plain_colours, scaling
-from pipeline.modalities.sound import Recording
+from pipeline_runtime.errors import PipelineError, summary
+from pipeline_runtime.preprocessing.pixels import is_deep, plain_colours, scaling
+from pipeline_runtime.preprocessing.sound import Recording
 
 
 class _Named(datasets.Image):

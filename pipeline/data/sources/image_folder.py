@@ -9,10 +9,10 @@ from pathlib import Path
 import datasets
 from PIL import Image
 
-from pipeline.core.errors import PipelineError, listing
 from pipeline.data.labels.matching import natural_order
 from pipeline.data.sampling import SPLIT_NAMES
 from pipeline.data.sources.splits import DatasetSplit, Split
+from pipeline_runtime.errors import PipelineError, listing
 
 _PHOTO_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
 _NOTES = {".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".xml", ".yaml", ".py"}

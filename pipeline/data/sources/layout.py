@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.core.batching import MASK, unpadded
-from pipeline.core.errors import PipelineError
-from pipeline.data.columns import LABEL_COLUMNS, find_column, require_column
 from pipeline.data.sources.fields import Fields, arrays_in, shown
+from pipeline_runtime.batching import MASK, unpadded
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.modalities.columns import LABEL_COLUMNS, find_column, require_column
 
 LABEL = "label"
 _LABEL_NAMES = (*LABEL_COLUMNS, "targets", "label_ids", "y")

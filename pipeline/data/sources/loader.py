@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import described, digest
 from pipeline.core.run_scope import scratch_folder
 from pipeline.core.seeding import seeded
 from pipeline.data.sources.fields import Fields, arrays_in, fields_of, length_of, samples_in
 from pipeline.hooks.faults import user_code
+from pipeline_runtime.errors import PipelineError
 
 _STREAM_SAMPLES = 4096
 _SAMPLER_ROWS = 5_000_000

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.errors import PipelineError, failing_as, listing
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.data.sources.pickled import read_objects
 from pipeline.data.sources.sequences import SequenceSplit
+from pipeline_runtime.errors import PipelineError, failing_as, listing
+from pipeline_runtime.signature import Signature, TensorSpec
 
 _NUMBERED = re.compile(r"(?P<name>.+)[_/.-](?P<number>\d+)|\D*(?P<first>\d+)[_/.-](?P<last>.+)")
 _UNNAMED = "arr"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import datasets
 
-from pipeline.core.errors import PipelineError, failing_as
-from pipeline.core.signature import Signature
 from pipeline.data.sources.splits import DatasetSplit
+from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.signature import Signature
 
 # More than most tokenizers need, so that a passage fills the model's window.
 _CHARACTERS_PER_TOKEN = 5

@@ -8,11 +8,11 @@ from typing import Any
 import datasets
 from huggingface_hub.errors import HfHubHTTPError
 
-from pipeline.core.errors import PipelineError
 from pipeline.data.sampling import PREFERRED_SPLITS, Subset
 from pipeline.data.sources.sequences import SequenceSplit
 from pipeline.data.sources.splits import DatasetSplit, Split, StreamSplit
 from pipeline.hooks.hook import Hook
+from pipeline_runtime.errors import PipelineError
 
 Splits = Mapping[str, Split]
 

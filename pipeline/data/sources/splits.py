@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import Signature
-from pipeline.data.columns import LABEL_COLUMNS, find_column, require_column
 from pipeline.data.labels.matching import Labels, are_classes
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import Subset
 from pipeline.data.sources.image_columns import ImageColumns
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.modalities.columns import LABEL_COLUMNS, find_column, require_column
+from pipeline_runtime.signature import Signature
 
 _ROWS_AT_ONCE = 64
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.batching import jagged_pairs
-from pipeline.core.errors import PipelineError, suggestion
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.core.synthetic import LARGEST_BAG, synthetic_ids
+from pipeline_runtime.batching import jagged_pairs
+from pipeline_runtime.errors import PipelineError, suggestion
+from pipeline_runtime.signature import Signature, TensorSpec
 
 _ROWS = 32
 _OPEN_LENGTH = 64

@@ -9,10 +9,10 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from pipeline.core.errors import PipelineError
 from pipeline.data.options import DataOptions
 from pipeline.data.sources.delimited import Delimited
 from pipeline.data.sources.splits import DatasetSplit, Split
+from pipeline_runtime.errors import PipelineError
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".json"}
 

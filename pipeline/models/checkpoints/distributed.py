@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from pipeline.core.errors import PipelineError, summary
 from pipeline.models.checkpoints.files import require_shards
 from pipeline.models.checkpoints.keys import model_state
+from pipeline_runtime.errors import PipelineError, summary
 
 _RECORDS = {
     "torch": {"Size", *(name for name, item in vars(torch).items() if type(item) is torch.dtype)},

@@ -7,9 +7,9 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from pipeline.core.cache import Cache, read_json
-from pipeline.core.errors import PipelineError, failing_as, listing
 from pipeline.core.fingerprint import checksum, content_digest
 from pipeline.core.progress import step
+from pipeline_runtime.errors import PipelineError, failing_as, listing
 
 DISTRIBUTED_INDEX = ".metadata"
 _PRETRAINED_NAMES = ("model.safetensors", "pytorch_model.bin")

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from pipeline.core.errors import PipelineError, listing
 from pipeline.core.progress import say
 from pipeline.models.checkpoints.keys import apply_rules, renamed
+from pipeline_runtime.errors import PipelineError, listing
 
 _PARTS = (":q", ":k", ":v")
 _HUGGING_FACE_EPS = 1e-12

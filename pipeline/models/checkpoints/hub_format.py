@@ -11,8 +11,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from pipeline.core.errors import PipelineError, failing_as
 from pipeline.models.checkpoints.keys import renamed
+from pipeline_runtime.errors import PipelineError, failing_as
 
 
 def from_hub_format(tensors: dict[str, Any], model: Any, wanted: dict[str, Any]) -> dict[str, Any]:

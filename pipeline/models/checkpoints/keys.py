@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from pipeline.core.errors import PipelineError
+from pipeline_runtime.errors import PipelineError
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "net", "app")
 _OPTIMIZER = re.compile(r"optim(izers?)?(_states?(_dict)?)?")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from pipeline.core.errors import PipelineError, listing
 from pipeline.models.checkpoints.fused import fuse_qkv, vit_to_timm
 from pipeline.models.checkpoints.keys import apply_rules, renamed, without_wrapping
 from pipeline.models.configs import ONLY_FOR_TRAINING
+from pipeline_runtime.errors import PipelineError, listing
 
 _SHOWN = 4
 

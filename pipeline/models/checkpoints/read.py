@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from pipeline.core.errors import PipelineError, listing
 from pipeline.models.checkpoints.files import DISTRIBUTED_INDEX, reading
 from pipeline.models.checkpoints.keys import model_state
+from pipeline_runtime.errors import PipelineError, listing
 
 
 def read_tensors(files: list[Path]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pipeline.core.cache import read_json
-from pipeline.core.errors import PipelineError
 from pipeline.models.configs import loading, read_config
+from pipeline_runtime.errors import PipelineError
 
 MODULES_FILE = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from pipeline.core.batching import MASK
-from pipeline.core.errors import PipelineError, listing
 from pipeline.models.configs import loading, read_config, untrusted
 from pipeline.models.sentence import Module, SentenceFolder
+from pipeline_runtime.batching import MASK
+from pipeline_runtime.errors import PipelineError, listing
 
 _TOKENS, _VECTOR = "token_embeddings", "sentence_embedding"
 _PLAIN_OUTPUTS = ("last_hidden_state", "logits")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from pipeline.core.errors import PipelineError
+from pipeline_runtime.errors import PipelineError
 
 
 @dataclass

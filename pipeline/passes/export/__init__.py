@@ -8,16 +8,16 @@ import numpy as np
 from pydantic import Field
 
 from pipeline.core.artifact import Artifact, PassResult
-from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.options import Count, Text
 from pipeline.core.progress import step
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.hooks.registry import Registry
 from pipeline.models.spec import TORCH_LIBRARIES
 from pipeline.passes.base import Context, Pass, PassRun
 from pipeline.passes.fix_shapes import FixShapes
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature, TensorSpec
 
 
 class ExportResult(PassResult, frozen=True):

@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from pipeline.core.artifact import PassResult
-from pipeline.core.errors import PipelineError
-from pipeline.core.generation import ENCODER, MERGED_DECODER
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.graph.files import load_model, save_model, unlist_weights
 from pipeline.graph.roles import output_specs
 from pipeline.models.spec import ModelSpec, TorchModel
 from pipeline.passes.export import ExportResult
 from pipeline.passes.graphs import merged
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.rules import ENCODER, MERGED_DECODER
+from pipeline_runtime.signature import Signature, TensorSpec
 
 _LOGITS = TensorSpec(
     name="logits", dtype="FLOAT", shape=("batch", "position", "token"), role="token_scores"
@@ -43,7 +43,7 @@ def _export_graph(
         unlist_weights(model)
         save_model(model, target)
         try:
-            Session(target, optimize=False)
+            session_for(target, optimize=False)
         except PipelineError as error:
             raise PipelineError(f"model: {error}".replace(str(target), str(source))) from error
         return ExportResult()

@@ -15,10 +15,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache, LinearAttentionLayer
 from transformers.masking_utils import eager_mask
 
-from pipeline.core.batching import MASK
-from pipeline.core.errors import PipelineError
-from pipeline.core.generation import ENCODED, ENCODER_MASK
 from pipeline.models.structured import Tensors
+from pipeline_runtime.batching import MASK
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.rules import ENCODED, ENCODER_MASK
 
 OPSET = 23
 _IMPLEMENTATION = "onnx_attention"

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pipeline.core.batching import MASK, Arrays, batch_size, repeat_to
-from pipeline.core.errors import PipelineError, summary
-from pipeline.core.signature import Signature
 from pipeline.core.synthetic import shortened
 from pipeline.graph.probe import relative_error
 from pipeline.models.spec import TorchModel
-from pipeline.runtime.session import Session
+from pipeline_runtime.batching import MASK, Arrays, batch_size, repeat_to
+from pipeline_runtime.errors import PipelineError, summary
+from pipeline_runtime.sessions.session import Session
+from pipeline_runtime.signature import Signature
 
 _TOLERANCE = 1e-3
 _USUAL_LONGEST = 512

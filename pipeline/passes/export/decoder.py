@@ -16,18 +16,6 @@ from transformers.cache_utils import (
     LinearAttentionLayer,
 )
 
-from pipeline.core.batching import MASK, Arrays, repeat_to
-from pipeline.core.errors import PipelineError, failing_as, summary
-from pipeline.core.generation import (
-    ENCODED,
-    ENCODER_MASK,
-    PAST,
-    PAST_CONV,
-    USUAL_POSITIONS,
-    is_cache,
-    present_of,
-)
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.core.verbosity import quiet_streams
 from pipeline.graph.files import save_model
 from pipeline.graph.probe import relative_error
@@ -39,8 +27,21 @@ from pipeline.passes.export.cached_attention import OPSET, Step, logits_of, take
 from pipeline.passes.export.experts import exportable_experts
 from pipeline.passes.export.exporters import Edge, TorchExport
 from pipeline.passes.export.merged_decoder import merge_steps
-from pipeline.runtime.decoder import Decoding
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
+from pipeline_runtime.batching import MASK, Arrays, repeat_to
+from pipeline_runtime.errors import PipelineError, failing_as, summary
+from pipeline_runtime.generation.decoder import Decoding
+from pipeline_runtime.generation.rules import (
+    ENCODED,
+    ENCODER_MASK,
+    PAST,
+    PAST_CONV,
+    USUAL_POSITIONS,
+    is_cache,
+    present_of,
+)
+from pipeline_runtime.sessions.session import Session
+from pipeline_runtime.signature import Signature, TensorSpec
 
 _WAYS = {True: "torch.export, with a cache", False: "torch.export, with unfused attention"}
 # A batch size, and the length after each step. ONNX Runtime's fused attention takes several tokens
@@ -60,7 +61,7 @@ def export_decoder(name: str, source: TorchModel, target: Path) -> ExportResult:
         try:
             with failing_as("it cannot be traced"), torch.no_grad():
                 edges = _trace(source, layers, is_fused, target)
-                error, feeds = _check(source, Session(target, optimize=False), edges)
+                error, feeds = _check(source, session_for(target, optimize=False), edges)
         except PipelineError as failure:
             cause = failure.__cause__ and (failure.__cause__.__cause__ or failure.__cause__)
             failures[_WAYS[is_fused]] = summary(cause) if cause else str(failure)

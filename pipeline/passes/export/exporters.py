@@ -13,12 +13,12 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.graph.edit import operand
 from pipeline.graph.files import load_model, raise_opset
 from pipeline.graph.names import record_folded_norms
 from pipeline.passes.export.dynamic_sizes import DynamicStrides
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature
 
 _LAYERS = ("MatMul", "Gemm", "Conv")
 

@@ -11,10 +11,7 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pipeline.core.batching import MASK
-from pipeline.core.errors import PipelineError, summary
 from pipeline.core.memory import discard, release_memory
-from pipeline.core.signature import Signature
 from pipeline.core.verbosity import quiet_streams
 from pipeline.graph.files import save_model
 from pipeline.models.spec import ModelSpec, TorchModel
@@ -24,7 +21,10 @@ from pipeline.passes.export.checks import Check, Checks, largest_error, length_o
 from pipeline.passes.export.dynamic_sizes import DynamicSizes
 from pipeline.passes.export.experts import exportable_experts
 from pipeline.passes.export.exporters import Edge, Exporter, TorchExport, TorchScript
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
+from pipeline_runtime.batching import MASK
+from pipeline_runtime.errors import PipelineError, summary
+from pipeline_runtime.signature import Signature
 
 # torch.export takes an axis of length 1 for a constant.
 _TRACED_BATCH = 2
@@ -83,7 +83,7 @@ def find_export(
                 for weight in source.module.parameters():
                     discard(weight.detach().numpy())
             release_memory()
-            error = largest_error(checks, Session(target, optimize=False))
+            error = largest_error(checks, session_for(target, optimize=False))
         except PipelineError as failure:
             failures[str(way)] = failure
             continue

@@ -10,10 +10,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import MASK
-from pipeline.core.generation import ENCODED, PAST, PAST_LENGTH, PRESENT, USE_CACHE, is_cross
 from pipeline.graph.edit import Builder, ints, is_op, operand, replace
 from pipeline.graph.files import tidy
+from pipeline_runtime.batching import MASK
+from pipeline_runtime.generation.rules import (
+    ENCODED,
+    PAST,
+    PAST_LENGTH,
+    PRESENT,
+    USE_CACHE,
+    is_cross,
+)
 
 _ALL = 2**31
 

@@ -7,14 +7,14 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from pipeline.core.artifact import PassResult
-from pipeline.core.batching import MASK, Arrays
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.options import Count, Text
 from pipeline.core.progress import step
-from pipeline.core.signature import Signature, TensorSpec
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Context, Pass, PassRun
 from pipeline.tasks import TASKS
+from pipeline_runtime.batching import MASK, Arrays
+from pipeline_runtime.errors import PipelineError, suggestion
+from pipeline_runtime.signature import Signature, TensorSpec
 
 _UNNAMED = "any"
 

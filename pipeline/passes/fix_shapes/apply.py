@@ -5,12 +5,12 @@ from pathlib import Path
 import onnx_ir as ir
 from onnxscript.optimizer import fold_constants
 
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
 from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.files import load_model, save_model, tidy
 from pipeline.graph.probe import open_session, relative_error
 from pipeline.passes.fix_shapes import FixShapesResult
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature
 
 _TOLERANCE = 1e-4
 _FOLDED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pydantic import StrictBool
 
 from pipeline.core.artifact import PassResult, Precision
-from pipeline.core.errors import listing
 from pipeline.core.options import Text
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Pass, PassRun
+from pipeline_runtime.errors import listing
 
 
 class Float16Result(PassResult, frozen=True):

@@ -6,10 +6,10 @@ from functools import cache, partial
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.errors import PipelineError
 from pipeline.graph.edit import Use, attribute, constant, is_op, operand, produced_by, replace
 from pipeline.passes.float16.operators import data_inputs
 from pipeline.passes.float16.ranges import LARGEST, Ranges
+from pipeline_runtime.errors import PipelineError
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 

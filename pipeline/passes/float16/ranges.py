@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import Arrays, batch_size, repeat_to
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.edit import Builder, attribute, constant, ints, is_op, operand
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch, open_session
+from pipeline_runtime.batching import Arrays, batch_size, repeat_to
 
 # Other samples will reach further than the calibration ones.
 LARGEST = float(np.finfo(np.float16).max) / 4

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.graph.edit import constant, is_op, nodes_behind, operand, produced_by
 from pipeline.graph.names import layers_named
 from pipeline.passes.float16.operators import (
@@ -14,6 +13,7 @@ from pipeline.passes.float16.operators import (
     is_matmul_like,
 )
 from pipeline.passes.float16.ranges import LARGEST, SMALLEST, Ranges
+from pipeline_runtime.errors import PipelineError, suggestion
 
 _WHOLE_NUMBERS = (ir.DataType.INT32, ir.DataType.INT64)
 

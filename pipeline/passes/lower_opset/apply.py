@@ -7,11 +7,11 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
 
-from pipeline.core.errors import PipelineError, summary
 from pipeline.graph.files import load_model, save_model, tidy
 from pipeline.graph.probe import open_session
 from pipeline.passes.lower_opset import LowerOpsetResult
 from pipeline.passes.lower_opset.operators import SPELLINGS
+from pipeline_runtime.errors import PipelineError, summary
 
 # Since opset 18, these alone have changed the meaning of what they already took.
 _REDEFINED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.errors import PipelineError
 from pipeline.graph.edit import Builder, attribute, ints, operand, optional_operand, replace
+from pipeline_runtime.errors import PipelineError
 
 _HEADS_FIRST = [0, 2, 1, 3]
 

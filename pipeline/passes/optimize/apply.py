@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import Arrays, zero_padding
-from pipeline.core.errors import PipelineError, summary
 from pipeline.core.memory import release_memory
 from pipeline.core.progress import track
 from pipeline.core.synthetic import synthetic_inputs
@@ -19,6 +17,8 @@ from pipeline.graph.probe import Probe, open_session, relative_error, run_probes
 from pipeline.passes.optimize import REWRITES, Attempt, Optimize, OptimizeResult, Rewrite
 from pipeline.passes.optimize.remove_padding import attention_masks
 from pipeline.passes.optimize.rewrite import Outcome
+from pipeline_runtime.batching import Arrays, zero_padding
+from pipeline_runtime.errors import PipelineError, summary
 
 TOLERANCE = 1e-4
 _LONGER_BY = 128

@@ -10,7 +10,6 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.generation import PAST, SHARES_CACHE
 from pipeline.graph.edit import (
     Builder,
     attribute,
@@ -23,6 +22,7 @@ from pipeline.graph.edit import (
     sole_reader,
 )
 from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
+from pipeline_runtime.generation.rules import PAST, SHARES_CACHE
 
 _DOMAIN = "com.microsoft"
 _HEADS_FIRST = [0, 2, 1, 3]

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from pipeline.core.artifact import Artifact, PassResult, Precision
-from pipeline.core.errors import listing
 from pipeline.core.options import Text
 from pipeline.evaluate.metrics import Scorer
 from pipeline.hooks.registry import Registry
@@ -16,6 +15,7 @@ from pipeline.passes.base import Context, Pass, PassRun, Quantizer
 from pipeline.targets import TARGETS, TargetName
 from pipeline.targets.base import DEFAULT_TARGET, Target
 from pipeline.targets.kernels import Kernels, LayerKind
+from pipeline_runtime.errors import listing
 
 Operator = Literal[
     "MatMul",

@@ -8,11 +8,11 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from pipeline.core.generation import ENCODED, PAST
 from pipeline.graph.edit import is_op, nodes_behind
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.layers.folding import origin
 from pipeline.passes.quantize.plan import LinearPlan, Plan
+from pipeline_runtime.generation.rules import ENCODED, PAST
 
 
 def is_decoder(graph: ir.Graph) -> bool:

@@ -10,9 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.batching import Arrays, repeat_to
 from pipeline.core.cache import Cache, read_json, write_json
-from pipeline.core.errors import PipelineError
 from pipeline.core.memory import release_memory
 from pipeline.core.progress import step
 from pipeline.data.batches import Data
@@ -26,6 +24,8 @@ from pipeline.passes.quantize.cost_model import narrow_linears, slower_in_int8
 from pipeline.passes.quantize.mixed_precision import needing_eight_bits
 from pipeline.passes.quantize.plan import Plan, quantized
 from pipeline.passes.quantize.planner import make_plan
+from pipeline_runtime.batching import Arrays, repeat_to
+from pipeline_runtime.errors import PipelineError
 
 WEAK = "it does not survive int8"
 SLOW = "int8 would be slower"

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.artifact import Artifact
-from pipeline.core.errors import PipelineError, suggestion
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.graph.edit import is_op, with_constant
 from pipeline.graph.files import load_model, tidy
@@ -28,6 +27,7 @@ from pipeline.passes.quantize.layers.locating import box_heads, position_readers
 from pipeline.passes.quantize.layers.weight import find_weights
 from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, quantized
 from pipeline.passes.quantize.prepare import expose_weights
+from pipeline_runtime.errors import PipelineError, suggestion
 
 # Nothing averages out an output layer's noise, so it stays exact while that costs little.
 _SMALL_HEAD = 0.01

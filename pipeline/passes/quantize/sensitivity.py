@@ -11,7 +11,6 @@ from itertools import count
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import Arrays
 from pipeline.core.cache import Cache
 from pipeline.core.memory import release_memory
 from pipeline.data.batches import Data
@@ -26,7 +25,8 @@ from pipeline.passes.quantize.emit.storage import build_restored
 from pipeline.passes.quantize.improve import improve_convolutions, improve_linears, round_with_gptq
 from pipeline.passes.quantize.leftovers import storable
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
-from pipeline.runtime.session import Session
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.sessions.session import Session
 
 Variant = tuple[str, str]
 """A layer's name and its input's scheme."""

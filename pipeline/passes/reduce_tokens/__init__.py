@@ -6,12 +6,12 @@ from typing import Annotated
 from pydantic import Field
 
 from pipeline.core.artifact import PassResult
-from pipeline.core.errors import PipelineError
 from pipeline.core.options import Count
 from pipeline.core.progress import step
-from pipeline.core.signature import Signature
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Pass, PassRun
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import Signature
 
 
 class ReduceTokensResult(PassResult, frozen=True):

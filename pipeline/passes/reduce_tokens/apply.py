@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.core.errors import PipelineError
 from pipeline.graph.files import load_model, save_model, tidy
 from pipeline.passes.optimize.rewrite import Decline
 from pipeline.passes.reduce_tokens import ReduceTokensResult
 from pipeline.passes.reduce_tokens.encoder import Encoder, find_encoder
 from pipeline.passes.reduce_tokens.merging import merge_tokens, token_counts
 from pipeline.passes.reduce_tokens.schedule import default_schedule
+from pipeline_runtime.errors import PipelineError
 
 
 def reduce_tokens(source: Path, keep: Sequence[int] | float, target: Path) -> ReduceTokensResult:

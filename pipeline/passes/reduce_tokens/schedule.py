@@ -15,8 +15,6 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import Arrays, batch_size, repeat_to, sample_at
-from pipeline.core.errors import PipelineError
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.files import load_model, tidy
@@ -24,6 +22,8 @@ from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.optimize.rewrite import Decline
 from pipeline.passes.reduce_tokens.encoder import Encoder, find_encoder
 from pipeline.passes.reduce_tokens.merging import merge_tokens
+from pipeline_runtime.batching import Arrays, batch_size, repeat_to, sample_at
+from pipeline_runtime.errors import PipelineError
 
 Schedule = tuple[int, ...]
 

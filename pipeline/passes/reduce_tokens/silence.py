@@ -11,8 +11,6 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.errors import PipelineError
-from pipeline.core.generation import ENCODED, ENCODER, MERGED_DECODER, is_cross
 from pipeline.graph.edit import (
     Builder,
     ints,
@@ -27,6 +25,8 @@ from pipeline.graph.probe import Probe, open_session, relative_error, run_probes
 from pipeline.passes.optimize.rewrite import Decline
 from pipeline.passes.reduce_tokens import ReduceTokensResult
 from pipeline.passes.reduce_tokens.encoder import Block, Encoder, follow_tokens, fused_attentions
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.rules import ENCODED, ENCODER, MERGED_DECODER, is_cross
 
 _MARGIN_SHARE = 1 / 60
 _TOLERANCE = 1e-4

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from pipeline.tasks.detection.heads import CLASS, SCORE, SURE
 from pipeline.tasks.scores import Statistic, objects
+from pipeline_runtime.predictors.heads import CLASS, SCORE, SURE
 
 THRESHOLDS = 10
 """An outcome has a bit for being right at each, and above those, one for lying in a crowd."""

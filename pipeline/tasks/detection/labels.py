@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.core.batching import Arrays
-from pipeline.core.errors import PipelineError
-from pipeline.core.signature import Signature
-from pipeline.data.columns import find_column, require_column
 from pipeline.data.labels.matching import Labels, match_labels
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.tasks.base import has_fields
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.modalities.columns import find_column, require_column
+from pipeline_runtime.signature import Signature
 
 if TYPE_CHECKING:
     from pipeline.data.sources.splits import Split

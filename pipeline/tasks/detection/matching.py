@@ -7,23 +7,13 @@ wavers around the threshold is no change.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, NotRequired
 
 import numpy as np
-from pydantic import Field, FiniteFloat
-from typing_extensions import TypedDict
 
-from pipeline.tasks.detection.heads import SCORE, WAVERING, overlaps
+from pipeline_runtime.predictors.detection import Detection, is_shown
+from pipeline_runtime.predictors.heads import WAVERING, overlaps
 
 _OVERLAP = 0.8
-
-
-class Detection(TypedDict):
-    label: str
-    score: FiniteFloat
-    box: Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)]
-    is_hidden: NotRequired[bool]
-    """Whether its score is just under the threshold."""
 
 
 @dataclass(frozen=True)
@@ -42,20 +32,6 @@ class Matched:
         So a detection that moves or gets another class is one change, as a classifier's is.
         """
         return len(self.kept), len(self.kept) + (len(self.lost) + len(self.new)) / 2
-
-
-def named(found: np.ndarray, names: Sequence[str] | None, threshold: float) -> list[Detection]:
-    """Return the detections over the threshold, and as hidden ones those just under it."""
-    known, detections = dict(enumerate(names or ())), []
-    for row in found[found[:, SCORE] > threshold - WAVERING]:
-        *box, score, number = row.round(5).tolist()
-        detection = Detection(label=known.get(int(number), f"{number:.0f}"), score=score, box=box)
-        detections.append(detection if row[SCORE] > threshold else detection | {"is_hidden": True})
-    return detections
-
-
-def is_shown(detection: Detection) -> bool:
-    return not detection.get("is_hidden")
 
 
 def match(before: Sequence[Detection], after: Sequence[Detection]) -> Matched:

@@ -5,9 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.disk import from_home
-from pipeline.core.errors import PipelineError
-from pipeline.core.redaction import clean_errors
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.cleaning import cleaned
 from pipeline.report.concealing import concealed, with_words, words_in
@@ -21,6 +18,9 @@ from pipeline.verdict.baseline.cost import cost_warnings, judge_cost
 from pipeline.verdict.baseline.judging import has_regressed, judge_accuracy
 from pipeline.verdict.baseline.pairing import pair_runs
 from pipeline.verdict.goals import is_missed, summarize
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.messages import clean_errors
+from pipeline_runtime.paths import from_home
 
 Run = Report | str | os.PathLike[str]
 

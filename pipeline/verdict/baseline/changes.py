@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import PureWindowsPath
 from typing import Any
 
-from pipeline.core.errors import listing
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Change, Report
 from pipeline.verdict.baseline.pairing import Pairing, changed_keys
+from pipeline_runtime.errors import listing
 
 _PATHS = {"model", "user_script", "data.source", "data.calibration.data.source", "weights.source"}
 _LONGEST_VALUE = 120

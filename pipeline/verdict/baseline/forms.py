@@ -5,7 +5,7 @@ from typing import Any
 from pipeline.evaluate.samples import Results, Samples
 from pipeline.report.concealing import concealed_samples
 from pipeline.tasks.base import Task
-from pipeline.tasks.detection.heads import SHOWN, WAVERING
+from pipeline_runtime.predictors.heads import SHOWN, WAVERING
 
 
 def in_one_form(old: Samples, new: Samples, task: Task) -> tuple[Samples, Samples]:

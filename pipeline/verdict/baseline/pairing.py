@@ -8,7 +8,6 @@ from operator import attrgetter
 
 import numpy as np
 
-from pipeline.core.errors import PipelineError
 from pipeline.evaluate.intervals import Estimate, mean, pooled_rate, rate
 from pipeline.evaluate.metrics import measure_loss
 from pipeline.evaluate.samples import Results
@@ -18,6 +17,7 @@ from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 from pipeline.tasks.scores import as_table
 from pipeline.verdict.baseline.forms import in_one_form
+from pipeline_runtime.errors import PipelineError
 
 Keys = Sequence[str | None]
 

@@ -5,7 +5,7 @@ from pipeline.evaluate.profile import profile
 from pipeline.graph.files import from_proto
 from pipeline.graph.probe import open_session
 from pipeline.passes.quantize.emit import fused
-from pipeline.runtime.session import Session
+from pipeline.sessions import session_for
 from tests.graphs import graph, ints, normal, operators, outputs, snr_db
 from tests.quantizing import fidelity
 from tests.quantizing import quantized as quantized
@@ -77,7 +77,7 @@ def test_only_a_batch_without_padding_takes_the_joined_form(quantized, tmp_path,
     model, _ = quantized(source, CALIBRATION)
     alone = {name: x[:1, :5] for name, x in padded.items()}
     for inputs, kernel in ((alone, "QAttention"), (padded, "Attention")):
-        found = profile(Session(model.SerializeToString(), profile_in=tmp_path), inputs)
+        found = profile(session_for(model.SerializeToString(), profile_in=tmp_path), inputs)
         assert found.operators_ms.keys() & {"If", "QAttention", "Attention"} == {kernel}
         assert found.products == {"int8": 1, "fp32": 1}
         assert snr_db(outputs(source, **inputs)[0], outputs(model, **inputs)[0]) > 32

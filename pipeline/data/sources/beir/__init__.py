@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from pipeline.core.errors import PipelineError, listing
-from pipeline.core.signature import Signature
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, Subset
 from pipeline.data.sources.beir.bm25 import bm25_scores
@@ -19,6 +17,8 @@ from pipeline.data.sources.beir.files import qrels_files, read_judgements, read_
 from pipeline.data.sources.sequences import SequenceSplit
 from pipeline.data.sources.source import Source, Splits
 from pipeline.data.sources.splits import Split
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.signature import Signature
 
 Row = dict[str, Any]
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import fsspec
 
-from pipeline.core.errors import PipelineError, failing_as
-from pipeline.data.columns import plain
+from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.modalities.columns import plain
 
 Judgements = dict[str, dict[str, float]]
 """For each query, the grade of each judged document."""

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import batch_size, repeat_to
-from pipeline.core.errors import PipelineError
 from pipeline.core.memory import release_memory
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.quantize.calibration.bands import PLACE, place, with_bands
+from pipeline_runtime.batching import batch_size, repeat_to
+from pipeline_runtime.errors import PipelineError
 
 Tensors = dict[ir.Value, np.ndarray]
 Observers = Sequence[tuple[ir.Value, Callable[[np.ndarray], None]]]

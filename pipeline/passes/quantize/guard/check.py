@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import MASK, Arrays, batch_size, repeat_to
 from pipeline.data.batches import Data
 from pipeline.graph.edit import is_op, nodes_behind
 from pipeline.graph.files import tidy
@@ -20,7 +19,8 @@ from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.quantize.guard.noise import Noise
 from pipeline.passes.quantize.guard.queries import paired_queries
 from pipeline.passes.quantize.guard.tokens import with_roots
-from pipeline.runtime.session import Session
+from pipeline_runtime.batching import MASK, Arrays, batch_size, repeat_to
+from pipeline_runtime.sessions.session import Session
 
 _DRAWS = (
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),

@@ -11,11 +11,11 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.core.batching import batch_size, repeat_to
 from pipeline.data.batches import Data
 from pipeline.graph.edit import Builder, is_op, operand, produced_by, replace
 from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.graph.roles import is_normalization
+from pipeline_runtime.batching import batch_size, repeat_to
 
 # A shift after one of these would leave its range, so the shift goes before it.
 _SQUASHES = ("Softmax", "LogSoftmax", "Sigmoid", "Tanh", "LpNormalization", "ArgMax", "Identity")

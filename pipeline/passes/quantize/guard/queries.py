@@ -7,8 +7,8 @@ object. RT-DETR's change places. So each query that finds something is held agai
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from pipeline.core.batching import BOXES, LOGITS, Arrays
-from pipeline.tasks.detection.heads import Queries
+from pipeline_runtime.batching import BOXES, LOGITS, Arrays
+from pipeline_runtime.predictors.heads import Queries
 
 _FINDS = 0.3
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from pipeline.core.batching import BOXES
 from pipeline.graph.edit import is_op, nodes_behind, produced_by, readers
 from pipeline.graph.operators import NORMS
 from pipeline.passes.quantize.layers.linear import LinearLayer
+from pipeline_runtime.batching import BOXES
 
 _WEIGHS = ("Attention", "Softmax")
 # Of the linear layers' weights. More than this is the model's body, which lacks a normalization.

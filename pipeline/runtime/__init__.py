@@ -1,1 +1,0 @@
-"""The only place that creates an ONNX Runtime session."""

@@ -1,0 +1,168 @@
+"""Predicting with a user's hooks or task, or with a processor that needs transformers."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from threading import RLock
+from typing import Any
+
+import numpy as np
+
+from pipeline.compat.hooks import is_olives
+from pipeline.core.verbosity import quiet_datasets, quiet_libraries
+from pipeline.data.batches import Samples
+from pipeline.data.options import DataOptions
+from pipeline.data.preprocessing.hook_results import checked_batches, checked_samples, one_by_one
+from pipeline.data.preprocessing.label_rule import LabelRule
+from pipeline.evaluate.hooks import post_processed
+from pipeline.serve.script import UsersCode
+from pipeline_runtime.adapter import Adapter, Request
+from pipeline_runtime.batching import Arrays, Batch, unpadded
+from pipeline_runtime.generation.rules import ENCODER, MAIN_GRAPH
+from pipeline_runtime.manifest import Bundle
+from pipeline_runtime.modalities.columns import input_columns
+from pipeline_runtime.preprocessing.processors import Processors
+
+_ANY_LABEL = LabelRule("anything", lambda *_: True)
+"""Labels are not scored here, but some say how to read the outputs."""
+
+
+class HookedAdapter(Adapter):
+    """Runs a user's code and transformers in the caller's thread, and one call at a time."""
+
+    can_prepare_in_threads = False
+
+    def __init__(self, bundle: Bundle, script: Path | None, trusts_code: bool) -> None:
+        self._trusts_code, self._lock = trusts_code, RLock()
+        with quiet_libraries():
+            self._code = code = UsersCode.of(bundle, script)
+        super().__init__(bundle, code.task)
+        self._hook, self._loader = code.hooks.get("pre_process"), code.hooks.get("dataloader")
+        self._post_process = code.hooks.get("post_process")
+        self.has_pre_process_hook, self.doubts = bool(self._hook), code.doubts
+        post = self._post_process and {"post_process": self._post_process.name}
+        known = {**dict(self.options), **(post or {}), "made_up": {}, "labels": "none"}
+        self.options = DataOptions.model_validate(known)
+
+    @cached_property
+    def processors(self) -> Processors:
+        spec, is_for_user = (
+            self.manifest.preprocessing,
+            self._hook or not self._code.task.is_built_in,
+        )
+        # A user's code may call anything that the library's own processor has.
+        if not spec.needs_transformers and not (is_for_user and (spec.tokenizer or spec.audio)):
+            return super().processors
+        from pipeline.models.onnx_file import OnnxModel
+
+        graphs, folder = self.bundle.graphs, self.bundle.folder / self.manifest.processor_folder
+        with self._running():
+            model = OnnxModel(
+                graphs.get(ENCODER) or graphs[MAIN_GRAPH], None, self._trusts_code, folder
+            )
+            return model.library_processors(self.signature, self._code.task)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._lock, quiet_libraries(), self._code.importing():
+            yield
+
+    def decode(self, tokens: Sequence[int], is_raw: bool = False) -> str:
+        processors = self.processors
+        with self._running():
+            return processors.decode(tokens, is_raw)
+
+    def samples(self, request: Request, has_arrays: bool) -> list[Batch]:
+        hook, loader, row, processor = self._hook, self._loader, request.row, self.processor
+        hook = None if has_arrays and row.keys() >= set(self.signature.names) else hook
+        with self._running():
+            if hook:
+                # A hook may read a label.
+                rows = _Rows([{"label": 0, **self._under_the_datas_names(request)}])
+                made = hook(rows.dataset if is_olives(hook) else rows, size=1, processor=processor)
+            if loader and is_olives(loader):
+                # Olive's dataloader may be what makes the model's inputs, so it gets them raw.
+                given: Any = [{"label": None, **row}]
+                given = given if not hook else made if is_olives(hook) else [*hook.items(made)]
+            else:
+                samples = (
+                    [*checked_samples(hook, made, self.signature, _ANY_LABEL)]
+                    if hook
+                    else super().samples(request, has_arrays)
+                )
+                given = Samples(samples, 0)
+            if loader:
+                batches = loader(given, batch_size=1)
+                samples = [
+                    *one_by_one(checked_batches(loader, batches, self.signature, _ANY_LABEL))
+                ]
+            if hook and self.reader.is_padded and len(samples) == 1:
+                request.doubts += self._cut_by_hook(row, samples[0])
+        return samples
+
+    def kept(self, outputs: Arrays, sample: Batch) -> Arrays:
+        if not self._post_process:
+            return super().kept(outputs, sample)
+        with self._running():
+            return post_processed(self._post_process, outputs, sample, self._code.task)
+
+    def result(self, request: Request) -> Any:
+        hook = self._through_hook if self._hook else None
+        answer = replace(
+            self.answer(request), is_post_processed=bool(self._post_process), hook=hook
+        )
+        with self._running():
+            return self.predictor.result(answer)
+
+    def _through_hook(self, item: Any) -> Arrays:
+        self.read(request := Request(0, item, None))
+        return {name: x[0] for name, x in self.samples(request, False)[0].arrays.items()}
+
+    def _cut_by_hook(self, row: Mapping[str, Any], sample: Batch) -> Iterator[str]:
+        """Notice a sample that holds only the first of its text's tokens."""
+        texts = [cell for cell in row.values() if isinstance(cell, str)]
+        tokenizer, arrays = self.processors.tokenizer, unpadded(sample.arrays)
+        if tokenizer is None or "input_ids" not in arrays or len(texts) not in (1, 2):
+            return
+        whole = tokenizer(*texts, verbose=False)["input_ids"]
+        *read, _ = arrays["input_ids"].ravel().tolist()
+        if len(read) + 1 < len(whole) and read == whole[: len(read)]:
+            yield f"Only {len(read) + 1} of its tokens were read. Split the text to have all read."
+
+    def _under_the_datas_names(self, request: Request) -> dict[str, Any]:
+        """Name the row's cells as the columns of the run's data, which is what a hook reads."""
+        row, columns = request.row, self.manifest.columns
+        names = self.named_columns or input_columns(columns, self.manifest.data.label_column)
+        is_renamed = len(names) == len(row) and not isinstance(request.item, Mapping)
+        is_renamed &= bool(self.named_columns) or not row.keys() <= set(columns)
+        return dict(zip(names, row.values(), strict=True)) if is_renamed else row
+
+
+class _Rows(list[dict[str, Any]]):
+    """One row, which becomes a ``Dataset`` only if a hook asks for more than a list has.
+
+    Making one would encode a picture as PNG, which takes ten times as long as all else.
+    """
+
+    @cached_property
+    def dataset(self) -> Any:
+        if any(isinstance(x, np.ndarray | os.PathLike) for x in self[0].values()):
+            return [*self]
+        with quiet_datasets():
+            import datasets
+
+            return datasets.Dataset.from_list([*self])
+
+    def shuffle(self, *arguments: Any, **options: Any) -> "_Rows":
+        return self
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(index) if isinstance(index, int) else self.dataset[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)

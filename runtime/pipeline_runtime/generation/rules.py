@@ -1,0 +1,116 @@
+"""How a model generates, and what its graphs and their tensors are called: as in Optimum."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveFloat
+
+MAIN_GRAPH = "model"
+ENCODER, MERGED_DECODER = "encoder_model", "decoder_model_merged"
+PAST, PRESENT = "past_key_values.", "present."
+PAST_CONV = "past_conv."
+"""The prefix of the inputs that hold what a convolution layer saw last, as in transformers.js."""
+ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
+USE_CACHE = "use_cache_branch"
+PAST_LENGTH = "past_length"
+"""An optional input of a merged decoder: how much of a longer cache is filled."""
+SHARES_CACHE = "past_present_share_buffer"
+"""In a model's metadata, if it writes new keys and values into the cache that it was given."""
+
+USUAL_POSITIONS = 4096
+"""The most tokens that are judged and accepted, unless the recipe asks for more."""
+
+_PASSAGE = 256
+
+_Tokens = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+# A report is JSON, which has no infinity.
+_Bias = Annotated[float, AfterValidator(lambda bias: min(max(bias, -1e30), 1e30))]
+
+
+class Timestamps(BaseModel, frozen=True):
+    """How a Whisper that was saved with ``return_timestamps`` marks its segments."""
+
+    first_token: int
+    """The token of the time zero. Each later token stands for two more frames of features."""
+    latest_start: int | None = None
+    """The most tokens by which the first timestamp may come after ``first_token``."""
+
+
+class Silence(BaseModel, frozen=True):
+    """When Whisper takes a recording for silence, and so writes nothing."""
+
+    token: int
+    least_chance: float
+    """The probability of ``token`` at the start must be higher than this."""
+    most_log_chance: float
+    """The mean log probability of the tokens that were written must be lower than this."""
+
+
+class UsualRules(BaseModel, frozen=True):
+    """The rules that have the names and the meanings of transformers' ``GenerationConfig``."""
+
+    eos_token_id: tuple[int, ...] = ()
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: tuple[int, ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    bad_words_ids: tuple[_Tokens, ...] = ()
+    sequence_bias: tuple[tuple[_Tokens, _Bias], ...] = ()
+    stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    max_length: int | None = None
+    min_length: int = 0
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    repetition_penalty: PositiveFloat = 1
+    encoder_repetition_penalty: PositiveFloat = 1
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    remove_invalid_values: bool = False
+
+
+class Generation(UsualRules, frozen=True):
+    """The rules of greedy decoding, as plain data."""
+
+    start: tuple[int | None, ...] = ()
+    """An encoder-decoder's prompt. ``None`` stands for the likeliest of ``languages``."""
+    languages: tuple[int, ...] = ()
+    positions: int | None = None
+    """The most tokens that the decoder is given."""
+    source_length: int | None = None
+    """The most tokens that an encoder of texts is given."""
+    source_language: str | None = None
+    short_positions: int | None = None
+    """A longer text has other rotary frequencies, so its whole cache is computed again."""
+    retry_temperatures: tuple[float, ...] = ()
+    """A text that loops is sampled again at each of these in turn, until it does not loop."""
+    timestamps: Timestamps | None = None
+    silence: Silence | None = None
+
+    @property
+    def passage_length(self) -> int:
+        """Return the length of a language model's passages, for a recipe that names none."""
+        return min(_PASSAGE, self.positions or _PASSAGE)
+
+    def longest(self, prompt: int) -> int:
+        """Return the most tokens that a prompt of this length and its continuation may have."""
+        limits = (
+            self.positions,
+            self.max_length,
+            self.max_new_tokens and prompt + self.max_new_tokens,
+        )
+        return min(filter(None, limits))
+
+
+def is_cache(name: str) -> bool:
+    """Say whether this input takes what the step before it returned."""
+    return name.startswith((PAST, PAST_CONV))
+
+
+def present_of(past: str) -> str:
+    """Name the output that the next step takes as this input."""
+    return past.replace(PAST, PRESENT).replace(PAST_CONV, "present_conv.")
+
+
+def is_cross(cache: str) -> bool:
+    """Say whether it holds the encoder's keys or values, which are computed once."""
+    return ".encoder." in cache

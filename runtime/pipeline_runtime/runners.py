@@ -1,0 +1,56 @@
+"""The ways in which a model's graphs are run on a batch of samples."""
+
+from collections.abc import Sequence
+from typing import Protocol
+from zlib import crc32
+
+import numpy as np
+
+from pipeline_runtime.batching import Arrays, Batch, repeat_to, unpadded
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.rules import MAIN_GRAPH
+from pipeline_runtime.generation.text import Decode
+from pipeline_runtime.manifest import Bundle
+from pipeline_runtime.sessions.session import Session
+from pipeline_runtime.sessions.settings import SessionSettings
+from pipeline_runtime.signature import Signature
+
+
+class Runnable(Protocol):
+    def run(self, inputs: Arrays) -> Arrays: ...
+
+
+class Autoregressive:
+    """Generates token by token for one sample, and gives the new tokens as its only output."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator = generator
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return {"tokens": np.array([self._generator.generate(unpadded(inputs))], np.int64)}
+
+
+def open_runner(bundle: Bundle, settings: SessionSettings, decode: Decode) -> Runnable:
+    graphs, rules = bundle.graphs, bundle.manifest.signature.generation
+    if bundle.manifest.runner == "autoregressive" and rules:
+        return Autoregressive(Generator(graphs, rules, settings, decode))
+    if MAIN_GRAPH not in graphs:
+        raise PipelineError(f"{bundle.folder} holds no {MAIN_GRAPH}.onnx")
+    return Session(graphs[MAIN_GRAPH], settings)
+
+
+def run_batch(model: Runnable, batch: Batch, signature: Signature) -> Arrays:
+    size = len(batch.labels)
+    padded = max(size, signature.fixed_batch or 0)
+    outputs = model.run(repeat_to(batch.arrays, padded))
+    outputs = {name: _as_numbers(x, signature.class_names or ()) for name, x in outputs.items()}
+    return {k: v[:size] if v.shape[:1] == (padded,) else v for k, v in outputs.items()}
+
+
+def _as_numbers(output: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """Replace each text by the class that it names, or else by its checksum."""
+    if output.dtype != object:
+        return output
+    numbers = [classes.index(x) if x in classes else crc32(x.encode()) for x in output.flat]
+    return np.array(numbers, np.int64).reshape(output.shape)

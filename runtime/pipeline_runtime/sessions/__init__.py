@@ -1,0 +1,1 @@
+"""The only place that creates a session of ONNX Runtime or OpenVINO."""

@@ -1,0 +1,241 @@
+"""What a model takes, what it is for, and what its classes are called."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from pipeline_runtime.batching import Arrays, jagged_pairs
+from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.generation.rules import Generation
+
+DEFAULT_TASK = "tensors"
+"""For a model that no other task recognizes."""
+
+OutputRole = Literal[
+    "class_scores",
+    "label_scores",
+    "probabilities",
+    "label",
+    "ranking",
+    "values",
+    "embedding",
+    "token_scores",
+    "boxes",
+    "unknown",
+]
+Role = Literal["image", "audio"] | OutputRole
+"""What a tensor's numbers mean."""
+
+
+OutputKind = Literal["label", "number", "multi_label", "detections", "other"]
+"""What the config or the shape says of a sample's output, before anything has run."""
+
+
+class TensorSpec(BaseModel, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    """A string names a dynamic axis."""
+    role: Role = "unknown"
+    padding: int = 0
+    id_limits: tuple[int, ...] = ()
+    """Where known, the rows of the table that its ids index; one for each jagged feature."""
+    batch_axis: int | None = 0
+    """Unless that is 0, a sample is the whole tensor of one call, stored under an extra axis 0."""
+    has_rank: bool = True
+    """If not, ``shape`` has only the batch axis."""
+    default: Any = None
+    """Of an optional input, as nested lists."""
+    usual_length: int | None = None
+    """Of its free axis in a synthetic input, where a few positions would be too short."""
+
+    @property
+    def is_batch_first(self) -> bool:
+        """Beyond doubt. Another leading axis may count a sample's points or channels."""
+        return self.role == "image" or "batch" in str(self.shape[:1]).lower()
+
+    def fits(self, shape: Sequence[int], start: int = 0) -> bool:
+        """On the axes from ``start``."""
+        pairs = zip(shape[start:], self.shape[start:], strict=False)
+        return len(shape) == len(self.shape) and all(type(a) is not int or a == n for n, a in pairs)
+
+
+class ValueRange(BaseModel, frozen=True):
+    """The values that one input had in the samples of a run, rounded outwards."""
+
+    low: float
+    high: float
+    least_rms: float
+    """The root mean square of the faintest sample."""
+    most_rms: float
+
+
+class Signature(BaseModel, frozen=True):
+    inputs: tuple[TensorSpec, ...]
+    task: str = DEFAULT_TASK
+    class_count: int | None = None
+    class_names: tuple[str, ...] | None = None
+    first_output: OutputKind = "other"
+    head: str | None = None
+    """The class of an Ultralytics model's head, which says how its output is laid out."""
+    outputs: tuple[TensorSpec, ...] = ()
+    """With their roles. Known only once the model has been exported."""
+    ranges: dict[str, ValueRange] = {}
+    """For each input of floats. Known only once the model has been judged."""
+    is_random: bool = False
+    """Whether its graph draws random numbers."""
+    generation: Generation | None = None
+    """Of a model that generates. The inputs are then the prompt's or the encoder's."""
+
+    @property
+    def names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    @property
+    def takes_text(self) -> bool:
+        return "input_ids" in self.names
+
+    @property
+    def longest_text(self) -> int | None:
+        """The most tokens of an input, where that replaces the tokenizer's usual limit."""
+        rules = self.generation
+        return (rules.source_length if rules.start else rules.positions) if rules else None
+
+    @property
+    def has_classes(self) -> bool:
+        return (self.class_count or 0) > 1 or self.first_output == "label"
+
+    @property
+    def gives_one_score(self) -> bool:
+        """As a cross-encoder does: a number, or a choice between two classes."""
+        return self.class_count in (1, 2) if self.class_count else self.first_output == "number"
+
+    @property
+    def dense_inputs(self) -> list[TensorSpec]:
+        jagged = {name for pair in jagged_pairs(self.names).items() for name in pair}
+        return [spec for spec in self.inputs if spec.name not in jagged]
+
+    @property
+    def runs_singly(self) -> bool:
+        """Whether each call has one sample, since not all inputs have theirs on axis 0."""
+        return any(spec.batch_axis != 0 for spec in self.inputs)
+
+    @property
+    def fixed_batch(self) -> int | None:
+        sizes = (s.shape[s.batch_axis] for s in self.dense_inputs if s.batch_axis is not None)
+        return next((size for size in sizes if type(size) is int), 1 if self.runs_singly else None)
+
+    def fed_with(self, shapes: Iterable[Mapping[str, Sequence[int]]]) -> Self:
+        """Stored samples show which leading axes are no batch axes after all."""
+        ranks = {(name, len(shape)) for sample in shapes for name, shape in sample.items()}
+        inputs = (
+            s.model_copy(update={"batch_axis": None})
+            if s.batch_axis == 0 and s.has_rank and (s.name, len(s.shape) + 1) in ranks
+            else s
+            for s in self.inputs
+        )
+        return self.model_copy(update={"inputs": tuple(inputs)})
+
+    def conform(self, inputs: Mapping[str, Any], batched: bool) -> Arrays:
+        """Keep the model's inputs, in its types. A single sample gains a batch axis."""
+        arrays = {spec.name: _typed(spec, inputs) for spec in self.inputs}
+        dense = self.dense_inputs
+        first = [s for s in dense if s.batch_axis == 0 and (s.name in inputs or not batched)]
+        for spec in first if batched else dense:
+            arrays[spec.name] = _shaped(spec, arrays[spec.name], batched)
+        if batched and (others := [spec for spec in dense if spec not in first]):
+            counts = [len(arrays[spec.name]) for spec in first]
+            arrays |= _by_sample(others, arrays, counts)
+        sizes = {
+            s.name: len(arrays[s.name]) for s in first if s.shape[0] == first[0].shape[0] != "any"
+        }
+        if len(set(sizes.values())) > 1 or 0 in sizes.values():
+            raise PipelineError(f"expected one or more samples, as many in each input, not {sizes}")
+        for values, lengths in jagged_pairs(arrays).items():
+            features = int(self.inputs[self.names.index(lengths)].shape[0])
+            arrays[lengths] = arrays[lengths].reshape(features, -1 if batched else 1)
+            if arrays[values].shape != (arrays[lengths].sum(),):
+                raise PipelineError(f"input {lengths!r} must add up to the length of {values!r}")
+        return arrays
+
+
+def _typed(spec: TensorSpec, inputs: Mapping[str, Any]) -> np.ndarray:
+    if spec.name not in inputs and spec.default is None:
+        raise PipelineError(f"the model needs the input {spec.name!r}, but got {listing(inputs)}")
+    value, dtype = inputs.get(spec.name, spec.default), np.dtype(spec.dtype)
+    # A table's empty cell is a missing value, which the model may fill in.
+    array = np.asarray(np.nan if value is None and dtype.kind == "f" else value)
+    if dtype.kind == "O":
+        texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+        if not all(isinstance(text, str) for text in texts):
+            raise PipelineError(f"input {spec.name!r} is {array.dtype}; the model takes text")
+        return np.array(texts, str).reshape(array.shape)
+    if array.dtype.kind not in "biuf":
+        given = type(inputs[spec.name]).__name__
+        raise PipelineError(
+            f"input {spec.name!r} is a {given}, not numbers; the model takes {dtype}"
+        )
+    with np.errstate(all="ignore"):
+        typed = np.array(array, dtype=dtype, order="C", copy=None)
+        is_lossy = dtype.kind != "f" and (array % 1 if dtype.kind == "b" else typed != array).any()
+    if is_lossy:
+        raise PipelineError(
+            f"input {spec.name!r} is {array.dtype} and does not fit the model's {dtype}"
+        )
+    return typed
+
+
+def _shaped(spec: TensorSpec, array: np.ndarray, batched: bool) -> np.ndarray:
+    if not spec.has_rank:
+        return array if batched else array[np.newaxis]
+    if spec.batch_axis == 0:
+        # Processors return one sample as a batch of one, and a table's cell has no axis.
+        is_batch = batched or (array.ndim == len(spec.shape) and array.shape[:1] == (1,))
+        batch = array if is_batch else array[np.newaxis]
+        batch = batch.reshape([1] * len(spec.shape)) if not (batched or array.ndim) else batch
+        if spec.fits(batch.shape, start=1):
+            return batch
+    if not (batched or (spec.batch_axis == 0 and spec.is_batch_first)):
+        for whole in _as_one_call(spec, array):
+            if spec.fits(whole.shape):
+                return whole[np.newaxis]
+    wanted = spec.shape if batched or spec.batch_axis != 0 else spec.shape[1:]
+    raise PipelineError(
+        f"input {spec.name!r} has shape {list(array.shape)}; the model takes {list(wanted)}"
+    )
+
+
+def _as_one_call(spec: TensorSpec, sample: np.ndarray) -> Iterator[np.ndarray]:
+    """What the model might take for a sample that lacks an axis of one, or has one too many."""
+    rank, axis = len(spec.shape), spec.batch_axis
+    if sample.size == 1:
+        yield sample.reshape([1] * rank)
+    if sample.ndim == rank + 1 and len(sample) == 1:
+        sample = sample[0]
+    if sample.ndim == rank - 1:
+        places = [axis] if axis else []
+        places += [place for place, size in enumerate(spec.shape) if size == 1]
+        wholes = [np.expand_dims(sample, place) for place in places]
+    else:
+        wholes = [sample]
+    for whole in wholes:
+        yield whole
+        if axis and whole.shape[axis : axis + 1] == (1,) and type(size := spec.shape[axis]) is int:
+            yield whole.repeat(size, axis)
+
+
+def _by_sample(specs: Sequence[TensorSpec], call: Arrays, counts: Sequence[int]) -> Arrays:
+    """For inputs without samples on axis 0: given as the model takes them, or stacked."""
+    parts: dict[str, list[np.ndarray]] = {}
+    for spec in specs:
+        array = call[spec.name]
+        axis = 0 if array.ndim > len(spec.shape) else spec.batch_axis
+        is_split = axis is not None and axis < array.ndim
+        samples = [*np.moveaxis(array, axis or 0, 0)] if is_split else [array]
+        parts[spec.name] = [_shaped(spec, np.asarray(sample), False) for sample in samples]
+    count = max([*counts, *map(len, parts.values())])
+    if odd := [name for name, samples in parts.items() if len(samples) not in (1, count)]:
+        raise PipelineError(f"expected {count} samples in each input, but not in {listing(odd)}")
+    return {name: np.concatenate(x * (count // len(x))) for name, x in parts.items()}
