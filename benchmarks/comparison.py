@@ -43,6 +43,7 @@ class Bench:
         script = Path(recipe.user_script) if recipe.user_script else None
         with quiet_libraries(), quiet_datasets(), user_script(script):
             self._hooks, cache = find_hooks(recipe), Cache(Path(str(recipe.cache)))
+            self._cache = cache
             self._inputs = gather_inputs(recipe, self._hooks, True, cache)
             passes, _ = suited_to(self.target, self._hooks.passes)
             self._artifacts = apply_passes(passes, self._inputs.context(cache))

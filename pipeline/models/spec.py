@@ -149,8 +149,9 @@ class ModelSpec(ABC):
             )
 
         # The tokenizer takes its length and its language from the rules of generation.
-        uses = [signature.takes_text, TASKS[signature.task].decodes_tokens, signature.generation]
-        key = [self.preprocessing_fingerprint, uses, code_digest(*TORCH_LIBRARIES, "tokenizers")]
+        uses = [signature.takes_text, TASKS[signature.task].fingerprint, signature.generation]
+        own = [self.fingerprint, self.preprocessing_fingerprint]
+        key = [own, uses, code_digest(*TORCH_LIBRARIES, "tokenizers")]
         entry = cache.entry("preprocessing", key, build, quiet=True)
         return Description.model_validate_json((entry / "description.json").read_bytes())
 

@@ -205,6 +205,6 @@ def test_the_cards_tags_are_the_hubs(small, model, task, columns, base, tag):
     data = report.data.model_copy(update={"columns": columns})
     report = report.model_copy(update={"model": model, "task": task, "data": data})
     layout = Layout("onnx", {}, "fp32", report.requirements)
-    card = model_card(report, layout, Preparation({}, True, False, None, False))
+    card = model_card(report, layout, Preparation({}, True, False, None, False, True))
     header = yaml.safe_load(card.split("---\n")[1])
     assert (header.get("base_model"), header["pipeline_tag"]) == (base, tag)
