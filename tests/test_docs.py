@@ -33,26 +33,45 @@ SMALL = {
     "report.diagnose": "never",
 }
 # Their commands need a cluster, Olive's recipes, Criteo's data or a full-size model.
-ONLY_PARSED = {"cluster", "olive", "tasks", "benchmarks", "zoo", "speech", "models"}
+ONLY_PARSED = {
+    "benchmarks",
+    "olive",
+    "models#torchvision",
+    "models#the-zoo",
+    "operations#several-machines",
+    "tasks#click-prediction",
+    "tasks#speech-recognition",
+}
 TUTORIAL = "tutorial"
 
 
 class Block(NamedTuple):
     page: str
+    section: str
+    """The page and its second-level heading, as ``page#anchor``."""
     language: str
     text: str
 
 
-BLOCKS = [
-    Block(name, *match)
-    for name, page in PAGES.items()
-    for match in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-]
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+def blocks_of(page):
+    section, pattern = page, r"^## ([^\n]*)|^```(\w*)\n(.*?)^```"
+    for heading, *code in re.findall(pattern, PAGES[page].read_text(), re.MULTILINE | re.DOTALL):
+        if heading:
+            section = f"{page}#{anchor_of(heading)}"
+        else:
+            yield Block(page, section, *code)
+
+
+BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 
 
 def blocks(*languages):
     found = [b for b in BLOCKS if b.language in languages and b.page != TUTORIAL]
-    return pytest.mark.parametrize("block", found, ids=[block.page for block in found])
+    return pytest.mark.parametrize("block", found, ids=[block.section for block in found])
 
 
 def commands(page):
@@ -60,7 +79,7 @@ def commands(page):
         for line in block.text.replace("\\\n", "").splitlines() if block.page == page else ():
             # A synopsis is checked apart.
             if (match := re.search(r"(^|/|run: )pipeline (.*)", line)) and "[--" not in line:
-                yield shlex.split(match[2].partition("&&")[0], comments=True)
+                yield block, shlex.split(match[2].partition("&&")[0], comments=True)
 
 
 def command_named(words):
@@ -88,7 +107,7 @@ def project(tmp_path, monkeypatch, tiny_vit, image_folder, shared_cache):
 def test_a_recipe_runs(block, project):
     fields = yaml.safe_load(block.text)
     if "jobs" in fields:
-        assert any(words[0] == "run" for words in commands(block.page))
+        assert any(words[0] == "run" for _, words in commands(block.page))
         return
     data = {"source": "images", **fields.get("data", {})}
     recipe = {"model": "my-vit", **fields, "data": data}
@@ -97,15 +116,15 @@ def test_a_recipe_runs(block, project):
         assert load_recipe(recipe, {}).model_fields_set == recipe.keys() | {"output", "cache"}
         return
     if "user_script" in recipe:
-        scripts = (b.text for b in BLOCKS if (b.page, b.language) == (block.page, "python"))
+        scripts = (b.text for b in BLOCKS if (b.section, b.language) == (block.section, "python"))
         Path(recipe["user_script"]).write_text("\n".join(scripts))
     if "://" in str(recipe.get("weights")):
         assert load_recipe(recipe, {}).weights.sha256
         project |= {"weights.source": "my-vit/model.safetensors", "weights.sha256": None}
-    if block.page == "search":
+    if block.section == "tasks#retrieval-and-reranking":
         beir = Collection(Path.cwd())
         project |= {"model": str(beir.model), "data.source": str(beir.images)}
-    if block.page == "detection":
+    if block.section == "tasks#object-detection":
         coco = write_coco(Path.cwd() / "coco")
         project |= {"model": str(detector(Path.cwd() / "yolo")), "data.source": str(coco)}
     if recipe.get("tune"):
@@ -164,10 +183,10 @@ def test_python_runs(block, project, monkeypatch):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p != TUTORIAL and any(commands(p))])
 def test_commands_run(page, project, cli):
-    for words in commands(page):
+    for block, words in commands(page):
         command, rest = command_named(words)
         command.make_context("pipeline", list(rest))
-        if page in ONLY_PARSED:
+        if {page, block.section} & ONLY_PARSED:
             continue
         settings = [f"--set={key}={value}" for key, value in project.items()]
         code, _, err = cli(*words, *(settings if words[0] == "run" else ()))
@@ -221,4 +240,4 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in map(anchor_of, headings)
