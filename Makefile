@@ -4,7 +4,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: setup run test test-slow lint benchmark sweep check-optimum check-gpu-wheel
 .PHONY: check-cuda-placement check-old-runtimes check-web benchmark-gpu
-.PHONY: check-install check-lower-bounds
+.PHONY: check-install check-lower-bounds benchmark-predict
 
 setup: .venv/.installed
 
@@ -35,16 +35,20 @@ test-slow: setup
 	$(BIN)/pytest -m slow
 
 # The built wheel alone, in a new environment: the dev extra would hide a missing requirement.
+# Then the runtime alone, in another, on the packages that the first has made.
 CONSTRAINTS ?= constraints.txt
 
 check-install:
-	rm -rf .venv-install build
+	rm -rf .venv-install .venv-runtime build runtime/build
 	$(PYTHON) -m venv .venv-install
 	.venv-install/bin/pip wheel --quiet --no-deps --wheel-dir .venv-install .
 	.venv-install/bin/pip install --quiet --no-compile --constraint $(CONSTRAINTS) .venv-install/*.whl
-	LC_ALL=C PYTHONCOERCECLOCALE=0 PYTHONUTF8=0 PYTHONWARNDEFAULTENCODING=1 \
+	LC_ALL=C PYTHONCOERCECLOCALE=0 PYTHONUTF8=0 PYTHONWARNDEFAULTENCODING=1 KEEP=.venv-install/cases \
 		PYTHONWARNINGS=ignore::EncodingWarning .venv-install/bin/python -P tests/check_install.py
-	rm -rf .venv-install build
+	$(PYTHON) -m venv .venv-runtime
+	.venv-runtime/bin/pip install --quiet --constraint $(CONSTRAINTS) './runtime[cpu]'
+	.venv-runtime/bin/python -P tests/check_runtime.py .venv-install/cases
+	rm -rf .venv-install .venv-runtime build runtime/build
 
 # The same, with the oldest series of each requirement that pyproject.toml allows.
 check-lower-bounds:
@@ -118,3 +122,6 @@ CASE ?= vit-base
 
 benchmark: .venv-peers/.installed
 	$(BIN)/python -m benchmarks $(CASE) --data "$(DATA)" $(ARGS)
+
+benchmark-predict: .venv-peers/.installed
+	.venv-peers/bin/python -m benchmarks.predict --texts "$(TEXTS)" --images "$(IMAGES)" $(ARGS)

@@ -184,6 +184,7 @@ def check(build, folder):
         assert command("package", "out", "--output", "hub", "--allow-failed")[0] == 0
         results = [command("predict", place, item, "--json") for place in ("out", "hub")]
     assert results[0] == results[1] and len(json.loads(results[0][1])) == 1, results
+    Path("case.json").write_text(json.dumps([item, json.loads(results[0][1])]), "utf-8")
     assert list(Path("hub/onnx").glob("*_quantized.onnx"))
     left = [*Path("cache").glob("*/*.draft"), *Path(tempfile.tempdir).rglob("*")]
     assert not [path for path in left if path.is_file() or path.suffix == ".draft"], left
@@ -197,8 +198,10 @@ if __name__ == "__main__":
     builders = [image_classifier, convolutional_network, detector, text_classifier, text_embedder]
     builders += [speech_recognizer, translator, arrays]
     chosen = [build for build in builders if build.__name__ in sys.argv[1:]] or builders
-    with tempfile.TemporaryDirectory() as root:
+    # check_runtime.py goes on with what is left in this folder.
+    with tempfile.TemporaryDirectory() as scratch:
+        (root := Path(os.environ.get("KEEP", scratch)).resolve()).mkdir(exist_ok=True)
         for build in chosen:
-            check(build, Path(root, build.__name__))
+            check(build, root / build.__name__)
             print(f"{build.__name__}: ok", flush=True)
-        os.chdir(Path(root).parent)
+        os.chdir(Path(scratch).parent)

@@ -161,7 +161,7 @@ class Scorer:
             return fidelity(
                 ((x.arrays["a"], x.arrays["b"]) for x in _joined(both)),
                 is_distribution,
-                self.task.generates,
+                self.task.keeps_token_logits,
             )
         except NoReferenceError as error:
             raise PipelineError(f"{error} ({self.data.name_of(error.sample)})") from error

@@ -13,36 +13,32 @@ from pipeline.core.cache import Cache
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.progress import say, track
 from pipeline.data.store import Store, write_batches
-from pipeline.evaluate.generation import Reader, Writer, guide_from
 from pipeline.evaluate.inference import run_over_data
 from pipeline.evaluate.machine import cpu_name, gpu_name
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.remote import remote_outputs
 from pipeline.sessions import Settings, session_for
-from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.runners import Runnable
 from pipeline_runtime.sessions.session import VERSION, Session
 
 
-def model_outputs(
+def session_outputs(
     artifact: Artifact,
     scorer: Scorer,
     settings: Settings,
     cache: Cache,
     start: Callable[[], Runnable] | None = None,
 ) -> Store:
-    """``start`` opens the model, where the data needs another way of running it than the usual."""
+    """Run the main graph in a session, or whatever else ``start`` opens."""
     is_random = scorer.model.is_random
-    if start is None and scorer.model.generation:
-        start = functools.partial(_generating, artifact, scorer, settings, cache)
-    elif start is None:
-        opener = _repeatable if is_random else session_for
-        start = functools.partial(opener, artifact.model_path, settings)
+    can_be_shared = start is None and not is_random and settings.target.is_default
+    opener = _repeatable if is_random else session_for
+    start = start or functools.partial(opener, artifact.model_path, settings)
     kernels = settings.model_dump(exclude={"threads", "parallel"})
     key = [artifact.key, kernels, settings.target.is_gpu and gpu_name()]
     key += [] if (runtime := settings.target.runtime) == "onnxruntime" else [version(runtime)]
     title, workers = f"the {artifact.name} stage", current_workers()
-    if workers and settings.target.is_default and not (is_random or scorer.model.generation):
+    if workers and can_be_shared:
         shards = (replace(scorer, data=shard) for shard in scorer.data.shards())
         missing = [shard for shard in shards if not cache.has("outputs", _key(key, shard))]
         results = remote_outputs(workers, artifact, settings, missing) if missing else ()
@@ -57,16 +53,6 @@ def _repeatable(path: Path, settings: Settings) -> Session:
     from pipeline.graph.probe import open_session
 
     return open_session(load_model(path), [], True, settings)
-
-
-def _generating(artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> Runnable:
-    rules, guide = scorer.model.generation, {}
-    assert rules and scorer.decode
-    if rules.start and artifact.export:
-        usual = Settings.suiting(threads=settings.threads)
-        guide = guide_from(scorer.data, model_outputs(artifact.export, scorer, usual, cache))
-    generator = Generator(artifact.graphs, rules, settings.with_backend, scorer.decode)
-    return Writer(generator, scorer.decode, guide) if rules.start else Reader(generator)
 
 
 def cached_outputs(
@@ -98,7 +84,7 @@ def _key(model_key: Any, scorer: Scorer) -> dict[str, Any]:
         "model": model_key,
         "data": scorer.data.fingerprint,
         "kept": [task.fingerprint, scorer.post_process is None, code_digest()],
-        "generation": repr(scorer.model.generation),
+        "signature": scorer.model.model_dump(include={"generation"}),
         "positions": task.class_labels or scorer.data.store.labels,
         # Kernels differ between CPUs, and so can their results.
         "runtime": [VERSION, cpu_name()],

@@ -9,7 +9,8 @@ from pipeline.core.cache import Cache
 from pipeline.core.memory import release_memory
 from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Scorer
-from pipeline.evaluate.outputs import cached_outputs, model_outputs
+from pipeline.evaluate.outputs import cached_outputs
+from pipeline.evaluate.runners import model_outputs, runner_of
 from pipeline.models.spec import ModelSpec
 from pipeline.sessions import Settings
 from pipeline_runtime.batching import Arrays
@@ -36,8 +37,8 @@ def find_reference(
     """
     settings = Settings.suiting(threads=threads)
     exported = model_outputs(export, scorer, settings, cache)
-    # Generation's cached path was checked step by step as it was exported.
-    if not model.is_pytorch or scorer.model.generation:
+    # A model of several calls was checked call by call as it was exported.
+    if not (model.is_pytorch and runner_of(scorer.model).takes_one_call):
         return Reference(exported, None)
     from pipeline.graph.probe import relative_error
 

@@ -90,7 +90,8 @@ def infer_task(
     if hub_task == _NO_HEAD and any(spec.name == "pixel_values" for spec in inputs):
         hub_task = None  # it has a tower for images too, and is no text embedder
     # A module or a file that could generate is judged as it is, without a cache.
-    tasks = (task for task in TASKS.values() if task.hub_task == hub_task and not task.generates)
+    # A single file is a single graph.
+    tasks = (x for x in TASKS.values() if x.hub_task == hub_task and x.runner == "single_call")
     named = [task.name for task in tasks if hub_task]
     # Asking for the parts may download a text model's tokenizer, which the run may never need.
     named += [n for n, task in TASKS.items() if not reads_text and task.fits_parts(parts, output)]

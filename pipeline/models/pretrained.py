@@ -117,7 +117,7 @@ class PretrainedModel(ModelSpec):
         import torch
 
         usual = self._task.modality.example(self, torch.Generator().manual_seed(0))
-        if self._task.generates:
+        if self._task.runner == "autoregressive":
             usual.pop("token_type_ids", None)
         if "input_ids" in usual and "token_type_ids" in self._declared.inputs:
             usual["token_type_ids"] = usual["input_ids"] * 0
@@ -151,7 +151,7 @@ class PretrainedModel(ModelSpec):
     def load(self) -> TorchModel:
         example = self._example()
         module, outputs = self._loader.whole(lambda: self.tokenizer)
-        if self._task.generates:
+        if self._task.runner == "autoregressive":
             first = module.get_encoder() if self.config.is_encoder_decoder else module
             return TorchModel(first, example, outputs, generator=module)
         return TorchModel(module, example, lambda output: self._renamed(outputs(output)))

@@ -11,6 +11,8 @@ from pipeline.core.cache import Cache
 from pipeline.core.options import Options
 from pipeline.data.batches import Data
 from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.runners import runner_of
+from pipeline.evaluate.runners.base import Runner
 from pipeline.evaluate.settings import SettingsTrial
 from pipeline.hooks.catalog import Named
 from pipeline.hooks.scripts import user_code_digest
@@ -29,9 +31,13 @@ class Context:
     model: ModelSpec
     signature: Signature
     sample_shapes: dict[str, tuple[int, ...]]
-    """A shape that each input is known to accept, without the batch axis. None for a decoder."""
+    """A shape that each input is known to accept, without the batch axis, if any is known."""
     calibration: Data | None
     cache: Cache
+
+    @property
+    def runner(self) -> Runner:
+        return runner_of(self.signature)
 
 
 @dataclass(frozen=True)
@@ -65,10 +71,10 @@ class Pass(Options, Named):
     needs_float32: ClassVar[bool] = False
     keeps_float32: ClassVar[bool] = True
     """Whether what is float32 before it, and not quantized by it, is float32 after it."""
-    suits_generation: ClassVar[bool] = True
-    """Whether it can be applied to each graph of a model that generates."""
+    needs_one_call: ClassVar[bool] = False
+    """Whether it works only on a model whose outputs come from one call of one graph."""
     takes_all_graphs: ClassVar[bool] = False
-    """Whether it is applied to such a model once, and not once for each graph."""
+    """Whether it is applied to a model once, and not once for each graph."""
     merges_tokens: ClassVar[bool] = False
     reuses: ClassVar[tuple[str, ...]] = ()
     """The cache's stages in which it keeps work that other options can share."""

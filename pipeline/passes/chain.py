@@ -11,7 +11,6 @@ from pipeline.core.memory import release_memory
 from pipeline.passes import PASSES
 from pipeline.passes.base import Context, Pass, PassRun
 from pipeline.passes.graphs import apply_to_each
-from pipeline_runtime.generation.rules import ENCODER, MAIN_GRAPH
 from pipeline_runtime.sessions.session import VERSION
 
 _RESULT_FILE = "result.json"
@@ -28,26 +27,28 @@ def apply_passes(passes: Sequence[Pass], context: Context) -> list[Artifact]:
 
 
 def _apply(item: Pass, earlier: Sequence[Artifact], context: Context) -> Artifact:
-    parent, generation = earlier[-1] if earlier else None, context.signature.generation
+    parent = earlier[-1] if earlier else None
     context = context if item.needs_calibration else replace(context, calibration=None)
 
     def fill(folder: Path) -> None:
         run = PassRun(context, earlier, folder)
-        is_for_each = parent and generation and not item.takes_all_graphs
+        is_for_each = parent and not item.takes_all_graphs
         result = apply_to_each(item, run) if is_for_each else item.apply(run)
         (folder / _RESULT_FILE).write_text(result.model_dump_json(exclude_unset=True), "utf-8")
         if parent:
             _carry_over(parent, Artifact(item.name, folder))
         release_memory()
 
-    data = context.calibration and [context.calibration.fingerprint, repr(generation)]
+    # What a later graph is calibrated on depends on the runner's settings.
+    settings = context.signature.model_dump(include={"generation"})
+    data = context.calibration and [context.calibration.fingerprint, settings]
     key = [parent and parent.key, item.key(context), data, code_digest(*_LIBRARIES), VERSION]
     # A user's name need not be fit for a folder.
     stage = item.name if PASSES.built_in.get(item.name) is type(item) else "custom"
     folder = context.cache.entry(stage, key, fill)
     result = item.result_type.model_validate_json((folder / _RESULT_FILE).read_bytes())
     precision = result.precision(parent.precision if parent else "fp32")
-    graph = ENCODER if generation and generation.start else MAIN_GRAPH
+    graph = context.runner.graphs[0]
     return Artifact(item.name, folder, result, precision, graph, next(iter(earlier), None))
 
 

@@ -15,7 +15,7 @@ class TuneRuntime(Pass):
     """Measures ONNX Runtime's session options on the final model, and uses the fastest."""
 
     changes_model = False
-    suits_generation = False
+    needs_one_call = True
 
     def tune_session(
         self, final: Artifact, start: Settings, batches: Sequence[Arrays], vary_threads: bool

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from pydantic import ValidationError
@@ -224,3 +224,9 @@ def _assign(raw: dict[str, Any], key: str, value: Any) -> None:
         elif isinstance(inner, str) and part == "weights":
             inner = {"source": inner}
         section[place] = section = {} if inner is None else inner
+
+
+def shipped(recorded: str | None) -> Path | None:
+    """Return the script of ours that a recorded path names. It may be from another system."""
+    path = PureWindowsPath(recorded or "")
+    return shipped_scripts().get(path.name) if path.parent.name == "user_scripts" else None

@@ -84,7 +84,7 @@ def _pipeline_tag(report: Report) -> str | None:
     if report.task not in TASKS:
         return None
     task = TASKS[report.task]
-    task = task.carrier(report.signature) if report.signature and task.takes_any_input else task
+    task = task.input_task(report.signature) if report.signature and task.takes_any_input else task
     if task.hub_task != "text2text-generation":
         return _HUB_TAGS.get(task.name, task.hub_task)
     prompt = report.recipe.get("data", {}).get("prompts", {}).get("input", "")

@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.artifact import MODEL_FILE, Artifact
-from pipeline.core.cache import Cache
+from pipeline.core.artifact import MODEL_FILE
 from pipeline.models.sentence.drop_in import Files, as_text, content_of
 from pipeline.models.spec import ModelSpec
 from pipeline.models.tokenizer_files import CONFIG_FILE, in_source_language
-from pipeline.recipe.schema import Recipe
 from pipeline.report.interface import Interface, interface_of, quoted, session_setup
+from pipeline.report.libraries import Libraries
 from pipeline.sessions import Settings
 from pipeline.tasks import TASKS
+from pipeline_runtime.batching import Arrays
 from pipeline_runtime.errors import listing
 from pipeline_runtime.generation.rules import (
     MERGED_DECODER,
@@ -25,7 +25,6 @@ from pipeline_runtime.generation.rules import (
     Generation,
     UsualRules,
 )
-from pipeline_runtime.signature import Signature
 
 GENAI_FILE = "genai_config.json"
 
@@ -40,14 +39,15 @@ _NOT_IN_GENAI = {*UsualRules.model_fields} - {
 }
 
 
-@dataclass(frozen=True)
-class Generating:
-    final: Artifact
-    settings: Settings
-    signature: Signature
-    rules: Generation
-    recipe: Recipe
-    cache: Cache
+class Generating(Libraries):
+    @property
+    def settings(self) -> Settings:
+        return self.execution.settings
+
+    @property
+    def rules(self) -> Generation:
+        assert self.signature.generation
+        return self.signature.generation
 
     @property
     def notes(self) -> list[str]:
@@ -74,7 +74,6 @@ class Generating:
         return notes
 
     def files(self, others: Mapping[str, str | Path], model: ModelSpec) -> Files:
-        """Return the files that the output folder gains, or that replace some of the others."""
         files = in_source_language(others, model.tokenizer) if self.rules.source_language else {}
         if self.recipe.generation.language:
             # A library that is not told the language then writes the one that was judged.
@@ -108,7 +107,7 @@ class Generating:
         }
         return {GENAI_FILE: json.dumps({"model": whole, "search": search}, indent=2) + "\n"}
 
-    def usage(self, files: Mapping[str, str | Path]) -> dict[str, str]:
+    def usage(self, files: Mapping[str, str | Path], batch: Arrays) -> dict[str, str]:
         sample = quoted("speech.wav" if self._hears else "Your text.")
         own = ["import pipeline", "", f'(text,) = pipeline.load(".").predict([{sample}])']
         snippets = {"pipeline": own}

@@ -25,6 +25,7 @@ class Serving:
 
     preprocessing: Preprocessing
     can_batch: bool = False
+    is_script_shipped: bool = False
     needs_hooks: bool = True
     """Whether the recipe's hooks, if it has any, may do other than what is done without them."""
 
@@ -68,11 +69,13 @@ def assembled(
     task = TASKS.find(signature.task, "task")
     chosen = {kind: data[kind] for kind in HOOK_KINDS if data.get(kind) and serving.needs_hooks}
     digests = {name: digest for name, digest in hooks.items() if name.startswith(HOOK_KINDS)}
-    code = UserCode(script=script, hooks=chosen, digests=digests)
+    code = UserCode(
+        script=script, is_shipped=serving.is_script_shipped, hooks=chosen, digests=digests
+    )
     return Manifest(
-        runner="autoregressive" if signature.generation else "single_call",
+        runner=signature.runner,
         can_batch=serving.can_batch,
-        modality=task.carrier(signature).modality.name,
+        modality=task.input_task(signature).modality.name,
         signature=signature,
         preprocessing=serving.preprocessing,
         data=InputOptions.model_validate(data),

@@ -93,7 +93,7 @@ def _optimum(
     files: Mapping[str, str | Path],
 ) -> Iterator[str]:
     """Nothing, unless the folder has the config, processor and names that the class needs."""
-    task = TASKS[signature.task].carrier(signature)
+    task = TASKS[signature.task].input_task(signature)
     name, output = task.optimum or ("", "")
     config = content_of(files.get("config.json"))
     call = task.modality.processor_call(signature, files)

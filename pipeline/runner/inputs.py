@@ -15,6 +15,7 @@ from pipeline.data.sources.source import Source
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.roles import with_roles
+from pipeline.evaluate.runners import RUNNERS
 from pipeline.evaluate.samples import single_samples
 from pipeline.models.architectures import with_exact_task
 from pipeline.models.spec import ModelSpec
@@ -23,7 +24,6 @@ from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
 from pipeline.runner.data_plan import find_rows, plan_data, with_search_task
-from pipeline.runner.generation import with_generation
 from pipeline.runner.live import NOTHING_LIVE, Live
 from pipeline.runner.loaded import load_model
 from pipeline.tasks import TASKS
@@ -120,7 +120,7 @@ class Inputs:
         classes = len({label for label in labels if isinstance(label, int)})
         signature = with_roles(self.signature, export.result.output_specs, roles, classes)
         scorer = Scorer(signature, data, self.uses_labels, hooks.post_process, hooks.metrics)
-        if not signature.generation:
+        if not scorer.task.decodes_tokens:
             return scorer
         # A repeated run decodes nothing, and so need not load a tokenizer.
         processors = functools.cache(lambda: self.model.processors(self.signature, cache))
@@ -227,7 +227,7 @@ def gather_inputs(
         signature = signature.model_copy(update={"first_output": feed.label_kind(signature)})
     if (
         rows.unreachable
-        and not TASKS[signature.task].carrier(signature).modality.has_builtin_sample
+        and not TASKS[signature.task].input_task(signature).modality.has_builtin_sample
     ):
         raise PipelineError(
             f"data.source: {rows.unreachable}, and the fallback sample has only images"
@@ -238,7 +238,7 @@ def gather_inputs(
     if not hooks.post_process:
         signature = with_exact_task(signature)
     signature = with_search_task(signature, rows)
-    signature = with_generation(signature, model, recipe, hooks)
+    signature = _for_its_runner(signature, model, recipe, hooks)
     rows = replace(rows, options=rows.options.with_usual_sizes(TASKS[signature.task].usual_sizes))
     calibrate = any(item.needs_calibration for item in hooks.passes) or recipe.tune is not None
     fed = signature
@@ -262,6 +262,23 @@ def gather_inputs(
     ):
         _check_classes(inputs.evaluation.data, count)
     return inputs
+
+
+def _for_its_runner(
+    signature: Signature, model: ModelSpec, recipe: Recipe, hooks: Hooks
+) -> Signature:
+    """Add the runner's settings, and refuse what the recipe asks for and the runner cannot do."""
+    runner = RUNNERS[TASKS[signature.task].runner]
+    needing_one_call = {
+        "tune": recipe.tune,
+        "data.post_process": hooks.post_process,
+        "latency.batch_sizes": set(recipe.latency.batch_sizes or ()) - {1},
+        **{f"passes.{item.name}": item.needs_one_call for item in hooks.passes},
+    }
+    for field, is_used in needing_one_call.items():
+        if is_used and not runner.takes_one_call:
+            raise PipelineError(f"{field}: {runner.kind} cannot have this. Leave it out.")
+    return runner.configured(signature, model, recipe.generation, recipe.data.max_length)
 
 
 def _check_classes(data: Data, count: int) -> None:

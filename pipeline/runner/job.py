@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.core.cache import Cache
 from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.runners import runner_of
 from pipeline.passes.base import Context
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
@@ -18,7 +19,6 @@ from pipeline.runner.inputs import Inputs, gather_inputs
 from pipeline.runner.records import check_baseline
 from pipeline.runner.request import Checked
 from pipeline.sessions import Settings
-from pipeline_runtime.sessions.availability import require_cache
 from pipeline_runtime.sessions.settings import default_threads
 
 
@@ -60,8 +60,8 @@ def prepare_job(checked: Checked, hooks: Hooks) -> Job:
     every_pass = replace(hooks, passes=[item for build in builds for item in build.passes])
     inputs = gather_inputs(recipe, every_pass, checked.source_replaced, cache, checked.live)
     inputs.batch_sizes(recipe.latency)
-    for build in builds if inputs.signature.generation else ():
-        require_cache(Settings.suiting(build.runs_on.name).with_backend)
+    for build in builds:
+        runner_of(inputs.signature).require(Settings.suiting(build.runs_on.name))
     if checked.baseline:
         check_baseline(checked.baseline, inputs)
     return Job(recipe, checked.notes, checked.baseline, hooks, builds, inputs, cache)

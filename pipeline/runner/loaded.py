@@ -32,7 +32,11 @@ def load_model(
 ) -> tuple[ModelSpec, Feed | None, Rows]:
     checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
     # A loader's batches are for ``forward``.
-    may_generate = TASKS.find(recipe.task, "task").generates if recipe.task else live.data is None
+    may_generate = (
+        TASKS.find(recipe.task, "task").runner == "autoregressive"
+        if recipe.task
+        else live.data is None
+    )
     if live.module is None:
         model = find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
     elif folder := saved_folder(module := ready_to_export(live.module, checkpoint), may_generate):

@@ -6,18 +6,16 @@ from contextlib import contextmanager
 from pipeline.core.artifact import Artifact
 from pipeline.core.progress import say
 from pipeline.data.store import Store
-from pipeline.evaluate.generation_latency import time_generation
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.latency import time_models
 from pipeline.evaluate.metrics import Comparison, Metrics
-from pipeline.evaluate.outputs import model_outputs
 from pipeline.evaluate.reference import find_reference
+from pipeline.evaluate.runners import model_outputs, runner_of
 from pipeline.evaluate.settings import SettingsTrial
 from pipeline.passes.base import Pass
 from pipeline.passes.chain import apply_passes
 from pipeline.passes.order import suited_to
 from pipeline.report.interface import interface_of
-from pipeline.report.model import Diagnosis, Execution, Goal, LayerEffect, Stage, Step
+from pipeline.report.model import Diagnosis, Execution, Goal, JudgedOutput, LayerEffect, Stage, Step
 from pipeline.runner.builds import Build
 from pipeline.runner.job import Job
 from pipeline.runner.shapes import shape_range
@@ -25,7 +23,8 @@ from pipeline.sessions import Settings
 from pipeline.verdict.accuracy import judge_accuracy
 from pipeline.verdict.advice import Outcome, with_advice
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
-from pipeline.verdict.goals import is_missed
+from pipeline.verdict.goals import badness, is_missed
+from pipeline.verdict.lengths import judge_lengths
 from pipeline_runtime.errors import summary
 
 _MOST_LOOPED_SAMPLES = 32
@@ -40,6 +39,7 @@ class Measurement:
 
     def __init__(self, job: Job, build: Build, artifacts: list[Artifact]) -> None:
         self.job, self.build, self.artifacts = job, build, artifacts
+        self.runner = runner_of(job.scorer.model)
         self.warnings: list[str] = [_SAME_NOISE] if job.scorer.model.is_random else []
         export, last = artifacts[0], artifacts[-1]
         self._settings = {a: build.stand_in(self._own_settings(a)) for a in artifacts}
@@ -80,6 +80,22 @@ class Measurement:
     def _outputs(self, artifact: Artifact) -> Store:
         return model_outputs(artifact, self.job.scorer, self._settings[artifact], self.job.cache)
 
+    def judge(self) -> tuple[list[Goal], list[JudgedOutput]]:
+        """Return the goals on accuracy, and each output with the worst of its own."""
+        job, export, last = self.job, self.artifacts[0], self.artifacts[-1]
+        goals, outputs = judge_accuracy(self.comparison, job.recipe.goals, job.inputs.basis)
+        settings = self.build.stand_in(self.execution.settings)
+        # Stand-in data can neither pass nor fail a model.
+        places = job.inputs.is_real and self.runner.long_places(
+            job.scorer, export, last, settings, job.cache
+        )
+        if not places:
+            return goals, outputs
+        (logits,) = outputs
+        goal = judge_lengths(places, logits, job.recipe.goals)
+        worst = max(logits.goal, goal, key=badness)
+        return [*goals, goal], [logits.model_copy(update={"goal": worst})]
+
     def diagnose(self, passes: Sequence[Pass], accuracy: Sequence[Goal]) -> Diagnosis:
         job, reference = self.job, self.reference
         has_loss = any(map(is_missed, accuracy)) and job.inputs.is_real
@@ -91,7 +107,7 @@ class Measurement:
         diagnosis = Diagnosis(
             export_error=reference.export_error,
             steps=self._steps() if is_thorough else [],
-            layers=self._layers(passes) if is_thorough and not job.scorer.task.generates else [],
+            layers=self._layers(passes) if is_thorough and self.runner.takes_one_call else [],
             predicted_noise={k: v for a in self.artifacts for k, v in a.result.noise.items()},
         )
         if not has_loss:
@@ -146,13 +162,10 @@ class Measurement:
         if self.build.is_present:
             timed = {a: settings for a, settings in self._settings.items() if a in self._metrics}
             batches = [job.inputs.evaluation.samples.batches_to_time(n) for n in job.batch_sizes]
-            if rules := job.scorer.model.generation:
-                latency = time_generation(timed, rules, batches[0], job.recipe.latency)
-            else:
-                # A profile has an event for each node of each turn, and a loop may turn per sample.
-                is_large = job.batch_sizes[0] > _MOST_LOOPED_SAMPLES
-                looping = [a for a in timed if is_large and interface_of(a, job.cache).has_loops]
-                latency = time_models(timed, batches, job.recipe.latency, looping)
+            # A profile has an event for each node of each turn, and a loop may turn per sample.
+            is_large = job.batch_sizes[0] > _MOST_LOOPED_SAMPLES
+            looping = [a for a in timed if is_large and interface_of(a, job.cache).has_loops]
+            latency = self.runner.time(timed, batches, job.recipe.latency, looping)
         for artifact in {self.artifacts[0], self.artifacts[-1]}:
             self._metrics[artifact] = self._metrics[artifact] | self._model_metrics(artifact)
         return [

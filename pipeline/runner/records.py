@@ -75,7 +75,7 @@ def _captions(cases: Collection[tuple[int, ...]], inputs: Inputs) -> list[str]:
 
 
 def _thumbnails(indices: Collection[int], data: Data, model: Signature) -> dict[int, str]:
-    thumbnail, name = TASKS[model.task].carrier(model).modality.thumbnail, model.names[0]
+    thumbnail, name = TASKS[model.task].input_task(model).modality.thumbnail, model.names[0]
     if len(data.store) == data.sample_count:
         return {index: thumbnail(data.store[index].arrays[name][0]) for index in indices}
     samples = enumerate(single_samples(data))

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 
 from pipeline.data.preprocessing.prepare import Prepared
 from pipeline.data.ranges import value_ranges
-from pipeline.evaluate.batches import can_batch
 from pipeline.evaluate.machine import environment
 from pipeline.models.tokenizer_files import with_portable_tokenizer
-from pipeline.recipe.load import shipped_scripts
+from pipeline.recipe.load import shipped, shipped_scripts
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
 from pipeline.report.generating import Generating
 from pipeline.report.interface import interface_of
+from pipeline.report.libraries import Libraries
 from pipeline.report.manifest import Serving
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
-from pipeline.report.usage import usage, without_processors
+from pipeline.report.usage import without_processors
 from pipeline.runner.builds import Build
 from pipeline.runner.measuring import Measurement
 from pipeline.runner.provenance import provenance
@@ -26,7 +26,12 @@ from pipeline.verdict.accuracy import unused_goals, why_unmeasured
 from pipeline.verdict.goals import summarize
 from pipeline.verdict.warnings import provider_warnings, result_warnings
 from pipeline_runtime.manifest import MANIFEST_FILE
-from pipeline_runtime.signature import Signature
+from pipeline_runtime.signature import RunnerName, Signature
+
+_LIBRARIES: dict[RunnerName, type[Libraries]] = {
+    "single_call": Libraries,
+    "autoregressive": Generating,
+}
 
 
 def write_up(
@@ -42,18 +47,12 @@ def write_up(
     samples = named_samples(comparison, job.scorer, measured.outputs, inputs)
     pairs = zip(outcomes(samples, samples.reference), outcomes(samples, samples.final), strict=True)
     batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
-    files, sets_threads = inputs.model.output_files(job.cache), recipe.threads is not None
+    files = inputs.model.output_files(job.cache)
     summary = " ".join([*why_unmeasured(comparison, recipe, inputs.basis), summarize(goals)])
     unsaid = {f" {x.changes}." for x in outputs if x.changes and x.changes not in summary}
     runs_on = measured.build.runs_on
-    data, generating = inputs.summary(), _generating(measured)
-    lines = (
-        generating.usage(files)
-        if generating
-        else usage(
-            last, measured.execution, inputs.signature, batch, files, sets_threads, job.cache
-        )
-    )
+    data, libraries = inputs.summary(), _libraries(measured)
+    lines = libraries.usage(files, batch)
     ranges = value_ranges(job.context.calibration, inputs.evaluation.data, job.cache)
     signature = _with_class_names(job.scorer.model, inputs.evaluation)
     return Report(
@@ -82,16 +81,17 @@ def write_up(
         execution=measured.execution,
         requirements=interface_of(last, job.cache).requirements,
         usage=lines if data.fits_processor else without_processors(lines),
-        usage_notes=generating.notes if generating else [],
+        usage_notes=libraries.notes,
         signature=signature.model_copy(update={"ranges": ranges}),
         samples=samples,
     )
 
 
-def _generating(measured: Measurement) -> Generating | None:
-    job, last, settings = measured.job, measured.artifacts[-1], measured.execution.settings
-    signature, rules = job.inputs.signature, job.inputs.signature.generation
-    return Generating(last, settings, signature, rules, job.recipe, job.cache) if rules else None
+def _libraries(measured: Measurement) -> Libraries:
+    job, last, execution = measured.job, measured.artifacts[-1], measured.execution
+    return _LIBRARIES[job.inputs.signature.runner](
+        last, execution, job.inputs.signature, job.recipe, job.cache
+    )
 
 
 def _with_class_names(model: Signature, data: Prepared) -> Signature:
@@ -134,19 +134,19 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
         previews = make_previews(measured.comparison, report.samples, job.inputs, shown)
     graphs = {file.name: file for file in measured.artifacts[-1].model_files}
     files = {**graphs, **with_portable_tokenizer(job.inputs.model.output_files(job.cache))}
-    files |= (
-        generating.files(files, job.inputs.model) if (generating := _generating(measured)) else {}
-    )
+    files |= _libraries(measured).files(files, job.inputs.model)
     description = job.inputs.model.description(job.inputs.signature, job.cache).beside(files)
     files |= description.files
     names = [*files, MANIFEST_FILE, *REPORT_FILES]
     names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
     report = report.model_copy(update={"files": names})
     final, samples = measured.artifacts[-1], job.inputs.evaluation.samples
+    is_shipped = _is_shipped(job.recipe.user_script)
     serving = Serving(
         description.spec,
-        can_batch(final, job.scorer.model, samples, measured.execution.settings, job.cache),
-        needs_hooks=not (report.data.fits_processor and _is_shipped(job.recipe.user_script)),
+        measured.runner.can_batch(final, samples, measured.execution.settings, job.cache),
+        is_shipped and bool(shipped(job.recipe.user_script)),
+        needs_hooks=not (report.data.fits_processor and is_shipped),
     )
     return Output(measured.build.folder, files, report, previews, tuned.recipe, serving)
 

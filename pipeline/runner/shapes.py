@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pipeline.evaluate.runners import runner_of
 from pipeline.runner.inputs import Inputs
 from pipeline.targets.base import Shapes
 
@@ -15,7 +16,7 @@ def shape_range(
     least, usual, most = Shapes(), Shapes(), Shapes()
     data = inputs.evaluation.data
     seen = list(data.store.shapes())
-    for spec in () if inputs.signature.generation else inputs.signature.inputs:
+    for spec in inputs.signature.inputs if runner_of(inputs.signature).takes_one_call else ():
         is_free = np.array([isinstance(axis, str) for axis in spec.shape])
         sizes = np.array([shapes[spec.name] for shapes in seen if spec.name in shapes])
         if not is_free.any() or sizes.shape[1:] != is_free.shape:

@@ -9,12 +9,10 @@ from pipeline.report.cleaning import for_the_caller
 from pipeline.report.folder import write_output_folder
 from pipeline.report.model import Report
 from pipeline.runner.job import prepare_job
-from pipeline.runner.lengths import with_lengths
 from pipeline.runner.measuring import Measurement
 from pipeline.runner.reporting import output_of, write_up
 from pipeline.runner.request import Checked
 from pipeline.runner.searching import search_passes
-from pipeline.verdict.accuracy import judge_accuracy
 from pipeline.verdict.cost import judge_cost
 from pipeline.verdict.limits import judge_limits
 from pipeline.verdict.overall import against_baseline, side_by_side
@@ -27,10 +25,7 @@ def run_steps(checked: Checked, hooks: Hooks) -> Report:
         tuned = search_passes(job, build)
         artifacts = apply_passes(tuned.passes, job.context)
         measurement = Measurement(job, build, artifacts)
-        goals, judged_outputs = judge_accuracy(
-            measurement.comparison, job.recipe.goals, job.inputs.basis
-        )
-        goals, judged_outputs = with_lengths(measurement, goals, judged_outputs)
+        goals, judged_outputs = measurement.judge()
         diagnosis = measurement.diagnose(tuned.passes, goals)
         stages = measurement.stages()
         goals += judge_limits(

@@ -15,7 +15,7 @@ from pipeline.data.batches import SHARD_SAMPLES
 from pipeline.data.store import Store
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import Comparison, Scorer
-from pipeline.evaluate.outputs import model_outputs
+from pipeline.evaluate.runners import model_outputs
 from pipeline.passes.base import Context, Pass, Quantizer, find_quantizer
 from pipeline.passes.chain import apply_passes
 from pipeline.passes.remote import start_passes
@@ -151,7 +151,7 @@ class Trials:
 
 
 def _factor(scorer: Scorer, fp32: Store) -> float:
-    if scorer.task.generates:
+    if scorer.task.keeps_token_logits:
         return MOST_DROP_PER_KL
     rows = (first(batch.arrays) for batch in scorer.read(fp32))
     scores = np.concatenate([x.reshape(-1, x.shape[-1]) for x in rows], dtype=np.float64)

@@ -21,7 +21,7 @@ from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, mode
 from pipeline.report.generating import GENAI_FILE
 from pipeline.report.manifest import manifest_text
 from pipeline.report.replacing import replacing
-from pipeline.serve.script import UsersCode, shipped
+from pipeline.serve.script import UsersCode
 from pipeline.serve.stored import StoredRun
 from pipeline.serve.web import complete_the_processor, name_the_batch_axis
 from pipeline_runtime.errors import PipelineError, listing
@@ -88,7 +88,7 @@ def write_package(
             if is_new:
                 output.rmdir()
     code = bundle.manifest.code
-    if not code or not code.hooks or script or shipped(code.script):
+    if not code or not code.hooks or script or code.is_shipped:
         return report.own_verdict, []
     hooks = [hook["name"] for hook in code.hooks.values()]
     note = f"Its users need {listing(hooks)}. To put that code in the package, pass --user-script."
@@ -109,7 +109,7 @@ def _checked_bundle(run: StoredRun, script: Path | None) -> Bundle:
         raise PipelineError(f"--user-script: {doubt} It must be unchanged, and keep its name.")
     if code := bundle.manifest.code:
         recorded = PureWindowsPath(code.script or "")
-        name = f"user_scripts/{recorded.name}" if shipped(code.script) else recorded.name
+        name = f"user_scripts/{recorded.name}" if code.is_shipped else recorded.name
         code = code.model_copy(update={"script": name or None})
     sessions = bundle.manifest.sessions.items()
     update = {
@@ -168,7 +168,7 @@ def _fill(
         run.report.recipe.get("data") or {},
         run.fits_processor,
         manifest.was_fed_arrays,
-        code.script if code and not shipped(code.script) else None,
+        code.script if code and not code.is_shipped else None,
         has_script=script is not None,
         is_slim=not (code or manifest.preprocessing.needs_transformers),
     )

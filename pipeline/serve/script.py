@@ -4,14 +4,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Self
 
 from pipeline.compat.hooks import find_any_hook
 from pipeline.compat.shim import any_script
 from pipeline.core.options import HookOptions
 from pipeline.hooks.hook import Hook
-from pipeline.recipe.load import shipped_scripts
+from pipeline.recipe.load import shipped
 from pipeline.report.manifest import HOOK_KINDS
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
@@ -19,19 +19,13 @@ from pipeline_runtime.errors import PipelineError, failing_as, listing
 from pipeline_runtime.manifest import Bundle
 
 
-def shipped(recorded: str | None) -> Path | None:
-    """Return the script of ours that a recorded path names. It may be from another system."""
-    path = PureWindowsPath(recorded or "")
-    return shipped_scripts().get(path.name) if path.parent.name == "user_scripts" else None
-
-
 def script_for(
     folder: Path, needs: list[str], recorded: str | None, given: Path | None
 ) -> Path | None:
-    """Return the script that has what is needed: the one that the caller gave, or one of ours."""
+    """Return the given script if anything is needed of one, and refuse to go on without it."""
     if not needs:
         return None
-    if recorded and not (given := given or shipped(recorded)):
+    if recorded and not given:
         raise PipelineError(
             f"{folder} was judged with {listing(needs)} of {recorded}. A folder never runs code "
             "by itself: name that script with user_script= or --user-script."
@@ -55,8 +49,9 @@ class UsersCode:
             return cls(None, TASKS.find(name, "task"), {}, [])
         with failing_as(f"the hooks in the manifest of {bundle.folder} are damaged"):
             chosen = {k: HookOptions(**code.hooks[k]) for k in HOOK_KINDS if k in code.hooks}
+        own = shipped(code.script) if code.is_shipped else None
         needs = [choice.name for choice in chosen.values()] or [name]
-        with any_script(script := script_for(bundle.folder, needs, code.script, given)):
+        with any_script(script := script_for(bundle.folder, needs, code.script, given or own)):
             task = TASKS.find(name, "task")
             hooks = {
                 k: find_any_hook(k, x.name, x.arguments, f"data.{k}") for k, x in chosen.items()

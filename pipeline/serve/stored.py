@@ -18,12 +18,12 @@ from pipeline.graph.files import load_model
 from pipeline.graph.roles import output_specs
 from pipeline.models.describing import UNDESCRIBED, Description
 from pipeline.models.onnx_file import OnnxModel
-from pipeline.recipe.load import stored_recipe
+from pipeline.recipe.load import shipped, stored_recipe
 from pipeline.recipe.schema import Recipe
 from pipeline.report.folder import read_report
 from pipeline.report.manifest import Serving, assembled, graphs_of, manifest_of
 from pipeline.report.model import Report
-from pipeline.serve.script import script_for, shipped
+from pipeline.serve.script import script_for
 from pipeline.sessions import Settings
 from pipeline.targets import TARGETS
 from pipeline.tasks import TASKS
@@ -71,7 +71,13 @@ class StoredRun:
             signature = self._signature(graphs := graphs_of(report))
             found = _description(self.folder, graphs, signature, ".", trusts_code)
             return Bundle(
-                self.folder, manifest_of(report, signature, Serving(found.spec)), found.files
+                self.folder,
+                manifest_of(
+                    report,
+                    signature,
+                    Serving(found.spec, is_script_shipped=bool(shipped(self.recipe.user_script))),
+                ),
+                found.files,
             )
 
     def _signature(self, graphs: Mapping[str, str]) -> Signature:
@@ -133,7 +139,11 @@ def migrated(folder: Path, provider: str | None, script: Path | None, trusts_cod
     ):
         found = _description(folder, old.graphs, old.signature, old.processor, trusts_code)
         fields = {name: x for name, x in old if name not in ("processor", "provider")}
-        manifest = assembled(Serving(found.spec), processor_folder=old.processor, **fields)
+        manifest = assembled(
+            Serving(found.spec, is_script_shipped=bool(shipped(old.script))),
+            processor_folder=old.processor,
+            **fields,
+        )
     return Bundle(folder, manifest, found.files)
 
 

@@ -17,7 +17,7 @@ class AnyInputTask(RowPredictor, Task):
     predicts_class = False
     can_be_cut = True
 
-    def carrier(self, model: Signature) -> Task:
+    def input_task(self, model: Signature) -> Task:
         classifiers = (task for task in TASKS.values() if task.is_classifier)
         # Any width will do: the inputs decide.
         return next((t for t in classifiers if t.fits_graph(model.inputs, 2)), TASKS[DEFAULT_TASK])

@@ -22,7 +22,7 @@ from pipeline_runtime.batching import Batch
 from pipeline_runtime.modalities.base import Setting
 from pipeline_runtime.modalities.columns import columns_with, find_column, require_column
 from pipeline_runtime.predictors.base import Predictor
-from pipeline_runtime.signature import OutputKind, Role, Signature, TensorSpec
+from pipeline_runtime.signature import OutputKind, Role, RunnerName, Signature, TensorSpec
 
 if TYPE_CHECKING:
     from pipeline.data.sources.source import Source
@@ -58,8 +58,9 @@ class Task(Predictor, Named):
     can_be_cut = False
     """Whether a sample's label still holds when its end is cut off."""
     takes_any_input = False
-    generates = False
-    """Whether its model is exported with a key-value cache, and run token by token."""
+    runner: RunnerName = "single_call"
+    keeps_token_logits = False
+    """Whether a sample's first output is a distribution over the vocabulary at several places."""
     usual_sizes: Mapping[str, int] = {}
     """Where the recipe's usual ``calibration``, ``evaluation`` or ``batch_size`` do not suit."""
     advice: tuple[str, ...] = ()
@@ -99,7 +100,7 @@ class Task(Predictor, Named):
         """Whether it replaces this model's task where the data is a BEIR folder."""
         return False
 
-    def carrier(self, model: Signature) -> "Task":
+    def input_task(self, model: Signature) -> "Task":
         """The task whose modality and preprocessing the model's inputs have."""
         return self
 
@@ -110,7 +111,7 @@ class Task(Predictor, Named):
     def complete(self, model: Signature) -> Signature:
         """With what only the task knows of the model."""
         main, *others = model.inputs
-        main = main.model_copy(update={"role": self.carrier(model).modality.input_role})
+        main = main.model_copy(update={"role": self.input_task(model).modality.input_role})
         return model.model_copy(update={"inputs": (main, *others)})
 
     def symbols(self, parts: Any) -> tuple[str, ...] | None:
@@ -184,7 +185,7 @@ class Task(Predictor, Named):
         return type(self).__module__.startswith(f"{__package__}.")
 
     def default_pre_process(self, model: Signature, options: DataOptions) -> Hook:
-        setting = Setting(model, options, self.carrier(model).modality)
+        setting = Setting(model, options, self.input_task(model).modality)
 
         def pre_process(rows: Any, processor: Any) -> Iterator[Any]:
             if setting.reader.holds_inputs(rows, model):

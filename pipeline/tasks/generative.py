@@ -6,39 +6,25 @@ from typing import Any
 import numpy as np
 
 from pipeline.tasks.base import Task
-from pipeline_runtime.batching import Arrays, Batch
-from pipeline_runtime.generation.text import Decode
+from pipeline_runtime.batching import Batch
 from pipeline_runtime.predictors.writing import TextWriter
-from pipeline_runtime.signature import Role
+from pipeline_runtime.signature import Role, RunnerName
 
-# Each has a row for each sample, filled up with NaN.
+# These three have a row for each sample, filled up with NaN.
 CHOICES = "choices"
 """The likeliest token at each position, where both models were given the same tokens before it."""
 LOG_CHANCES = "log_chances"
-"""Of each token of a given text but the first."""
+"""The log probability of each token of a given text but the first."""
 TOKENS = "tokens"
-"""What the model generates by itself."""
+"""The tokens that the model generates by itself."""
 TEXT = "text"
-"""The bytes of their text."""
+"""Their text, as one string for each sample."""
 
 
 def as_rows(rows: Iterable[Any]) -> np.ndarray:
     items = [np.array([*row], np.float32) for row in rows]
     width = max(map(len, items))
     return np.stack([np.pad(x, (0, width - len(x)), constant_values=np.nan) for x in items])
-
-
-def written(tokens: list[int], decode: Decode) -> Arrays:
-    """Return the outputs of one sample, for which the model generated these tokens."""
-    return {TOKENS: as_rows([tokens]), TEXT: as_rows([decode(tokens).encode()])}
-
-
-def unpadded(row: np.ndarray) -> list[int]:
-    return [*map(int, row[~np.isnan(row)])]
-
-
-def texts_in(outputs: Arrays) -> Iterator[str]:
-    return (bytes(unpadded(row)).decode() for row in outputs[TEXT])
 
 
 def without_logits(batches: Iterable[Batch]) -> list[Batch]:
@@ -49,12 +35,18 @@ def without_logits(batches: Iterable[Batch]) -> list[Batch]:
     ]
 
 
+def texts_in(batches: Iterable[Batch]) -> Iterator[tuple[str, Any]]:
+    """Yield the text that was written for each sample, with the sample's label."""
+    return (x for b in batches for x in zip(b.arrays[TEXT].tolist(), b.labels, strict=True))
+
+
 def choices_in(batches: Iterable[Batch]) -> np.ndarray:
     return np.concatenate([batch.arrays[CHOICES].ravel() for batch in batches])
 
 
 class GenerativeTask(TextWriter, Task):
-    generates = True
+    runner: RunnerName = "autoregressive"
+    keeps_token_logits = True
     kept_beside = CHOICES, LOG_CHANCES, TEXT
     role: Role = "token_scores"
     predicts_class = False

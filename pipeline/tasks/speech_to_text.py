@@ -23,5 +23,4 @@ class SpeechToText(GenerativeTask, Transcription):
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         light = without_logits(batches)
-        texts = (pair for b in light for pair in zip(texts_in(b.arrays), b.labels, strict=True))
-        return replace(self.score_texts(texts), predictions=choices_in(light))
+        return replace(self.score_texts(texts_in(light)), predictions=choices_in(light))

@@ -44,9 +44,8 @@ class TextGeneration(LanguageModel, GenerativeTask):
     stored_types = str, int, evidence_row(2)
 
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        assert setting.model.generation
         columns, length = text_columns(rows, setting.options), setting.options.max_length
-        length = length or setting.model.generation.passage_length
+        length = length or setting.model.passage_length
         for row in rows:
             text = "\n".join(as_text(row[name]) for name in columns)
             encoding = tokenize(tokenizer, setting, text, max_length=length)

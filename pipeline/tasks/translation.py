@@ -74,7 +74,7 @@ class Translation(Translator, GenerativeTask):
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         light = without_logits(batches)
-        pairs = (pair for b in light for pair in zip(texts_in(b.arrays), b.labels, strict=True))
+        pairs = texts_in(light)
         cases = [Case((i,), text.strip(), label) for i, (text, label) in enumerate(pairs)]
         if not (known := [(case.prediction, case.label) for case in cases if case.label]):
             return Scores(choices_in(light), cases=cases)

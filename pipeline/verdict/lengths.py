@@ -7,9 +7,9 @@ much. So a place is wrong where it is much worse than those samples, and beyond 
 import math
 from collections.abc import Iterator, Sequence
 
-from pipeline.evaluate.generation_lengths import Place
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.output_fidelity import OutputFidelity
+from pipeline.evaluate.runners.base import Place
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict.goals import Quantity, failed, judge, unjudged

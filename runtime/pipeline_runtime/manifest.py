@@ -12,14 +12,13 @@ from pipeline_runtime.errors import PipelineError, suggestion
 from pipeline_runtime.modalities.base import InputOptions, ModalityName
 from pipeline_runtime.preprocessing.specs import Preprocessing
 from pipeline_runtime.sessions.settings import SessionSettings, default_threads
-from pipeline_runtime.signature import Signature
+from pipeline_runtime.signature import RunnerName, Signature
 
 MANIFEST_FILE = "pipeline.json"
 VERSION = 2
 UNFINISHED_PLAN = ".pipeline-staging/plan.json"
 """Exists while a run moves its files into the folder, and after one that was killed then."""
 
-RunnerName = Literal["single_call", "autoregressive"]
 GraphPath = Annotated[str, Field(pattern=r"^(\w+/)?\w[\w.]*$")]
 
 
@@ -47,6 +46,8 @@ class UserCode(BaseModel, frozen=True, defer_build=True):
 
     script: str | None
     """Its path, for messages. It is never run because of this."""
+    is_shipped: bool
+    """Whether it is the script of that name which comes with pipeline, and so needs no naming."""
     hooks: dict[str, dict[str, Any]]
     """The name and the options of each hook, under its kind."""
     digests: dict[str, str]

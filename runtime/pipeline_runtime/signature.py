@@ -28,6 +28,8 @@ OutputRole = Literal[
 Role = Literal["image", "audio"] | OutputRole
 """What a tensor's numbers mean."""
 
+RunnerName = Literal["single_call", "autoregressive"]
+"""How a model's graphs are run on a sample."""
 
 OutputKind = Literal["label", "number", "multi_label", "detections", "other"]
 """What the config or the shape says of a sample's output, before anything has run."""
@@ -92,6 +94,16 @@ class Signature(BaseModel, frozen=True):
     @property
     def names(self) -> list[str]:
         return [spec.name for spec in self.inputs]
+
+    @property
+    def runner(self) -> RunnerName:
+        return "autoregressive" if self.generation else "single_call"
+
+    @property
+    def passage_length(self) -> int | None:
+        """The tokens in a passage of plain text, for a model that can be judged on those."""
+        rules = self.generation
+        return rules.passage_length if rules and not rules.start else None
 
     @property
     def takes_text(self) -> bool:

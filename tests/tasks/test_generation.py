@@ -29,7 +29,7 @@ from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.generation.rules import Generation, present_of
 from pipeline_runtime.generation.speech import compression_ratio
 from pipeline_runtime.modalities.base import Setting
-from pipeline_runtime.sessions.session import Session
+from pipeline_runtime.preprocessing.processors import Processors
 from pipeline_runtime.signature import Signature, TensorSpec
 from tests.generating import CONFIGS, START, WORDS, Generating
 from tests.graphs import operators
@@ -190,7 +190,8 @@ def saved_with(model, folder, settings, file="generation_config.json"):
 def both_texts(model, graphs, saved, texts):
     """Return the tokens of transformers and our own, by the settings in the model's folder."""
     rules = generation_of(saved, GenerationOptions())
-    generator = Generator(graphs[model], rules, Settings.suiting().with_backend, saved.decode)
+    decode = Processors("", saved.tokenizer).decode
+    generator = Generator(graphs[model], rules, Settings.suiting().with_backend, decode)
     module = type(model.module).from_pretrained(saved.folder)
     # transformers looks for stop strings after a word that the toy language lacks.
     (words := copy.deepcopy(model.tokenizer)).add_tokens("abcdef")
@@ -294,7 +295,7 @@ def test_a_source_is_read_up_to_the_models_own_limit(t5, tmp_path):
     rules = generation_of(saved, GenerationOptions())
     setting = Setting(signature.model_copy(update={"generation": rules}), DATA, Texts(), doubts=[])
     # A hook gets this one too.
-    tokenizer = saved.processor(setting.model)
+    tokenizer = saved.library_processors(setting.model).tokenizer
     for words, kept, doubts in ((900, 901, 0), (1100, 1024, 1)):
         rows = [{"text": "aaa1 " * words}]
         ((source, _),) = TASKS["translation"].pre_process_input(rows, tokenizer, setting)
@@ -303,10 +304,11 @@ def test_a_source_is_read_up_to_the_models_own_limit(t5, tmp_path):
     assert lengths == [128, 1024]
 
 
-def test_predict_uses_the_chat_template(llama):
-    llama.run(passes=FLOAT, output="chat")
+def test_predict_uses_the_chat_template(llama, tmp_path):
     template = "{% for m in messages %}{{ m.content }} {% endfor %}eee1 eee2"
-    (llama.folder / "chat/chat_template.jinja").write_text(template)
+    folder = shutil.copytree(llama.folder / "model", tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(template)
+    llama.run(passes=FLOAT, output="chat", model=str(folder))
     model, chat = pipeline.load(llama.folder / "chat"), [{"role": "user", "content": "aaa1"}]
     reply = llama.greedy("aaa1 eee1 eee2").strip()
     assert model.predict(["aaa1", {"messages": chat}]) == [reply] * 2
@@ -340,7 +342,7 @@ def test_an_int8_encoder_decoder(t5):
 def test_the_merged_decoder_runs_as_optimum_feeds_it(t5, passes):
     """With a dummy cache at first, and the first step's cross-attention keys ever after."""
     t5.run(passes=passes, output="float")
-    encoder, decoder = map(Session, sorted((t5.folder / "float").glob("*.onnx"), reverse=True))
+    encoder, decoder = map(session_for, sorted((t5.folder / "float").glob("*.onnx"), reverse=True))
     text = dict(t5.tokenizer(PROMPTS, padding=True, return_tensors="np"))
     feed = {n: np.ones((3, 4, 1, 16), np.float32) for n in decoder.input_shapes if "past_key" in n}
     assert [*map(present_of, feed)] == decoder.output_names[1:]
@@ -433,7 +435,7 @@ def test_predict_accepts_only_the_lengths_that_are_judged(tmp_path, own, asked, 
 
 def test_text_files_as_people_save_them(tmp_path):
     class Model:
-        generation = Generation(positions=8)
+        passage_length = 8
 
     def passages(content):
         (file := tmp_path / "text.txt").write_bytes(content)
@@ -454,7 +456,7 @@ def test_a_module_that_could_generate_keeps_its_task():
 
     ids = TensorSpec(name="input_ids", dtype="int64", shape=("batch", "sequence"))
     parts = SimpleNamespace(audio_processor=None, tokenizer=None)
-    assert not TASKS[infer_task([ids], (1, 4, 9), "GPT2LMHeadModel", parts)].generates
+    assert TASKS[infer_task([ids], (1, 4, 9), "GPT2LMHeadModel", parts)].runner == "single_call"
 
 
 @pytest.mark.slow

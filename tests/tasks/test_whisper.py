@@ -13,12 +13,14 @@ from pipeline import PipelineError
 from pipeline.core.artifact import Artifact
 from pipeline.core.generation import GenerationOptions
 from pipeline.modalities.audio import Audio
+from pipeline.models.describing.audio import audio_spec
 from pipeline.models.generation import generation_of
 from pipeline.sessions import Settings
 from pipeline.tasks import TASKS
 from pipeline.tasks.transcripts import normalized
 from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.generation.speech import compression_ratio
+from pipeline_runtime.preprocessing.features import AudioFeatures
 from pipeline_runtime.preprocessing.sound import Recording
 from pipeline_runtime.signature import Signature, TensorSpec
 from tests.speech import sentence, spoken
@@ -144,7 +146,7 @@ def test_features_are_the_extractors_own(whisper, length):
     wave = np.random.default_rng(0).normal(0, 0.1, length).astype(np.float32)
     model = Signature(inputs=(TensorSpec(name="x", dtype="float32", shape=("batch", 80, 200)),))
     recording = Recording.of({"array": wave, "sampling_rate": RATE})
-    (sample,) = Audio().samples(recording, whisper.extractor, model)
+    (sample,) = Audio().pieces(recording, AudioFeatures(audio_spec(whisper.extractor)), model)
     np.testing.assert_allclose(sample["x"], whisper.features(wave), atol=1e-5)
 
 

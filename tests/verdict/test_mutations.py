@@ -31,7 +31,7 @@ def test_every_task_is_in_the_suite():
         # These are damaged in test_generation_mutations.py.
         name
         for name, task in TASKS.built_in.items()
-        if not task.generates
+        if task.runner == "single_call"
     }
 
 

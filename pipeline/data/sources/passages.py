@@ -19,12 +19,12 @@ class PassageSplit(DatasetSplit):
         self._files, self._tokens = files, tokens
 
     def fit_to(self, model: Signature, is_for_hook: bool) -> None:
-        if not model.generation or model.generation.start:
+        if not model.passage_length:
             raise PipelineError(
                 f"data: {self._files[0]} is plain text, which only a language model reads. Name a "
                 "csv, tsv, json, jsonl, parquet or npz file, or a folder of those or of images."
             )
-        size = _CHARACTERS_PER_TOKEN * (self._tokens or model.generation.passage_length)
+        size = _CHARACTERS_PER_TOKEN * (self._tokens or model.passage_length)
         # Up to the end of a word, unless the script has no spaces.
         passage = re.compile(rf"\S.{{{size // 2},{size}}}(?=\s|\Z)|\S.{{0,{size}}}", re.DOTALL)
         texts = [text.rstrip() for file in self._files for text in passage.findall(_read(file))]

@@ -23,7 +23,7 @@ class FactorizeResult(PassResult, frozen=True):
 class Factorize(Pass):
     result_type = FactorizeResult
     needs_float32 = True
-    suits_generation = False
+    needs_one_call = True
 
     error: float = Field(2e-3, gt=0, lt=1, strict=True)
     """The share of its output's variance that each layer may lose."""

@@ -31,7 +31,7 @@ class FixShapesResult(PassResult, frozen=True):
 @Registry.register_pass("fix_shapes")
 class FixShapes(Pass):
     result_type = FixShapesResult
-    suits_generation = False
+    needs_one_call = True
 
     axes: dict[Text, Count] = Field(default_factory=dict)
     """The size of each named dynamic axis."""

@@ -8,6 +8,7 @@ from pydantic import Field
 from pipeline.core.artifact import PassResult
 from pipeline.core.options import Count
 from pipeline.core.progress import step
+from pipeline.evaluate.runners import runner_of
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Pass, PassRun
 from pipeline_runtime.errors import PipelineError
@@ -40,9 +41,10 @@ class ReduceTokens(Pass):
     """For speech: how many tokens of the silence that pads a recording become one."""
 
     def signature_after(self, before: Signature) -> Signature:
-        is_speech = before.generation and before.inputs[0].role == "audio"
-        if before.generation and not is_speech:
-            problem = "a model that generates from text has no tokens to reduce. Leave it out"
+        runner = runner_of(before)
+        is_speech = not runner.takes_one_call and before.inputs[0].role == "audio"
+        if not (runner.takes_one_call or is_speech):
+            problem = f"{runner.kind} from text has no tokens to reduce. Leave it out"
         elif is_speech and self.keep is not None:
             problem = "keep is for images. Leave it out, and the silence after speech is pooled"
         elif not is_speech and self.keep is None:

@@ -13,10 +13,7 @@ from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.generation.decoder import Decoding
 from pipeline_runtime.generation.rules import (
     ENCODED,
-    ENCODER,
     ENCODER_MASK,
-    MAIN_GRAPH,
-    MERGED_DECODER,
     Generation,
 )
 from pipeline_runtime.generation.scores import next_scores
@@ -61,7 +58,7 @@ class Generator:
         Stop strings and loops are found in the text, so both are ignored without ``decode``.
         """
         require_cache(settings)
-        names = (ENCODER, MERGED_DECODER) if rules.start else (MAIN_GRAPH,)
+        names = rules.graphs
         if missing := [name for name in names if name not in graphs]:
             raise PipelineError(f"the model lacks {missing[0]}.onnx")
         self.sessions = [Session(graphs[name], settings, **options) for name in names]

@@ -87,6 +87,10 @@ class Generation(UsualRules, frozen=True):
     silence: Silence | None = None
 
     @property
+    def graphs(self) -> tuple[str, ...]:
+        return (ENCODER, MERGED_DECODER) if self.start else (MAIN_GRAPH,)
+
+    @property
     def passage_length(self) -> int:
         """Return the length of a language model's passages, for a recipe that names none."""
         return min(_PASSAGE, self.positions or _PASSAGE)

@@ -29,7 +29,7 @@ def can_batch(
     final: Artifact, model: Signature, samples: Data, settings: Settings, cache: Cache
 ) -> bool:
     """Try it on a few real samples. A model that cannot be tried is run on one at a time."""
-    if model.generation or model.is_random or model.fixed_batch == 1 or samples.has_large_samples:
+    if model.is_random or model.fixed_batch == 1 or samples.has_large_samples:
         return False
 
     def build(folder: Path) -> None:

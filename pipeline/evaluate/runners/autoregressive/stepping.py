@@ -4,16 +4,20 @@ Two models' next tokens can be compared only after the same earlier ones: a text
 that fp32 generates. All logits would take gigabytes, so those of a few positions are kept.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import log_softmax
 
-from pipeline.data.store import arrays_digest
-from pipeline.tasks import generative
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache
+from pipeline.data.store import Store, arrays_digest
+from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.outputs import session_outputs
+from pipeline.sessions import Settings
 from pipeline.tasks.generative import CHOICES, LOG_CHANCES, TEXT, TOKENS, as_rows
-from pipeline_runtime.batching import MASK, Arrays, Batch, batch_size, sample_at, unpadded
+from pipeline_runtime.batching import MASK, Arrays, batch_size, sample_at, unpadded
 from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.generation.text import Decode
 
@@ -30,7 +34,7 @@ def samples_of(inputs: Arrays) -> Iterator[Arrays]:
 
 
 @dataclass(frozen=True)
-class Reader:
+class TextReading:
     """A language model reads texts side by side. They are padded on the right."""
 
     generator: Generator
@@ -61,7 +65,7 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Writer:
+class TextWriting:
     """An encoder-decoder generates for one sample after another."""
 
     generator: Generator
@@ -72,10 +76,10 @@ class Writer:
     def run(self, inputs: Arrays) -> Arrays:
         results = map(self._written, samples_of(inputs))
         logits, choices, tokens, texts = zip(*results, strict=True)
-        others = {CHOICES: as_rows(choices), TOKENS: as_rows(tokens), TEXT: as_rows(texts)}
+        others = {CHOICES: as_rows(choices), TOKENS: as_rows(tokens), TEXT: np.array(texts, str)}
         return {"logits": np.stack(logits), **others}
 
-    def _written(self, sample: Arrays) -> tuple[np.ndarray, np.ndarray, list[int], bytes]:
+    def _written(self, sample: Arrays) -> tuple[np.ndarray, np.ndarray, list[int], str]:
         """Return the greedy attempt's logits, choices and tokens, and then the final text."""
         draft = self.generator.draft(sample)
         rows, text = [*self.generator.steps(draft)], self.decode(self.generator.finish(draft))
@@ -89,13 +93,17 @@ class Writer:
         logits = np.stack(rows)
         kept = logits[_spread(len(logits), _KEPT_OF_RESULT)]
         kept[-1] = kept[-1] if is_finite else np.nan
-        return kept, logits.argmax(axis=1), own, text.encode()
+        return kept, logits.argmax(axis=1), own, text
 
 
-def guide_from(data: Iterable[Batch], outputs: Iterable[Batch]) -> dict[str, list[int]]:
+def fp32_tokens(
+    export: Artifact, scorer: Scorer, settings: Settings, cache: Cache
+) -> dict[str, list[int]]:
+    """Return what fp32 generates for each sample, under the sample's digest."""
+    outputs = generated_outputs(export, scorer, Settings.suiting(threads=settings.threads), cache)
     return {
-        arrays_digest(sample): generative.unpadded(row)
-        for batch, result in zip(data, outputs, strict=True)
+        arrays_digest(sample): row[~np.isnan(row)].astype(int).tolist()
+        for batch, result in zip(scorer.data, outputs, strict=True)
         for sample, row in zip(samples_of(batch.arrays), result.arrays[TOKENS], strict=True)
     }
 
@@ -107,3 +115,21 @@ def decoder_inputs(generator: Generator, sample: Arrays) -> Arrays:
     draft = generator.draft(sample)
     generator.finish(draft)
     return draft.decoding.anew().inputs(np.array([[*draft.prompt, *draft.written[:-1]]]))
+
+
+def generated_outputs(
+    artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache
+) -> Store:
+    rules, decode = scorer.model.generation, scorer.decode
+    assert rules and decode
+
+    def start() -> TextReading | TextWriting:
+        guide = (
+            fp32_tokens(artifact.export, scorer, settings, cache)
+            if rules.start and artifact.export
+            else {}
+        )
+        generator = Generator(artifact.graphs, rules, settings.with_backend, decode)
+        return TextWriting(generator, decode, guide) if rules.start else TextReading(generator)
+
+    return session_outputs(artifact, scorer, settings, cache, start)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.artifact import Artifact
-from pipeline.evaluate.generation import samples_of
 from pipeline.evaluate.latency import Latency, measure_latency
 from pipeline.evaluate.options import LatencyOptions
+from pipeline.evaluate.runners.autoregressive.stepping import samples_of
 from pipeline.sessions import Settings
 from pipeline_runtime.batching import Arrays
 from pipeline_runtime.generation.generator import Generator

@@ -20,10 +20,11 @@ from pipeline.core.cache import Cache
 from pipeline.core.fingerprint import code_digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, write_batches
-from pipeline.evaluate.generation import guide_from, samples_of
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.output_error import without_row_offsets
-from pipeline.evaluate.outputs import model_outputs
+from pipeline.evaluate.outputs import session_outputs
+from pipeline.evaluate.runners.autoregressive.stepping import fp32_tokens, samples_of
+from pipeline.evaluate.runners.base import Place
 from pipeline.sessions import Settings
 from pipeline_runtime.batching import MASK, Arrays, Batch
 from pipeline_runtime.errors import PipelineError
@@ -43,18 +44,6 @@ _MOST_SAMPLES = 512
 _TOKENS, _ENDS = "decoder tokens", "call ends"
 
 
-@dataclass(frozen=True)
-class Place:
-    """How far the final model's logits are from fp32's at some lengths."""
-
-    name: str
-    count: int
-    """The tokens that were compared."""
-    error: float
-    """The mean length of their logits' difference, over that of fp32's. NaN if the model failed."""
-    kl: float
-
-
 def compare_lengths(
     scorer: Scorer, export: Artifact, final: Artifact, settings: Settings, cache: Cache
 ) -> list[Place]:
@@ -66,7 +55,7 @@ def compare_lengths(
         every = (sample for batch in scorer.data for sample in samples_of(batch.arrays))
         samples = [*islice(every, _MOST_SAMPLES if MASK in scorer.model.names else _MOST_PROMPTS)]
         if rules.start:
-            guide = guide_from(scorer.data, model_outputs(export, scorer, usual, cache))
+            guide = fp32_tokens(export, scorer, settings, cache)
             write_batches(folder, _for_encoder_decoder(samples, [*guide.values()], rules))
         else:
             write_batches(folder, _for_language_model(samples, rules))
@@ -81,7 +70,7 @@ def compare_lengths(
                 Generator(artifact.graphs, rules, own.with_backend), may_fail=artifact is not export
             )
 
-        outputs = model_outputs(artifact, long, own, cache, start)
+        outputs = session_outputs(artifact, long, own, cache, start)
         return (batch.arrays["logits"][0] for batch in outputs)
 
     found = defaultdict(list)

@@ -1,0 +1,1 @@
+"""``predict`` beside short scripts that call ONNX Runtime themselves, and beside fastembed."""

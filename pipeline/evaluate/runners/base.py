@@ -1,0 +1,93 @@
+"""What a run asks of a runner. The defaults are those of one graph that is called once."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from pipeline.core.artifact import Artifact
+from pipeline.core.cache import Cache
+from pipeline.core.generation import GenerationOptions
+from pipeline.data.batches import Data
+from pipeline.data.store import Store
+from pipeline.evaluate.latency import Latency, time_models
+from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.options import LatencyOptions
+from pipeline.evaluate.outputs import session_outputs
+from pipeline.evaluate.runners.batches import can_batch
+from pipeline.models.spec import ModelSpec
+from pipeline.sessions import Settings
+from pipeline_runtime.batching import Arrays
+from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.rules import MAIN_GRAPH
+from pipeline_runtime.signature import Signature
+
+
+@dataclass(frozen=True)
+class Place:
+    """How far the final model's logits are from fp32's at some lengths."""
+
+    name: str
+    count: int
+    """The tokens that were compared."""
+    error: float
+    """The mean length of their logits' difference, over that of fp32's. NaN if the model failed."""
+    kl: float
+
+
+class Runner:
+    takes_one_call = True
+    """Whether one call of one graph gives a sample's outputs, as many measurements assume."""
+    kind = "a model of one graph"
+    """For messages."""
+
+    def __init__(self, model: Signature) -> None:
+        self.model = model
+
+    @classmethod
+    def configured(
+        cls, model: Signature, spec: ModelSpec, options: GenerationOptions, max_length: int | None
+    ) -> Signature:
+        """Return the signature with what the runner needs of the model's files and the recipe."""
+        if options != GenerationOptions():
+            raise PipelineError(f"generation: the task {model.task!r} does not generate")
+        return model
+
+    @property
+    def graphs(self) -> Sequence[str]:
+        """Name the graphs, beginning with the one that samples are fed to."""
+        return [MAIN_GRAPH]
+
+    def takes_samples(self, graph: str) -> bool:
+        """Tell whether the model's samples are all that this graph is fed."""
+        return True
+
+    def calibration(self, export: Artifact, samples: Data, cache: Cache) -> Data:
+        """Return what ``export.graph`` is fed while fp32 works on these samples."""
+        return samples
+
+    def require(self, settings: Settings) -> None:
+        """Refuse a target on which the model cannot be run in this way."""
+
+    def outputs(
+        self, artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache
+    ) -> Store:
+        return session_outputs(artifact, scorer, settings, cache)
+
+    def long_places(
+        self, scorer: Scorer, export: Artifact, final: Artifact, settings: Settings, cache: Cache
+    ) -> list[Place]:
+        """Compare the two models at any lengths that ``predict`` reaches and samples do not."""
+        return []
+
+    def time(
+        self,
+        models: Mapping[Artifact, Settings],
+        batches: Sequence[Sequence[Arrays]],
+        options: LatencyOptions,
+        unprofiled: Collection[Artifact],
+    ) -> dict[Artifact, list[Latency]]:
+        """Time the models in turn. ``batches`` holds some of each batch size."""
+        return time_models(models, batches, options, unprofiled)
+
+    def can_batch(self, final: Artifact, samples: Data, settings: Settings, cache: Cache) -> bool:
+        """Tell whether ``predict`` may give the model several samples at once."""
+        return self.takes_one_call and can_batch(final, self.model, samples, settings, cache)
