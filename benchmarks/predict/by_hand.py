@@ -10,7 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 THREADS = 2
-_MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 Predict = Callable[[Sequence[Any]], Sequence[Any]]
 
