@@ -9,6 +9,7 @@ from pipeline.report.model import Report
 from pipeline.sessions import Settings
 from pipeline.targets import TARGETS
 from pipeline.tasks import TASKS
+from pipeline_runtime.batching import Batching
 from pipeline_runtime.manifest import Manifest, UserCode
 from pipeline_runtime.modalities.base import InputOptions
 from pipeline_runtime.preprocessing.specs import Preprocessing
@@ -24,7 +25,7 @@ class Serving:
     """What a manifest needs beyond the report."""
 
     preprocessing: Preprocessing
-    can_batch: bool = False
+    batching: Batching = "alone"
     is_script_shipped: bool = False
     needs_hooks: bool = True
     """Whether the recipe's hooks, if it has any, may do other than what is done without them."""
@@ -74,7 +75,7 @@ def assembled(
     )
     return Manifest(
         runner=signature.runner,
-        can_batch=serving.can_batch,
+        batching=serving.batching,
         modality=task.input_task(signature).modality.name,
         signature=signature,
         preprocessing=serving.preprocessing,

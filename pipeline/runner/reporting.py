@@ -144,7 +144,7 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
     is_shipped = _is_shipped(job.recipe.user_script)
     serving = Serving(
         description.spec,
-        measured.runner.can_batch(final, samples, measured.execution.settings, job.cache),
+        measured.runner.batching(final, samples, measured.execution.settings, job.cache),
         is_shipped and bool(shipped(job.recipe.user_script)),
         needs_hooks=not (report.data.fits_processor and is_shipped),
     )

@@ -6,11 +6,14 @@ A jagged input is two arrays, ``<name>_values`` with every id, feature by featur
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+Batching = Literal["alone", "same_shape", "padded"]
+"""Which samples can share a call of the model without changing each other's outputs."""
 
 MASK = "attention_mask"
 LOGITS, BOXES = "logits", "pred_boxes"
@@ -32,8 +35,13 @@ def first(outputs: Arrays) -> np.ndarray:
     return next(iter(outputs.values()))
 
 
-def jagged_pairs(names: Collection[str]) -> dict[str, str]:
-    """The name of each jagged input's lengths, under the name of its values."""
+def jagged_pairs(names: Collection[str]) -> Mapping[str, str]:
+    """Return the name of each jagged input's lengths, under the name of its values."""
+    return _jagged_pairs(*names)
+
+
+@lru_cache
+def _jagged_pairs(*names: str) -> Mapping[str, str]:
     stems = (name.removesuffix("values") for name in names if name.endswith("_values"))
     return {f"{stem}values": f"{stem}lengths" for stem in stems if f"{stem}lengths" in names}
 
@@ -67,13 +75,13 @@ def join(batches: Sequence[Arrays], padding: Mapping[str, int] | None = None) ->
         joined[lengths] = np.concatenate([batch[lengths] for batch in batches], axis=1)
     for name in batches[0].keys() - joined.keys():
         arrays = [batch[name] for batch in batches]
-        if _is_padded(name, batches[0]) and len({array.shape[-1] for array in arrays}) > 1:
-            longest, fill = max(a.shape[-1] for a in arrays), (padding or {}).get(name, 0)
-            widths = ([(0, 0)] * (a.ndim - 1) + [(0, longest - a.shape[-1])] for a in arrays)
-            arrays = [
-                np.pad(a, w, constant_values=fill) for a, w in zip(arrays, widths, strict=True)
-            ]
-        joined[name] = np.concatenate(arrays)
+        if _is_padded(name, batches[0]) and len(widths := {a.shape[-1] for a in arrays}) > 1:
+            shape = (sum(map(len, arrays)), *arrays[0].shape[1:-1], max(widths))
+            joined[name], start = np.full(shape, (padding or {}).get(name, 0), arrays[0].dtype), 0
+            for array in arrays:
+                joined[name][start : (start := start + len(array)), ..., : array.shape[-1]] = array
+        else:
+            joined[name] = np.concatenate(arrays)
     return {name: joined[name] for name in batches[0]}
 
 

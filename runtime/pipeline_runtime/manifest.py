@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from pipeline_runtime.batching import Batching
 from pipeline_runtime.errors import PipelineError, suggestion
 from pipeline_runtime.modalities.base import InputOptions, ModalityName
 from pipeline_runtime.preprocessing.specs import Preprocessing
+from pipeline_runtime.records import Record
 from pipeline_runtime.sessions.settings import SessionSettings, default_threads
 from pipeline_runtime.signature import RunnerName, Signature
 
@@ -41,7 +43,7 @@ UNFIT = {
 }
 
 
-class UserCode(BaseModel, frozen=True, defer_build=True):
+class UserCode(Record, frozen=True):
     """The hooks or the task of a user script, without which the model cannot be run."""
 
     script: str | None
@@ -59,8 +61,8 @@ class Manifest(BaseModel, frozen=True):
     graphs: dict[str, GraphPath]
     """The path of each graph, under its name."""
     runner: RunnerName
-    can_batch: bool
-    """Whether samples gave the same outputs together as alone, when the run tried that."""
+    batching: Batching
+    """As the run found it, by trying samples together and alone."""
     modality: ModalityName
     signature: Signature
     preprocessing: Preprocessing

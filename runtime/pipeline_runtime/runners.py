@@ -6,7 +6,7 @@ from zlib import crc32
 
 import numpy as np
 
-from pipeline_runtime.batching import Arrays, Batch, repeat_to, unpadded
+from pipeline_runtime.batching import MASK, Arrays, Batch, join, repeat_to, unpadded
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.generation.rules import MAIN_GRAPH
@@ -46,6 +46,21 @@ def run_batch(model: Runnable, batch: Batch, signature: Signature) -> Arrays:
     outputs = model.run(repeat_to(batch.arrays, padded))
     outputs = {name: _as_numbers(x, signature.class_names or ()) for name, x in outputs.items()}
     return {k: v[:size] if v.shape[:1] == (padded,) else v for k, v in outputs.items()}
+
+
+def run_together(model: Runnable, samples: Sequence[Arrays], signature: Signature) -> list[Arrays]:
+    """Run samples in one call, padded if need be, and return each one's outputs without padding."""
+    arrays = join(samples, signature.padding) if samples[1:] else samples[0]
+    outputs = run_batch(model, Batch(arrays, samples), signature)
+    if not samples[1:]:
+        return [outputs]
+    each = [{k: x[index : index + 1] for k, x in outputs.items()} for index in range(len(samples))]
+    # A row of scores may happen to be as long as the texts are.
+    free = [x.name for x in signature.outputs if x.shape[1:] and type(x.shape[1]) is str]
+    for name in (x for x in free if MASK in arrays and outputs[x].shape[:2] == arrays[MASK].shape):
+        for own, sample in zip(each, samples, strict=True):
+            own[name] = own[name][:, : sample[MASK].shape[1]]
+    return each
 
 
 def _as_numbers(output: np.ndarray, classes: Sequence[str]) -> np.ndarray:

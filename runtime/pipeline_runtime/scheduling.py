@@ -1,7 +1,7 @@
 """Running inputs in batches and in threads, while their results keep their order.
 
-Only samples of one shape share a batch. Padding would waste work, and would change the last digits
-of a result, which a quantized model's rounding then enlarges.
+Samples of one shape fill a batch first, since padding is wasted work. Those that are left over
+are sorted by length and padded, if the run found that this changes none of their outputs.
 """
 
 from collections import defaultdict, deque
@@ -9,15 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from pipeline_runtime.adapter import Adapter, Request
-from pipeline_runtime.batching import Arrays, Batch, join, shape_key
+from pipeline_runtime.batching import MASK, Arrays, can_join, shape_key
 from pipeline_runtime.errors import PipelineError, noting
-from pipeline_runtime.runners import Runnable, run_batch
+from pipeline_runtime.runners import Runnable, run_together
 
 Item = TypeVar("Item")
+Group = list[tuple[Request, int]]
+"""Samples, each as its request and its index there."""
 
 # More than this in one call no longer fits a CPU's caches, and runs no faster.
 _TOKENS_A_CALL, _VALUES_A_CALL = 1024, 2**18
 _MOST_SAMPLES, _MORE_ON_A_GPU = 256, 16
+_MOST_PADDING = 1.25
 _WAITING_INPUTS, _WAITING_BYTES = 2048, 64 * 2**20
 
 
@@ -43,7 +46,7 @@ class Batcher:
     ) -> None:
         self._runner, self._adapter, self._size = runner, adapter, size
         self._room = _MORE_ON_A_GPU if is_on_gpu else 1
-        self._groups: dict[object, list[tuple[Request, int]]] = defaultdict(list)
+        self._groups: dict[object, Group] = defaultdict(list)
         self._results: dict[int, Any] = {}
         self._bytes, self._fixed_batch = 0, adapter.signature.fixed_batch
 
@@ -70,7 +73,7 @@ class Batcher:
 
     def _batch_size(self, sample: Arrays) -> int:
         manifest = self._adapter.manifest
-        if not manifest.can_batch:
+        if manifest.batching == "alone":
             return 1
         if size := self._fixed_batch or self._size:
             return min(size, self._size or size)
@@ -81,15 +84,32 @@ class Batcher:
         return self._room * max(min(fitting, _MOST_SAMPLES), 1)
 
     def _run_all(self) -> None:
-        while self._groups:
-            self._run(self._groups.pop(next(iter(self._groups))))
+        groups, self._groups = [*self._groups.values()], defaultdict(list)
+        for group in (
+            self._padded(groups) if self._adapter.manifest.batching == "padded" else groups
+        ):
+            self._run(group)
 
-    def _run(self, group: list[tuple[Request, int]]) -> None:
+    def _padded(self, groups: list[Group]) -> Iterator[Group]:
+        """Join groups of nearly the same length, from the shortest on."""
+        batch: Group = []
+        tokens = 0
+        for group in sorted(groups, key=lambda own: _first_of(own)[MASK].size):
+            sample, size = _first_of(group), len(batch) + len(group)
+            own = len(group) * sample[MASK].size
+            is_wasteful = size * sample[MASK].size > _MOST_PADDING * self._room * (tokens + own)
+            is_full = size > self._batch_size(sample)
+            if batch and (is_full or is_wasteful or not can_join(_first_of(batch), sample)):
+                yield batch
+                batch, tokens = [], 0
+            batch, tokens = batch + group, tokens + own
+        yield from [batch] if batch else ()
+
+    def _run(self, group: Group) -> None:
         adapter, samples = self._adapter, [request.samples[index] for request, index in group]
-        arrays = join([sample.arrays for sample in samples]) if samples[1:] else samples[0].arrays
         try:
             with noting(group[0][0].name):
-                outputs = run_batch(self._runner, Batch(arrays, samples), adapter.signature)
+                outputs = run_together(self._runner, [x.arrays for x in samples], adapter.signature)
         except PipelineError:
             if len(group) == 1:
                 raise
@@ -97,14 +117,18 @@ class Batcher:
             for member in group:
                 self._run([member])
             return
-        for place, (request, index) in enumerate(group):
-            own = {k: x[place : place + 1] for k, x in outputs.items()} if samples[1:] else outputs
-            self._bytes -= _bytes_of(samples[place].arrays)
+        for (request, index), sample, own in zip(group, samples, outputs, strict=True):
+            self._bytes -= _bytes_of(sample.arrays)
             with noting(request.name):
-                request.outputs[index] = adapter.kept(own, samples[place])
+                request.outputs[index] = adapter.kept(own, sample)
                 if len(request.outputs) == len(request.samples):
                     self._results[request.number] = adapter.result(request)
                     request.samples, request.outputs, request.row = [], {}, {}
+
+
+def _first_of(group: Group) -> Arrays:
+    request, index = group[0]
+    return request.samples[index].arrays
 
 
 def _bytes_of(arrays: Arrays) -> int:

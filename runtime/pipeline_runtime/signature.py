@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel
 
 from pipeline_runtime.batching import Arrays, jagged_pairs
 from pipeline_runtime.errors import PipelineError, listing
 from pipeline_runtime.generation.rules import Generation
+from pipeline_runtime.records import Record
 
 DEFAULT_TASK = "tensors"
 """For a model that no other task recognizes."""
@@ -35,7 +35,7 @@ OutputKind = Literal["label", "number", "multi_label", "detections", "other"]
 """What the config or the shape says of a sample's output, before anything has run."""
 
 
-class TensorSpec(BaseModel, frozen=True):
+class TensorSpec(Record, frozen=True):
     name: str
     dtype: str
     shape: tuple[int | str, ...]
@@ -64,7 +64,7 @@ class TensorSpec(BaseModel, frozen=True):
         return len(shape) == len(self.shape) and all(type(a) is not int or a == n for n, a in pairs)
 
 
-class ValueRange(BaseModel, frozen=True):
+class ValueRange(Record, frozen=True):
     """The values that one input had in the samples of a run, rounded outwards."""
 
     low: float
@@ -74,7 +74,7 @@ class ValueRange(BaseModel, frozen=True):
     most_rms: float
 
 
-class Signature(BaseModel, frozen=True):
+class Signature(Record, frozen=True):
     inputs: tuple[TensorSpec, ...]
     task: str = DEFAULT_TASK
     class_count: int | None = None
@@ -104,6 +104,11 @@ class Signature(BaseModel, frozen=True):
         """The tokens in a passage of plain text, for a model that can be judged on those."""
         rules = self.generation
         return rules.passage_length if rules and not rules.start else None
+
+    @property
+    def padding(self) -> dict[str, int]:
+        """The fill of each input that is not padded with 0."""
+        return {spec.name: spec.padding for spec in self.inputs if spec.padding}
 
     @property
     def takes_text(self) -> bool:
@@ -179,6 +184,8 @@ def _typed(spec: TensorSpec, inputs: Mapping[str, Any]) -> np.ndarray:
     value, dtype = inputs.get(spec.name, spec.default), np.dtype(spec.dtype)
     # A table's empty cell is a missing value, which the model may fill in.
     array = np.asarray(np.nan if value is None and dtype.kind == "f" else value)
+    if array.dtype == dtype != object:
+        return np.asarray(array, order="C")
     if dtype.kind == "O":
         texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
         if not all(isinstance(text, str) for text in texts):

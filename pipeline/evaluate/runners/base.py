@@ -12,10 +12,10 @@ from pipeline.evaluate.latency import Latency, time_models
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.outputs import session_outputs
-from pipeline.evaluate.runners.batches import can_batch
+from pipeline.evaluate.runners.batches import find_batching
 from pipeline.models.spec import ModelSpec
 from pipeline.sessions import Settings
-from pipeline_runtime.batching import Arrays
+from pipeline_runtime.batching import Arrays, Batching
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.generation.rules import MAIN_GRAPH
 from pipeline_runtime.signature import Signature
@@ -88,6 +88,12 @@ class Runner:
         """Time the models in turn. ``batches`` holds some of each batch size."""
         return time_models(models, batches, options, unprofiled)
 
-    def can_batch(self, final: Artifact, samples: Data, settings: Settings, cache: Cache) -> bool:
-        """Tell whether ``predict`` may give the model several samples at once."""
-        return self.takes_one_call and can_batch(final, self.model, samples, settings, cache)
+    def batching(
+        self, final: Artifact, samples: Data, settings: Settings, cache: Cache
+    ) -> Batching:
+        """Find which samples ``predict`` may give the model at once."""
+        return (
+            find_batching(final, self.model, samples, settings, cache)
+            if self.takes_one_call
+            else "alone"
+        )

@@ -1,6 +1,6 @@
-"""Whether a model gives a sample the same outputs in a batch as alone.
+"""Which samples can share a call, and still get the outputs that they get alone.
 
-It does not if it takes one scale for a whole tensor, or mixes its samples in any other way.
+None can if the model takes one scale for a whole tensor, or mixes its samples in any other way.
 """
 
 from collections import defaultdict
@@ -14,75 +14,81 @@ from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.fingerprint import code_digest
 from pipeline.data.batches import Data
 from pipeline.sessions import Settings, session_for
-from pipeline_runtime.batching import MASK, Arrays, Batch, join, shape_key
+from pipeline_runtime.batching import MASK, Arrays, Batching, can_join, shape_key
 from pipeline_runtime.errors import PipelineError
-from pipeline_runtime.runners import run_batch
+from pipeline_runtime.runners import Runnable, run_together
 from pipeline_runtime.sessions.session import VERSION
 from pipeline_runtime.signature import Signature
 
-_LOOKED_AT, _TRIED = 64, 4
+_LOOKED_AT, _TRIED, _TRIED_PADDED = 64, 4, 8
 # As shares of an output's largest value. Kernels add in another order for more rows.
 _TOLERANCE, _IN_FLOAT16 = 1e-4, 1e-2
 
 
-def can_batch(
+def find_batching(
     final: Artifact, model: Signature, samples: Data, settings: Settings, cache: Cache
-) -> bool:
+) -> Batching:
     """Try it on a few real samples. A model that cannot be tried is run on one at a time."""
     if model.is_random or model.fixed_batch == 1 or samples.has_large_samples:
-        return False
+        return "alone"
+    tolerance = _IN_FLOAT16 if "fp16" in final.precision else _TOLERANCE
 
     def build(folder: Path) -> None:
-        chosen = _of_one_shape(samples)[: min(_TRIED, model.fixed_batch or _TRIED)]
-        write_json(
-            folder / "found.json", len(chosen) > 1 and _are_apart(final, model, chosen, settings)
-        )
+        some, found = [x.arrays for x in islice(samples.store, _LOOKED_AT)], "alone"
+        session = session_for(final.model_path, settings)
+        for kind, chosen in (
+            ("same_shape", _of_one_shape(some)),
+            ("padded", _of_unlike_lengths(some, model)),
+        ):
+            if not _are_apart(session, model, chosen[: model.fixed_batch], tolerance):
+                break
+            found = kind
+        write_json(folder / "found.json", found)
 
-    key = [
-        final.key,
-        samples.fingerprint,
-        settings.model_dump(exclude={"threads"}),
-        code_digest(),
-        VERSION,
-    ]
-    return bool(read_json(cache.entry("batching", key, build, quiet=True) / "found.json"))
+    kernels = settings.model_dump(exclude={"threads"})
+    key = [final.key, samples.fingerprint, model.model_dump(), kernels, code_digest(), VERSION]
+    return read_json(cache.entry("batching", key, build, quiet=True) / "found.json")
 
 
-def _of_one_shape(samples: Data) -> list[Arrays]:
-    some, groups = [x.arrays for x in islice(samples.store, _LOOKED_AT)], defaultdict(list)
-    for sample in some:
+def _of_one_shape(samples: list[Arrays]) -> list[Arrays]:
+    """Return samples of the commonest shape, or else texts that are cut to one length."""
+    groups = defaultdict(list)
+    for sample in samples:
         groups[shape_key(sample)].append(sample)
     most = max(groups.values(), key=len)
-    if len(most) >= _TRIED or MASK not in some[0]:
-        return most
-    shortest = min(sample[MASK].shape[-1] for sample in some)
+    if len(most) >= _TRIED or MASK not in samples[0]:
+        return most[:_TRIED]
+    length = min(sample[MASK].shape[-1] for sample in samples[:_TRIED])
     return [
-        {k: x[..., :shortest] if x.shape == s[MASK].shape else x for k, x in s.items()}
-        for s in some
+        {name: x[..., :length] if x.shape == own[MASK].shape else x for name, x in own.items()}
+        for own in samples[:_TRIED]
     ]
+
+
+def _of_unlike_lengths(samples: list[Arrays], model: Signature) -> list[Arrays]:
+    is_text = model.takes_text and MASK in model.names
+    return [*{shape_key(x): x for x in samples}.values()][:_TRIED_PADDED] if is_text else []
 
 
 def _are_apart(
-    final: Artifact, model: Signature, samples: list[Arrays], settings: Settings
+    session: Runnable, model: Signature, samples: list[Arrays], tolerance: float
 ) -> bool:
-    if len(set(map(shape_key, samples))) > 1:
+    if len(samples) < 2 or not all(can_join(samples[0], sample) for sample in samples):
         return False
-    session, tolerance = (
-        session_for(final.model_path, settings),
-        _IN_FLOAT16 if "fp16" in final.precision else _TOLERANCE,
-    )
     try:
-        together = run_batch(session, Batch(join(samples), samples), model)
-        alone = [run_batch(session, Batch(sample, [None]), model) for sample in samples]
-    except PipelineError:
+        together = run_together(session, samples, model)
+        alone = [run_together(session, [sample], model)[0] for sample in samples]
+    except (PipelineError, IndexError):  # an output may have no axis at all
         return False
-    for name, found in together.items():
-        if any(outputs[name].shape != (1, *found.shape[1:]) for outputs in alone) or len(
-            found
-        ) != len(samples):
-            return False
-        expected = np.concatenate([outputs[name] for outputs in alone]).astype(np.float64)
-        limit = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        if not np.allclose(found, expected, rtol=0, atol=limit, equal_nan=True):
-            return False
-    return True
+    pairs = zip(together, alone, strict=True)
+    return all(
+        _is_same(found[name], x, tolerance) for found, own in pairs for name, x in own.items()
+    )
+
+
+def _is_same(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    expected = expected.astype(np.float64)
+    # What stands for minus infinity would hide any difference.
+    sizes = np.abs(expected[np.isfinite(expected) & (expected > -1e4)])
+    limit = tolerance * sizes.max(initial=0)
+    return found.shape == expected.shape and np.allclose(found, expected, 1e-6, limit, True)

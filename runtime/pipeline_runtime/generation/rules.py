@@ -2,7 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveFloat
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
+
+from pipeline_runtime.records import Record
 
 MAIN_GRAPH = "model"
 ENCODER, MERGED_DECODER = "encoder_model", "decoder_model_merged"
@@ -26,7 +28,7 @@ _Tokens = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
 _Bias = Annotated[float, AfterValidator(lambda bias: min(max(bias, -1e30), 1e30))]
 
 
-class Timestamps(BaseModel, frozen=True):
+class Timestamps(Record, frozen=True):
     """How a Whisper that was saved with ``return_timestamps`` marks its segments."""
 
     first_token: int
@@ -35,7 +37,7 @@ class Timestamps(BaseModel, frozen=True):
     """The most tokens by which the first timestamp may come after ``first_token``."""
 
 
-class Silence(BaseModel, frozen=True):
+class Silence(Record, frozen=True):
     """When Whisper takes a recording for silence, and so writes nothing."""
 
     token: int
@@ -45,7 +47,7 @@ class Silence(BaseModel, frozen=True):
     """The mean log probability of the tokens that were written must be lower than this."""
 
 
-class UsualRules(BaseModel, frozen=True):
+class UsualRules(Record, frozen=True):
     """The rules that have the names and the meanings of transformers' ``GenerationConfig``."""
 
     eos_token_id: tuple[int, ...] = ()

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel
 
 from pipeline_runtime.batching import Arrays
 from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.records import Record
 from pipeline_runtime.signature import Signature, TensorSpec
 
 ModalityName = Literal["tensors", "text", "image", "audio"]
 
 
-class InputOptions(BaseModel, frozen=True, defer_build=True):
+class InputOptions(Record, frozen=True):
     """The fields of a recipe's ``data`` that say how one input is prepared."""
 
     image_column: str | None = None

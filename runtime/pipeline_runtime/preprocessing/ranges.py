@@ -26,8 +26,8 @@ def is_fainter(sample: np.ndarray, judged: ValueRange) -> bool:
 def measures_of(sample: np.ndarray) -> tuple[float, float, float] | None:
     """Return the least, the greatest and the root mean square of its finite values."""
     values = np.ravel(sample)
-    values = values if (is_finite := np.isfinite(values)).all() else values[is_finite]
-    if not values.size:
-        return None
-    rms = np.sqrt(np.square(values, dtype=np.float64).mean())
-    return float(values.min()), float(values.max()), float(rms)
+    if not (values.size and np.isfinite(ends := (values.min(), values.max())).all()):
+        values = values[np.isfinite(values)]
+        return measures_of(values) if values.size else None
+    rms = np.sqrt(np.einsum("i,i", values, values, dtype=np.float64) / values.size)
+    return float(ends[0]), float(ends[1]), float(rms)

@@ -2,17 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
+
+from pipeline_runtime.records import Record
 
 Size = tuple[int, int]
 """A height and a width."""
 
 
-class _Spec(BaseModel, frozen=True, defer_build=True):
-    """Its validator is built as a part of the manifest's, which shortens the start."""
-
-
-class TokenizerSpec(_Spec, frozen=True):
+class TokenizerSpec(Record, frozen=True):
     """What a tokenizer needs beside its file. Most names are those of transformers."""
 
     file: Annotated[str, Field(pattern=r"^\w+\.json$")]
@@ -38,7 +36,7 @@ class TokenizerSpec(_Spec, frozen=True):
     """The tokens that decoding always leaves out, such as Whisper's timestamps."""
 
 
-class ImageSpec(_Spec, frozen=True):
+class ImageSpec(Record, frozen=True):
     """The steps from a picture to the model's input, in their order."""
 
     channels: int
@@ -61,7 +59,7 @@ class ImageSpec(_Spec, frozen=True):
     """Zeros are added below and to the right, up to this size."""
 
 
-class MelSpec(_Spec, frozen=True):
+class MelSpec(Record, frozen=True):
     """Whisper's log-mel spectrogram. Lengths are in samples."""
 
     bands: int
@@ -71,7 +69,7 @@ class MelSpec(_Spec, frozen=True):
     """Every recording is padded to this length."""
 
 
-class AudioSpec(_Spec, frozen=True):
+class AudioSpec(Record, frozen=True):
     sampling_rate: int
     do_normalize: bool
     """Whether a wave is given a mean of 0 and a variance of 1."""
@@ -79,7 +77,7 @@ class AudioSpec(_Spec, frozen=True):
     mel: MelSpec | None = None
 
 
-class Preprocessing(_Spec, frozen=True):
+class Preprocessing(Record, frozen=True):
     """A model has the parts that it uses. Whisper has two, and a model of plain tensors none."""
 
     tokenizer: TokenizerSpec | None = None

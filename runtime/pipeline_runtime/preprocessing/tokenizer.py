@@ -32,13 +32,11 @@ class Tokenizer:
     def __init__(self, spec: TokenizerSpec, core: str) -> None:
         """``core`` is the text of a ``tokenizer.json``."""
         self._spec, self._core = spec, tokenizers.Tokenizer.from_str(core)
+        vars(self).update(spec)
         self._core.no_padding()
         self._core.encode_special_tokens = spec.split_special_tokens
         # Truncation is a state of the core, which two threads must not set at once.
         self._lock, self._unwritten = Lock(), frozenset(spec.unwritten)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_spec"), name)
 
     def __call__(
         self,

@@ -4,7 +4,8 @@ import os
 from typing import Any, Literal
 
 import psutil
-from pydantic import BaseModel
+
+from pipeline_runtime.records import Record
 
 CPU_PROVIDER = "CPUExecutionProvider"
 LEVELS = {
@@ -21,7 +22,7 @@ def default_threads() -> int:
     return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
-class Backend(BaseModel, frozen=True):
+class Backend(Record, frozen=True):
     """The runtime and the execution providers of a target."""
 
     runtime: Literal["onnxruntime", "openvino"] = "onnxruntime"
@@ -31,7 +32,7 @@ class Backend(BaseModel, frozen=True):
     requirements: str = ""
 
 
-class SessionChoices(BaseModel, frozen=True):
+class SessionChoices(Record, frozen=True):
     """The options of a session that a run chooses, and that its report records."""
 
     provider: str
