@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
 from pipeline_runtime.batching import Arrays, jagged_pairs
 from pipeline_runtime.errors import PipelineError, listing
@@ -84,7 +85,7 @@ class Signature(Record, frozen=True):
     """The class of an Ultralytics model's head, which says how its output is laid out."""
     outputs: tuple[TensorSpec, ...] = ()
     """With their roles. Known only once the model has been exported."""
-    ranges: dict[str, ValueRange] = {}
+    ranges: dict[str, ValueRange] = Field(default_factory=dict)
     """For each input of floats. Known only once the model has been judged."""
     is_random: bool = False
     """Whether its graph draws random numbers."""
@@ -184,7 +185,7 @@ def _typed(spec: TensorSpec, inputs: Mapping[str, Any]) -> np.ndarray:
     value, dtype = inputs.get(spec.name, spec.default), np.dtype(spec.dtype)
     # A table's empty cell is a missing value, which the model may fill in.
     array = np.asarray(np.nan if value is None and dtype.kind == "f" else value)
-    if array.dtype == dtype != object:
+    if array.dtype == dtype and dtype.kind != "O":
         return np.asarray(array, order="C")
     if dtype.kind == "O":
         texts = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
@@ -247,7 +248,7 @@ def _as_one_call(spec: TensorSpec, sample: np.ndarray) -> Iterator[np.ndarray]:
 
 def _by_sample(specs: Sequence[TensorSpec], call: Arrays, counts: Sequence[int]) -> Arrays:
     """For inputs without samples on axis 0: given as the model takes them, or stacked."""
-    parts: dict[str, list[np.ndarray]] = {}
+    parts: dict[str, list[np.ndarray]] = Field(default_factory=dict)
     for spec in specs:
         array = call[spec.name]
         axis = 0 if array.ndim > len(spec.shape) else spec.batch_axis

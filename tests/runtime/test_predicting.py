@@ -71,11 +71,12 @@ def test_texts_of_one_length_share_a_call_and_keep_their_order(small, calls):
         model.predict(texts, batch_size=0)
 
 
-@pytest.mark.parametrize("task", ["embeddings", "tensors"])
+@pytest.mark.parametrize("task", ["embeddings", "token-classification"])
 def test_lengths_are_padded_where_that_changes_nothing(small, calls, task):
     folder = table_model(small, normal(10, 8), "y = Gather(table, input_ids)", "float[n, s, 8] y")
     model = load(text_run(small, folder, [{"text": x} for x in TEXTS], task=task)[1])
-    texts = ["good " * count for count in (22, 200, 20, 21, 190)]
+    ids = [np.arange(count) % 10 for count in (24, 202, 22, 23, 192)]
+    texts = [{"input_ids": x, "attention_mask": np.ones_like(x)} for x in ids]
     alone = [model.predict([text])[0] for text in texts]
     calls.clear()
     for found, expected in zip(model.predict(texts), alone, strict=True):

@@ -28,7 +28,7 @@ class TokenizerSpec(Record, frozen=True):
     default_prompt: str
     similarity: str | None
     chat_template: str | None
-    special_tokens: dict[str, str] = {}
+    special_tokens: dict[str, str] = Field(default_factory=dict)
     """The variables of the chat template."""
     tidies_spaces: bool = False
     """Whether decoding removes the space before punctuation."""

@@ -4,6 +4,7 @@ import os
 from typing import Any, Literal
 
 import psutil
+from pydantic import Field
 
 from pipeline_runtime.records import Record
 
@@ -42,8 +43,8 @@ class SessionChoices(Record, frozen=True):
     """One of ``LEVELS``."""
     parallel: bool = False
     """Whether independent nodes run at the same time."""
-    provider_options: dict[str, bool | str] = {}
-    config: dict[str, str] = {}
+    provider_options: dict[str, bool | str] = Field(default_factory=dict)
+    config: dict[str, str] = Field(default_factory=dict)
     """The session's config entries."""
 
 
