@@ -160,7 +160,7 @@ def _folded(values: np.ndarray, seed: int) -> np.ndarray:
 def _output_sketch(
     stored: StoredOutput, judged: OutputFidelity, cases: Sequence[Case], data: Data
 ) -> OutputSketch | None:
-    if judged.unjudged or judged.changes:
+    if judged.unjudged or judged.detections:
         return None
     rows, sizes = [], set()
     for batch in stored.batches():

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from importlib import import_module
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from pipeline.core.artifact import Precision
 from pipeline.core.requirements import Requirements
@@ -14,6 +14,7 @@ from pipeline.evaluate.machine import Environment
 from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.evaluate.samples import Samples
 from pipeline.evaluate.settings import SettingsTrial
+from pipeline.report.upgrading import upgraded_goal
 from pipeline.sessions import Settings
 from pipeline.targets.base import DEFAULT_TARGET
 from pipeline.tasks import TASKS
@@ -79,6 +80,10 @@ class Goal(BaseModel, frozen=True):
     """For a goal on time, the provider and batch size; for one on an output, its name."""
     doubt: str | None = None
     """Why no number of these samples could pass it."""
+    proves_nothing: bool = False
+    """Whether ``max_drop`` is met, but ``doubt`` says that the models or labels may be useless."""
+    is_kl: bool = False
+    """Whether ``measured`` is an output's KL, which grows with the square of its error."""
 
 
 class JudgedOutput(OutputFidelity, frozen=True):
@@ -252,7 +257,7 @@ class Report(_OfATask, frozen=True):
     warnings: list[str]
     model: str
     data: DataSummary
-    goals: list[Goal]
+    goals: list[Annotated[Goal, BeforeValidator(upgraded_goal)]]
     outputs: list[JudgedOutput] = []
     """What each was taken for, and how it fared. ``goals`` has those that add to the others."""
     stages: list[Stage]

@@ -31,10 +31,26 @@ MOST_DROP_PER_KL = 0.5
 _UNSEEN = 1.25
 _NOISE, _DRAWS = 0.5, 64
 _EXACT_DB = 80
-_OF_A_LIMIT = "% of its limit"
 
-_Loss = tuple[str, float, float, float]
-"""Of one goal: a title, the expected loss, its lower bound, and the goal in percent."""
+
+@dataclass(frozen=True)
+class _Loss:
+    """What a candidate is expected to lose on one goal."""
+
+    title: str
+    expected: float
+    least: float
+    allowed_percent: float
+    is_share_of_limit: bool = False
+    """Whether it counts in shares of a limit, which even an unchanged model may miss."""
+
+    @classmethod
+    def of_a_limit(cls, name: str, expected: float, least: float) -> "_Loss":
+        return cls(f"{name}, % of its limit", expected, least, 100, is_share_of_limit=True)
+
+    def fraction(self, loss: float) -> float:
+        """Return the fraction of the goal's allowance that this much loss uses."""
+        return 100 * loss / max(self.allowed_percent, 1e-9)
 
 
 @dataclass(frozen=True)
@@ -79,18 +95,20 @@ def assess(
         [*_losses(x, goals, model, is_trained, _UNSEEN * factor), *shares]
         for x in (comparison, without_drop)
     )
-    title, loss, _, budget = worst = max(found, key=_strain)
+    worst = max(found, key=_expected_fraction)
+    title, budget = worst.title, worst.allowed_percent / 100
     if comparison.broken_samples or any(output.broken for output in comparison.outputs):
-        return Risk(title, 1, budget / 100, inf, inf, inf)
+        return Risk(title, 1, budget, inf, inf, inf)
     # An unchanged output meets any goal, however few the samples.
-    if comparison.final["snr_db"].value > _EXACT_DB and not title.endswith(_OF_A_LIMIT):
-        return Risk(title, 0, budget / 100, 0, 0, 0)
-    least = max(100 * low / max(allowed, 1e-9) for _, _, low, allowed in found)
-    return Risk(title, loss, budget / 100, _strain(worst), least, max(map(_strain, steady)))
+    if comparison.final["snr_db"].value > _EXACT_DB and not worst.is_share_of_limit:
+        return Risk(title, 0, budget, 0, 0, 0)
+    least = max(loss.fraction(loss.least) for loss in found)
+    steadiest = max(map(_expected_fraction, steady))
+    return Risk(title, worst.expected, budget, _expected_fraction(worst), least, steadiest)
 
 
-def _strain(loss: _Loss) -> float:
-    return 100 * loss[1] / max(loss[3], 1e-9)
+def _expected_fraction(loss: _Loss) -> float:
+    return loss.fraction(loss.expected)
 
 
 def _losses(
@@ -99,23 +117,27 @@ def _losses(
     metrics, drop = comparison.final, comparison.drop
     if drop and (kl := metrics.get("kl")):
         loss = max(factor * kl.value, (drop.value + drop.low) / 2)
-        yield "Predicted drop, points", loss, max(factor * kl.low, drop.low), goals.max_drop
+        yield _Loss("Predicted drop, points", loss, max(factor * kl.low, drop.low), goals.max_drop)
     elif drop:
-        yield "Predicted drop, points", *_cautious(drop), goals.max_drop
+        yield _Loss("Predicted drop, points", *_cautious(drop), goals.max_drop)
     else:
         for name in fidelity_goals(comparison, goals, model, is_trained):
             if name not in metrics:
                 continue
             title = "Changed, %" if name == "agreement" else "1 − cosine, %"
-            yield title, *_cautious(complement(metrics[name])), 100 - getattr(goals, f"min_{name}")
+            yield _Loss(
+                title, *_cautious(complement(metrics[name])), 100 - getattr(goals, f"min_{name}")
+            )
     if kept := metrics.get("neighbours"):
-        yield "Neighbours lost, %", *_cautious(complement(kept)), 100 - goals.min_neighbours
+        yield _Loss("Neighbours lost, %", *_cautious(complement(kept)), 100 - goals.min_neighbours)
     for output in judge_outputs(comparison, goals):
         if output.goal.measured and output.goal.limit:
             used = strain(output.goal)
-            yield f"Output error, {_OF_A_LIMIT}", used, used / 2, 100
+            yield _Loss.of_a_limit("Output error", used, used / 2)
     if "agreement" in metrics and goals.max_disagreement is not None:
-        yield "Changed, %", *_cautious(complement(metrics["agreement"])), goals.max_disagreement
+        yield _Loss(
+            "Changed, %", *_cautious(complement(metrics["agreement"])), goals.max_disagreement
+        )
 
 
 def _share_of_limit(exact: Goal, goal: Goal) -> _Loss | None:
@@ -130,7 +152,7 @@ def _share_of_limit(exact: Goal, goal: Goal) -> _Loss | None:
     # Where fp32 itself is at or past the limit, a point of the metric stands for the allowance.
     unit, offset = (room, 0) if room > 0 else (0.01, 1 - room / 0.01)
     loss, least = _cautious(Estimate(value=value, low=low, high=high, n=goal.measured.n))
-    return f"{goal.name}, {_OF_A_LIMIT}", loss / unit + offset, least / unit + offset, 100
+    return _Loss.of_a_limit(goal.name, loss / unit + offset, least / unit + offset)
 
 
 def _cautious(loss: Estimate) -> tuple[float, float]:

@@ -21,10 +21,9 @@ from pipeline.verdict.goals import badness, complement, failed, is_missed, judge
 from pipeline.verdict.outputs import judge_output, too_few
 from pipeline_runtime.signature import Signature
 
-PROVES_NOTHING = "that proves nothing"
-
+_PROVES_NOTHING = "that proves nothing"
 _NO_PREDICTIONS = "cannot be judged: this model predicts no class or answer."
-_ONE_ANSWER = f"{PROVES_NOTHING}: fp32 gives every sample the same answer."
+_ONE_ANSWER = f"{_PROVES_NOTHING}: fp32 gives every sample the same answer."
 _FEWEST_PAIRS = 20
 
 
@@ -61,7 +60,10 @@ def judge_accuracy(
         is_said = (
             output.name in comparison.scored and measured and badness(output.goal) <= max(measured)
         )
-        is_repeated = any(goal.summary == output.goal.summary for goal in judged)
+        # A detector's boxes and scores give the same goal, which is listed once.
+        is_repeated = (output.goal.summary, badness(output.goal)) in [
+            (goal.summary, badness(goal)) for goal in judged
+        ]
         if not is_repeated and (not is_said or goals.max_output_error is not None):
             judged.append(output.goal)
     return judged, outputs
@@ -85,7 +87,7 @@ def _doubt_of(output: OutputFidelity) -> str | None:
     if output.lacks_pairs:
         return "it relates the samples of a batch, and no batch had two. Set data.batch_size."
     measured = output.error.overall if output.error else output.agreement
-    return too_few(measured.n) if measured and not output.changes else None
+    return too_few(measured.n) if measured and not output.detections else None
 
 
 def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
@@ -161,9 +163,17 @@ def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
     statistic = comparison.scores[0].statistics.get(metric.name)
     title, unit = judging.loss_of(metric, not (statistic and statistic.kind == "smooth"))
     reason = _why_it_proves_nothing(comparison, TASKS[model.task])
-    doubt = f"{PROVES_NOTHING}: {reason}" if reason else None
+    doubt = f"{_PROVES_NOTHING}: {reason}" if reason else None
     doubt = doubt or (None if unit.has_flips else too_few(comparison.drop.n))
-    return judge("max_drop", goals.max_drop, title, comparison.drop, unit, doubt=doubt)
+    return judge(
+        "max_drop",
+        goals.max_drop,
+        title,
+        comparison.drop,
+        unit,
+        doubt=doubt,
+        may_be_useless=bool(reason),
+    )
 
 
 def _why_it_proves_nothing(comparison: Comparison, task: Task) -> str | None:

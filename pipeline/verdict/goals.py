@@ -43,8 +43,13 @@ def judge(
     quantity: Quantity,
     where: str | None = None,
     doubt: str | None = None,
+    may_be_useless: bool = False,
 ) -> Goal:
-    """``name`` starts with ``max`` or ``min``. ``doubt`` is a reason why it cannot pass."""
+    """Judge a measured value against the goal ``name``, which starts with ``max`` or ``min``.
+
+    ``doubt`` is a reason why the goal cannot pass, and ``may_be_useless`` says that this reason is
+    a fault of the models or the labels.
+    """
     limit, sign = wanted / quantity.factor, limit_sign(name)
     best, value, worst = sorted(
         sign * (x - limit) for x in (measured.low, measured.value, measured.high)
@@ -54,10 +59,11 @@ def judge(
     unit = quantity.unit.replace("points", "point") if wanted == 1 else quantity.unit
     goal, needed = f"the goal of {wanted:g}{unit}", None
     verdict: Verdict = "inconclusive"
+    proves_nothing = False
     if best > 0 and not is_too_few:
         verdict, summary = "fail", f"{opening}, {'beyond' if sign > 0 else 'below'} {goal}."
     elif doubt and value <= 0:
-        summary = f"{opening}, but {doubt}"
+        summary, proves_nothing = f"{opening}, but {doubt}", may_be_useless
     elif worst <= 0 and not is_too_few:
         verdict, summary = "pass", f"{opening}, {'within' if sign > 0 else 'above'} {goal}."
     else:
@@ -79,6 +85,7 @@ def judge(
         samples_needed=needed,
         where=where,
         doubt=doubt,
+        proves_nothing=proves_nothing,
     )
 
 
@@ -111,7 +118,9 @@ def unjudged(name: str, limit: float, summary: str, where: str | None = None) ->
 
 
 def failed(goal: Goal, summary: str) -> Goal:
-    return goal.model_copy(update={"verdict": "fail", "summary": summary, "samples_needed": None})
+    """Fail a goal for a reason that outweighs whatever was measured."""
+    outweighed = {"samples_needed": None, "proves_nothing": False, "is_kl": False}
+    return goal.model_copy(update={"verdict": "fail", "summary": summary, **outweighed})
 
 
 def badness(goal: Goal) -> tuple[int, bool]:

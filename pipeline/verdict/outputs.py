@@ -35,6 +35,7 @@ _DETECTION_LIMITS = {
 # The default limits are rules of thumb, so a model this near them is left undecided.
 _UNDECIDED = 1.5
 _PERCENT, _EXACT_PERCENT = Quantity("%", 100, style=".1f"), Quantity("%", 100, None, style=".1f")
+_KL = Quantity("", style=".2g")
 
 
 def judge_output(
@@ -67,7 +68,7 @@ def strain(goal: Goal) -> float:
     value = goal.measured.value if goal.measured else 0
     if goal.name == AGREEMENT_GOAL:
         return (1 - value) / max(1 - goal.limit, 1e-9)
-    return (value / max(goal.limit, 1e-9)) ** (1 if goal.summary.startswith("KL") else 2)
+    return (value / max(goal.limit, 1e-9)) ** (1 if goal.is_kl else 2)
 
 
 def _least_agreement(output: OutputFidelity, goals: Goals, drop: Estimate | None) -> float:
@@ -108,30 +109,20 @@ def _error_goals(
         stretch = overall = goals.max_output_error / usual
     what = f"output {output.name!r}{against}"
     channel, samples = min(_CHANNEL * usual, _CHANNEL_CAP), min(_SAMPLES * usual, _SAMPLES_CAP)
-    parts = [
-        (f"Error of {what}", error.overall, usual * overall, _PERCENT, 1),
-        (
-            f"Error in the worst channel or place of {what}",
-            Estimate.exact(error.worst_channel),
-            channel * stretch,
-            _EXACT_PERCENT,
-            1,
-        ),
-        (
-            f"Error on the worst samples of {what}",
-            Estimate.exact(error.worst_samples),
-            samples * stretch,
-            _EXACT_PERCENT,
-            1,
-        ),
-    ]
-    if output.kl:
-        parts.append(
-            (f"KL of {what}", output.kl, KL_LIMIT * overall**2, Quantity("", style=".2g"), 2)
-        )
-    for title, measured, limit, unit, power in parts:
+
+    def judged(title: str, measured: Estimate, limit: float, unit: Quantity) -> Goal:
         goal = judge(ERROR_GOAL, float(f"{limit:.3g}"), title, measured, unit, doubt=doubt)
-        yield _with_margin(goal, goals, power).model_copy(update={"where": output.name})
+        goal = goal.model_copy(update={"where": output.name, "is_kl": unit is _KL})
+        return _with_margin(goal, goals)
+
+    yield judged(f"Error of {what}", error.overall, usual * overall, _PERCENT)
+    for title, value, limit in (
+        (f"Error in the worst channel or place of {what}", error.worst_channel, channel),
+        (f"Error on the worst samples of {what}", error.worst_samples, samples),
+    ):
+        yield judged(title, Estimate.exact(value), limit * stretch, _EXACT_PERCENT)
+    if output.kl:
+        yield judged(f"KL of {what}", output.kl, KL_LIMIT * overall**2, _KL)
 
 
 def _detection_goals(
@@ -153,9 +144,10 @@ def _stretch(goals: Goals, drop: Estimate | None) -> float:
     return max(points, 1) ** 0.5 if points <= goals.max_drop else 1
 
 
-def _with_margin(goal: Goal, goals: Goals, power: int = 1) -> Goal:
+def _with_margin(goal: Goal, goals: Goals) -> Goal:
     """Leave a model undecided that only just misses a default limit."""
-    is_near = goal.measured and goal.measured.low <= goal.limit * _UNDECIDED**power
+    margin = _UNDECIDED**2 if goal.is_kl else _UNDECIDED
+    is_near = goal.measured and goal.measured.low <= goal.limit * margin
     if goal.verdict != "fail" or not is_near or goals.max_output_error is not None:
         return goal
     advice = f"Check that it is near enough for your use, and then set goals.{ERROR_GOAL}."

@@ -90,3 +90,19 @@ def test_a_signed_urls_secret_is_not_listed_as_a_change():
     signed = report.model_copy(update={"recipe": report.recipe | {"weights": weights}})
     texts = [change.text for change in compare(report, signed).changes]
     assert "weights.source: not set → w.pt" in texts
+
+
+@pytest.mark.parametrize("has_doubt", [False, True])
+def test_an_old_report_says_only_in_words_that_its_model_may_be_guessing(tmp_path, has_doubt):
+    content = json.loads(PAIRED.read_bytes())
+    content["provenance"]["model"] = "another"
+    assert compare(PAIRED, Report.model_validate(content)).verdict == "pass"
+    doubt = "that proves nothing: at 10.0%, fp32 itself may be no better than guessing."
+    content["goals"][0] |= {"verdict": "inconclusive", "summary": f"Drop: 0 points, but {doubt}"}
+    content["goals"][0] |= {"doubt": doubt} if has_doubt else {}
+    (tmp_path / "report.json").write_text(json.dumps(content))
+    assert load_report(tmp_path).goals[0].proves_nothing
+    for new in (tmp_path, Report.model_validate(content)):
+        comparison = compare(PAIRED, new)
+        assert (comparison.verdict, comparison.regressed) == ("inconclusive", None)
+        assert comparison.summary.endswith(doubt)

@@ -31,6 +31,18 @@ def list_changes(pairing: Pairing) -> list[Change]:
     ]
 
 
+def has_changed_build(pairing: Pairing) -> bool:
+    """Tell whether the runs differ in their passes, their calibration inputs or their libraries."""
+    old, new = pairing.old, pairing.new
+    keys = [*changed_keys(_settings(old), _settings(new)), *pairing.changed_hooks]
+    was, now = old.provenance, new.provenance
+    return (
+        any(key.startswith("passes") for key in keys)
+        or bool(was and now and was.calibration != now.calibration)
+        or old.environment.versions != new.environment.versions
+    )
+
+
 def _arrows(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
     for key in changed_keys(old, new):
         before, after = (_cut(side.get(key, "not set")) for side in (old, new))

@@ -10,8 +10,8 @@ from pipeline.evaluate.output_fidelity import compare_sketches
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict import goals as judging
-from pipeline.verdict.accuracy import PROVES_NOTHING, judge_disagreement
-from pipeline.verdict.baseline.changes import list_changes, weight_changes
+from pipeline.verdict.accuracy import judge_disagreement
+from pipeline.verdict.baseline.changes import has_changed_build, weight_changes
 from pipeline.verdict.baseline.pairing import Pairing
 from pipeline.verdict.goals import badness, failed, is_missed, judge, unjudged
 from pipeline.verdict.outputs import ERROR_GOAL, judge_output
@@ -142,20 +142,14 @@ def _has_same_source(pairing: Pairing) -> bool:
     if old.export and new.export:
         return old.export == new.export
     # An older report has no digest of its graph, so something else has to explain the change.
-    changes = list_changes(pairing)
-    is_explained = any(
-        c.kind == "libraries" or c.text.startswith(("passes", "the calibration")) for c in changes
-    )
     is_alike = pairing.old.stages[0].size_bytes == pairing.new.stages[0].size_bytes
-    return is_alike and is_explained and not any(weight_changes(pairing))
+    return is_alike and has_changed_build(pairing) and not any(weight_changes(pairing))
 
 
 def _guessing(pairing: Pairing) -> str | None:
-    """Two useless models never differ by much."""
+    """Say why the new model may be useless, since two useless models never differ by much."""
     own = next((goal for goal in pairing.new.goals if goal.name == "max_drop"), None)
-    if own and PROVES_NOTHING in own.summary:
-        return own.summary[own.summary.index(PROVES_NOTHING) :]
-    return None
+    return own.doubt if own and own.proves_nothing else None
 
 
 def _unpaired_drop(pairing: Pairing) -> Estimate | None:
