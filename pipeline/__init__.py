@@ -30,7 +30,7 @@ __all__ = [
 _HOMES = {
     "ModelAttribute": "pipeline.models.zoo",
     "Registry": "pipeline.hooks.registry",
-    "Report": "pipeline.report.model",
+    "Report": "pipeline.report.notebook",
     "compare": "pipeline.verdict.baseline",
     "load": "pipeline_runtime.loading",
     "model_zoo": "pipeline.models.zoo",

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from pipeline.core.redaction import clean_recipe
-from pipeline.report.concealing import concealed
 from pipeline.report.model import Report
 from pipeline_runtime.redaction import clean, clean_but_for_home, without_home
 
@@ -17,11 +16,15 @@ Content = TypeVar("Content")
 
 # Digests, numbers and base64: long, and a secret's form may turn up in them by chance.
 _NOT_TEXT = {"keys", "sources", "evidence", "sketches", "jpeg"}
-_PATHS = ("model", "user_script", "output", "cache")
+RECIPE_PATHS = ("model", "user_script", "output", "cache")
 
 
 def cleaned(content: Content, any_home: bool = False) -> Content:
     return _cleaned(content, cache(partial(clean, any_home=any_home)))
+
+
+def cleaned_but_for_home(content: Content) -> Content:
+    return _cleaned(content, cache(clean_but_for_home))
 
 
 def _cleaned(value: Any, clean_text: Callable[[str], str], field: str = "") -> Any:
@@ -50,21 +53,10 @@ def with_short_paths(report: Report) -> Report:
         is_at_home = without_home(str(here)).startswith("~")
         return f"./{Path(path).relative_to(here).as_posix()}" if is_near and is_at_home else path
 
-    paths = {key: short(report.recipe.get(key)) for key in _PATHS}
+    paths = {key: short(report.recipe.get(key)) for key in RECIPE_PATHS}
     update = {
         "model": short(report.model),
         "recipe": report.recipe | paths,
         "other_providers": {k: with_short_paths(v) for k, v in report.other_providers.items()},
     }
     return report.model_copy(update=update)
-
-
-def for_the_caller(report: Report) -> Report:
-    """As in the file, except that paths are the real ones, which a program can open."""
-    shown = _cleaned(concealed(report), cache(clean_but_for_home))
-    update = {
-        "model": report.model,
-        "recipe": shown.recipe | {key: report.recipe.get(key) for key in _PATHS},
-        "other_providers": {k: for_the_caller(v) for k, v in report.other_providers.items()},
-    }
-    return shown.model_copy(update=update)

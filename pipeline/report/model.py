@@ -1,8 +1,7 @@
 """The content of ``report.json``. A new field needs a default, so that stored reports open."""
 
-from collections.abc import Iterable
-from importlib import import_module
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
@@ -21,6 +20,7 @@ from pipeline.tasks import TASKS
 from pipeline.tasks.metrics import Metric, find_metric
 from pipeline_runtime.manifest import Standing
 from pipeline_runtime.predictors.detection import Detection
+from pipeline_runtime.redaction import clean
 from pipeline_runtime.signature import Signature
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -286,13 +286,17 @@ class Report(_OfATask, frozen=True):
     """What ``load`` needs to know of the model. For that alone: its keys may change."""
     samples: Samples | None = None
 
+    page_renderer: ClassVar[Callable[["Report"], str] | None] = None
+    """``notebook.py`` sets this, because the pages are built on this module."""
+
     def __repr__(self) -> str:
-        return str(_notebook().as_text(self))
+        lines = [f"{self.verdict.upper()} {clean(self.model)}: {clean(self.summary)}"]
+        return "\n".join([*lines, *(f"Warning: {clean(text)}" for text in self.warnings)])
 
     __str__ = __repr__
 
-    def _repr_html_(self) -> str:
-        return str(_notebook().as_html(self))
+    def _repr_html_(self) -> str | None:
+        return Report.page_renderer(self) if Report.page_renderer else None
 
     @property
     def provider(self) -> str:
@@ -332,11 +336,6 @@ class Report(_OfATask, frozen=True):
         calibration = data.get("calibration", {}).get("data") or data
         is_made_up = self.data.calibration and calibration.get("made_up") is not None
         return Standing.STAND_IN if self.data.fallback or is_made_up else Standing.UNPROVEN
-
-
-def _notebook() -> Any:
-    """Jupyter asks the report itself, though the renderings are built on this module."""
-    return import_module("pipeline.report.notebook")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

@@ -1,20 +1,25 @@
-"""A report as the value of a notebook's cell, or at a prompt."""
+"""A report as Python's caller gets it: as a value, and as a page in a notebook's cell."""
 
 from html import escape
 from pathlib import Path
 
 from pipeline.report import html
-from pipeline.report.cleaning import cleaned, with_short_paths
-from pipeline.report.concealing import with_words
+from pipeline.report.cleaning import RECIPE_PATHS, cleaned, cleaned_but_for_home, with_short_paths
+from pipeline.report.concealing import concealed, with_words
 from pipeline.report.folder import read_previews
 from pipeline.report.model import Report
 from pipeline.tasks import TASKS
 
 
-def as_text(report: Report) -> str:
-    model, summary, warnings = cleaned((report.model, report.summary, report.warnings))
-    lines = [f"{report.verdict.upper()} {model}: {summary}"]
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
+def for_the_caller(report: Report) -> Report:
+    """Return the report as its file has it, but with the real paths, which a program can open."""
+    shown = cleaned_but_for_home(concealed(report))
+    update = {
+        "model": report.model,
+        "recipe": shown.recipe | {key: report.recipe.get(key) for key in RECIPE_PATHS},
+        "other_providers": {k: for_the_caller(v) for k, v in report.other_providers.items()},
+    }
+    return shown.model_copy(update=update)
 
 
 def as_html(report: Report) -> str:
@@ -30,3 +35,6 @@ def as_html(report: Report) -> str:
         f'<iframe title="Report" sandbox srcdoc="{escape(html.render(shown, previews))}" '
         'style="width: 100%; height: 40em; border: 0; resize: vertical"></iframe>'
     )
+
+
+Report.page_renderer = as_html

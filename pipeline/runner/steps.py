@@ -5,9 +5,9 @@ from dataclasses import replace
 from pipeline.core.verbosity import quiet_datasets
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
-from pipeline.report.cleaning import for_the_caller
 from pipeline.report.folder import write_output_folder
 from pipeline.report.model import Report
+from pipeline.report.notebook import for_the_caller
 from pipeline.runner.job import prepare_job
 from pipeline.runner.lengths import with_lengths
 from pipeline.runner.measuring import Measurement

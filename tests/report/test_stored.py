@@ -1,6 +1,8 @@
 """What a release wrote must open whole in every later one. Add files here; never edit them."""
 
 import json
+import subprocess
+import sys
 from copy import deepcopy
 from functools import reduce
 from operator import getitem
@@ -106,3 +108,9 @@ def test_an_old_report_says_only_in_words_that_its_model_may_be_guessing(tmp_pat
         comparison = compare(PAIRED, new)
         assert (comparison.verdict, comparison.regressed) == ("inconclusive", None)
         assert comparison.summary.endswith(doubt)
+
+
+def test_a_report_that_a_program_opens_by_itself_has_a_page_for_a_notebook():
+    opened = f"pipeline.Report.model_validate_json(open({str(PAIRED)!r}, 'rb').read())"
+    program = f"import pipeline; assert '<iframe' in {opened}._repr_html_()"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
