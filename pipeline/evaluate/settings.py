@@ -46,7 +46,7 @@ def fastest_settings(
 
 def _changes(start: Settings, vary_threads: bool) -> Iterator[dict[str, Any]]:
     """A GPU has no use for threads or parallel nodes."""
-    has_options = start.target.runtime == "onnxruntime"
+    has_options = start.target.uses_onnxruntime
     if not start.target.is_gpu:
         halvings = range(1, start.threads.bit_length() if vary_threads else 0)
         yield from ({"threads": start.threads >> times} for times in halvings)

@@ -38,8 +38,8 @@ def usage(
     # An input that has no batch axis is stored with one.
     ranks = {spec.name: len(spec.shape) for spec in signature.inputs if spec.has_rank}
     batch = {n: x[0, ...] if x.ndim > ranks.get(n, x.ndim) else x for n, x in batch.items()}
-    if settings.target.runtime == "openvino":
-        return {"openvino": "\n".join(_openvino(model, batch))}
+    if not settings.target.uses_onnxruntime:
+        return {settings.target.runtime: "\n".join(_openvino(model, batch))}
     snippets = {
         "onnxruntime": _plain(model, settings, setup, batch),
         "optimum": _optimum(model, settings, setup, signature, files),

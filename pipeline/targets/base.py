@@ -37,6 +37,8 @@ class Target(Named):
     opset: int | None = None
     """The finished model is lowered to this one."""
     skipped_rewrites: tuple[str, ...] = ()
+    added_rewrites: tuple[str, ...] = ()
+    """The rewrites that it gets although they are off by default."""
     kernels = Kernels()
     prefers_float16 = False
     """Whether what a quantized model keeps in float should be float16."""
@@ -60,6 +62,10 @@ class Target(Named):
     @property
     def execution_provider(self) -> str:
         return self.execution_providers[0]
+
+    @property
+    def uses_onnxruntime(self) -> bool:
+        return self.runtime == "onnxruntime"
 
     @property
     def runs_anywhere(self) -> bool:

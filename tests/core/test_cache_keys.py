@@ -74,6 +74,7 @@ SETTINGS = [
     ("data.dataloader", {"name": "loader", "start": 1}, "batches"),
     ("data.post_process", "best", "outputs"),
     ("passes.export.opset", 21, "export"),
+    ("passes.optimize.add", ["fold"], "optimize"),
     ("passes.optimize.skip", ["fold"], "optimize"),
     ("passes.quantize.bits", 4, "quantize"),
     ("passes.quantize.mode", "static", "quantize"),

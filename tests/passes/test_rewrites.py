@@ -469,7 +469,7 @@ def test_a_rewrite_that_is_right_only_for_short_inputs_is_undone(tmp_path, monke
         return Outcome(applied=1)
 
     rewrite = SimpleNamespace(name="fold", opset=13, changes_padding=False, apply=drop_window)
-    monkeypatch.setattr("pipeline.passes.optimize.apply.REWRITES", [rewrite])
+    monkeypatch.setattr("pipeline.passes.optimize.Optimize.rewrites", [rewrite])
     text = """g (float[n, t] x) => (float[n, 1] y) {
         head = Slice(x, start, end, axes)  y = ReduceSum(head, axes) }"""
     onnx.save(graph(text, start=ints(0), end=ints(64), axes=ints(1)), tmp_path / "in.onnx")

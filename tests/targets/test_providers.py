@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,6 +18,7 @@ import pipeline
 from pipeline import PipelineError, Report
 from pipeline.evaluate.profile import read_profile
 from pipeline.evaluate.settings import fastest_settings
+from pipeline.passes import optimize
 from pipeline.sessions import Settings, require_target, session_for
 from pipeline.targets import TARGETS
 from pipeline_runtime.sessions.session import Session
@@ -336,3 +338,21 @@ def test_a_script_targets_folder_goes_with_a_later_run(tmp_path):
     assert (tmp_path / "out/older_cpu/model.onnx").is_file()
     small.run()
     assert not (tmp_path / "out/older_cpu").exists()
+
+
+@pytest.mark.parametrize("skip", [[], ["layer_scale"]])
+def test_a_target_adds_a_rewrite_that_is_off_by_default(tmp_path, monkeypatch, skip):
+    rewrites = [replace(x, is_default=x.name != "layer_scale") for x in optimize.REWRITES]
+    monkeypatch.setattr(optimize, "REWRITES", rewrites)
+    script = """
+        from pipeline.targets.base import Target
+
+        @Registry.register_target("fusing")
+        class Fusing(Target):
+            added_rewrites = ("layer_scale",)
+    """
+    passes = [{"optimize": {"skip": skip}}]
+    report = Small(tmp_path).run(script=script, build_for=["fusing"], passes=passes)
+    tried = {name: dict(x.stages[-1].steps) for name, x in report.by_provider.items()}
+    assert "fold" in tried["cpu"] and "layer_scale" not in tried["cpu"]
+    assert ("layer_scale" in tried["fusing"]) == (not skip)

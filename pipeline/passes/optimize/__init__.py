@@ -22,6 +22,8 @@ class Rewrite:
     """The opset of the operators that it writes."""
     changes_padding: bool = False
     """Whether outputs may change at padded positions."""
+    is_default: bool = True
+    """If not, it runs only where a target or a recipe adds it."""
 
     @property
     def apply(self) -> Callable[..., Any]:
@@ -80,14 +82,22 @@ class Optimize(Pass):
 
     skip: tuple[RewriteName, ...] = ()
     """Rewrites to leave out."""
+    add: tuple[RewriteName, ...] = ()
+    """Rewrites to apply although they are off by default. skip overrules this."""
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        wanted = (rewrite for rewrite in REWRITES if rewrite.is_default or rewrite.name in self.add)
+        return [rewrite for rewrite in wanted if rewrite.name not in self.skip]
 
     def key(self, context: Context) -> Any:
-        return [self.skip, context.sample_shapes]
+        return [self.skip, self.add, context.sample_shapes]
 
     def for_target(self, target: Target) -> tuple[Pass, list[str]]:
         too_new = (r.name for r in REWRITES if r.opset > (target.max_opset or r.opset))
         skip = dict.fromkeys((*self.skip, *too_new, *target.skipped_rewrites))
-        return Optimize(skip=tuple(skip)), []
+        add = dict.fromkeys((*self.add, *target.added_rewrites))
+        return Optimize(skip=tuple(skip), add=tuple(add)), []
 
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.passes.optimize.apply import optimize

@@ -14,7 +14,7 @@ from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.files import load_model, raise_opset, save_model, tidy
 from pipeline.graph.inputs import input_specs
 from pipeline.graph.probe import Probe, open_session, relative_error, run_probes
-from pipeline.passes.optimize import REWRITES, Attempt, Optimize, OptimizeResult, Rewrite
+from pipeline.passes.optimize import Attempt, Optimize, OptimizeResult, Rewrite
 from pipeline.passes.optimize.remove_padding import attention_masks
 from pipeline.passes.optimize.rewrite import Outcome
 from pipeline_runtime.batching import Arrays, zero_padding
@@ -80,7 +80,7 @@ class Rewriter:
         self._mask: str | None = None
 
     def rewrite(self, options: Optimize, target: Path) -> OptimizeResult:
-        rewrites = [rewrite for rewrite in REWRITES if rewrite.name not in options.skip]
+        rewrites = options.rewrites
         records = list(map(self.attempt, track(rewrites, "Optimizing", len(rewrites))))
         save_model(self.model, target)
         return OptimizeResult(rewrites=records)
