@@ -14,7 +14,7 @@ from pipeline_runtime.predictors.detection import Detection, is_shown, named
 from pipeline_runtime.predictors.heads import SHOWN, SURE, Queries, overlaps
 
 _SUREST = 0.9
-_SKEW, _SIGMAS = 0.25, 3.5
+SKEW, SIGMAS = 0.25, 3.5
 _SATURATED = 0.999
 
 
@@ -101,18 +101,19 @@ def moved_one_way(images: Sequence[Matched]) -> str | None:
     )
     for label in sorted({label for image in (*before, *after) for label in image}):
         old, new = (np.array([image[label] for image in side]) for side in (before, after))
-        if _is_shifted(new - old, old.sum()):
+        if is_shifted(new - old, old.sum()):
             return f"shows {new.sum()} detections of {label!r}, and fp32's {old.sum()}"
     scores = [np.reshape([[x["score"] for x in pair] for pair in x.kept], (-1, 2)) for x in images]
     sure = (pairs[pairs.max(axis=1) > SURE].clip(max=_SATURATED) for pairs in scores)
     old, new = np.transpose([logit(pairs).sum(axis=0) for pairs in sure])
-    if _is_shifted(new - old, old.sum()):
+    if is_shifted(new - old, old.sum()):
         return f"makes its detections {'more' if new.sum() > old.sum() else 'less'} sure"
     return None
 
 
-def _is_shifted(changes: np.ndarray, total: float) -> bool:
-    return bool(abs(sum(changes)) > max(_SKEW * total, _SIGMAS * float(np.linalg.norm(changes))))
+def is_shifted(changes: np.ndarray, total: float) -> bool:
+    """Tell whether the changes add up to a large share of the total, and to more than chance."""
+    return bool(abs(sum(changes)) > max(SKEW * total, SIGMAS * float(np.linalg.norm(changes))))
 
 
 def match_queries(scores: StoredOutput, boxes: StoredOutput) -> list[Matched]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from itertools import starmap
 
 import numpy as np
-from scipy.special import log_softmax
 
+from pipeline.evaluate.distance import log_probabilities, row_kl
 from pipeline.evaluate.intervals import Estimate, bootstrap, mean
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.predictors.results import are_scores
@@ -48,7 +48,8 @@ def fidelity(
         products = (before * before, (after - before) ** 2, after * after, before * after)
         sums.append(np.stack([*(x.reshape(len(x), -1).sum(axis=1) for x in products), lost]))
         if of_tokens or (is_distribution and are_scores(before)):
-            rows = _divergence(*(x.reshape(-1, x.shape[-1]) for x in (before, after)))
+            old, new = (x.reshape(-1, x.shape[-1]) for x in (before, after))
+            rows = row_kl(log_probabilities(old), log_probabilities(new, like=old))
             divergences.append(np.where(lost, _LOST_SAMPLE_KL, rows.reshape(len(lost), -1).mean(1)))
     signal, noise, energy, overlap, broken = np.concatenate(sums, axis=1)
 
@@ -73,16 +74,3 @@ def whole_fidelity(
         return before[np.newaxis], after[np.newaxis]
 
     return fidelity(starmap(rows, calls), is_distribution=False)
-
-
-def _divergence(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """KL(before ‖ after) for each row of logits, or of probabilities."""
-    log_p, log_q = log_probabilities(before), log_probabilities(after, like=before)
-    return np.maximum((np.exp(log_p) * (log_p - log_q)).sum(axis=1), 0)
-
-
-def log_probabilities(rows: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
-    """Of logits or of probabilities, whichever ``like`` or else the rows themselves hold."""
-    like = rows if like is None else like
-    are_probabilities = (like >= 0).all() and np.allclose(like.sum(axis=1), 1, atol=1e-4)
-    return log_softmax(np.log(np.maximum(rows, 1e-30)) if are_probabilities else rows, axis=1)

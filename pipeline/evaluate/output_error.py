@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 from scipy.special import log_softmax
 
+from pipeline.evaluate.distance import mean_along, row_kl
 from pipeline.evaluate.intervals import Estimate, root_ratio, skewed_mean
 
 _CENTRE_ROWS, _CENTRE_VALUES = 256, 2**18
@@ -100,8 +101,7 @@ def divergence(batches: Iterable[Rows]) -> Estimate:
     means = []
     for rows in batches:
         log_p, log_q = (log_softmax(x, axis=-1) for x in (rows.expected, rows.actual))
-        each = (np.exp(log_p) * (log_p - log_q)).sum(axis=-1).clip(0)
-        means.append(_mean_of_real(each, rows.real))
+        means.append(_mean_of_real(row_kl(log_p, log_q), rows.real))
     return skewed_mean(np.concatenate(means))
 
 
@@ -144,10 +144,7 @@ def _worst_channel(
         sums += [np.tensordot(shares, part**2, 2) for part in parts]
         done += len(shares)
     worst = 0.0
-    along = [
-        np.moveaxis(sums, axis, 1).reshape(3, n, -1).mean(axis=2)
-        for axis, n in enumerate(centre.shape, 1)
-    ]
+    along = [np.array([mean_along(x, axis) for x in sums]) for axis in range(centre.ndim)]
     each = [sums.reshape(3, -1)] if centre.ndim > 1 and len(weights) >= _FEWEST_FOR_CELLS else []
     for error, spread, size in (*along, *each):
         spread = np.where(spread > _CONSTANT**2 * size, spread, np.where(size, size, spread.mean()))

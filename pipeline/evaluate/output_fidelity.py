@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.evaluate.detections import DetectionErrors, Detections, match_queries, moved_one_way
+from pipeline.evaluate.detections import (
+    SIGMAS,
+    SKEW,
+    DetectionErrors,
+    Detections,
+    is_shifted,
+    match_queries,
+    moved_one_way,
+)
 from pipeline.evaluate.intervals import Estimate, pooled_rate, rate
 from pipeline.evaluate.output_error import (
     OutputError,
@@ -35,7 +43,7 @@ _VIEWS: dict[str, tuple[View, ...]] = {
 # In fewer channels, removing a row's offset would mix quantities of unlike units.
 _FEWEST_SCORES = 8
 _SLACK = 0.01
-_SKEW, _SIGMAS, _FEWEST_LOST = 0.25, 3.5, 3
+_FEWEST_LOST = 3
 
 
 class OutputFidelity(BaseModel, frozen=True):
@@ -117,8 +125,7 @@ def _beyond_shape(output: StoredOutput) -> tuple[int, str | None]:
         np.array([*map(math.prod, side)], float)
         for side in (output.expected_shapes, output.actual_shapes)
     )
-    change = after - before
-    if abs(change.sum()) > max(_SKEW * before.sum(), _SIGMAS * np.linalg.norm(change)):
+    if is_shifted(after - before, before.sum()):
         return broken, f"holds {after.sum():,.0f} numbers in all, and fp32's {before.sum():,.0f}"
     return broken, None
 
@@ -168,8 +175,8 @@ def _skew(batches: Iterable[Rows]) -> str | None:
             counter.update(dict(zip(*np.unique(labels, return_counts=True), strict=True)))
     for label in lost | gained:
         net, moved = gained[label] - lost[label], gained[label] + lost[label]
-        is_shifted = abs(net) > max(_SKEW * given[label], _SIGMAS * moved**0.5)
-        if is_shifted or lost[label] == given[label] >= _FEWEST_LOST:
+        is_one_way = abs(net) > max(SKEW * given[label], SIGMAS * moved**0.5)
+        if is_one_way or lost[label] == given[label] >= _FEWEST_LOST:
             return f"gives {label} in {given[label] + net} places, and fp32's in {given[label]}"
     return None
 

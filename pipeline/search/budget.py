@@ -15,7 +15,7 @@ from math import inf
 import numpy as np
 from scipy.special import log_softmax
 
-from pipeline.evaluate.fidelity import log_probabilities
+from pipeline.evaluate.distance import kl_terms, log_probabilities
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Comparison
 from pipeline.recipe.goals import Goals
@@ -74,7 +74,7 @@ def drop_per_kl(scores: np.ndarray) -> float:
     for _ in range(_DRAWS):
         log_q = log_softmax(log_p + random.normal(0, _NOISE, p.shape), axis=1)
         lost += (p.max(axis=1) - p[np.arange(len(p)), log_q.argmax(axis=1)]).sum()
-        divergence += (p * (log_p - log_q)).sum()
+        divergence += kl_terms(log_p, log_q).sum()
     # Samples that hold no near tie say nothing of those that do.
     return min(lost / divergence, MOST_DROP_PER_KL) if lost > 1 else MOST_DROP_PER_KL
 

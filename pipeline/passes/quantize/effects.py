@@ -12,16 +12,15 @@ from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.fingerprint import code_digest
 from pipeline.core.memory import release_memory
 from pipeline.data.batches import Data
+from pipeline.evaluate.distance import relative_squared_error
 from pipeline.evaluate.inference import counted_outputs
 from pipeline.evaluate.metrics import Scorer
 from pipeline.passes.quantize import Quantize
-from pipeline.passes.quantize.attribution import attribute_error
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.drafts import drafter
+from pipeline.passes.quantize.ranking import attribute_error
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
-# Stands in for the error of an output that is no longer finite.
-_RUINED = 1e6
 # Each layer costs one run of the float model on this many samples.
 _SAMPLES_IF_SMALL, _SAMPLES_IF_LARGE = 16, 4
 
@@ -50,17 +49,13 @@ def layer_effects(
     def build(folder: Path) -> None:
         draft = drafter(parent, options, calibration, cache)
         model = SensitivityModel(draft(in_float), calibration, cache, only)
-        outputs = list(counted_outputs(model, scorer))
+        outputs = list(counted_outputs(model.with_rounded(()), scorer))
         sizes = [x.size for x in outputs]
         exact = _flat(outputs, sizes)
-        usable = np.isfinite(exact)
-        energy = max(np.square(exact[usable]).sum(), 1e-30)
 
         def measure(variants: Sequence[Variant]) -> float:
-            model.chosen = variants
-            actual = _flat(counted_outputs(model, scorer), sizes)
-            error = np.square((actual - exact)[usable]).sum() / energy
-            return float(error) if error < _RUINED else _RUINED
+            rounded = counted_outputs(model.with_rounded(variants), scorer)
+            return relative_squared_error(exact, _flat(rounded, sizes))
 
         # A layer has one scheme at a time. Those of a finished model can all be mixed.
         schemes = defaultdict[str, list[Variant]](list)

@@ -11,9 +11,9 @@ import numpy as np
 from pipeline.core.cache import Cache
 from pipeline.data.batches import Data
 from pipeline.graph.files import weight_bytes
-from pipeline.passes.quantize.attribution import attribute_error
 from pipeline.passes.quantize.guard.check import Check
 from pipeline.passes.quantize.plan import Plan, quantized
+from pipeline.passes.quantize.ranking import attribute_error
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
 # A layer needs eight bits if each of its weights does this many times the harm of the others.
@@ -37,7 +37,7 @@ def needing_eight_bits(draft: Callable[[], Plan], data: Data, cache: Cache) -> l
     model = SensitivityModel(plan, data, cache, variants, check.open)
 
     def measure(some: Sequence[Variant]) -> float:
-        return float(check.multiples(model.session, 1, **model.switches(some)).mean())
+        return float(check.multiples(model.with_rounded(some)).mean())
 
     harms = attribute_error(model.variants, measure)
     return neediest({name: harm for (name, _), harm in harms.items()}, sizes)

@@ -4,7 +4,8 @@ Each layer's output goes through an ``If``, whose other branch holds the layer a
 emitter have it. So one session measures what every layer's rounding does to the model's output.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
@@ -26,6 +27,7 @@ from pipeline.passes.quantize.improve import improve_convolutions, improve_linea
 from pipeline.passes.quantize.leftovers import storable
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
 from pipeline_runtime.batching import Arrays
+from pipeline_runtime.runners import Runnable
 from pipeline_runtime.sessions.session import Session
 
 Variant = tuple[str, str]
@@ -33,6 +35,15 @@ Variant = tuple[str, str]
 
 _INPUT = "quantized_variants"
 _OPEN = partial(open_session, extra_outputs=[], optimize=True)
+
+
+@dataclass(frozen=True)
+class _Switched:
+    session: Session
+    switches: np.ndarray
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self.session.run(inputs | {_INPUT: self.switches})
 
 
 class SensitivityModel:
@@ -48,8 +59,6 @@ class SensitivityModel:
         self._only, self._numbers = set(only or ()), count()
         self._places: dict[Variant, int] = {}
         self._choice = ir.val(_INPUT, ir.DataType.BOOL, ["variants"])
-        self.chosen: Collection[Variant] = ()
-        """The variants that ``run`` has quantized."""
         self._add_variants(plan, data, cache)
         self.variants = list(self._places)
         # The layers hold float weights, and the session is about to hold them all.
@@ -57,16 +66,13 @@ class SensitivityModel:
         unmap_weights(plan.model)
         tidy(plan.model)
         release_memory()
-        self.session = open(plan.model)
+        self._session = open(plan.model)
 
-    def switches(self, rounded: Collection[Variant]) -> Arrays:
-        """Return the session's input that has these variants quantized."""
+    def with_rounded(self, variants: Collection[Variant]) -> Runnable:
+        """Return the model with these variants quantized, and all other layers in float."""
         switches = np.zeros(len(self._places), bool)
-        switches[[self._places[variant] for variant in rounded]] = True
-        return {_INPUT: switches}
-
-    def run(self, inputs: Arrays, outputs: Sequence[str] | None = None) -> Arrays:
-        return self.session.run(inputs | self.switches(self.chosen), outputs)
+        switches[[self._places[variant] for variant in variants]] = True
+        return _Switched(self._session, switches)
 
     def _add_variants(self, plan: Plan, data: Data | None, cache: Cache) -> None:
         emitter = emitter_for(plan.config)

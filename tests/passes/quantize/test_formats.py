@@ -341,8 +341,8 @@ def test_the_diagnosis_measures_the_layer_that_is_written(quantized, tmp_path, b
     plan = planned(source, tmp_path, **options)
     measured = SensitivityModel(plan, stored(tmp_path, [x]), Cache(tmp_path))
     assert measured.variants == [(one["name"], one["activations"]) for one in details["layers"]]
-    measured.chosen = measured.variants
-    alike = snr_db(outputs(model, x=x)[0], measured.run({"x": x})["y"] + 1e-9)
+    rounded = measured.with_rounded(measured.variants)
+    alike = snr_db(outputs(model, x=x)[0], rounded.run({"x": x})["y"] + 1e-9)
     assert alike > fidelity(source, model, x) + 20
 
 

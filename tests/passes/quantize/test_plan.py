@@ -128,13 +128,13 @@ def test_the_diagnosis_measures_the_plan_that_it_is_given(tmp_path):
     plan.keep_float(["first"], "a test says so")
     measured = SensitivityModel(plan, stored(tmp_path, [SEEN]), Cache(tmp_path))
     assert measured.variants == [("second", "float")]
-    measured.chosen = [("second", "float")]
+    rounded = measured.with_rounded([("second", "float")])
 
     (folder := tmp_path / "again").mkdir()
     plan = planned(two_layers(), folder, target="cuda", keep_float=["first"])
     plan.linears[1].rounding = "gptq"
     model, _ = written(plan, folder)
-    alike = snr_db(outputs(model, x=UNSEEN)[0], measured.run({"x": UNSEEN})["y"] + 1e-9)
+    alike = snr_db(outputs(model, x=UNSEEN)[0], rounded.run({"x": UNSEEN})["y"] + 1e-9)
     assert alike > fidelity(two_layers(), model, UNSEEN) + 20
 
 
@@ -145,8 +145,8 @@ def test_the_diagnosis_leaves_a_shared_weight_unclipped_too(quantized, tmp_path)
     model, _ = quantized(source, [SEEN], "static", keep_float=["l[123]"])
     plan = planned(source, tmp_path, mode="static")
     measured = SensitivityModel(plan, stored(tmp_path, [SEEN]), Cache(tmp_path), [("l0", "static")])
-    measured.chosen = measured.variants
-    alike = snr_db(outputs(model, x=UNSEEN)[0], measured.run({"x": UNSEEN})["h4"] + 1e-9)
+    rounded = measured.with_rounded(measured.variants)
+    alike = snr_db(outputs(model, x=UNSEEN)[0], rounded.run({"x": UNSEEN})["h4"] + 1e-9)
     assert alike > fidelity(source, model, UNSEEN) + 20
 
 

@@ -9,7 +9,7 @@ import pytest
 from pipeline.graph.files import from_proto
 from pipeline.graph.probe import run_probes
 from pipeline.passes.quantize import cost_model
-from pipeline.passes.quantize.attribution import MOST_RUNS, attribute_error
+from pipeline.passes.quantize.ranking import MOST_RUNS, attribute_error
 from pipeline.passes.quantize.work import Workload
 from pipeline.targets.costs import X86
 from tests.graphs import graph, normal

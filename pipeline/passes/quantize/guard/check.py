@@ -13,13 +13,14 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.data.batches import Data
+from pipeline.evaluate.distance import Noise
 from pipeline.graph.edit import is_op, nodes_behind
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch, open_session
-from pipeline.passes.quantize.guard.noise import Noise
 from pipeline.passes.quantize.guard.queries import paired_queries
 from pipeline.passes.quantize.guard.tokens import with_roots
 from pipeline_runtime.batching import MASK, Arrays, batch_size, repeat_to
+from pipeline_runtime.runners import Runnable
 from pipeline_runtime.sessions.session import Session
 
 _DRAWS = (
@@ -65,10 +66,10 @@ class Check:
     def open(self, model: ir.Model) -> Session:
         return self._open(model, self._feeds[0])
 
-    def multiples(self, session: Session, share: float = 1, **inputs: np.ndarray) -> np.ndarray:
+    def multiples(self, model: Runnable, share: float = 1) -> np.ndarray:
         """The noise, in units of what is allowed, on this share of the samples."""
         feeds = self._feeds[: max(round(share * len(self._feeds)), 1)]
-        runs = [_numbers(session.run(feed | inputs)) for feed in feeds]
+        runs = [_numbers(model.run(feed)) for feed in feeds]
         runs = [*map(paired_queries, self._expected, runs)]
         found = (
             noise.multiples([run[name] for run in runs]) for name, noise in self._noise.items()

@@ -15,10 +15,10 @@ from pipeline.graph.noise import is_random
 from pipeline.passes.quantize import Quantize, QuantizedLayer
 from pipeline.passes.quantize.guard.check import Check
 from pipeline.passes.quantize.guard.offsets import Offsets
-from pipeline.passes.quantize.guard.suspects import Suspects
 from pipeline.passes.quantize.layers.weight import Weight, find_weights
 from pipeline.passes.quantize.leftovers import store
 from pipeline.passes.quantize.plan import Plan
+from pipeline.passes.quantize.ranking import Suspects
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 from pipeline.targets import TARGETS
 
@@ -175,8 +175,7 @@ class Guard:
         model = SensitivityModel(plan, self.data, self._cache, written, self._check.open)
 
         def measure(variants: Sequence[Variant]) -> np.ndarray:
-            switches = model.switches(variants)
-            return self._check.multiples(model.session, self._effort.share, **switches)
+            return self._check.multiples(model.with_rounded(variants), self._effort.share)
 
         return Suspects(model.variants, measure, self._effort.trials)
 
