@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 import pipeline
-from pipeline.report.figures import figure, interval
 from pipeline.report.markdown import table
 from pipeline.report.model import Report
-from pipeline.report.tables import Table
+from pipeline.report.tables import Table, figure, interval
 
 _HEADER = ["Recipe", "Provider", "Batch", "fp32, ms", "ms", "× fp32", "KL", "Left to the CPU"]
 

@@ -17,7 +17,7 @@ from scipy.special import ndtr
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import measure_drop
-from pipeline.evaluate.output_error import Rows, View, divergence, output_error
+from pipeline.evaluate.output_error import OutputRows, View, divergence, output_error
 from pipeline.report import markdown
 from pipeline.report.tables import Table
 from pipeline.tasks import TASKS
@@ -98,20 +98,22 @@ def _label_counts(random: np.random.Generator, n: int) -> list[np.ndarray]:
     return [np.c_[2 * (x & meant).sum(1), x.sum(1) + meant.sum(1)] for x in said]
 
 
-def _of_outputs(measure: Callable[[list[Rows]], Estimate], width: int, tails: float) -> Simulated:
+def _of_outputs(
+    measure: Callable[[list[OutputRows]], Estimate], width: int, tails: float
+) -> Simulated:
     """The noise of each sample has a size of its own, from a log-normal of width ``tails``."""
 
     def draw(random: np.random.Generator, n: int) -> Estimate:
         outputs, noise = random.normal(size=(2, n, 1, width))
         noise *= 0.1 * random.lognormal(0, tails, (n, 1, 1))
-        return measure([Rows(outputs, outputs + noise, np.ones((n, 1), bool))])
+        return measure([OutputRows(outputs, outputs + noise, np.ones((n, 1), bool))])
 
     return Simulated(
         draw, cache(lambda: draw(np.random.default_rng(1), _POPULATION // 4).value), 4000
     )
 
 
-def _error(rows: list[Rows]) -> Estimate:
+def _error(rows: list[OutputRows]) -> Estimate:
     return output_error(lambda: rows, View()).overall
 
 

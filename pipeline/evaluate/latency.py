@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.progress import track
-from pipeline.evaluate.disturbance import Disturbance
 from pipeline.evaluate.intervals import Estimate, median
+from pipeline.evaluate.machine import Disturbance
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.profile import profile
 from pipeline.sessions import Settings, session_for

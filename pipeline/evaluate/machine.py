@@ -1,19 +1,25 @@
-"""What a measurement ran on."""
+"""What a measurement ran on, and how much other work took the cores that it was meant to have."""
 
+import os
 import platform
 import shutil
 import subprocess
+import time
 from functools import cache
 from importlib.metadata import version
 
+import psutil
 from pydantic import BaseModel
 
 from pipeline.core.cpu import cpu_flags, cpu_info
 from pipeline_runtime.sessions.session import VERSION
+from pipeline_runtime.sessions.settings import default_threads
 
 _PACKAGES = ("pipeline-onnx", "onnx", "torch", "transformers", "datasets", "numpy")
 # The instruction sets that decide how fast integer kernels are.
 _INTEGER_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm")
+# The system counts in hundredths of a second, so a shorter span shows mostly rounding.
+_SHORTEST_SECONDS = 0.5
 
 
 class Environment(BaseModel, frozen=True):
@@ -48,3 +54,29 @@ def environment(threads: int, on_gpu: bool = False, runtime: str = "onnxruntime"
     system = f"{platform.system()} {platform.machine()}"
     gpu = gpu_name() if on_gpu else None
     return Environment(cpu=cpu_name(), threads=threads, platform=system, versions=versions, gpu=gpu)
+
+
+class Disturbance:
+    """Since it was made."""
+
+    def __init__(self, threads: int) -> None:
+        self._spare = max(default_threads() - threads, 0)
+        self._others, self._started = _seconds_of_others(), time.perf_counter()
+
+    def cores(self) -> float | None:
+        """Those that other processes kept busy on average, beyond any that were to spare."""
+        taken, seconds = _seconds_of_others() - self._others, time.perf_counter() - self._started
+        if seconds < _SHORTEST_SECONDS:
+            return None
+        return round(max(taken / seconds - self._spare, 0), 2)
+
+
+def _seconds_of_others() -> float:
+    """On the cores that this process may use. What a hypervisor took from them counts too."""
+    cores = psutil.cpu_times(percpu=True)
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+    kinds = ("user", "nice", "system", "steal")
+    busy = (
+        getattr(x, kind, 0) for number, x in enumerate(cores) if number in own for kind in kinds
+    )
+    return sum(busy) - time.process_time()

@@ -39,7 +39,7 @@ _VALUES_AT_ONCE, _BATCHES_AT_ONCE = 2**16, 255
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ModelComparison:
     reference: Metrics
     final: Metrics
     drop: Estimate | None
@@ -99,7 +99,7 @@ class Scorer:
     def to_store(self, outputs: Arrays, batch: Batch) -> Arrays:
         return outputs if self.post_process else stored_form(self.task, outputs, batch)
 
-    def compare(self, reference: Store, final: Store) -> Comparison:
+    def compare(self, reference: Store, final: Store) -> ModelComparison:
         task, main = self.task, self.task.main_metric.name
         # Outputs that are not classes are scored as the hook leaves them.
         hook = None if task.class_labels else self.post_process
@@ -131,7 +131,7 @@ class Scorer:
         together = task.score_together(self.read(reference), self.read(final)) if is_regular else {}
         near = {n: estimate(x) for n, x in together.items() if n not in before.statistics} | near
         if not self.uses_labels or main not in before.statistics:
-            return Comparison({}, near, None, broken, (before, after), **known)
+            return ModelComparison({}, near, None, broken, (before, after), **known)
         drop = measure_loss(before.statistics[main], after.statistics[main], task)
         statistics = (
             self._statistics(before, reference, True),
@@ -139,7 +139,7 @@ class Scorer:
             | {name: x for name, x in together.items() if name in before.statistics},
         )
         old, new = ({name: estimate(m) for name, m in side.items()} for side in statistics)
-        return Comparison(old, new | near, drop, broken, (before, after), statistics, **known)
+        return ModelComparison(old, new | near, drop, broken, (before, after), statistics, **known)
 
     def _has_rows(self, reference: Store, final: Store) -> bool:
         expected, actual = (

@@ -31,7 +31,7 @@ _CONSTANT = 1e-6
 
 
 @dataclass(frozen=True)
-class Rows:
+class OutputRows:
     """Some samples' outputs, as ``[samples, rows, *channels]``. A row is a token, for example."""
 
     expected: np.ndarray
@@ -72,10 +72,10 @@ def log_odds(chances: np.ndarray) -> np.ndarray:
     return np.log((chances + 1e-5) / (1 - chances + 1e-3))
 
 
-def output_error(batches: Callable[[], Iterable[Rows]], view: View) -> OutputError:
-    def viewed() -> Iterator[Rows]:
+def output_error(batches: Callable[[], Iterable[OutputRows]], view: View) -> OutputError:
+    def viewed() -> Iterator[OutputRows]:
         for rows in batches():
-            yield Rows(view.transform(rows.expected), view.transform(rows.actual), rows.real)
+            yield OutputRows(view.transform(rows.expected), view.transform(rows.actual), rows.real)
 
     centre = _centre(viewed())
     sizes = _by_sample(viewed(), lambda rows: rows.expected)
@@ -96,7 +96,7 @@ def output_error(batches: Callable[[], Iterable[Rows]], view: View) -> OutputErr
     )
 
 
-def divergence(batches: Iterable[Rows]) -> Estimate:
+def divergence(batches: Iterable[OutputRows]) -> Estimate:
     """The mean KL between the softmaxes of each real row."""
     means = []
     for rows in batches:
@@ -110,7 +110,9 @@ def _mean_of_real(values: np.ndarray, real: np.ndarray) -> np.ndarray:
     return (by_row * real).sum(axis=1) / real.sum(axis=1).clip(1)
 
 
-def _by_sample(batches: Iterable[Rows], part: Callable[[Rows], np.ndarray]) -> np.ndarray:
+def _by_sample(
+    batches: Iterable[OutputRows], part: Callable[[OutputRows], np.ndarray]
+) -> np.ndarray:
     """Each sample's mean square."""
     return np.concatenate([_mean_of_real(part(rows) ** 2, rows.real) for rows in batches])
 
@@ -120,7 +122,7 @@ def _typical(squares: np.ndarray) -> float:
     return float(np.minimum(squares, longest).mean())
 
 
-def _centre(batches: Iterable[Rows]) -> np.ndarray:
+def _centre(batches: Iterable[OutputRows]) -> np.ndarray:
     """From the first samples, which were drawn at random."""
     seen: list[np.ndarray] = []
     for rows in batches:
@@ -133,7 +135,7 @@ def _centre(batches: Iterable[Rows]) -> np.ndarray:
 
 
 def _worst_channel(
-    batches: Iterable[Rows], centre: np.ndarray, weights: np.ndarray, view: View
+    batches: Iterable[OutputRows], centre: np.ndarray, weights: np.ndarray, view: View
 ) -> float:
     """Along each fixed axis, and cell by cell. ``weights`` keep far-out samples from dominating."""
     sums, done = np.zeros((3, *centre.shape)), 0
@@ -155,7 +157,7 @@ def _worst_channel(
     return float(np.sqrt(worst))
 
 
-def _worst_place(batches: Iterable[Rows], centre: np.ndarray, typical: float) -> float:
+def _worst_place(batches: Iterable[OutputRows], centre: np.ndarray, typical: float) -> float:
     """A model is often read at one token alone, whose error the others would average away."""
     totals, samples = np.zeros((2, 1)), 0
     for rows in batches:

@@ -21,7 +21,7 @@ from pipeline.evaluate.detections import (
 from pipeline.evaluate.intervals import Estimate, pooled_rate, rate
 from pipeline.evaluate.output_error import (
     OutputError,
-    Rows,
+    OutputRows,
     View,
     divergence,
     log_odds,
@@ -108,7 +108,7 @@ def _measure(output: StoredOutput) -> OutputFidelity:
         update["broken"] += _count_improper(output.batches(), _are_log_chances)
     if role == "label_scores" or (role == "probabilities" and not is_distribution):
         edge = 0.5 if role == "probabilities" else 0
-        decided = (Rows(r.expected > edge, r.actual > edge, r.real) for r in output.batches())
+        decided = (OutputRows(r.expected > edge, r.actual > edge, r.real) for r in output.batches())
         update["skew"] = _skew(decided)
     return found.model_copy(update=update)
 
@@ -130,7 +130,9 @@ def _beyond_shape(output: StoredOutput) -> tuple[int, str | None]:
     return broken, None
 
 
-def _compare_rows(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> OutputFidelity:
+def _compare_rows(
+    batches: Callable[[], Iterable[OutputRows]], name: str, role: str
+) -> OutputFidelity:
     if role in ("label", "ranking"):
         return _labels(batches, name, role)
     width = next(iter(batches())).expected.shape[-1]
@@ -156,13 +158,13 @@ def _are_log_chances(values: np.ndarray) -> np.ndarray:
     return _add_up(np.exp(values.clip(max=1)), 10 * _SLACK)
 
 
-def _count_improper(batches: Iterable[Rows], fits: Callable[[np.ndarray], np.ndarray]) -> int:
+def _count_improper(batches: Iterable[OutputRows], fits: Callable[[np.ndarray], np.ndarray]) -> int:
     """The samples in which fp32's values fit, and the other model's do not."""
     wrong = (fits(rows.expected) & ~fits(rows.actual) for rows in batches)
     return sum(int(x.reshape(len(x), -1).any(axis=1).sum()) for x in wrong)
 
 
-def _skew(batches: Iterable[Rows]) -> str | None:
+def _skew(batches: Iterable[OutputRows]) -> str | None:
     """Rounding moves decisions both ways, and McNemar's test tells that from a shift."""
     given, lost, gained = Counter[int](), Counter[int](), Counter[int]()
     for rows in batches:
@@ -181,7 +183,7 @@ def _skew(batches: Iterable[Rows]) -> str | None:
     return None
 
 
-def _labels(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> OutputFidelity:
+def _labels(batches: Callable[[], Iterable[OutputRows]], name: str, role: str) -> OutputFidelity:
     shares, answers = [], set()
     for rows in batches():
         for before, after, real in zip(rows.expected, rows.actual, rows.real, strict=True):
@@ -233,7 +235,7 @@ def compare_sketches(
     old: np.ndarray, new: np.ndarray, name: str, role: str, is_folded: bool
 ) -> OutputFidelity:
     """Two runs' stored forms of an output, with a row for each sample that they share."""
-    rows = [Rows(old[:, np.newaxis], new[:, np.newaxis], np.ones((len(old), 1), bool))]
+    rows = [OutputRows(old[:, np.newaxis], new[:, np.newaxis], np.ones((len(old), 1), bool))]
     if role in ("label", "ranking") and not is_folded:
         return _labels(lambda: rows, name, role)
     view = replace(views_for(role, old.shape[1])[0], transform=_AS_IT_IS.transform)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, model_validator
 from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, arrays_digest
-from pipeline.evaluate.metrics import Comparison, Scorer
+from pipeline.evaluate.metrics import ModelComparison, Scorer
 from pipeline.evaluate.output_fidelity import OutputFidelity, views_for
 from pipeline.evaluate.stored_outputs import StoredOutput
 from pipeline.tasks.scores import Case, Scores
@@ -38,7 +38,7 @@ class OutputSketch(BaseModel, frozen=True):
         return self.role, self.is_folded, len(self.rows[0])
 
 
-class Samples(BaseModel, frozen=True):
+class StoredSamples(BaseModel, frozen=True):
     """Columns, with one item for each sample."""
 
     keys: list[str]
@@ -90,8 +90,8 @@ def cases_of(scores: Scores, data: Data) -> Sequence[Case]:
 
 
 def record_samples(
-    comparison: Comparison, scorer: Scorer, final: Store, sources: Mapping[str, str]
-) -> Samples:
+    comparison: ModelComparison, scorer: Scorer, final: Store, sources: Mapping[str, str]
+) -> StoredSamples:
     """``sources`` has the digest of each sample's row under the sample's own."""
     digests, cases = sample_digests(scorer.data), cases_of(comparison.scores[0], scorer.data)
     keys = [case_key([digests[index] for index in case.samples]) for case in cases]
@@ -113,7 +113,7 @@ def record_samples(
         if judged.name not in scored
         and (sketch := _output_sketch(stored, judged, cases, scorer.data))
     }
-    return Samples(
+    return StoredSamples(
         outputs=outputs,
         keys=keys,
         sources=rows,

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.data.batches import Data
 from pipeline.data.store import Store
-from pipeline.evaluate.output_error import Rows
+from pipeline.evaluate.output_error import OutputRows
 from pipeline.tasks.base import Task
 from pipeline_runtime.batching import MASK, Arrays, Batch, first
 from pipeline_runtime.signature import Signature, TensorSpec
@@ -104,7 +104,7 @@ class StoredOutput:
         for expected, actual in zip(*self._stores, strict=True):
             yield self._among(expected.arrays), self._among(actual.arrays)
 
-    def batches(self, may_join: bool = True) -> Iterator[Rows]:
+    def batches(self, may_join: bool = True) -> Iterator[OutputRows]:
         """Finite, and with the axes whose length varies as one. Without calls that gave nothing."""
         self.broken = 0
         masks = (batch.arrays[MASK] for batch in self._data) if self._is_per_token else repeat(None)
@@ -119,7 +119,9 @@ class StoredOutput:
                 expected, actual = expected[np.newaxis], actual[np.newaxis]
             yield self._rows(expected, actual, mask)
 
-    def _rows(self, expected: np.ndarray, actual: np.ndarray, mask: np.ndarray | None) -> Rows:
+    def _rows(
+        self, expected: np.ndarray, actual: np.ndarray, mask: np.ndarray | None
+    ) -> OutputRows:
         varying = sorted({*self._varying, *([1] if self._is_per_token else [])})
         real = np.ones((len(expected), *(expected.shape[axis] for axis in varying)), bool)
         if mask is not None and mask.shape == expected.shape[:2]:
@@ -139,7 +141,7 @@ class StoredOutput:
         self.broken += int((~is_sound).any(axis=tuple(range(1, before.ndim))).sum())
         self.has_values |= bool(is_used.any())
         is_used &= is_sound
-        return Rows(_filled(before, is_used), _filled(after, is_used), real)
+        return OutputRows(_filled(before, is_used), _filled(after, is_used), real)
 
 
 def _is_mask(values: np.ndarray, are_quantities: bool) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import attribute
+from pipeline.graph.edit import Builder, attribute, constant, optional_operand, replace
 
 ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Reciprocal", "Cast", "Identity"),
@@ -25,3 +25,19 @@ def has_options(attention: ir.Node) -> bool:
 def head_columns(heads: int, width: int) -> np.ndarray:
     """``[heads, width]``, with ones in each head's own columns."""
     return np.eye(heads, dtype=np.float32).repeat(width // heads, axis=1)
+
+
+def as_pooling(mean: ir.Node, rank: int) -> ir.Node:
+    """The node that stands in the mean's place, which is the mean itself if it has other axes."""
+    axes = attribute(mean, "axes", constant(optional_operand(mean, 1)))
+    if axes is None or sorted(axis % rank for axis in axes) != list(range(2, rank)):
+        return mean
+    builder = Builder(mean)
+    pooling = builder.node("GlobalAveragePool", mean.inputs[:1], 1)
+    result = pooling.outputs[0]
+    replace(
+        mean.outputs[0], result if attribute(mean, "keepdims", 1) else builder.op("Flatten", result)
+    )
+    assert mean.graph is not None
+    mean.graph.remove(mean, safe=True)
+    return pooling

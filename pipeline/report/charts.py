@@ -8,8 +8,8 @@ import numpy as np
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.report import tables
-from pipeline.report.figures import figure, interval
 from pipeline.report.model import Report, Search, Stage
+from pipeline.report.tables import figure, interval
 from pipeline.tasks.metrics import Metric
 
 _BINS = 48

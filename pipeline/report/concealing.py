@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from pipeline.evaluate.samples import Results, Samples
+from pipeline.evaluate.samples import Results, StoredSamples
 from pipeline.report.model import Comparison, Differences, Flip, Report
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
@@ -38,7 +38,7 @@ def concealed(result: Result) -> Result:
     return result.model_copy(update=update)
 
 
-def concealed_samples(samples: Samples, task: Task) -> Samples:
+def concealed_samples(samples: StoredSamples, task: Task) -> StoredSamples:
     if samples.is_concealed:
         return samples
 
@@ -54,7 +54,7 @@ def concealed_samples(samples: Samples, task: Task) -> Samples:
     )
 
 
-def words_in(samples: Samples | None, task: Task) -> dict[str, Words]:
+def words_in(samples: StoredSamples | None, task: Task) -> dict[str, Words]:
     """Return each sample's words under its key, unless they are concealed."""
     if not samples or samples.is_concealed or not task.predicts_words:
         return {}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pipeline.evaluate.samples import Results, Samples
+from pipeline.evaluate.samples import Results, StoredSamples
 from pipeline.report.model import ClassLoss, Differences, Flip
 from pipeline.tasks.base import Task
 from pipeline.tasks.detection.matching import match
@@ -15,7 +15,7 @@ _ORDER = ("lost", "changed", "gained")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SampleResult:
     """One model on one sample."""
 
     key: str
@@ -25,12 +25,12 @@ class Outcome:
     class_names: Mapping[int, str]
 
 
-Pairs = Sequence[tuple[Outcome, Outcome]]
+Pairs = Sequence[tuple[SampleResult, SampleResult]]
 
 
-def outcomes(samples: Samples, results: Results) -> list[Outcome]:
+def outcomes(samples: StoredSamples, results: Results) -> list[SampleResult]:
     rows = zip(samples.keys, samples.labels, results.predictions, results.evidence, strict=True)
-    return [Outcome(*row, samples.class_names) for row in rows]
+    return [SampleResult(*row, samples.class_names) for row in rows]
 
 
 def find_differences(
@@ -42,7 +42,7 @@ def find_differences(
     shown = map(_unmatched, pairs) if task.predicts_boxes else (x for x in pairs if _differ(*x))
     changed = [(before, after, _change(before, after)) for before, after in filter(None, shown)]
 
-    def rank(item: tuple[Outcome, Outcome, str]) -> tuple[Any, ...]:
+    def rank(item: tuple[SampleResult, SampleResult, str]) -> tuple[Any, ...]:
         before, after, change = item
         moved = abs(after.prediction - before.prediction) if _is_score(before, after) else 0
         return (
@@ -75,7 +75,7 @@ def find_differences(
     )
 
 
-def _unmatched(pair: tuple[Outcome, Outcome]) -> tuple[Outcome, Outcome] | None:
+def _unmatched(pair: tuple[SampleResult, SampleResult]) -> tuple[SampleResult, SampleResult] | None:
     """With only the detections that the other side lacks, if there are any."""
     before, after = pair
     found = match(before.prediction, after.prediction)
@@ -84,17 +84,17 @@ def _unmatched(pair: tuple[Outcome, Outcome]) -> tuple[Outcome, Outcome] | None:
     return replace(before, prediction=found.lost), replace(after, prediction=found.new)
 
 
-def _differ(before: Outcome, after: Outcome) -> bool:
+def _differ(before: SampleResult, after: SampleResult) -> bool:
     if _is_score(before, after) and None not in (before.prediction, after.prediction):
         return abs(after.prediction - before.prediction) > 0.01
     return before.prediction != after.prediction or before.evidence != after.evidence
 
 
-def _is_score(*results: Outcome) -> bool:
+def _is_score(*results: SampleResult) -> bool:
     return any(isinstance(result.prediction, float) for result in results)
 
 
-def _change(before: Outcome, after: Outcome) -> Literal["lost", "changed", "gained"]:
+def _change(before: SampleResult, after: SampleResult) -> Literal["lost", "changed", "gained"]:
     # A ranking metric does not say which single samples got better or worse.
     if not before.evidence or not after.evidence or _is_score(before, after):
         return "changed"
@@ -107,7 +107,7 @@ def merit(evidence: Sequence[float]) -> float:
     return evidence[0] if len(evidence) == 1 else evidence[0] / evidence[1] if evidence[1] else 1
 
 
-def _label(before: Outcome, after: Outcome, task: Task) -> str | None:
+def _label(before: SampleResult, after: SampleResult, task: Task) -> str | None:
     texts = (
         task.show(side.label, side.class_names)
         for side in (before, after)

@@ -1,8 +1,7 @@
 """How a model was made and measured: the data, the machine, and what each pass did."""
 
-from pipeline.report.figures import figure, interval
 from pipeline.report.model import Report
-from pipeline.report.tables import Table
+from pipeline.report.tables import Table, figure, interval
 from pipeline.sessions import Settings
 
 

@@ -11,7 +11,7 @@ from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
 from pipeline.evaluate.output_fidelity import OutputFidelity
-from pipeline.evaluate.samples import Samples
+from pipeline.evaluate.samples import StoredSamples
 from pipeline.evaluate.settings import SettingsTrial
 from pipeline.report.upgrading import upgraded_goal
 from pipeline.sessions import Settings
@@ -90,7 +90,7 @@ class JudgedOutput(OutputFidelity, frozen=True):
     goal: Goal
 
 
-class Step(BaseModel, frozen=True):
+class StageLoss(BaseModel, frozen=True):
     """One stage against the one before it."""
 
     stage: str
@@ -111,7 +111,7 @@ class LayerEffect(BaseModel, frozen=True):
 class Diagnosis(BaseModel, frozen=True):
     export_error: float | None = None
     """The export against PyTorch on a few evaluation samples, relative to the largest output."""
-    steps: list[Step] = []
+    steps: list[StageLoss] = []
     layers: list[LayerEffect] = []
     """Worst first."""
     cause: str | None = None
@@ -284,7 +284,7 @@ class Report(_OfATask, frozen=True):
     """The reports in the subfolders of these names. The verdict and summary cover them."""
     signature: Signature | None = None
     """What ``load`` needs to know of the model. For that alone: its keys may change."""
-    samples: Samples | None = None
+    samples: StoredSamples | None = None
 
     page_renderer: ClassVar[Callable[["Report"], str] | None] = None
     """``notebook.py`` sets this, because the pages are built on this module."""

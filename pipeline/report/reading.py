@@ -8,7 +8,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from pipeline.core.cache import read_json
 from pipeline.core.options import Count, Positive
 from pipeline.evaluate.latency import Cold, Latency
-from pipeline.evaluate.samples import Samples
+from pipeline.evaluate.samples import StoredSamples
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Report, Stage
 from pipeline.tasks import TASKS
@@ -84,7 +84,7 @@ def _check_timing(timing: Latency | Cold, *path: object) -> None:
         _checked(vars(timing.speedup), dict[str, Positive], *path, "speedup")
 
 
-def _check_samples(samples: Samples, task: Task, *path: object) -> None:
+def _check_samples(samples: StoredSamples, task: Task, *path: object) -> None:
     prediction, label, evidence = task.stored_types
     columns = {"labels": (samples.labels, label), "sketches": (samples.sketches or [], _SKETCH)}
     for side, results in {"reference": samples.reference, "final": samples.final}.items():

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from pipeline.core.artifact import MODEL_FILE
+from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
-from pipeline.report.figures import figure, interval
 from pipeline.report.model import Comparison, Differences, JudgedOutput, Report, Search, Stage
 
 Result = Report | Comparison | str
@@ -227,3 +227,17 @@ def _fidelity(output: JudgedOutput) -> str:
     if output.agreement:
         return output.changes or f"{output.agreement.value:.1%} the same"
     return f"error {output.error.overall.value:.1%}" if output.error else "not judged"
+
+
+def interval(estimate: Estimate | None, factor: float, style: str) -> str:
+    if estimate is None:
+        return ""
+    value, low, high = (
+        format(x * factor, style) for x in (estimate.value, estimate.low, estimate.high)
+    )
+    # One value, as an evaluate_func gives, has no interval.
+    return value if estimate.n == 1 and low == high else f"{value} [{low}, {high}]"
+
+
+def figure(number: float) -> str:
+    return f"{number:.0f}" if number >= 100 else f"{number:.3g}"

@@ -9,7 +9,7 @@ from pipeline.data.store import Store
 from pipeline.evaluate.generation_latency import time_generation
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import time_models
-from pipeline.evaluate.metrics import Comparison, Metrics
+from pipeline.evaluate.metrics import Metrics, ModelComparison
 from pipeline.evaluate.outputs import model_outputs
 from pipeline.evaluate.reference import find_reference
 from pipeline.evaluate.settings import SettingsTrial
@@ -17,13 +17,13 @@ from pipeline.passes.base import Pass
 from pipeline.passes.chain import apply_passes
 from pipeline.passes.order import suited_to
 from pipeline.report.interface import interface_of
-from pipeline.report.model import Diagnosis, Execution, Goal, LayerEffect, Stage, Step
+from pipeline.report.model import Diagnosis, Execution, Goal, LayerEffect, Stage, StageLoss
 from pipeline.runner.builds import Build
 from pipeline.runner.job import Job
 from pipeline.runner.shapes import shape_range
 from pipeline.sessions import Settings
 from pipeline.verdict.accuracy import judge_accuracy
-from pipeline.verdict.advice import Outcome, with_advice
+from pipeline.verdict.advice import Performance, with_advice
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import is_missed
 from pipeline_runtime.errors import summary
@@ -104,7 +104,7 @@ class Measurement:
             return with_advice(diagnosis, own, outcome, self._evaluate)
         return diagnosis
 
-    def _evaluate(self, passes: Sequence[Pass]) -> Outcome:
+    def _evaluate(self, passes: Sequence[Pass]) -> Performance:
         """Build the model that a recipe with these passes would give this target, and judge it."""
         job = self.job
         say("Trying to keep more layers in float", style="bold")
@@ -113,11 +113,11 @@ class Measurement:
         outputs = model_outputs(final, job.scorer, settings, job.cache)
         return self._outcome(final, job.scorer.compare(self.reference.outputs, outputs))
 
-    def _outcome(self, final: Artifact, comparison: Comparison) -> Outcome:
+    def _outcome(self, final: Artifact, comparison: ModelComparison) -> Performance:
         goals, _ = judge_accuracy(comparison, self.job.recipe.goals, self.job.inputs.basis)
-        return Outcome.of(comparison, goals, final.size_bytes)
+        return Performance.of(comparison, goals, final.size_bytes)
 
-    def _steps(self) -> list[Step]:
+    def _steps(self) -> list[StageLoss]:
         scorer, reference = self.job.scorer, self.reference
         changed = self.artifacts if reference.is_pytorch else self.artifacts[1:]
         outputs = {artifact: self._outputs(artifact) for artifact in changed}

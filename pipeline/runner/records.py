@@ -5,10 +5,10 @@ from collections.abc import Collection
 from pipeline.data.batches import Data
 from pipeline.data.origins import read_origins
 from pipeline.data.store import Store
-from pipeline.evaluate.metrics import Comparison, Scorer
+from pipeline.evaluate.metrics import ModelComparison, Scorer
 from pipeline.evaluate.samples import (
     KEY_LENGTH,
-    Samples,
+    StoredSamples,
     case_key,
     cases_of,
     record_samples,
@@ -39,7 +39,9 @@ def _rows(inputs: Inputs) -> dict[str, str]:
     return {o.sample: o.row[:KEY_LENGTH] for o in read_origins(inputs.evaluation.folder)}
 
 
-def named_samples(comparison: Comparison, scorer: Scorer, final: Store, inputs: Inputs) -> Samples:
+def named_samples(
+    comparison: ModelComparison, scorer: Scorer, final: Store, inputs: Inputs
+) -> StoredSamples:
     samples = record_samples(comparison, scorer, final, _rows(inputs))
     values = (*samples.labels, *samples.reference.predictions, *samples.final.predictions)
     flat = (item for value in values for item in (value if isinstance(value, list) else [value]))
@@ -49,7 +51,7 @@ def named_samples(comparison: Comparison, scorer: Scorer, final: Store, inputs: 
 
 
 def make_previews(
-    comparison: Comparison, samples: Samples, inputs: Inputs, shown: Collection[str]
+    comparison: ModelComparison, samples: StoredSamples, inputs: Inputs, shown: Collection[str]
 ) -> Previews:
     """Return the captions, thumbnails and words of the samples that the gallery shows."""
     data, words = inputs.evaluation.data, words_in(samples, TASKS[inputs.signature.task])

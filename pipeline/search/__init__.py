@@ -22,9 +22,9 @@ from pipeline_runtime.errors import listing
 
 # Fewer tokens buy far more speed for the same loss than coarser activations do, so the budget is
 # kept for them.
-_STRAIN_BEFORE_TOKENS = 0.5
+_BUDGET_BEFORE_TOKENS = 0.5
 # The first low ranks buy more speed than the last tokens do.
-_STRAIN_OF_RANKS = 0.25
+_BUDGET_OF_RANKS = 0.25
 _TIMED_RUNS = 25
 # Closer times than this are a tie, which the safer candidate wins.
 _TIE = 0.02
@@ -50,9 +50,9 @@ def search(
     try:
         if schedules := token_schedules(trials, start) if recipe.tune.tokens else {}:
             if not start.is_accurate:
-                start = search_layers(trials, start, _STRAIN_BEFORE_TOKENS)
+                start = search_layers(trials, start, _BUDGET_BEFORE_TOKENS)
             if start.is_accurate:
-                search_tokens(trials, search_ranks(trials, start, _STRAIN_OF_RANKS), schedules)
+                search_tokens(trials, search_ranks(trials, start, _BUDGET_OF_RANKS), schedules)
         else:
             search_ranks(trials, search_layers(trials, start, 1), 1)
     except OutOfTime:
@@ -71,7 +71,7 @@ def search(
         opening = "is the fastest that is predicted to meet the goals"
     else:
         finalists, opening = timed, "is the safest, and none is predicted to meet all the goals"
-    chosen = min((item.trial for item in finalists), key=lambda trial: trial.risk.strain)
+    chosen = min((item.trial for item in finalists), key=lambda trial: trial.risk.budget_fraction)
     summary = (
         f"Of {len(trials.done)} candidates, “{chosen.name}” {opening}. The search saw "
         f"{scorer.data.sample_count} samples, and none that the verdict rests on."
@@ -87,7 +87,7 @@ def search(
 
 
 @dataclass(frozen=True)
-class _Timed:
+class _TimedTrial:
     trial: Trial
     speedup: Estimate
     milliseconds: float
@@ -99,7 +99,7 @@ class _Timed:
 
 def _timed(
     search: Trials, trials: list[Trial], batches: Sequence[Arrays], recipe: Recipe, threads: int
-) -> list[_Timed]:
+) -> list[_TimedTrial]:
     """All in turn with the export, and held to the goals on time."""
     artifacts = [trials[0].artifacts[0], *(trial.artifacts[-1] for trial in trials)]
     sessions = [session_for(artifact.model_path, threads=threads) for artifact in artifacts]
@@ -113,11 +113,11 @@ def _timed(
         is_fast = speedup.value >= (goals.min_speedup or 0)
         is_fast &= time_ms <= (goals.max_latency_ms or time_ms)
         is_fast &= search.is_within_cost_limits(trial, reference, timing)
-        timed.append(_Timed(replace(trial, fits=trial.fits and is_fast), speedup, time_ms))
+        timed.append(_TimedTrial(replace(trial, fits=trial.fits and is_fast), speedup, time_ms))
     return timed
 
 
-def _candidate(timed: _Timed, chosen: Trial) -> Candidate:
+def _candidate(timed: _TimedTrial, chosen: Trial) -> Candidate:
     trial = timed.trial
     outcome: Literal["meets", "misses", "dropped"] = (
         "meets" if trial.meets else "dropped" if trial.is_dropped else "misses"
@@ -128,7 +128,9 @@ def _candidate(timed: _Timed, chosen: Trial) -> Candidate:
         name=trial.name,
         outcome="chosen" if trial is chosen else outcome,
         speedup=timed.speedup,
-        loss=trial.risk.loss if is_alike else min(trial.risk.strain * chosen.risk.budget, 1),
+        loss=trial.risk.loss
+        if is_alike
+        else min(trial.risk.budget_fraction * chosen.risk.budget, 1),
         kl=trial.kl,
         size_bytes=trial.artifacts[-1].size_bytes,
         n=trial.n,

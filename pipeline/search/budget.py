@@ -17,12 +17,12 @@ from scipy.special import log_softmax
 
 from pipeline.evaluate.distance import kl_terms, log_probabilities
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.metrics import Comparison
+from pipeline.evaluate.metrics import ModelComparison
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict.accuracy import fidelity_goals, judge_outputs
 from pipeline.verdict.goals import complement, limit_sign
-from pipeline.verdict.outputs import strain
+from pipeline.verdict.outputs import budget_fraction
 from pipeline_runtime.signature import Signature
 
 # The factor of a calibrated model with two classes, under little noise. More classes lower it.
@@ -58,11 +58,11 @@ class Risk:
     title: str
     loss: float
     budget: float
-    strain: float
+    budget_fraction: float
     """The largest share of any accuracy goal's allowance that the candidate is expected to use."""
-    least_strain: float
+    least_fraction: float
     """The same, if its samples were as unlucky as the intervals allow."""
-    steady_strain: float
+    steady_fraction: float
     """The same, by a classifier's divergence alone. Two changed answers by chance can be a quarter
     of the budget, so this decides which candidate to build on."""
 
@@ -80,14 +80,17 @@ def drop_per_kl(scores: np.ndarray) -> float:
 
 
 def assess(
-    comparison: Comparison,
+    comparison: ModelComparison,
     goals: Goals,
     model: Signature,
     is_trained: bool,
     factor: float = MOST_DROP_PER_KL,
     limits: Sequence[tuple[Goal, Goal]] = (),
 ) -> Risk:
-    """Titled after the goal that is strained most. ``limits`` pairs fp32's with the candidate's."""
+    """Predict how much of its budget a candidate uses, on the goal where it uses most.
+
+    ``limits`` pairs each of fp32's goals on a limit with the candidate's.
+    """
     shares = [used for pair in limits if (used := _share_of_limit(*pair))]
     is_predicted = comparison.drop and "kl" in comparison.final
     without_drop = replace(comparison, drop=Estimate.exact(0)) if is_predicted else comparison
@@ -112,7 +115,7 @@ def _expected_fraction(loss: _Loss) -> float:
 
 
 def _losses(
-    comparison: Comparison, goals: Goals, model: Signature, is_trained: bool, factor: float
+    comparison: ModelComparison, goals: Goals, model: Signature, is_trained: bool, factor: float
 ) -> Iterator[_Loss]:
     metrics, drop = comparison.final, comparison.drop
     if drop and (kl := metrics.get("kl")):
@@ -132,7 +135,7 @@ def _losses(
         yield _Loss("Neighbours lost, %", *_cautious(complement(kept)), 100 - goals.min_neighbours)
     for output in judge_outputs(comparison, goals):
         if output.goal.measured and output.goal.limit:
-            used = strain(output.goal)
+            used = budget_fraction(output.goal)
             yield _Loss.of_a_limit("Output error", used, used / 2)
     if "agreement" in metrics and goals.max_disagreement is not None:
         yield _Loss(

@@ -18,7 +18,7 @@ _FASTEST_FIRST = ("table", "static", "per_token", "per_block", "float")
 _STRIDE = 0.5
 
 
-def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
+def search_layers(trials: Trials, start: Trial, allowed_fraction: float) -> Trial:
     """The lowest rung that is accurate enough, or ``start`` if that is no higher."""
     index, quantizer = start.quantizer
     own = start.artifacts[index].result.schemes
@@ -30,10 +30,10 @@ def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
         if name in own and (quantizer.chooses_schemes or scheme == own[name]):
             errors[name][scheme] = error
     own_error = sum(schemes.get(own[name], 0) for name, schemes in errors.items())
-    # Strain is roughly proportional to the summed error, which rules out most rungs unbuilt.
-    strain_per_error = start.risk.strain / max(own_error, 1e-30)
-    if start.risk.strain <= allowed_strain:
-        least, most = own_error, allowed_strain / max(strain_per_error, 1e-30)
+    # The budget's use is about proportional to the summed error, which rules out most rungs.
+    fraction_per_error = start.risk.budget_fraction / max(own_error, 1e-30)
+    if start.risk.budget_fraction <= allowed_fraction:
+        least, most = own_error, allowed_fraction / max(fraction_per_error, 1e-30)
     else:
         least, most = 0, _STRIDE * own_error
     rungs = [rung for rung, error in ladder(errors) if least <= error <= most]
@@ -42,7 +42,7 @@ def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
     for number, rung in enumerate(rungs):
         trials.build_ahead(candidates[number:])
         trial = trials.attempt(_describe(rung), candidates[number])
-        if trial.risk.strain <= allowed_strain:
+        if trial.risk.budget_fraction <= allowed_fraction:
             return trial
     return start
 

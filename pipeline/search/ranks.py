@@ -8,10 +8,10 @@ _STEP = 4
 _ERRORS = tuple(5e-4 * _STEP**power for power in range(3))
 
 
-def search_ranks(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
+def search_ranks(trials: Trials, start: Trial, allowed_fraction: float) -> Trial:
     """The largest error that is accurate enough, or ``start`` if there is none."""
-    before = start.risk.steady_strain
-    if before > allowed_strain or any(isinstance(x, Factorize) for x in start.passes):
+    before = start.risk.steady_fraction
+    if before > allowed_fraction or any(isinstance(x, Factorize) for x in start.passes):
         return start
     best, index = start, start.quantizer[0]
     for error in _ERRORS:
@@ -21,8 +21,8 @@ def search_ranks(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
             continue
         name = f"low ranks that lose {100 * error:g}% of a layer"
         trial = trials.attempt(name, [*front, *start.passes[index:]])
-        best = trial if trial.risk.steady_strain <= allowed_strain else best
+        best = trial if trial.risk.steady_fraction <= allowed_fraction else best
         # The loss grows at least as fast as the error.
-        if before + _STEP * (trial.risk.steady_strain - before) > allowed_strain:
+        if before + _STEP * (trial.risk.steady_fraction - before) > allowed_fraction:
             break
     return best

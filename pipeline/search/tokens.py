@@ -45,7 +45,7 @@ def search_tokens(trials: Trials, start: Trial, schedules: dict[float, tuple[int
         before, after = start.passes[: start.quantizer[0]], start.passes[start.quantizer[0] :]
         return [*before, ReduceTokens(keep=schedules[share]), *after]
 
-    strains: dict[float, float] = {}
+    log_fractions: dict[float, float] = {}
     guess, open_shares = _FIRST_SHARE, list(schedules)
     while open_shares:
         open_shares.sort(key=lambda share: abs(share - guess))
@@ -53,12 +53,14 @@ def search_tokens(trials: Trials, start: Trial, schedules: dict[float, tuple[int
         share = open_shares[0]
         trial = trials.attempt(f"tokens for {share:.0%} of the work", passes(share))
         open_shares = [s for s in open_shares if (s < share if trial.is_accurate else s > share)]
-        strains[share] = float(np.log(np.clip(trial.risk.strain, 1e-3, 1e3)))
-        guess = _crossing(strains)
+        log_fractions[share] = float(np.log(np.clip(trial.risk.budget_fraction, 1e-3, 1e3)))
+        guess = _crossing(log_fractions)
 
 
-def _crossing(strains: dict[float, float]) -> float:
+def _crossing(log_fractions: dict[float, float]) -> float:
     """Where the line through the two results nearest the budget meets it."""
-    near, *others = sorted(strains, key=lambda share: abs(strains[share]))
-    slope = (strains[others[0]] - strains[near]) / (others[0] - near) if others else _SLOPE
-    return near + (np.log(_AIM) - strains[near]) / min(slope, _SLOPE / 4)
+    near, *others = sorted(log_fractions, key=lambda share: abs(log_fractions[share]))
+    slope = (
+        (log_fractions[others[0]] - log_fractions[near]) / (others[0] - near) if others else _SLOPE
+    )
+    return near + (np.log(_AIM) - log_fractions[near]) / min(slope, _SLOPE / 4)

@@ -14,7 +14,7 @@ from pipeline.core.progress import say, step
 from pipeline.data.batches import SHARD_SAMPLES
 from pipeline.data.store import Store
 from pipeline.evaluate.latency import Latency
-from pipeline.evaluate.metrics import Comparison, Scorer
+from pipeline.evaluate.metrics import ModelComparison, Scorer
 from pipeline.evaluate.outputs import model_outputs
 from pipeline.passes.base import Context, Pass, Quantizer, find_quantizer
 from pipeline.passes.chain import apply_passes
@@ -57,7 +57,7 @@ class Trial:
 
     @property
     def is_accurate(self) -> bool:
-        return self.risk.strain <= 1
+        return self.risk.budget_fraction <= 1
 
     @property
     def meets(self) -> bool:
@@ -112,7 +112,7 @@ class Trials:
             limits = self._limits(scorer, outputs[0], comparison)
             is_trained = self.context.model.trained
             risk = assess(comparison, self._goals, scorer.model, is_trained, factor, limits)
-            if risk.least_strain > _HOPELESS:
+            if risk.least_fraction > _HOPELESS:
                 break
         release_memory()
         # The first candidate also pays for the export and for fp32's outputs.
@@ -132,15 +132,15 @@ class Trials:
             for x, timing in ends
         ]
         limits = [limit for limit in self._goals.limits if limit.metric in COSTS]
-        goals = judge_limits(limits, Comparison({}, {}, None, 0), stages, self.scorer.task)
+        goals = judge_limits(limits, ModelComparison({}, {}, None, 0), stages, self.scorer.task)
         return not any(map(is_missed, goals))
 
-    def _limits(self, scorer: Scorer, fp32: Store, own: Comparison) -> list[tuple[Goal, Goal]]:
+    def _limits(self, scorer: Scorer, fp32: Store, own: ModelComparison) -> list[tuple[Goal, Goal]]:
         """Each limit on accuracy, judged for an unchanged model and for the candidate."""
         if not (limits := [limit for limit in self._goals.limits if limit.metric not in COSTS]):
             return []
 
-        def judged(comparison: Comparison) -> list[Goal]:
+        def judged(comparison: ModelComparison) -> list[Goal]:
             sides = comparison.reference, comparison.final
             stages = [Stage(name="", precision="fp32", size_bytes=0, metrics=x) for x in sides]
             return list(judge_limits(limits, comparison, stages, scorer.task))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.metrics import Comparison
+from pipeline.evaluate.metrics import ModelComparison
 from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.recipe.goals import Goals
 from pipeline.recipe.schema import Recipe
@@ -42,7 +42,7 @@ class Basis:
 
 
 def judge_accuracy(
-    comparison: Comparison, goals: Goals, basis: Basis
+    comparison: ModelComparison, goals: Goals, basis: Basis
 ) -> tuple[list[Goal], list[JudgedOutput]]:
     """The goals that the verdict rests on, and how each output fared."""
     judged = list(_task_goals(comparison, goals, basis))
@@ -69,7 +69,7 @@ def judge_accuracy(
     return judged, outputs
 
 
-def judge_outputs(comparison: Comparison, goals: Goals) -> list[JudgedOutput]:
+def judge_outputs(comparison: ModelComparison, goals: Goals) -> list[JudgedOutput]:
     doubt = too_few(comparison.final["cosine"].n)
     if not comparison.drop and all(output.is_constant for output in comparison.outputs[:1]):
         doubt = _ONE_ANSWER
@@ -90,7 +90,7 @@ def _doubt_of(output: OutputFidelity) -> str | None:
     return too_few(measured.n) if measured and not output.detections else None
 
 
-def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
+def _task_goals(comparison: ModelComparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
     if comparison.drop:
         yield judge_drop(comparison, goals, basis.signature)
     else:
@@ -111,7 +111,7 @@ def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[
         yield judge_disagreement(comparison.final.get("agreement"), goals.max_disagreement)
 
 
-def _if_they_are_scores(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
+def _if_they_are_scores(comparison: ModelComparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
     """A row of unknown meaning may be class scores, whose largest must not move either."""
     is_open = "agreement" in comparison.final and not comparison.picks_classes
     if is_open and basis.is_trained and basis.is_real and not goals.is_set("min_agreement"):
@@ -133,7 +133,7 @@ def _only_shown(goal: Goal) -> Goal:
     )
 
 
-def why_unmeasured(comparison: Comparison, recipe: Recipe, basis: Basis) -> Iterator[str]:
+def why_unmeasured(comparison: ModelComparison, recipe: Recipe, basis: Basis) -> Iterator[str]:
     if not (comparison.drop or comparison.broken_samples or comparison.scores[0].doubt):
         metric = TASKS[basis.signature.task].main_metric.title
         yield f"{metric} was not measured: {basis.why_unmeasured}."
@@ -141,7 +141,7 @@ def why_unmeasured(comparison: Comparison, recipe: Recipe, basis: Basis) -> Iter
             yield "Metric hooks need labels too."
 
 
-def unused_goals(comparison: Comparison, goals: Goals, has_baseline: bool) -> Iterator[str]:
+def unused_goals(comparison: ModelComparison, goals: Goals, has_baseline: bool) -> Iterator[str]:
     """Those that the recipe sets, and that do not apply to this run."""
     for name, instead in (("min_agreement", "max_disagreement"), ("min_cosine", "limits")):
         is_used = name == "min_agreement" and any(x.detections for x in comparison.outputs)
@@ -157,11 +157,13 @@ def unused_goals(comparison: Comparison, goals: Goals, has_baseline: bool) -> It
             yield f"goals.{name} is judged only against a baseline, and this run has none."
 
 
-def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
+def judge_drop(comparison: ModelComparison, goals: Goals, model: Signature) -> Goal:
     assert comparison.drop is not None
     metric = TASKS[model.task].main_metric
     statistic = comparison.scores[0].statistics.get(metric.name)
-    title, unit = judging.loss_of(metric, not (statistic and statistic.kind == "smooth"))
+    title, unit = judging.drop_title_and_unit(
+        metric, not (statistic and statistic.kind == "smooth")
+    )
     reason = _why_it_proves_nothing(comparison, TASKS[model.task])
     doubt = f"{_PROVES_NOTHING}: {reason}" if reason else None
     doubt = doubt or (None if unit.has_flips else too_few(comparison.drop.n))
@@ -176,7 +178,7 @@ def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
     )
 
 
-def _why_it_proves_nothing(comparison: Comparison, task: Task) -> str | None:
+def _why_it_proves_nothing(comparison: ModelComparison, task: Task) -> str | None:
     metric, scores = task.main_metric, comparison.scores[0]
     fp32 = comparison.reference[metric.name]
     if scores.doubt:
@@ -216,7 +218,7 @@ def _looks_shuffled(scores: Scores, accuracy: Estimate) -> bool:
 
 
 def fidelity_goals(
-    comparison: Comparison, goals: Goals, model: Signature, is_trained: bool
+    comparison: ModelComparison, goals: Goals, model: Signature, is_trained: bool
 ) -> list[str]:
     """The metrics that stand in for accuracy when there are no labels."""
     # Random weights give near ties, whose flips say nothing about the passes.
@@ -227,7 +229,7 @@ def fidelity_goals(
     return [name for name, applies in by_default.items() if applies or goals.is_set(f"min_{name}")]
 
 
-def _judge_fidelity(comparison: Comparison, goals: Goals, name: str) -> Goal:
+def _judge_fidelity(comparison: ModelComparison, goals: Goals, name: str) -> Goal:
     """By ``agreement``, ``cosine`` or ``neighbours``."""
     measured, wanted = comparison.final.get(name), getattr(goals, f"min_{name}")
     if measured is None:

@@ -9,39 +9,43 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pipeline.core.redaction import clean_recipe
-from pipeline.evaluate.metrics import Comparison
+from pipeline.evaluate.metrics import ModelComparison
 from pipeline.passes.base import Pass, find_quantizer, plain_passes
-from pipeline.report.model import Diagnosis, Goal, Step
-from pipeline.verdict.diagnosis import as_step, loss_of, worst_layers
+from pipeline.report.model import Diagnosis, Goal, StageLoss
+from pipeline.verdict.diagnosis import as_step, loss_order, worst_layers
 from pipeline.verdict.goals import is_missed
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Performance:
     """How a finished model fares against fp32 on the evaluation data."""
 
-    step: Step
+    step: StageLoss
     missed: frozenset[str]
     """The names of the accuracy goals that it misses."""
     size_bytes: int
 
     @classmethod
-    def of(cls, comparison: Comparison, goals: Sequence[Goal], size_bytes: int) -> "Outcome":
+    def of(
+        cls, comparison: ModelComparison, goals: Sequence[Goal], size_bytes: int
+    ) -> "Performance":
         missed = frozenset(goal.name for goal in goals if is_missed(goal))
         return cls(as_step("final", comparison), missed, size_bytes)
 
-    def is_better_than(self, other: "Outcome") -> bool:
+    def is_better_than(self, other: "Performance") -> bool:
         """Return whether it misses fewer goals, or the same ones with less loss and less noise."""
         if self.missed != other.missed:
             return self.missed < other.missed
-        return loss_of(self.step) < loss_of(other.step) and self.step.snr_db > other.step.snr_db
+        return (
+            loss_order(self.step) < loss_order(other.step) and self.step.snr_db > other.step.snr_db
+        )
 
 
 def with_advice(
     diagnosis: Diagnosis,
     passes: Sequence[Pass],
-    own: Outcome,
-    evaluate: Callable[[Sequence[Pass]], Outcome],
+    own: Performance,
+    evaluate: Callable[[Sequence[Pass]], Performance],
 ) -> Diagnosis:
     """Add the best of a few changes to the passes, if ``evaluate`` finds it better than ``own``."""
     best, advised, tried = own, None, 0
@@ -74,7 +78,7 @@ def _candidates(diagnosis: Diagnosis, passes: Sequence[Pass]) -> Iterator[list[P
             yield [*passes[:index], changed, *passes[index + 1 :]]
 
 
-def _measured(own: Outcome, advised: Outcome) -> str:
+def _measured(own: Performance, advised: Performance) -> str:
     before, after = own.step, advised.step
     changes = []
     if before.drop and after.drop:

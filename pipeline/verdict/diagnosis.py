@@ -6,17 +6,19 @@ from itertools import chain, pairwise
 
 from pipeline.core.artifact import Artifact
 from pipeline.data.store import Store
-from pipeline.evaluate.metrics import Comparison, Scorer
+from pipeline.evaluate.metrics import ModelComparison, Scorer
 from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.passes.base import Context, Pass, find_quantizer
-from pipeline.report.model import Diagnosis, LayerEffect, Step
+from pipeline.report.model import Diagnosis, LayerEffect, StageLoss
 from pipeline_runtime.errors import listing
 
 _MOST_NAMED, _NOTABLE_SHARE = 5, 0.1
 _RUINED = 0.2
 
 
-def compare_steps(first: Comparison, outputs: dict[Artifact, Store], scorer: Scorer) -> list[Step]:
+def compare_steps(
+    first: ModelComparison, outputs: dict[Artifact, Store], scorer: Scorer
+) -> list[StageLoss]:
     """Each stage against the one before it, up to the first whose outputs are not finite.
 
     ``first`` is the first stage against the reference, which has been measured already.
@@ -30,8 +32,8 @@ def compare_steps(first: Comparison, outputs: dict[Artifact, Store], scorer: Sco
     return steps
 
 
-def as_step(stage: str, result: Comparison) -> Step:
-    return Step(
+def as_step(stage: str, result: ModelComparison) -> StageLoss:
+    return StageLoss(
         stage=stage,
         drop=result.drop,
         agreement=result.final.get("agreement"),
@@ -69,7 +71,7 @@ def with_cause(diagnosis: Diagnosis, passes: Sequence[Pass]) -> Diagnosis:
     """Add the stage that lost most, and its worst layers if that is quantization."""
     if not diagnosis.steps:
         return diagnosis
-    step = max(diagnosis.steps, key=loss_of)
+    step = max(diagnosis.steps, key=loss_order)
     if step.drop and step.drop.value > 0:
         effect = f"it alone costs {step.drop.value * 100:.2f} points"
     elif step.agreement and step.agreement.value < 1:
@@ -94,7 +96,7 @@ def worst_layers(diagnosis: Diagnosis) -> list[LayerEffect]:
     return [first, *(layer for layer in others if layer.error >= _NOTABLE_SHARE * total)]
 
 
-def loss_of(step: Step) -> tuple[float, ...]:
+def loss_order(step: StageLoss) -> tuple[float, ...]:
     """Return a key that sorts the step with the most loss last."""
     drop = max(step.drop.value, 0) if step.drop else 0
     # An output that no metric reads may be the one that was ruined.

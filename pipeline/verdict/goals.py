@@ -29,7 +29,7 @@ MEGABYTES = Quantity(" MB", counts=None)
 GROWTH = Quantity("%", 100, counts=None)
 
 
-def loss_of(metric: Metric, has_flips: bool) -> tuple[str, Quantity]:
+def drop_title_and_unit(metric: Metric, has_flips: bool) -> tuple[str, Quantity]:
     """What ``max_drop`` is called for this metric, and its unit."""
     points = POINTS if has_flips else SMOOTH_POINTS
     return metric.loss_title, COSINE if metric.is_relative else points

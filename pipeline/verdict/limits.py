@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
-from pipeline.evaluate.metrics import Comparison, estimate, measure_drop
+from pipeline.evaluate.metrics import ModelComparison, estimate, measure_drop
 from pipeline.recipe.goals import COSTS, Limit
 from pipeline.report.model import Goal, Stage
 from pipeline.tasks.base import Task
@@ -28,7 +28,7 @@ _PERCENTILES = {
 
 
 def judge_limits(
-    limits: Sequence[Limit], comparison: Comparison, stages: Sequence[Stage], task: Task
+    limits: Sequence[Limit], comparison: ModelComparison, stages: Sequence[Stage], task: Task
 ) -> Iterator[Goal]:
     first, last = stages[0], stages[-1]
     for limit in limits:

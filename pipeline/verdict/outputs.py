@@ -55,7 +55,8 @@ def judge_output(
         goal = max([goal, *_detection_goals(output, goals, drop, doubt)], key=badness)
     else:
         goal = max(
-            _error_goals(output, goals, drop, against, doubt), key=lambda g: (badness(g), strain(g))
+            _error_goals(output, goals, drop, against, doubt),
+            key=lambda g: (badness(g), budget_fraction(g)),
         )
     if output.broken:
         wrong = "NaN or infinite, or has lost a mask or a range that fp32's has,"
@@ -63,7 +64,7 @@ def judge_output(
     return failed(goal, f"Output {name!r} {output.skew}.") if output.skew else goal
 
 
-def strain(goal: Goal) -> float:
+def budget_fraction(goal: Goal) -> float:
     """The share of its allowance that a goal of ``judge_output`` uses, in proportion to noise."""
     value = goal.measured.value if goal.measured else 0
     if goal.name == AGREEMENT_GOAL:

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pipeline.evaluate import disturbance
+from pipeline.evaluate import machine as counters
 from tests.small import Small
 
 
@@ -21,12 +21,10 @@ def machine(monkeypatch):
     def clock():
         return state.now
 
-    monkeypatch.setattr(disturbance, "psutil", SimpleNamespace(cpu_times=cpu_times))
-    monkeypatch.setattr(disturbance, "os", SimpleNamespace(sched_getaffinity=lambda _: range(4)))
-    monkeypatch.setattr(
-        disturbance, "time", SimpleNamespace(perf_counter=clock, process_time=clock)
-    )
-    monkeypatch.setattr(disturbance, "default_threads", lambda: 4)
+    monkeypatch.setattr(counters, "psutil", SimpleNamespace(cpu_times=cpu_times))
+    monkeypatch.setattr(counters, "os", SimpleNamespace(sched_getaffinity=lambda _: range(4)))
+    monkeypatch.setattr(counters, "time", SimpleNamespace(perf_counter=clock, process_time=clock))
+    monkeypatch.setattr(counters, "default_threads", lambda: 4)
     return state
 
 
@@ -36,7 +34,7 @@ def machine(monkeypatch):
 )
 def test_only_the_cores_that_the_model_needed_count(machine, load, threads, cores):
     vars(machine).update(load)
-    assert disturbance.Disturbance(threads).cores() == cores
+    assert counters.Disturbance(threads).cores() == cores
 
 
 @pytest.mark.parametrize(

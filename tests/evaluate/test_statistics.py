@@ -6,7 +6,7 @@ from benchmarks.verdicts import MEASURES, false_verdicts, wrong_shares
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.intervals import median, paired_drop, rate, samples_needed
-from pipeline.evaluate.metrics import Comparison, Scorer, measure_drop
+from pipeline.evaluate.metrics import ModelComparison, Scorer, measure_drop
 from pipeline.recipe.goals import Goals
 from pipeline.tasks import TASKS
 from pipeline.verdict.accuracy import judge_drop
@@ -66,7 +66,7 @@ def test_no_sample_count_fails_a_model_at_the_budget_too_often():
 )
 def test_verdicts_follow_the_interval(n, lost, verdict, words):
     before, after = outcomes(n, lost, 0)
-    comparison = Comparison({"top1": rate(before)}, {}, paired_drop(before, after), 0)
+    comparison = ModelComparison({"top1": rate(before)}, {}, paired_drop(before, after), 0)
     goal = judge_drop(comparison, Goals(), MODEL)
     assert goal.verdict == verdict
     assert words in goal.summary
@@ -102,7 +102,7 @@ def test_the_interval_of_a_median_covers_it(n):
 
 def test_two_equally_useless_models_do_not_pass():
     wrong = np.zeros(5000, bool)
-    comparison = Comparison({"top1": rate(wrong)}, {}, paired_drop(wrong, wrong), 0)
+    comparison = ModelComparison({"top1": rate(wrong)}, {}, paired_drop(wrong, wrong), 0)
     assert judge_drop(comparison, Goals(), MODEL).verdict == "inconclusive"
 
 

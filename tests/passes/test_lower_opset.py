@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from pipeline.passes.lower_opset.apply import lower_opset
-from pipeline.passes.quantize.emit.aligned_keys import align_keys
+from pipeline.passes.quantize.emit.attention import align_keys
 from tests.graphs import graph, normal, operators, outputs
 
 JOINED = {"q": normal(2, 5, 16), "k": normal(2, 7, 16, seed=2), "v": normal(2, 7, 16, seed=3)}

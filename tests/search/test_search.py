@@ -11,7 +11,7 @@ from pipeline import PipelineError
 from pipeline import search as tune
 from pipeline.data.store import arrays_digest
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.metrics import Comparison
+from pipeline.evaluate.metrics import ModelComparison
 from pipeline.evaluate.samples import case_key
 from pipeline.recipe.goals import Goals
 from pipeline.search import trials
@@ -171,5 +171,7 @@ def test_the_drop_for_each_unit_of_kl_is_the_models_own(classes, spread):
 def test_a_few_changed_answers_do_not_decide_what_the_search_builds_on():
     final = {k: Estimate.exact(x) for k, x in {"kl": 0.001, "snr_db": 30, "cosine": 1}.items()}
     drop = Estimate(value=0.01, low=0.004, high=0.02, n=384)
-    risk = assess(Comparison({}, final, drop, 0), Goals(), Signature(inputs=()), True, factor=0.4)
-    assert (risk.strain, risk.steady_strain) == pytest.approx((0.7, 0.05))
+    risk = assess(
+        ModelComparison({}, final, drop, 0), Goals(), Signature(inputs=()), True, factor=0.4
+    )
+    assert (risk.budget_fraction, risk.steady_fraction) == pytest.approx((0.7, 0.05))

@@ -11,8 +11,8 @@ import yaml
 from pipeline import PipelineError, model_zoo
 from pipeline.evaluate.intervals import Estimate
 from pipeline.passes.quantize import Quantize
-from pipeline.report.model import Step
-from pipeline.verdict.advice import Outcome
+from pipeline.report.model import StageLoss
+from pipeline.verdict.advice import Performance
 from tests.conftest import DAMAGE
 from tests.graphs import operators
 
@@ -56,8 +56,8 @@ def test_layers_whose_float_form_does_not_help_are_not_suggested(
 
 def test_advice_must_be_better_by_every_measure():
     def outcome(drop, snr_db, *missed):
-        step = Step(stage="", drop=Estimate.exact(drop), agreement=None, snr_db=snr_db)
-        return Outcome(step, frozenset(missed), 0)
+        step = StageLoss(stage="", drop=Estimate.exact(drop), agreement=None, snr_db=snr_db)
+        return Performance(step, frozenset(missed), 0)
 
     own = outcome(0.21, 5, "drop")
     assert outcome(0.1, 9, "drop").is_better_than(own) and outcome(0, 30).is_better_than(own)

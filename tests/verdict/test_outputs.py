@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipeline import PipelineError
-from pipeline.evaluate.output_error import Rows, View, output_error
+from pipeline.evaluate.output_error import OutputRows, View, output_error
 from tests.graphs import ints, normal
 from tests.judging import INPUTS, WEIGHTS, Judged
 
@@ -143,7 +143,7 @@ def test_min_cosine_keeps_its_meaning_when_it_is_set(tmp_path):
 
 
 def error_of(expected, actual):
-    rows = Rows(expected[:, None], actual[:, None], np.ones((len(expected), 1), bool))
+    rows = OutputRows(expected[:, None], actual[:, None], np.ones((len(expected), 1), bool))
     return output_error(lambda: [rows], View())
 
 
@@ -212,7 +212,7 @@ def test_one_ruined_token_shows(place):
     expected = normal(40, 128, 8).astype(float)
     actual = expected.copy()
     actual[:, place] *= -1
-    error = output_error(lambda: [Rows(expected, actual, np.ones((40, 128), bool))], View())
+    error = output_error(lambda: [OutputRows(expected, actual, np.ones((40, 128), bool))], View())
     assert error.overall.value < 0.2
     assert error.worst_channel == pytest.approx(2, abs=0.2)
 

@@ -12,7 +12,7 @@ from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.recipe.goals import Goals
 from pipeline.verdict.baseline import changes
 from pipeline.verdict.goals import POINTS, failed, judge
-from pipeline.verdict.outputs import judge_output, strain
+from pipeline.verdict.outputs import budget_fraction, judge_output
 
 STORED = Path(__file__).parents[1] / "stored"
 REWORDED = "In other words."
@@ -42,7 +42,7 @@ def test_an_outputs_use_of_its_limit_follows_what_was_measured(error, kl, fracti
     errors = OutputError(overall=Estimate.exact(error, 100), worst_channel=0, worst_samples=0)
     output = OutputFidelity(name="y", role="class_scores", error=errors, kl=Estimate.exact(kl, 100))
     goal = judge_output(output, Goals()).model_copy(update={"summary": summary})
-    assert strain(goal) == pytest.approx(fraction)
+    assert budget_fraction(goal) == pytest.approx(fraction)
 
 
 @pytest.mark.parametrize("text", [REWORDED, "passes"])

@@ -6,7 +6,7 @@ ONNX Runtime pools in the blocked layout of its convolutions, and would have to 
 import onnx_ir as ir
 
 from pipeline.graph.edit import is_op, operand
-from pipeline.graph.pooling import as_pooling
+from pipeline.graph.operators import as_pooling
 from pipeline.passes.optimize.rewrite import Outcome, Probes, at_each
 
 

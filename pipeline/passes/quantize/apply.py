@@ -37,7 +37,7 @@ def quantize(
     plan = draft(())
     guard = Guard.of(plan, options, data, cache, parent.is_small)
     layers = carry_out(plan, data, cache)
-    while guard and guard.finds_more(plan.model, layers, draft):
+    while guard and guard.needs_rebuild(plan.model, layers, draft):
         layers = carry_out(plan := draft(guard.weak), guard.data, cache)
     if guard and guard.has_withheld_much:
         # The layers are settled, and ranges from more samples clip fewer unseen inputs.

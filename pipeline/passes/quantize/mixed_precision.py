@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.core.cache import Cache
 from pipeline.data.batches import Data
 from pipeline.graph.files import weight_bytes
-from pipeline.passes.quantize.guard.check import Check
+from pipeline.passes.quantize.guard.check import NoiseCheck
 from pipeline.passes.quantize.plan import Plan, quantized
 from pipeline.passes.quantize.ranking import attribute_error
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
@@ -32,7 +32,7 @@ def needing_eight_bits(draft: Callable[[], Plan], data: Data, cache: Cache) -> l
     for linear in plan.linears:
         linear.rounding = "nearest"
     count = int(np.clip(_SAMPLE_BYTES // weight_bytes(plan.model), _FEWEST_SAMPLES, _MOST_SAMPLES))
-    check = Check(plan.model, data, count, min_snr_db=0)
+    check = NoiseCheck(plan.model, data, count, min_snr_db=0)
     variants = [(x.layer.name, x.input.scheme) for x in narrow]
     model = SensitivityModel(plan, data, cache, variants, check.open)
 

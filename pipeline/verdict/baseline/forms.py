@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from pipeline.evaluate.samples import Results, Samples
+from pipeline.evaluate.samples import Results, StoredSamples
 from pipeline.report.concealing import concealed_samples
 from pipeline.tasks.base import Task
 from pipeline_runtime.predictors.heads import SHOWN, WAVERING
 
 
-def in_one_form(old: Samples, new: Samples, task: Task) -> tuple[Samples, Samples]:
+def in_one_form(
+    old: StoredSamples, new: StoredSamples, task: Task
+) -> tuple[StoredSamples, StoredSamples]:
     """Reduce both runs to what the one that kept less has."""
     if old.is_concealed or new.is_concealed:
         return concealed_samples(old, task), concealed_samples(new, task)
@@ -17,7 +19,7 @@ def in_one_form(old: Samples, new: Samples, task: Task) -> tuple[Samples, Sample
     return old, new
 
 
-def _over_one_half(samples: Samples) -> Samples:
+def _over_one_half(samples: StoredSamples) -> StoredSamples:
     """Keep the detections over 0.5, and hide those whose partner may lie under that."""
 
     def image(found: Any) -> Any:

@@ -67,7 +67,7 @@ def _task_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[G
     # A stored recipe has every default filled in, so the new run's goals say which apply.
     own = {goal.name for goal in pairing.new.goals if not goal.where}
     if drop := pairing.drop(pairing.finals) if pairing.indices else _unpaired_drop(pairing):
-        title, unit = judging.loss_of(task.main_metric, has_flips=bool(agreement))
+        title, unit = judging.drop_title_and_unit(task.main_metric, has_flips=bool(agreement))
         title += " from the old run"
         goal = judge("max_drop", goals.max_drop, title, drop, unit, doubt=doubt)
         if not pairing.indices and goal.samples_needed:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pipeline.evaluate.distance import Noise
 from pipeline.passes.quantize import Quantize, QuantizeResult
 from pipeline.passes.quantize.guard import fallback
-from pipeline.passes.quantize.guard.queries import paired_queries
+from pipeline.passes.quantize.guard.outputs import paired_queries
 from pipeline.passes.quantize.ranking import Suspects
 from pipeline.targets import TARGETS
 from tests.graphs import graph, hostile_network, ints, normal, outputs, snr_db

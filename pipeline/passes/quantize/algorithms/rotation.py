@@ -41,7 +41,7 @@ _FEWEST_NORMS_PER_MATMUL = 2
 def rotate_stream(model: ir.Model, probe: Probe) -> bool:
     """Whether it did, at the width that most normalizations have."""
     widths = [probe.shape(operand(node, 0))[-1] for node in model.graph if is_op(node, *NORMS)]
-    stream = _Stream(model.graph, probe, mode(widths)) if widths else None
+    stream = _ResidualStream(model.graph, probe, mode(widths)) if widths else None
     if stream is None or not stream.is_worth_rotating:
         return False
     stream.rotate(_orthogonal(mode(widths)))
@@ -59,7 +59,7 @@ def is_rotation(matmul: ir.Node) -> bool:
     return _MARK in matmul.metadata_props
 
 
-class _Stream:
+class _ResidualStream:
     def __init__(self, graph: ir.Graph, probe: Probe, width: int) -> None:
         layers = [LinearLayer(linear) for linear in find_linears(graph)]
         tied = find_ties(layers, find_embeddings(graph))

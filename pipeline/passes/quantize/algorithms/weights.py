@@ -4,12 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.passes.quantize.algorithms.bias_correction import mean_error
 from pipeline.passes.quantize.algorithms.gptq import gptq
 from pipeline.passes.quantize.algorithms.range_search import block_scales, clipped_scales
-from pipeline.passes.quantize.algorithms.rounding import minmax_scales, round_to_nearest
+from pipeline.passes.quantize.algorithms.rounding import (
+    minmax_scales,
+    round_to_nearest,
+    slabs,
+    spread,
+)
 from pipeline.passes.quantize.calibration.covariance import Moments
 from pipeline.passes.quantize.plan import LayerPlan, QuantizedWeights
+
+# The last bit of a sum depends on where the matrix is cut, so only the largest ones are.
+_ELEMENTS = 2**27
 
 
 def quantize_weights(plan: LayerPlan[Any], moments: Moments | None) -> QuantizedWeights:
@@ -29,5 +36,17 @@ def quantize_weights(plan: LayerPlan[Any], moments: Moments | None) -> Quantized
         values = round_to_nearest(matrix, scales, spec)
     bias = bias.astype(np.float64)
     if moments:
-        bias += mean_error(matrix, values, scales, moments.mean)
+        bias += _bias_correction(matrix, values, scales, moments.mean)
     return QuantizedWeights(values, scales, bias)
+
+
+def _bias_correction(
+    matrix: np.ndarray, values: np.ndarray, scales: np.ndarray, input_mean: np.ndarray
+) -> np.ndarray:
+    """Return ``mean(x) @ (W − rounded W)``, with which the output is right on average."""
+    means = []
+    for columns in slabs(matrix, _ELEMENTS):
+        each = spread(scales[..., columns], matrix.shape[1])
+        restored = np.multiply(values[..., columns], each, order="C")
+        means.append(input_mean @ np.subtract(matrix[..., columns], restored, out=restored))
+    return np.concatenate(means, axis=-1)

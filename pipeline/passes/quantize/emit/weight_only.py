@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Builder
-from pipeline.passes.quantize.emit.aligned_keys import align_keys
+from pipeline.passes.quantize.emit.attention import align_keys
 from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
 from pipeline.passes.quantize.plan import LinearPlan, Plan
 

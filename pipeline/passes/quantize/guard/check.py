@@ -17,8 +17,7 @@ from pipeline.evaluate.distance import Noise
 from pipeline.graph.edit import is_op, nodes_behind
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch, open_session
-from pipeline.passes.quantize.guard.queries import paired_queries
-from pipeline.passes.quantize.guard.tokens import with_roots
+from pipeline.passes.quantize.guard.outputs import paired_queries, with_sqrt_probabilities
 from pipeline_runtime.batching import MASK, Arrays, batch_size, repeat_to
 from pipeline_runtime.runners import Runnable
 from pipeline_runtime.sessions.session import Session
@@ -35,7 +34,7 @@ _MOST_VALUES = 2**23
 _LARGEST = 1e30
 
 
-class Check:
+class NoiseCheck:
     def __init__(
         self, model: ir.Model, data: Data, samples: int, min_snr_db: float, optimize: bool = True
     ) -> None:
@@ -78,7 +77,7 @@ class Check:
 
     def _open(self, model: ir.Model, feed: Arrays | None) -> Session:
         """With a feed, the choices are inputs. Without one, they are outputs."""
-        model = with_roots(model).clone()
+        model = with_sqrt_probabilities(model).clone()
         graph = model.graph
 
         def show(value: ir.Value, name: str) -> None:

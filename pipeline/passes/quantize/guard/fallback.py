@@ -13,7 +13,7 @@ from pipeline.core.progress import step
 from pipeline.data.batches import Data
 from pipeline.graph.noise import is_random
 from pipeline.passes.quantize import Quantize, QuantizedLayer
-from pipeline.passes.quantize.guard.check import Check
+from pipeline.passes.quantize.guard.check import NoiseCheck
 from pipeline.passes.quantize.guard.offsets import Offsets
 from pipeline.passes.quantize.layers.weight import Weight, find_weights
 from pipeline.passes.quantize.leftovers import store
@@ -51,7 +51,7 @@ _IF_LARGE = _Effort(margin_db=1, samples=8, share=1 / 4, trials=48, storage_tria
 
 
 class Guard:
-    def __init__(self, check: Check, data: Data, cache: Cache, effort: _Effort) -> None:
+    def __init__(self, check: NoiseCheck, data: Data, cache: Cache, effort: _Effort) -> None:
         self._check, self._cache, self._effort = check, cache, effort
         rest = replace(data, store=data.store.part(slice(len(check.data.store), None)))
         self.data = rest if len(rest.store) >= len(check.data.store) else data
@@ -72,13 +72,13 @@ class Guard:
             return None
         effort = _IF_SMALL if is_small else _IF_LARGE
         floor, target = options.snr_floor + effort.margin_db, TARGETS[options.target]
-        check = Check(plan.model, data, effort.samples, floor, target.optimization != "off")
+        check = NoiseCheck(plan.model, data, effort.samples, floor, target.optimization != "off")
         release_memory()
         guard = cls(check, data, cache, effort)
         # A draw inside a branch or a loop may differ between two runs of the same model.
         return None if is_random(plan.model) and guard._noise(plan.model).max() > _AIM else guard
 
-    def finds_more(
+    def needs_rebuild(
         self,
         model: ir.Model,
         layers: Sequence[QuantizedLayer],

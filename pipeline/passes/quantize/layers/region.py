@@ -16,7 +16,7 @@ from pipeline.graph.edit import (
     scalar,
     sole_reader,
 )
-from pipeline.graph.pooling import as_pooling
+from pipeline.graph.operators import as_pooling
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.layers.convolution import Convolution
 
