@@ -25,7 +25,7 @@ class Detections(BaseModel, frozen=True):
     lost: int
     new: int
     surest: int
-    """Those that fp32 scores over 0.9."""
+    """How many detections fp32 scores over 0.9."""
     surest_lost: int
 
     @classmethod
@@ -117,7 +117,10 @@ def is_shifted(changes: np.ndarray, total: float) -> bool:
 
 
 def match_queries(scores: StoredOutput, boxes: StoredOutput) -> list[Matched]:
-    """For a model of another task. Nothing if its boxes are offsets, and not boxes yet."""
+    """Match two models' detections in each image, for a model whose task is not detection.
+
+    There are no matches if its boxes are offsets, and not boxes yet.
+    """
     images = []
     for logits, places in zip(scores.batches(False), boxes.batches(False), strict=True):
         for index in range(len(logits.real)):

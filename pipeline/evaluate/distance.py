@@ -22,7 +22,10 @@ _RUINED, _RUINED_ERROR = 1e15, 1e6
 
 
 def log_probabilities(rows: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
-    """Of logits or of probabilities, whichever ``like`` or else the rows themselves hold."""
+    """Return the log-probabilities of rows of logits or of probabilities.
+
+    Which of the two they are is judged from ``like``, or else from the rows themselves.
+    """
     like = rows if like is None else like
     are_probabilities = (like >= 0).all() and np.allclose(like.sum(axis=1), 1, atol=1e-4)
     return log_softmax(np.log(np.maximum(rows, 1e-30)) if are_probabilities else rows, axis=1)
@@ -55,7 +58,7 @@ class Noise:
     """
 
     def __init__(self, expected: Sequence[np.ndarray], allowed: float) -> None:
-        """``expected`` has the output of each run, with NaN where it means nothing."""
+        """Take the float model's output in each run, with NaN where it means nothing."""
         self._expected, self._allowed = expected, allowed
         sizes = np.array([x.shape for x in expected]).T
         self._pooled = tuple(i for i, n in enumerate(sizes) if i == 0 or np.ptp(n))
@@ -71,7 +74,7 @@ class Noise:
             self._channels.append((_groups(varies, is_wide > 0), energy, varies))
 
     def multiples(self, actual: Sequence[np.ndarray]) -> np.ndarray:
-        """``actual`` may hold only the first runs."""
+        """Return the noise by each of the measures. ``actual`` may hold only the first runs."""
         pairs = zip(self._expected, actual, strict=False)
         noise = self._mean(_squared_error(x, y) for x, y in pairs)
         found = []
@@ -88,7 +91,7 @@ class Noise:
         return np.concatenate(found) / self._allowed
 
     def _mean(self, runs: Iterable[np.ndarray]) -> np.ndarray:
-        """Over the samples, and over the axes whose length varies."""
+        """Average over the samples, and over the axes whose length varies."""
         total = count = np.zeros(())
         for x in runs:
             total = total + np.nansum(x, self._pooled, np.float64, keepdims=True)
@@ -109,7 +112,10 @@ def mean_along(cells: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _groups(variances: np.ndarray, is_wide: np.ndarray) -> np.ndarray:
-    """Probabilities stay together: nobody reads a small one to more digits than a large one."""
+    """Number the groups of channels that vary alike.
+
+    Probabilities stay together: nobody reads a small one to more digits than a large one.
+    """
     order = np.argsort(variances, kind="stable")
     is_gap = (variances[order][1:] > _GAP * variances[order][:-1]) & is_wide[order][1:]
     return np.r_[0, np.cumsum(is_gap)][np.argsort(order)]

@@ -27,7 +27,7 @@ class NoReferenceError(PipelineError):
 def fidelity(
     pairs: Iterable[tuple[np.ndarray, np.ndarray]], is_distribution: bool, of_tokens: bool = False
 ) -> tuple[dict[str, Estimate], int]:
-    """The metrics, and how many samples are not finite where fp32's are.
+    """Return the metrics of fidelity, and how many samples are not finite where fp32's are.
 
     With ``of_tokens``, a sample has a row of logits for each of several tokens.
     """
@@ -66,7 +66,7 @@ def fidelity(
 def whole_fidelity(
     calls: Iterable[tuple[np.ndarray, np.ndarray]],
 ) -> tuple[dict[str, Estimate], int]:
-    """Call by call, for an output of any shape. What one of the two lacks counts as zeros."""
+    """Measure fidelity call by call, for an output of any shape. Missing values count as zeros."""
 
     def rows(expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         length = max(expected.size, actual.size) + 1

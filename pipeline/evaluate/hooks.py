@@ -13,7 +13,7 @@ from pipeline_runtime.errors import PipelineError, noting
 
 
 def post_processed(hook: Hook, outputs: Arrays, batch: Batch, task: Task) -> Arrays:
-    """The outputs that count. A classifier's keep their scores beside the hook's prediction."""
+    """Apply a post-process hook, and check its result. A classifier keeps its scores too."""
     size = len(batch.labels)
     # The hook may work in place.
     copies = {key: array.copy() for key, array in outputs.items()}
@@ -60,7 +60,10 @@ def custom_statistic(
     scores: np.ndarray | None,
     is_reference: bool,
 ) -> Statistic:
-    """NaN passes on a resample, or for a model that has collapsed, as for a correlation."""
+    """Wrap a metric hook as a statistic.
+
+    It may give NaN on a resample or for a model that has collapsed, as a correlation does.
+    """
     everything = np.arange(len(labels))
 
     def measure(chosen: np.ndarray) -> float:

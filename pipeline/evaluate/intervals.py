@@ -30,7 +30,7 @@ class Estimate(BaseModel, frozen=True):
 
 
 def rate(hits: np.ndarray) -> Estimate:
-    """Wilson's score interval, which stays honest at 0% and 100%."""
+    """Estimate a rate with Wilson's score interval, which stays honest at 0% and 100%."""
     n, share = len(hits), float(np.mean(hits))
     centre = share + _Z**2 / (2 * n)
     spread = _Z * sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2))
@@ -39,7 +39,7 @@ def rate(hits: np.ndarray) -> Estimate:
 
 
 def pooled_rate(counts: np.ndarray) -> Estimate | None:
-    """Each row has one sample's hits and trials, which may all go wrong together."""
+    """Estimate a rate from each sample's hits and trials, which may all go wrong together."""
     hits, trials = counts.sum(axis=0)
     if not trials:
         return None
@@ -50,7 +50,7 @@ def pooled_rate(counts: np.ndarray) -> Estimate | None:
 
 
 def paired_drop(before: np.ndarray, after: np.ndarray) -> Estimate:
-    """The fall in a rate on the same samples, with Tango's score interval.
+    """Estimate the fall in a rate on the same samples, with Tango's score interval.
 
     Unlike a normal approximation, it keeps its width when few or no samples differ. Rare counts
     have a long tail away from zero, so the bound nearer zero gives up half a sample. Without that,
@@ -79,7 +79,10 @@ def paired_drop(before: np.ndarray, after: np.ndarray) -> Estimate:
 
 
 def bootstrap(statistic: Callable[[np.ndarray], float], n: int) -> Estimate:
-    """A seeded percentile bootstrap. ``statistic`` takes the indices of the samples to use."""
+    """Estimate a statistic by a seeded percentile bootstrap.
+
+    ``statistic`` takes the indices of the samples to use.
+    """
     random = np.random.default_rng(0)
     value = float(statistic(np.arange(n)))
     if np.isnan(value):
@@ -94,9 +97,10 @@ def mean(values: np.ndarray) -> Estimate:
 
 
 def skewed_mean(values: np.ndarray) -> Estimate:
-    """Of squared errors and the like, whose long tail a bootstrap of few samples underrates.
+    """Estimate the mean of values with a long tail, which a bootstrap of few samples underrates.
 
-    The gamma interval of Fay and Feuer, whose upper end allows for one more of the largest value.
+    This is the gamma interval of Fay and Feuer, whose upper end allows for one more of the largest
+    value.
     """
     from scipy.special import gammaincinv
 
@@ -111,7 +115,7 @@ def skewed_mean(values: np.ndarray) -> Estimate:
 
 
 def root_ratio(squares: Estimate, divisors: np.ndarray) -> Estimate:
-    """The root of a mean that was divided by the mean of ``divisors``, which is uncertain too."""
+    """Estimate the root of a mean that was divided by the uncertain mean of ``divisors``."""
     doubt = _Z * divisors.std() / max(divisors.mean() * sqrt(len(divisors)), 1e-300)
     value, low, high = (max(x, 1e-300) for x in (squares.value, squares.low, squares.high))
     below, above = (hypot(log(edge / value), doubt) for edge in (low, high))
@@ -120,14 +124,14 @@ def root_ratio(squares: Estimate, divisors: np.ndarray) -> Estimate:
 
 
 def median(values: np.ndarray) -> Estimate:
-    """Between two order statistics, which holds whatever the distribution."""
+    """Estimate the median between two order statistics, which holds for any distribution."""
     ordered, n = np.sort(values), len(values)
     rank = max(int((n + 1 - _Z * sqrt(n)) / 2) - 1, 0)
     return Estimate(value=np.median(ordered), low=ordered[rank], high=ordered[-1 - rank], n=n)
 
 
 def allow_for_unseen_flips(estimate: Estimate) -> Estimate:
-    """Resampling cannot draw flips that did not happen. Widen as Wilson's interval does."""
+    """Widen an interval as Wilson's does, since resampling cannot draw unseen flips."""
     half = _doubt(estimate.n) / 2
     below, above = (
         half + sqrt((edge - estimate.value) ** 2 + half**2)
@@ -139,7 +143,7 @@ def allow_for_unseen_flips(estimate: Estimate) -> Estimate:
 
 
 def samples_needed(estimate: Estimate, limit: float, has_flips: bool) -> int | None:
-    """About how many samples would clear the limit, if the value held. ``None`` if too many."""
+    """Estimate how many samples would clear the limit at this value, or ``None`` if too many."""
     gap = abs(limit - estimate.value)
     width = max(estimate.high - estimate.value, estimate.value - estimate.low)
     # One part of the width shrinks with the root of n; that owed to unseen flips, with n.
@@ -152,12 +156,12 @@ def samples_needed(estimate: Estimate, limit: float, has_flips: bool) -> int | N
 
 
 def _doubt(n: int) -> float:
-    """The upper bound of a rate that was never seen."""
+    """Return the upper bound of a rate that was never seen."""
     return _Z**2 / (n + _Z**2)
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:
-    """Of two independent estimates, by Newcombe's method."""
+    """Estimate the difference of two independent estimates, by Newcombe's method."""
     value = first.value - second.value
     return Estimate(
         value=value,

@@ -46,9 +46,9 @@ class Latency(BaseModel, frozen=True):
     speedup: Estimate | None = None
     """The median of the first model's time over this one's, run by run."""
     first_token_ms: float | None = None
-    """Of generation: the median time for the prompt or the encoder, and one token."""
+    """In generation, the median time for the prompt or the encoder, and one token."""
     tokens_per_second: float | None = None
-    """After the first."""
+    """The rate of generation after the first token."""
     disturbance: float | None = None
     """How many of its cores other processes took meanwhile. ``None`` if too short to tell."""
     times_ms: list[float] = []
@@ -76,14 +76,14 @@ class Latency(BaseModel, frozen=True):
 def time_in_turn(
     sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions
 ) -> np.ndarray:
-    """Seconds, as ``[sessions, runs]``."""
+    """Time the sessions in turn, and return the seconds as ``[sessions, runs]``."""
     return _turns(sessions, batches, options)[-1]
 
 
 def _turns(
     sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions
 ) -> np.ndarray:
-    """The seconds of each turn's first run and of its last, as ``[2, sessions, turns]``."""
+    """Return the seconds of each turn's first run and of its last, as ``[2, sessions, turns]``."""
     calls = [[session.call_to_time(batch) for batch in batches] for session in sessions]
     warmups = [[_seconds(own[0]) for own in calls] for _ in range(options.warmup)]
     quickest = np.min(warmups, axis=0) if warmups else np.full(len(calls), _BUDGET_SECONDS)
@@ -112,7 +112,7 @@ def _seconds(call: Callable[[], object]) -> float:
 def measure_latency(
     sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions
 ) -> list[Latency]:
-    """Sessions that were opened for profiling are profiled first, and then timed without it."""
+    """Time the sessions. Those that were opened for profiling are profiled first."""
     profiles = [profile(session, batches[0]) for session in sessions]
     others = Disturbance(sessions[0].threads)
     times = _turns(sessions, batches, options)
@@ -128,7 +128,7 @@ def measure_latency(
 
 
 def summarize(times: np.ndarray, provider: str, size: int) -> list[Latency]:
-    """Of each row of seconds, beside the first."""
+    """Summarize each row of seconds, with its speed-up over the first row."""
 
     def of_row(index: int) -> Latency:
         p50, p90, p99 = np.percentile(times[index] * 1000, [50, 90, 99])
@@ -153,7 +153,7 @@ def time_models(
     options: LatencyOptions,
     unprofiled: Collection[Artifact] = (),
 ) -> dict[Artifact, list[Latency]]:
-    """At each batch size. A session profiles once, so only the first has operator times."""
+    """Time the models at each batch size. Only the first size has times for each operator."""
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         sessions = [
             session_for(a.model_path, s, profile_in=None if a in unprofiled else Path(folder))

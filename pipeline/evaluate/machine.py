@@ -28,7 +28,7 @@ class Environment(BaseModel, frozen=True):
     platform: str
     versions: dict[str, str]
     gpu: str | None = None
-    """Only where the model was measured on one."""
+    """The GPU's name, if the model was measured on one."""
 
 
 def integer_features() -> str:
@@ -42,7 +42,7 @@ def cpu_name() -> str:
 
 @cache
 def gpu_name() -> str:
-    """Every GPU that the driver lists, with its version."""
+    """Return every GPU that the driver lists, with its version."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     listed = shutil.which(query[0]) and subprocess.run(query, capture_output=True, text=True).stdout
     return "; ".join(dict.fromkeys((listed or "an unnamed GPU").strip().splitlines()))
@@ -57,14 +57,14 @@ def environment(threads: int, on_gpu: bool = False, runtime: str = "onnxruntime"
 
 
 class Disturbance:
-    """Since it was made."""
+    """Measures the work of other processes, from the moment that it is made."""
 
     def __init__(self, threads: int) -> None:
         self._spare = max(default_threads() - threads, 0)
         self._others, self._started = _seconds_of_others(), time.perf_counter()
 
     def cores(self) -> float | None:
-        """Those that other processes kept busy on average, beyond any that were to spare."""
+        """Return how many cores other processes kept busy, beyond any that were to spare."""
         taken, seconds = _seconds_of_others() - self._others, time.perf_counter() - self._started
         if seconds < _SHORTEST_SECONDS:
             return None
@@ -72,7 +72,7 @@ class Disturbance:
 
 
 def _seconds_of_others() -> float:
-    """On the cores that this process may use. What a hypervisor took from them counts too."""
+    """Return the CPU time that other processes or a hypervisor took of this process's cores."""
     cores = psutil.cpu_times(percpu=True)
     own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
     kinds = ("user", "nice", "system", "steal")

@@ -43,7 +43,7 @@ class ModelComparison:
     reference: Metrics
     final: Metrics
     drop: Estimate | None
-    """In the task's main metric; ``None`` if that was not measured."""
+    """The loss in the task's main metric, or ``None`` if that was not measured."""
     broken_samples: int
     """Samples whose final output is NaN or infinite where the reference's is not."""
     scores: tuple[Scores, Scores] = (Scores(), Scores())
@@ -66,7 +66,7 @@ class Scorer:
     post_process: Hook | None = None
     custom: Sequence[Hook] = ()
     decode: Decode | None = None
-    """From generated tokens to their text."""
+    """The function that turns generated tokens into their text."""
 
     @property
     def task(self) -> Task:
@@ -74,7 +74,7 @@ class Scorer:
 
     @property
     def has_predictions(self) -> bool:
-        """Not where a classifier was guessed, and its first output turns out to be no scores."""
+        """Tell whether the model predicts anything. A guessed classifier may give no scores."""
         roles = {spec.role for spec in self.model.outputs[:1]}
         is_other = roles & {"embedding", "values", "boxes", "label_scores", "ranking"}
         return not (is_other and self.task.is_classifier and not self.post_process)
@@ -167,7 +167,7 @@ class Scorer:
             raise PipelineError(f"{error} ({self.data.name_of(error.sample)})") from error
 
     def read(self, store: Store, has_rows: bool = True) -> Iterator[Batch]:
-        """The outputs that count, after any post-process hook, with their labels."""
+        """Return the outputs that count, after any post-process hook, with their labels."""
         return _joined(self._counted(store, has_rows))
 
     def _counted(self, store: Store, has_rows: bool = True) -> Iterator[Batch]:
@@ -207,7 +207,7 @@ class Scorer:
 
 
 def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Into larger ones. One sample at a time costs more in overhead than in arithmetic."""
+    """Join batches into larger ones, since single samples cost more in overhead than in work."""
 
     def layout(batch: Batch) -> list[tuple[int, ...]]:
         return [array.shape[1:] for array in batch.arrays.values()]
@@ -228,7 +228,7 @@ def estimate(statistic: Statistic) -> Estimate:
 
 
 def measure_drop(before: Statistic, after: Statistic) -> Estimate:
-    """Both measures must hold the same cases, in the same order."""
+    """Estimate the fall of a statistic. Both must hold the same cases, in the same order."""
     if before.kind == "rate":
         return paired_drop(before.table, after.table)
     if np.isnan(before.of(np.arange(before.n))):
@@ -239,12 +239,12 @@ def measure_drop(before: Statistic, after: Statistic) -> Estimate:
 
 
 def measure_loss(before: Statistic, after: Statistic, task: Task) -> Estimate:
-    """In the task's main metric."""
+    """Estimate the loss in the task's main metric."""
     if not task.main_metric.is_relative:
         return as_loss(measure_drop(before, after), task)
     return as_loss(bootstrap(lambda rows: 1 - after.of(rows) / before.of(rows), before.n), task)
 
 
 def as_loss(fall: Estimate, task: Task) -> Estimate:
-    """A fall in the main metric, signed so that more is worse."""
+    """Sign a fall in the main metric so that more is worse."""
     return fall if task.main_metric.higher_is_better else -fall

@@ -55,19 +55,19 @@ class OutputError(BaseModel, frozen=True):
     overall: Estimate
     """The root of the samples' mean squared error."""
     worst_channel: float
-    """Or the worst place among the rows, such as the first or the last token."""
+    """The error of the worst channel, or of the worst place, such as the last token."""
     worst_samples: float
     """The least among the worst one in 500."""
     is_constant: bool = Field(False, exclude=True)
 
 
 def without_row_offsets(values: np.ndarray) -> np.ndarray:
-    """Softmax ignores what is added to a whole row."""
+    """Subtract each row's mean, since softmax ignores what is added to a whole row."""
     return values - values.mean(axis=-1, keepdims=True) if values.shape[-1] > 1 else values
 
 
 def log_odds(chances: np.ndarray) -> np.ndarray:
-    """Levelling off where float16 can no longer tell a chance from 0 or 1."""
+    """Return log-odds that level off where float16 can no longer tell a chance from 0 or 1."""
     chances = chances.clip(0, 1)
     return np.log((chances + 1e-5) / (1 - chances + 1e-3))
 
@@ -97,7 +97,7 @@ def output_error(batches: Callable[[], Iterable[OutputRows]], view: View) -> Out
 
 
 def divergence(batches: Iterable[OutputRows]) -> Estimate:
-    """The mean KL between the softmaxes of each real row."""
+    """Return the mean KL between the softmaxes of each real row."""
     means = []
     for rows in batches:
         log_p, log_q = (log_softmax(x, axis=-1) for x in (rows.expected, rows.actual))
@@ -113,7 +113,7 @@ def _mean_of_real(values: np.ndarray, real: np.ndarray) -> np.ndarray:
 def _by_sample(
     batches: Iterable[OutputRows], part: Callable[[OutputRows], np.ndarray]
 ) -> np.ndarray:
-    """Each sample's mean square."""
+    """Return each sample's mean square."""
     return np.concatenate([_mean_of_real(part(rows) ** 2, rows.real) for rows in batches])
 
 
@@ -123,7 +123,7 @@ def _typical(squares: np.ndarray) -> float:
 
 
 def _centre(batches: Iterable[OutputRows]) -> np.ndarray:
-    """From the first samples, which were drawn at random."""
+    """Return the median row of the first samples, which were drawn at random."""
     seen: list[np.ndarray] = []
     for rows in batches:
         seen.append(rows.expected[rows.real])
@@ -137,7 +137,10 @@ def _centre(batches: Iterable[OutputRows]) -> np.ndarray:
 def _worst_channel(
     batches: Iterable[OutputRows], centre: np.ndarray, weights: np.ndarray, view: View
 ) -> float:
-    """Along each fixed axis, and cell by cell. ``weights`` keep far-out samples from dominating."""
+    """Return the worst relative error along any fixed axis, or of any single cell.
+
+    ``weights`` keep far-out samples from dominating.
+    """
     sums, done = np.zeros((3, *centre.shape)), 0
     for rows in batches:
         shares = rows.real / rows.real.sum(axis=1, keepdims=True).clip(1)
@@ -158,7 +161,10 @@ def _worst_channel(
 
 
 def _worst_place(batches: Iterable[OutputRows], centre: np.ndarray, typical: float) -> float:
-    """A model is often read at one token alone, whose error the others would average away."""
+    """Return the error at the worst position among the rows.
+
+    A model is often read at one token alone, whose error the others would average away.
+    """
     totals, samples = np.zeros((2, 1)), 0
     for rows in batches:
         if rows.real.shape[1] < 2:

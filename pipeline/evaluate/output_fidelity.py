@@ -56,7 +56,7 @@ class OutputFidelity(BaseModel, frozen=True):
     error: OutputError | None = None
     kl: Estimate | None = None
     agreement: Estimate | None = None
-    """For labels and detections."""
+    """The share of labels or detections that equal fp32's."""
     changes: str | None = None
     """What lies behind ``agreement``, in words."""
     detections: Detections | None = None
@@ -80,7 +80,10 @@ def views_for(role: str, width: int) -> tuple[View, ...]:
 def output_fidelity(
     outputs: Sequence[StoredOutput], matched: Mapping[str, Sequence[Matched]] | None = None
 ) -> list[OutputFidelity]:
-    """``matched`` has a detection task's images, under the outputs that they are made from."""
+    """Measure each output against fp32's.
+
+    ``matched`` has a detection task's images, under the outputs that they are made from.
+    """
     matched = matched or _matched(outputs)
     return [_detections(x, matched.get(x.spec.name, ())) or _measure(x) for x in outputs]
 
@@ -114,7 +117,7 @@ def _measure(output: StoredOutput) -> OutputFidelity:
 
 
 def _beyond_shape(output: StoredOutput) -> tuple[int, str | None]:
-    """What shows though the shapes differ: NaN, and a length that has plainly moved one way."""
+    """Find what shows though the shapes differ: NaN, and a length that has moved one way."""
     if None in (*output.expected_shapes, *output.actual_shapes):
         return 0, None
     broken = sum(
@@ -149,7 +152,7 @@ def _compare_rows(
 
 
 def _add_up(chances: np.ndarray, slack: float = 1e-3) -> np.ndarray:
-    """For each row, whether it is a distribution."""
+    """Tell for each row whether it is a distribution."""
     is_row = chances.shape[-1] > 1
     return (chances >= 0).all(axis=-1) & (np.abs(chances.sum(axis=-1) - 1) < slack) & is_row
 
@@ -159,13 +162,16 @@ def _are_log_chances(values: np.ndarray) -> np.ndarray:
 
 
 def _count_improper(batches: Iterable[OutputRows], fits: Callable[[np.ndarray], np.ndarray]) -> int:
-    """The samples in which fp32's values fit, and the other model's do not."""
+    """Count the samples in which fp32's values fit, and the other model's do not."""
     wrong = (fits(rows.expected) & ~fits(rows.actual) for rows in batches)
     return sum(int(x.reshape(len(x), -1).any(axis=1).sum()) for x in wrong)
 
 
 def _skew(batches: Iterable[OutputRows]) -> str | None:
-    """Rounding moves decisions both ways, and McNemar's test tells that from a shift."""
+    """Describe a label that the final model plainly gives more or less often, if there is one.
+
+    Rounding moves decisions both ways, and McNemar's test tells that from a shift.
+    """
     given, lost, gained = Counter[int](), Counter[int](), Counter[int]()
     for rows in batches:
         before, after = (x[rows.real].ravel().astype(int) for x in (rows.expected, rows.actual))
@@ -207,7 +213,7 @@ def _labels(batches: Callable[[], Iterable[OutputRows]], name: str, role: str) -
 
 
 def _matched(outputs: Sequence[StoredOutput]) -> dict[str, list[Matched]]:
-    """For boxes and their scores."""
+    """Match the detections of a model that gives boxes and scores, under both outputs' names."""
     by_role = {output.spec.role: output for output in reversed(outputs) if not output.obstacle}
     scores, boxes = by_role.get("token_scores"), by_role.get("boxes")
     if not (scores and boxes and scores.spec.shape[:-1] == boxes.spec.shape[:-1]):
@@ -216,7 +222,7 @@ def _matched(outputs: Sequence[StoredOutput]) -> dict[str, list[Matched]]:
 
 
 def _detections(output: StoredOutput, images: Sequence[Matched]) -> OutputFidelity | None:
-    """``None`` unless fp32 detects something."""
+    """Measure an output by its detections, or return ``None`` if fp32 detects nothing."""
     if not ((counts := Detections.of(images)).kept or counts.lost):
         return None
     return OutputFidelity(
@@ -234,7 +240,7 @@ def _detections(output: StoredOutput, images: Sequence[Matched]) -> OutputFideli
 def compare_sketches(
     old: np.ndarray, new: np.ndarray, name: str, role: str, is_folded: bool
 ) -> OutputFidelity:
-    """Two runs' stored forms of an output, with a row for each sample that they share."""
+    """Compare two runs' stored forms of an output, with a row for each sample that they share."""
     rows = [OutputRows(old[:, np.newaxis], new[:, np.newaxis], np.ones((len(old), 1), bool))]
     if role in ("label", "ranking") and not is_folded:
         return _labels(lambda: rows, name, role)

@@ -21,7 +21,7 @@ _PRECISIONS = {"float": "fp32", "float16": "fp16", "double": "fp64", "uint8": "i
 
 @dataclass(frozen=True)
 class Profile:
-    """See ``Latency`` for the fields."""
+    """The part of a ``Latency`` that comes from the profiler. The fields are described there."""
 
     operators_ms: dict[str, float] = field(default_factory=dict)
     nodes: dict[str, int] = field(default_factory=dict)
@@ -30,7 +30,7 @@ class Profile:
 
 
 def profile(session: Session, batch: Arrays) -> Profile:
-    """Empty unless the session is profiling, which it then stops."""
+    """Profile a session and stop its profiling. The result is empty if it was not profiling."""
     if not session.is_profiling:
         return Profile()
     for _ in range(_RUNS):
@@ -91,7 +91,7 @@ def _last_run(events: list[Event]) -> Iterator[Event]:
 
 
 def _precision(kernel: Event, rounds_blocks: bool) -> str:
-    """That of the activations which the kernel was given, unless it quantizes them itself."""
+    """Return the precision of a kernel's activations, or int8 if it quantizes them itself."""
     name = kernel["args"]["op_name"]
     if name.startswith("DynamicQuantize") or (name == "MatMulNBits" and rounds_blocks):
         return "int8"

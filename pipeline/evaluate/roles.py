@@ -13,7 +13,10 @@ _EMBEDDING = re.compile("embed|hidden|pooler|pooled|feature", re.IGNORECASE)
 def with_roles(
     model: Signature, found: Sequence[TensorSpec], stated: Mapping[str, OutputRole], classes: int
 ) -> Signature:
-    """``found`` has the roles that the graph shows, and ``classes`` counts those in the labels."""
+    """Give each output of the signature its role.
+
+    ``found`` has the roles that the graph shows, and ``classes`` counts those in the labels.
+    """
     names = [spec.name for spec in found]
     for name in stated.keys() - set(names):
         raise PipelineError(f"outputs: the model has no output {name!r}. {suggestion(name, names)}")

@@ -39,7 +39,7 @@ class OutputSketch(BaseModel, frozen=True):
 
 
 class StoredSamples(BaseModel, frozen=True):
-    """Columns, with one item for each sample."""
+    """A run's results as columns, with one item for each sample."""
 
     keys: list[str]
     """Digests of the model's inputs."""
@@ -52,7 +52,7 @@ class StoredSamples(BaseModel, frozen=True):
     """Without labels: the direction of the final model's output, folded into a few numbers."""
     class_names: dict[int, str] = {}
     outputs: dict[str, OutputSketch] = {}
-    """Those that no label judges."""
+    """The sketches of the outputs that no label judges."""
     is_concealed: bool = False
     """Whether check digits stand in for the labels and predictions that are a sample's words."""
     has_hidden_detections: bool = False
@@ -75,7 +75,7 @@ def sample_digests(data: Data) -> list[str]:
 
 
 def single_samples(data: Data) -> Iterator[dict[str, np.ndarray]]:
-    """As they were before a dataloader hook batched and padded them."""
+    """Yield the samples as they were before a dataloader hook batched and padded them."""
     for batch in data.store:
         for index in range(batch_size(batch.arrays)):
             yield unpadded(sample_at(batch.arrays, index))
@@ -92,7 +92,10 @@ def cases_of(scores: Scores, data: Data) -> Sequence[Case]:
 def record_samples(
     comparison: ModelComparison, scorer: Scorer, final: Store, sources: Mapping[str, str]
 ) -> StoredSamples:
-    """``sources`` has the digest of each sample's row under the sample's own."""
+    """Record both models' results on every sample.
+
+    ``sources`` has the digest of each sample's row under the sample's own.
+    """
     digests, cases = sample_digests(scorer.data), cases_of(comparison.scores[0], scorer.data)
     keys = [case_key([digests[index] for index in case.samples]) for case in cases]
     rows = [sources.get(digests[case.samples[0]]) for case in cases]
@@ -138,14 +141,17 @@ def _results(scores: Scores, scorer: Scorer, is_measured: bool) -> Results:
 
 
 def _short(number: float) -> int | float:
-    """As few digits as float32 has. JSON has no NaN."""
+    """Shorten a number to the digits that float32 has, and make it finite for JSON."""
     single = np.float32(number)
     number = float(str(single if math.isfinite(single) else np.nan_to_num(single)))
     return int(number) if number in (0, 1) else number
 
 
 def _sketch(output: np.ndarray, seed: str) -> list[float]:
-    """Sums with random signs keep squared distances on average, and so cosines."""
+    """Fold an output's direction into a few numbers.
+
+    Sums with random signs keep squared distances on average, and so cosines.
+    """
     values = np.nan_to_num(output.ravel().astype(np.float64), posinf=0, neginf=0)
     values /= max(float(np.linalg.norm(values)), 1e-300)
     return _folded(values, int(seed[:8], 16)).round(4).tolist()

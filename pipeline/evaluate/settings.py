@@ -21,14 +21,17 @@ _LEAST_GAIN = 1.03
 class SettingsTrial(BaseModel, frozen=True):
     settings: Settings
     speedup: Estimate
-    """Over the best settings before it."""
+    """The speed-up over the best settings before it."""
     kept: bool
 
 
 def fastest_settings(
     model: Path, start: Settings, batches: Sequence[Arrays], vary_threads: bool
 ) -> tuple[Settings, list[SettingsTrial]]:
-    """One option at a time, each against the best so far, so that two sessions are open at most."""
+    """Find the fastest session options, and return them with the trials.
+
+    Each option is tried against the best so far, so that at most two sessions are open.
+    """
     best, session, trials = start, session_for(model, start), []
     for change in _changes(start, vary_threads):
         settings = best.model_copy(update=change)
@@ -45,7 +48,7 @@ def fastest_settings(
 
 
 def _changes(start: Settings, vary_threads: bool) -> Iterator[dict[str, Any]]:
-    """A GPU has no use for threads or parallel nodes."""
+    """Yield the changes that are worth trying. A GPU has no use for threads or parallel nodes."""
     has_options = start.target.uses_onnxruntime
     if not start.target.is_gpu:
         halvings = range(1, start.threads.bit_length() if vary_threads else 0)

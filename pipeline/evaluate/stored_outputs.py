@@ -21,12 +21,12 @@ _LEAST_MASK = -1e4
 
 
 def has_rows(shape: tuple[int, ...], samples: int) -> bool:
-    """Whether an output has something for each sample on axis 0, as a task needs of the first."""
+    """Tell whether an output has something for each sample on axis 0, as a task needs."""
     return shape[:1] == (samples,) and 0 not in shape
 
 
 def stored_form(task: Task, outputs: Arrays, batch: Batch) -> Arrays:
-    """What the task keeps, and then the outputs that it leaves out or reshapes."""
+    """Return what the task keeps, and then the outputs that it leaves out or reshapes."""
     is_kept = has_rows(first(outputs).shape, len(batch.labels))
     kept, mask = task.keep(outputs, batch) if is_kept else {}, batch.arrays.get(MASK)
     others = {n: x for n, x in outputs.items() if n not in kept or kept[n].shape != x.shape}
@@ -34,7 +34,7 @@ def stored_form(task: Task, outputs: Arrays, batch: Batch) -> Arrays:
 
 
 def _some_tokens(output: np.ndarray, mask: np.ndarray | None, most: int) -> np.ndarray:
-    """Evenly spaced ones, where all would take gigabytes. NaN in any other still shows."""
+    """Keep evenly spaced tokens where all would take gigabytes. NaN in any other still shows."""
     if mask is None or output.ndim != 3 or output.shape[:2] != mask.shape:
         return output
     count = max(most // (output.shape[2] or 1), 2)
@@ -82,7 +82,7 @@ class StoredOutput:
 
     @property
     def lacks_pairs(self) -> bool:
-        """Whether it relates the samples of a batch to each other, and no batch held two."""
+        """Tell whether it relates the samples of a batch to each other, and no batch held two."""
         batch_axes = sum("batch" in str(axis).lower() for axis in self.spec.shape)
         return batch_axes > 1 and max(self._stores[0].sizes) == 1
 
@@ -100,12 +100,15 @@ class StoredOutput:
         return None if any(map(math.prod, expected)) else "it is empty on every sample"
 
     def pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Of each call, as they are."""
+        """Yield both models' output of each call, unchanged."""
         for expected, actual in zip(*self._stores, strict=True):
             yield self._among(expected.arrays), self._among(actual.arrays)
 
     def batches(self, may_join: bool = True) -> Iterator[OutputRows]:
-        """Finite, and with the axes whose length varies as one. Without calls that gave nothing."""
+        """Yield both outputs as finite rows, with the axes whose length varies joined into one.
+
+        Calls that gave nothing are left out.
+        """
         self.broken = 0
         masks = (batch.arrays[MASK] for batch in self._data) if self._is_per_token else repeat(None)
         calls = (
@@ -145,7 +148,7 @@ class StoredOutput:
 
 
 def _is_mask(values: np.ndarray, are_quantities: bool) -> np.ndarray:
-    """What stands for minus infinity would be all of an output's variation."""
+    """Find the values that stand for minus infinity, which would swamp an output's variation."""
     is_mask = values <= (-1e30 if are_quantities else -1e8)
     for usual in () if are_quantities else (_LEAST_MASK, -65504, -1e5, -1e6, -1e7):
         is_mask |= np.abs(values - usual) < 100
@@ -153,7 +156,7 @@ def _is_mask(values: np.ndarray, are_quantities: bool) -> np.ndarray:
 
 
 def _filled(values: np.ndarray, is_used: np.ndarray) -> np.ndarray:
-    """The others get their row's mean, which adds no error and no offset of its own."""
+    """Fill the unused values with their row's mean, which adds no error and no offset."""
     if is_used.all():
         return values
     values = np.where(is_used, values, 0)
@@ -162,7 +165,7 @@ def _filled(values: np.ndarray, is_used: np.ndarray) -> np.ndarray:
 
 
 def _joined(pairs: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-    """Into larger batches. One sample at a time costs more in overhead than in arithmetic."""
+    """Join calls into larger batches, since single samples cost more in overhead than in work."""
     for _, group in groupby(pairs, lambda pair: pair[0].shape[1:]):
         run = iter(group)
         for head in run:

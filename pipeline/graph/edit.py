@@ -46,7 +46,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
-    """The nodes that read the value's content, rather than only its shape."""
+    """Return the nodes that read the value's content, rather than only its shape."""
     return [node for node in value.consumers() if not is_op(node, "Shape")]
 
 
@@ -58,7 +58,7 @@ def sole_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
 
 
 def with_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
-    """A two-input node's variable input and its constant one, in either order."""
+    """Return a two-input node's variable input and its constant one, in either order."""
     for variable, other in (node.inputs[:2], node.inputs[1::-1]):
         if variable is not None and (array := constant(other)) is not None:
             return variable, array
@@ -70,7 +70,10 @@ def nodes_behind(
     includes: Callable[[ir.Node], bool],
     passes: Callable[[ir.Node], bool] = lambda node: True,
 ) -> set[ir.Node]:
-    """The nodes that make the values, and so on backwards through those that it ``passes``."""
+    """Return the nodes that the values depend on, so far as ``includes`` accepts them.
+
+    The walk goes on backwards only through the nodes that ``passes`` accepts.
+    """
     pending, found = list(values), set()
     while pending:
         node = value.producer() if (value := pending.pop()) is not None else None

@@ -28,7 +28,10 @@ def load_model(path: Path) -> ir.Model:
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
-    """onnx-ir has no map type, so that of an output waits in the metadata for ``save_model``."""
+    """Convert a model to onnx-ir.
+
+    onnx-ir has no map type, so that of an output waits in the metadata for ``save_model``.
+    """
     graph, maps = proto.graph, {}
     for value in (*graph.input, *graph.value_info, *graph.output):
         if any(
@@ -45,9 +48,10 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
 
 
 def unlist_weights(model: ir.Model) -> None:
-    """Older exporters list weights as inputs, which hides that they are constant.
+    """Remove the weights from the graph's inputs, where older exporters list them.
 
-    Where the largest weight is not listed, the small inputs that have a default are real ones.
+    Listing them hides that they are constant. Where the largest weight is not listed, the small
+    inputs that have a default are real ones.
     """
     graph = model.graph
     sizes = {
@@ -62,7 +66,7 @@ def unlist_weights(model: ir.Model) -> None:
 
 
 def external_files(model: ir.Model, path: Path) -> list[Path]:
-    """The files that hold the model's weights, which must be whole and lie in its folder."""
+    """Return the files that hold the model's weights, which must be whole and lie in its folder."""
     ends: dict[str, int] = {}
     for tensor in _tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
@@ -106,7 +110,7 @@ def unmap_weights(model: ir.Model) -> None:
 
 
 def save_model(model: ir.Model, path: Path) -> None:
-    """One file up to 256 MiB; beyond that the weights go in ``<name>.data``."""
+    """Save a model as one file, or beyond 256 MiB with its weights in ``<name>.data``."""
     maps = model.metadata_props.pop(_MAP_OUTPUTS, None)
     if weight_bytes(model) > _SINGLE_FILE_BYTES:
         ir.save(model, path, external_data=f"{path.name}.data")
@@ -128,7 +132,10 @@ def tidy(model: ir.Model) -> None:
 
 
 def raise_opset(model: ir.Model, version: int) -> bool:
-    """Whether the model now has at least this opset. Nodes may have been replaced."""
+    """Raise the opset to at least this one, and return whether that worked.
+
+    Nodes may be replaced.
+    """
     from onnxscript.version_converter import convert_version
 
     if model.opset_imports.get("", 0) < version:
@@ -149,7 +156,7 @@ def raise_opset(model: ir.Model, version: int) -> bool:
 
 
 def _unname_axes(model: ir.Model, known: set[int | ir.SymbolicDim]) -> None:
-    """ONNX Runtime would pass the converter's names on to the outputs."""
+    """Remove the converter's names for axes, which ONNX Runtime would pass on to the outputs."""
     for value in (value for node in model.graph.all_nodes() for value in node.outputs):
         if value.shape:
             is_new = [str(axis).startswith("unk__") and axis not in known for axis in value.shape]
@@ -159,7 +166,10 @@ def _unname_axes(model: ir.Model, known: set[int | ir.SymbolicDim]) -> None:
 
 
 def _respell_resize(node: ir.Node) -> None:
-    """Opset 13 dropped TensorFlow's ``floor((x + ½) / s)``, which is ``round((x + ½) / s − ½)``."""
+    """Rewrite a Resize whose mode later opsets lack.
+
+    Opset 13 dropped TensorFlow's ``floor((x + ½) / s)``, which is ``round((x + ½) / s − ½)``.
+    """
     names = "coordinate_transformation_mode", "nearest_mode", "mode"
     modes = is_op(node, "Resize") and [attribute(node, name, "nearest") for name in names]
     if modes == ["tf_half_pixel_for_nn", "floor", "nearest"]:

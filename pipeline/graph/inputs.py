@@ -21,7 +21,7 @@ _SAME_LEADING_AXES = {("Gather", 1)} | {
 
 
 def input_specs(graph: ir.Graph) -> tuple[TensorSpec, ...]:
-    """Those that have a default come last."""
+    """Describe the graph's inputs. Those that have a default come last."""
     values = sorted(graph.inputs, key=ir.Value.is_initializer)
     specs = [input_spec(value) for value in values]
     jagged = {name for pair in jagged_pairs([s.name for s in specs]).items() for name in pair}
@@ -36,7 +36,7 @@ def input_specs(graph: ir.Graph) -> tuple[TensorSpec, ...]:
 
 
 def _batch(shapes: Sequence[tuple[int | str, ...]]) -> int | str:
-    """The batch axis's name or size. Failing a telling name, it leads the first matrix."""
+    """Return the batch axis's name or size. Without a telling name, it leads the first matrix."""
     named = [axis for shape in shapes for axis in shape if "batch" in str(axis).lower()]
     named += [shape[0] for shape in shapes if _BATCH.search(str(shape[0]))]
     main = next((shape for shape in shapes if len(shape) > 1), shapes[0])
@@ -60,7 +60,7 @@ def _batch_axis(shape: tuple[int | str, ...], value: ir.Value, batch: int | str)
 
 
 def _is_time_major(value: ir.Value) -> bool:
-    """Whether it reaches a recurrent layer with no Transpose on the way."""
+    """Tell whether an input reaches a recurrent layer with no Transpose on the way."""
     pending, seen = [value], set()
     while pending:
         for node, index in pending.pop().uses():

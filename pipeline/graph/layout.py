@@ -27,7 +27,7 @@ def indices(value: ir.Value, probe: Probe) -> np.ndarray:
 
 
 def moved(array: np.ndarray, path: Sequence[ir.Value], probe: Probe) -> np.ndarray:
-    """``array`` after the operators that produce each value of ``path`` in turn."""
+    """Return ``array`` after the operators that produce each value of ``path`` in turn."""
     for value in path:
         node = value.producer()
         assert node is not None
@@ -48,7 +48,7 @@ def moved(array: np.ndarray, path: Sequence[ir.Value], probe: Probe) -> np.ndarr
 
 
 def slices(node: ir.Node) -> list[tuple[int, slice]]:
-    """The axes and ranges of a Slice whose arguments are constant."""
+    """Return the axes and ranges of a Slice whose arguments are constant."""
     starts, ends, axes, steps = (constant(optional_operand(node, i)) for i in range(1, 5))
     assert starts is not None and ends is not None
     return [
@@ -61,7 +61,7 @@ def slices(node: ir.Node) -> list[tuple[int, slice]]:
 
 
 def paths_from(value: ir.Value) -> Iterator[list[ir.Value]]:
-    """Ever longer runs of rearrangements after ``value``, none of which anything else reads."""
+    """Yield ever longer runs of rearrangements after ``value``, which nothing else reads."""
     path: list[ir.Value] = []
     while (node := sole_reader(value, *_RESHAPES, "Transpose")) and operand(node, 0) is value:
         value = node.outputs[0]

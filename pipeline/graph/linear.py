@@ -39,7 +39,7 @@ class Linear:
 
     @property
     def weight_source(self) -> ir.Value:
-        """The constant that holds the weight, which other nodes may read too."""
+        """Return the constant that holds the weight, which other nodes may read too."""
         value = operand(self.node, 1)
         return operand(transpose, 0) if (transpose := produced_by(value, "Transpose")) else value
 
@@ -74,7 +74,7 @@ def match_linear(node: ir.Node) -> Linear | None:
 
 
 def _weight(value: ir.Value) -> np.ndarray | None:
-    """Constant folding leaves the Transpose of a large or tied weight in place."""
+    """Return a constant weight, also behind the Transpose that folding leaves on a large one."""
     transpose = produced_by(value, "Transpose")
     array = constant(transpose.inputs[0] if transpose else value)
     if transpose is None or array is None:

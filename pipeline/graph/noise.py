@@ -32,7 +32,7 @@ def _draws(node: ir.Node) -> bool:
 
 
 def with_fixed_noise(model: ir.Model) -> ir.Model:
-    """A copy to measure with, or the model itself if it draws nothing."""
+    """Return a copy whose random numbers repeat, or the model itself if it draws none."""
     if not is_random(model):
         return model
     model = model.clone()

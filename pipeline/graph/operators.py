@@ -13,7 +13,7 @@ NORMS = ("LayerNormalization", "RMSNormalization")
 
 
 def has_options(attention: ir.Node) -> bool:
-    """Whether an Attention does more than ``softmax(scale · QKᵀ + mask) V`` for each head."""
+    """Tell whether an Attention does more than ``softmax(scale · QKᵀ + mask) V`` for each head."""
     return (
         set(attention.attributes) != {"q_num_heads", "kv_num_heads", "scale"}
         or attribute(attention, "q_num_heads") != attribute(attention, "kv_num_heads")
@@ -23,12 +23,12 @@ def has_options(attention: ir.Node) -> bool:
 
 
 def head_columns(heads: int, width: int) -> np.ndarray:
-    """``[heads, width]``, with ones in each head's own columns."""
+    """Return a ``[heads, width]`` matrix with ones in each head's own columns."""
     return np.eye(heads, dtype=np.float32).repeat(width // heads, axis=1)
 
 
 def as_pooling(mean: ir.Node, rank: int) -> ir.Node:
-    """The node that stands in the mean's place, which is the mean itself if it has other axes."""
+    """Replace a mean over all spatial axes by pooling, and return the node in its place."""
     axes = attribute(mean, "axes", constant(optional_operand(mean, 1)))
     if axes is None or sorted(axis % rank for axis in axes) != list(range(2, rank)):
         return mean

@@ -83,7 +83,7 @@ def fixed_batch(model: ir.Model) -> int | None:
 
 
 def raised_copy(model: ir.Model, version: int) -> ir.Model | None:
-    """The model with at least this opset, unless it then fails or computes something else."""
+    """Return the model at this opset or later, or ``None`` if it then fails or differs."""
     opset = model.opset_imports.get("", 0)
     if opset >= version:
         return model
@@ -97,7 +97,7 @@ def raised_copy(model: ir.Model, version: int) -> ir.Model | None:
 
 
 def _agree(model: ir.Model, other: ir.Model) -> bool:
-    """At an odd size and at an even one, so far as the model takes them."""
+    """Tell whether two models agree at an odd size and an even one, so far as they take them."""
     before, after = (open_session(m, [], optimize=False) for m in (model, other))
     specs = input_specs(model.graph)
     for size in (33, 64):
@@ -145,7 +145,7 @@ def _is_tensor(value: ir.Value) -> bool:
 
 
 def relative_error(expected: Arrays, actual: Arrays) -> float:
-    """The largest difference in any output, as a share of that output's largest magnitude."""
+    """Return the largest difference in any output, as a share of that output's largest value."""
     worst, actual = 0.0, _in_query_order(expected, actual)
     for name, reference in expected.items():
         if reference.dtype == object:
@@ -162,7 +162,10 @@ def relative_error(expected: Arrays, actual: Arrays) -> float:
 
 
 def _in_query_order(expected: Arrays, actual: Arrays) -> Arrays:
-    """A detector's queries are a set. RT-DETR sorts them by a score, so near ties change places."""
+    """Reorder ``actual`` so that a detector's queries line up with the expected ones.
+
+    A detector's queries are a set. RT-DETR sorts them by a score, so near ties change places.
+    """
     names = [LOGITS, *(name for name in expected if name.endswith(BOXES))]
     shapes = [np.shape(side.get(name, ())) for side in (expected, actual) for name in names]
     if len(names) != 2 or shapes[1] != (*shapes[0][:2], 4) or shapes[:2] != shapes[2:]:

@@ -55,7 +55,10 @@ def _first_with(version: int, lasts: dict[int, int]) -> int:
 
 
 def _release(node: ir.Node, opset: int) -> int:
-    """An operator that is not known here is given the release that this one is tested with."""
+    """Return the first release of ONNX Runtime that runs the node.
+
+    An operator that is not known here is given the release that this one is tested with.
+    """
     if is_op(node, "Attention") and (past := optional_operand(node, 4)) and past.producer():
         return 24  # 1.23 takes a cache that a node has cut to nothing for an absent one
     if node.domain in _STANDARD:

@@ -32,7 +32,7 @@ def output_specs(graph: ir.Graph) -> list[TensorSpec]:
 
 
 def first_shape(graph: ir.Graph) -> tuple[object, ...]:
-    """Of the first output, as a session gives it. Three open axes where it is not known."""
+    """Return the first output's shape as a session gives it, or three open axes if unknown."""
     value = graph.outputs[0]
     if (node := _origin(value, "Identity")) and node.op_type == "ZipMap":
         return None, len(_class_labels(node))
@@ -42,7 +42,7 @@ def first_shape(graph: ir.Graph) -> tuple[object, ...]:
 
 
 def classes_in(graph: ir.Graph) -> tuple[str, ...] | None:
-    """Those that a scikit-learn classifier's first output names, in the order of a map's keys."""
+    """Return the classes of a scikit-learn classifier, in the order of its map's keys."""
     value = graph.outputs[0]
     if value.dtype not in (None, ir.DataType.STRING):
         return None
@@ -81,7 +81,7 @@ def _role(value: ir.Value) -> Role:
 
 
 def is_normalization(node: ir.Node) -> bool:
-    """To unit length, as ``torch.nn.functional.normalize`` is exported."""
+    """Tell whether a node scales to unit length, as ``torch.nn.functional.normalize`` does."""
     divisor = operand(node, 1) if is_op(node, "Div") else None
     while before := produced_by(divisor, "Expand", "Clip", "Max"):
         divisor = operand(before, 0)

@@ -81,7 +81,7 @@ def sizes(stages: Mapping[str, Stage]) -> Chart:
 
 
 def operators(stages: Mapping[str, Stage]) -> list[Chart]:
-    """On one scale, so that the models can be compared."""
+    """Chart each model's time by operator, on one scale so that the models can be compared."""
     profiles = {
         f"{name}, {timing.where}": timing.operators_ms
         for name, stage in stages.items()
@@ -116,14 +116,14 @@ class Dot:
     outcome: str
     x: float
     y: float
-    """From the top."""
+    """The distance from the top."""
 
 
 @dataclass(frozen=True)
 class Plot:
     dots: list[Dot]
     edges: list[tuple[Dot, Dot]]
-    """Between the candidates that no other beats on both axes."""
+    """The lines between the candidates that no other beats on both axes."""
     budget: float
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]

@@ -45,7 +45,7 @@ def _cleaned(value: Any, clean_text: Callable[[str], str], field: str = "") -> A
 
 
 def with_short_paths(report: Report) -> Report:
-    """Relative to the working directory, a path in the home folder can be both shown and opened."""
+    """Make paths in the home folder relative, so that they can be both shown and opened."""
     here = Path.cwd()
 
     def short(path: Any) -> Any:

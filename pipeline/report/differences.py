@@ -36,7 +36,10 @@ def outcomes(samples: StoredSamples, results: Results) -> list[SampleResult]:
 def find_differences(
     pairs: Pairs, task: Task, gallery: int, pictured: Collection[str] = ()
 ) -> Differences | None:
-    """``None`` if a side predicts nothing. The gallery prefers the ``pictured`` keys."""
+    """Count and list the predictions that differ, or return ``None`` if a side predicts nothing.
+
+    The gallery prefers the ``pictured`` keys.
+    """
     if any(all(pair[side].prediction is None for pair in pairs) for side in (0, 1)):
         return None
     shown = map(_unmatched, pairs) if task.predicts_boxes else (x for x in pairs if _differ(*x))
@@ -76,7 +79,7 @@ def find_differences(
 
 
 def _unmatched(pair: tuple[SampleResult, SampleResult]) -> tuple[SampleResult, SampleResult] | None:
-    """With only the detections that the other side lacks, if there are any."""
+    """Keep only the detections that the other side lacks, or return ``None`` if there are none."""
     before, after = pair
     found = match(before.prediction, after.prediction)
     if not (found.lost or found.new):
@@ -103,7 +106,7 @@ def _change(before: SampleResult, after: SampleResult) -> Literal["lost", "chang
 
 
 def merit(evidence: Sequence[float]) -> float:
-    """How right a prediction is, from 0 to 1: a hit, an F1, or an F1's two counts."""
+    """Return how right a prediction is, from 0 to 1, given a hit, an F1, or an F1's two counts."""
     return evidence[0] if len(evidence) == 1 else evidence[0] / evidence[1] if evidence[1] else 1
 
 

@@ -26,7 +26,7 @@ class Preview(BaseModel, frozen=True):
 
     caption: str
     jpeg: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] = ""
-    """In base64."""
+    """The picture, in base64."""
     words: Words | None = None
 
 

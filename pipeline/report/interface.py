@@ -18,15 +18,15 @@ class Interface:
     input_types: dict[str, str]
     outputs: list[str]
     shapes: dict[str, list[int]]
-    """Of the inputs and outputs, with 0 for a free axis."""
+    """The shapes of the inputs and outputs, with 0 for a free axis."""
     metadata: list[str]
     has_loops: bool
     requirements: Requirements
-    """Of all the model's graphs."""
+    """What all the model's graphs need together."""
 
 
 def interface_of(final: Artifact, cache: Cache) -> Interface:
-    """Cached, so that a repeated run neither imports onnx nor reads the weights for it."""
+    """Describe a model's interface. It is cached, so that a repeated run need not import onnx."""
 
     def build(folder: Path) -> None:
         import onnx

@@ -113,7 +113,7 @@ def table(content: tables.Table, align: str = "--:") -> str:
 
 
 def escape(text: str) -> str:
-    """Names come from users, and must stay text."""
+    """Escape text for Markdown, so that a user's names cannot become markup."""
     text = " ".join(text.split())
     text = text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

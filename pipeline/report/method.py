@@ -6,7 +6,7 @@ from pipeline.sessions import Settings
 
 
 def setting(report: Report) -> list[str]:
-    """What the figures were measured on."""
+    """Describe the data and the machine that the figures were measured on."""
     data, machine, run = report.data, report.environment, report.execution
     used, judged = data.calibration, data.evaluation
     parts = [f"calibrated on {used.n} samples of {used.split!r}"] if used else []

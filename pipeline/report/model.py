@@ -35,10 +35,10 @@ class Stage(BaseModel, frozen=True):
     name: str
     """The pass that made this model."""
     precision: Precision
-    """As the model is written. ``latency`` says in what precision its layers ran."""
+    """The precision as the model is written. ``latency`` says in what precision its layers ran."""
     size_bytes: int
     metrics: dict[str, Estimate] = {}
-    """Empty for the stages between the first and the last, unless they were diagnosed."""
+    """Only the first stage and the last have metrics, unless the others were diagnosed."""
     latency: list[Latency] = []
     details: dict[str, Any] = {}
     """What the pass did and declined to do. For people: its keys may change."""
@@ -70,7 +70,7 @@ class DataSummary(BaseModel, frozen=True):
 class Goal(BaseModel, frozen=True):
     name: str
     limit: float
-    """In the unit of ``measured``. Rates run from 0 to 1."""
+    """The limit, in the unit of ``measured``. Rates run from 0 to 1."""
     measured: Estimate | None
     verdict: Verdict
     summary: str = ""
@@ -91,7 +91,7 @@ class JudgedOutput(OutputFidelity, frozen=True):
 
 
 class StageLoss(BaseModel, frozen=True):
-    """One stage against the one before it."""
+    """What one stage loses against the one before it."""
 
     stage: str
     drop: Estimate | None
@@ -113,7 +113,7 @@ class Diagnosis(BaseModel, frozen=True):
     """The export against PyTorch on a few evaluation samples, relative to the largest output."""
     steps: list[StageLoss] = []
     layers: list[LayerEffect] = []
-    """Worst first."""
+    """The quantized layers' effects, the worst first."""
     cause: str | None = None
     """The stage that lost most, if the run lost more than a goal allows."""
     summary: str | None = None
@@ -128,7 +128,7 @@ class Candidate(BaseModel, frozen=True):
     """``dropped``: it was plainly too far from fp32 after the first samples."""
     speedup: Estimate
     loss: float
-    """Predicted from the search's samples, in the unit of the search's ``budget``."""
+    """The loss that the tuning's samples predict, in the unit of its ``budget``."""
     kl: float | None
     size_bytes: int
     n: int
@@ -173,7 +173,7 @@ class Differences(BaseModel, frozen=True):
     """All the predictions that differ, the lost and gained ones among them."""
     are_scores: bool = False
     flips: list[Flip]
-    """Those that the gallery shows."""
+    """The changed predictions that the gallery shows."""
     classes: list[ClassLoss]
 
 
@@ -217,7 +217,7 @@ class _OfATask(BaseModel, frozen=True):
 
 
 class Comparison(_OfATask, frozen=True):
-    """A new run against an old one."""
+    """The verdict on a new run against an old one."""
 
     verdict: Verdict
     summary: str
@@ -261,21 +261,21 @@ class Report(_OfATask, frozen=True):
     outputs: list[JudgedOutput] = []
     """What each was taken for, and how it fared. ``goals`` has those that add to the others."""
     stages: list[Stage]
-    """From the fp32 reference to the final model."""
+    """The models from the fp32 reference to the final one."""
     environment: Environment
     recipe: dict[str, Any]
-    """With its defaults and overrides filled in."""
+    """The recipe, with its defaults and overrides filled in."""
     files: list[str]
     """What the run wrote in its output folder."""
     diagnosis: Diagnosis = Diagnosis()
     differences: Differences | None = None
-    """Between fp32's predictions and the final model's."""
+    """How the final model's predictions differ from fp32's."""
     search: Search | None = None
     baseline: Comparison | None = None
     provenance: Provenance | None = None
     execution: Execution | None = None
     requirements: Requirements | None = None
-    """Of the final model."""
+    """What the final model needs of a runtime."""
     usage: dict[str, str] = {}
     """Python that runs the model from inside its folder, under each library's name."""
     usage_notes: list[str] = []
@@ -308,13 +308,13 @@ class Report(_OfATask, frozen=True):
 
     @property
     def own_verdict(self) -> Verdict:
-        """Without the other providers'."""
+        """Return this model's verdict, without those of the other providers."""
         compared = self.baseline.goals if self.baseline else []
         return worst(goal.verdict for goal in (*self.goals, *compared))
 
     @property
     def missed_goals(self) -> dict[str, Verdict]:
-        """This model's own goals that a measured value misses, beyond chance or not."""
+        """Return this model's own goals that a measured value misses, beyond chance or not."""
         is_real = not self.data.fallback and self.recipe.get("data", {}).get("made_up") is None
         return {
             f"{goal.name} ({goal.where})" if goal.where else goal.name: goal.verdict
@@ -325,7 +325,7 @@ class Report(_OfATask, frozen=True):
 
     @property
     def standing(self) -> Standing:
-        """The standing of this provider's model, against its goals and its baseline."""
+        """Return the standing of this provider's model, against its goals and its baseline."""
         if self.own_verdict == "fail":
             return Standing.FAILED
         if self.missed_goals or (self.baseline and self.baseline.misses_goal):

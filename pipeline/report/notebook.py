@@ -23,7 +23,10 @@ def for_the_caller(report: Report) -> Report:
 
 
 def as_html(report: Report) -> str:
-    """A frame keeps the page's styles to itself. An untrusted notebook shows only the verdict."""
+    """Render a report for a notebook's cell.
+
+    A frame keeps the page's styles to itself. An untrusted notebook shows only the verdict.
+    """
     previews = read_previews(Path(str(report.recipe.get("output"))))
     if report.task in TASKS:
         words = {key: preview.words for key, preview in previews.items() if preview.words}

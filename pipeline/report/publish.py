@@ -52,7 +52,7 @@ class Publisher:
 
     @property
     def answers(self) -> dict[str, str]:
-        """For each result, the word that decides the exit code."""
+        """Return the word that decides the exit code, for each result."""
         return {
             name: "error" if isinstance(x, str) else answer(x, self._is_gated, self._is_strict)
             for name, x in self._results.items()

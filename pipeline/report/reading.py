@@ -20,7 +20,7 @@ _SKETCH = evidence_row(8)
 
 
 def load_report(path: Path) -> Report:
-    """From an output folder, or from its report.json under any name."""
+    """Read a report from an output folder, or from its report.json under any name."""
     file = _find(path)
     try:
         content = read_json(file)
@@ -53,7 +53,7 @@ def _find(path: Path) -> Path:
 
 
 def _check_comparable(report: Report, *path: str) -> None:
-    """What a comparison computes with. The data model leaves it open, as it varies by task."""
+    """Check the values that a comparison computes with, whose types vary by task."""
     stored_recipe(report.recipe, {}, ".".join([*path, "recipe"]))
     _checked(report.stages, Annotated[list[Any], Field(min_length=1)], *path, "stages")
     _check_stage(report.stages[-1], *path, "stages", len(report.stages) - 1)

@@ -41,7 +41,7 @@ def replacing(
 
 
 def finish_replacing(folder: Path, known: Container[str]) -> None:
-    """Completes what a killed run had committed."""
+    """Complete the replacement that a killed run had committed to."""
     if (folder / _STAGING / _PLAN).exists():
         with replacing(folder, known):
             pass

@@ -33,7 +33,7 @@ def verdict_of(result: Result) -> str:
 
 
 def explanations(result: Result) -> list[str]:
-    """Where a loss comes from, if there is one."""
+    """Return the sentences that say where a loss comes from, if there is one."""
     if isinstance(result, Report):
         baseline = explanations(result.baseline) if result.baseline else []
         own = result.diagnosis.summary or ""
@@ -43,7 +43,7 @@ def explanations(result: Result) -> list[str]:
 
 
 def columns(result: Report | Comparison, every_stage: bool = False) -> dict[str, Stage]:
-    """The models that are shown side by side, under their titles."""
+    """Return the models that are shown side by side, under their titles."""
     if isinstance(result, Comparison):
         sides = {"old": result.old.final, "new": result.new.final}
         return {f"{side} ({stage.precision})": stage for side, stage in sides.items()}
@@ -56,7 +56,7 @@ def columns(result: Report | Comparison, every_stage: bool = False) -> dict[str,
 
 
 def results(result: Report | Comparison) -> Table:
-    """A column for the first model and one for the last, with 95% intervals in brackets."""
+    """Tabulate the first model beside the last, with 95% intervals in brackets."""
     titled = columns(result)
     stages = list(titled.values())
     rows = list(_accuracy_rows(stages, result))
@@ -69,7 +69,7 @@ def results(result: Report | Comparison) -> Table:
 
 
 def providers(report: Report) -> Table:
-    """Each provider's final model. A speed-up is over fp32 on the same provider."""
+    """Tabulate each provider's final model. A speed-up is over fp32 on the same provider."""
     if not report.other_providers:
         return Table([], [])
     reports = report.by_provider
@@ -128,7 +128,7 @@ def _counts(counts: Mapping[str, int], word: str) -> str:
 
 
 def timings_by_place(stages: list[Stage]) -> dict[str, list[Latency | None]]:
-    """For each provider and batch size, every stage's timing."""
+    """Return every stage's timing, for each provider and batch size."""
     found = [{t.where: t for t in stage.latency} for stage in stages]
     return {where: [row.get(where) for row in found] for timed in found for where in timed}
 
@@ -179,7 +179,7 @@ def flip_counts(differences: Differences) -> str:
 
 
 def candidates(search: Search) -> Table:
-    """Fastest first."""
+    """Tabulate the tuning's candidates, the fastest first."""
     rows = [
         [
             item.name,

@@ -32,7 +32,10 @@ def usage(
     sets_threads: bool,
     cache: Cache,
 ) -> dict[str, str]:
-    """Under the name of each library that can run it. ``batch`` shows the inputs' shapes."""
+    """Return the lines that run the model, under the name of each library that can run it.
+
+    ``batch`` shows the inputs' shapes.
+    """
     model, settings = interface_of(final, cache), execution.settings
     setup = list(session_setup(settings, sets_threads or bool(execution.trials)))
     # An input that has no batch axis is stored with one.
@@ -92,7 +95,7 @@ def _optimum(
     signature: Signature,
     files: Mapping[str, str | Path],
 ) -> Iterator[str]:
-    """Nothing, unless the folder has the config, processor and names that the class needs."""
+    """Yield the lines for Optimum, if the folder has the config, processor and names it needs."""
     task = TASKS[signature.task].carrier(signature)
     name, output = task.optimum or ("", "")
     config = content_of(files.get("config.json"))
@@ -117,7 +120,7 @@ def _sentence(
     signature: Signature,
     files: Mapping[str, str | Path],
 ) -> Iterator[str]:
-    """Nothing, unless the folder has the library's modules and the model takes any batch."""
+    """Yield the lines for sentence-transformers, if it can load the folder and use any batch."""
     is_free = all(isinstance(size, str) for spec in signature.inputs for size in spec.shape)
     if MODULES_FILE not in files or not is_free or not {*model.outputs} & _READ_BY_OPTIMUM:
         return

@@ -1,4 +1,4 @@
-"""Searching for the fastest model within the goals."""
+"""Tuning: finding the passes that give the fastest model within the goals."""
 
 import time
 from collections.abc import Sequence
@@ -40,7 +40,10 @@ def search(
     batches: Sequence[Arrays],
     threads: int,
 ) -> tuple[Sequence[Pass], Search]:
-    """The chosen passes. ``scorer`` and ``batches`` must hold none of the verdict's samples."""
+    """Return the fastest passes that are predicted to meet the goals, and a record of the tuning.
+
+    ``scorer`` and ``batches`` must hold none of the verdict's samples.
+    """
     assert recipe.tune is not None
     started, notes = time.monotonic(), []
     trials = Trials(context, scorer, recipe.goals, threads, recipe.tune.minutes)
@@ -100,7 +103,7 @@ class _TimedTrial:
 def _timed(
     search: Trials, trials: list[Trial], batches: Sequence[Arrays], recipe: Recipe, threads: int
 ) -> list[_TimedTrial]:
-    """All in turn with the export, and held to the goals on time."""
+    """Time the candidates in turn with the export, and hold them to the goals on time."""
     artifacts = [trials[0].artifacts[0], *(trial.artifacts[-1] for trial in trials)]
     sessions = [session_for(artifact.model_path, threads=threads) for artifact in artifacts]
     options = LatencyOptions(runs=recipe.latency.runs or _TIMED_RUNS, warmup=recipe.latency.warmup)

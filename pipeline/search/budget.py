@@ -68,7 +68,7 @@ class Risk:
 
 
 def drop_per_kl(scores: np.ndarray) -> float:
-    """From fp32's ``[samples, classes]``."""
+    """Estimate the accuracy lost for each unit of KL, from fp32's ``[samples, classes]`` scores."""
     log_p, random = log_probabilities(scores), np.random.default_rng(0)
     p, lost, divergence = np.exp(log_p), 0.0, 0.0
     for _ in range(_DRAWS):
@@ -144,7 +144,7 @@ def _losses(
 
 
 def _share_of_limit(exact: Goal, goal: Goal) -> _Loss | None:
-    """How much of the way from fp32's value to the limit the candidate has gone."""
+    """Return how much of the way from fp32's value to the limit the candidate has gone."""
     if not (exact.measured and goal.measured):
         return None
     sign, start = limit_sign(goal.name), exact.measured.value
@@ -159,5 +159,5 @@ def _share_of_limit(exact: Goal, goal: Goal) -> _Loss | None:
 
 
 def _cautious(loss: Estimate) -> tuple[float, float]:
-    """About one standard error above the measured value, and the interval's lower end."""
+    """Return a loss about one standard error above the measured one, and its lower bound."""
     return loss.value + (loss.value - max(loss.low, min(loss.value, 0))) / 2, loss.low

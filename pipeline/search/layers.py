@@ -19,7 +19,7 @@ _STRIDE = 0.5
 
 
 def search_layers(trials: Trials, start: Trial, allowed_fraction: float) -> Trial:
-    """The lowest rung that is accurate enough, or ``start`` if that is no higher."""
+    """Return the lowest rung that is accurate enough, or ``start`` if that is no higher."""
     index, quantizer = start.quantizer
     own = start.artifacts[index].result.schemes
     trials.require_time()
@@ -48,7 +48,10 @@ def search_layers(trials: Trials, start: Trial, allowed_fraction: float) -> Tria
 
 
 def ladder(errors: Mapping[str, Mapping[str, float]]) -> Iterator[tuple[Rung, float]]:
-    """``errors`` holds each layer's effect under each of its schemes."""
+    """Yield the rungs that are worth trying, the fastest first, each with its summed error.
+
+    ``errors`` holds each layer's effect under each of its schemes.
+    """
     rung = {name: min(schemes, key=_FASTEST_FIRST.index) for name, schemes in errors.items()}
     last = float("inf")
     while True:

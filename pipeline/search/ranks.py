@@ -9,7 +9,7 @@ _ERRORS = tuple(5e-4 * _STEP**power for power in range(3))
 
 
 def search_ranks(trials: Trials, start: Trial, allowed_fraction: float) -> Trial:
-    """The largest error that is accurate enough, or ``start`` if there is none."""
+    """Return the accurate trial with the lowest ranks, or ``start`` if there is none."""
     before = start.risk.steady_fraction
     if before > allowed_fraction or any(isinstance(x, Factorize) for x in start.passes):
         return start

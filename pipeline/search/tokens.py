@@ -23,7 +23,10 @@ _MOST_SECONDS, _TIME_SHARE = 150, 0.15
 
 
 def token_schedules(trials: Trials, start: Trial) -> dict[float, tuple[int, ...]]:
-    """By share. Empty if the model is no vision transformer, or the recipe has a schedule."""
+    """Return how many tokens each block keeps, for each share of the model's work.
+
+    There are none if the model is no vision transformer, or if the recipe has a schedule.
+    """
     if any(item.merges_tokens for item in start.passes):
         return {}
     parent = start.artifacts[start.quantizer[0] - 1]
@@ -58,7 +61,7 @@ def search_tokens(trials: Trials, start: Trial, schedules: dict[float, tuple[int
 
 
 def _crossing(log_fractions: dict[float, float]) -> float:
-    """Where the line through the two results nearest the budget meets it."""
+    """Return the share at which the line through the two nearest results meets the budget."""
     near, *others = sorted(log_fractions, key=lambda share: abs(log_fractions[share]))
     slope = (
         (log_fractions[others[0]] - log_fractions[near]) / (others[0] - near) if others else _SLOPE

@@ -65,7 +65,7 @@ class Trial:
 
 
 class Trials:
-    """Every step is cached, so a repeated search passes quickly through those it has taken."""
+    """Builds and measures candidates. Every step is cached, so a repeated tuning is quick."""
 
     def __init__(
         self, context: Context, scorer: Scorer, goals: Goals, threads: int, minutes: float
@@ -136,7 +136,7 @@ class Trials:
         return not any(map(is_missed, goals))
 
     def _limits(self, scorer: Scorer, fp32: Store, own: ModelComparison) -> list[tuple[Goal, Goal]]:
-        """Each limit on accuracy, judged for an unchanged model and for the candidate."""
+        """Judge each limit on accuracy, both for an unchanged model and for the candidate."""
         if not (limits := [limit for limit in self._goals.limits if limit.metric not in COSTS]):
             return []
 

@@ -17,7 +17,7 @@ Shapes = dict[str, tuple[int, ...]]
 class Target(Named):
     runtime: Literal["onnxruntime", "openvino"] = "onnxruntime"
     execution_providers: tuple[str, ...] = (CPU_PROVIDER,)
-    """Its own first, then those that take the nodes which it refuses."""
+    """The target's own provider, and then those that take the nodes which it refuses."""
     device = "cpu"
     """Where its tensors live, in ONNX Runtime's word."""
     install = ""
@@ -47,16 +47,16 @@ class Target(Named):
         return {}
 
     def shape_options(self, least: Shapes, usual: Shapes, most: Shapes) -> Mapping[str, str]:
-        """The provider options that say which shapes the inputs will have."""
+        """Return the provider options that say which shapes the inputs will have."""
         return {}
 
     def cache_options(self, digest: str) -> Mapping[str, bool | str]:
-        """Those with which a user's session keeps what it has compiled of one model."""
+        """Return the provider options with which a session keeps the model once compiled."""
         return {}
 
     @property
     def is_default(self) -> bool:
-        """Its model gets the output folder itself, and the recipe's passes as they are written."""
+        """Tell whether it gets the output folder itself, and the recipe's passes unchanged."""
         return self.name == DEFAULT_TARGET
 
     @property
@@ -69,7 +69,7 @@ class Target(Named):
 
     @property
     def runs_anywhere(self) -> bool:
-        """Whether every build of ONNX Runtime has its provider."""
+        """Tell whether every build of ONNX Runtime has its provider."""
         return self.execution_provider == CPU_PROVIDER
 
     @property

@@ -15,7 +15,7 @@ PER_TENSOR = QuantSpec(signed=False, symmetric=False, granularity="tensor")
 PER_TOKEN = QuantSpec(signed=False, symmetric=False, granularity="token", dynamic=True)
 
 ROUNDS_BLOCKS = "pipeline.rounds_blocks"
-"""In the metadata of a model whose MatMulNBits compute in int8, which a profile does not show."""
+"""The metadata key that says MatMulNBits computes in int8, which a profile does not show."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Kernels:
     """The form that layers are written in: see ``passes/quantize/emit``."""
     weights: QuantSpec = field(default_factory=QuantSpec)
     static: QuantSpec | None = PER_TENSOR
-    """For an input whose range is calibrated. With none, inputs stay in float."""
+    """The form of an input whose range is calibrated. With none, inputs stay in float."""
     per_token: QuantSpec | None = PER_TOKEN
     may_pad_channels: bool = False
     """Whether a runtime may pad an odd number of channels, and so pair a convolution's weights in
@@ -32,14 +32,14 @@ class Kernels:
     has_fast_blocks: bool = True
     """Whether the kernel with a scale for each block is worth taking at eight bits."""
     costs: tuple[Costs, ...] = ()
-    """Of each kind of CPU that may run the model. With none, every layer that has an integer
-    kernel is taken to gain from it."""
+    """The prices of each kind of CPU that may run the model. With none, every layer that has an
+    integer kernel is taken to gain from it."""
     missing: Mapping[LayerKind, str] = field(default_factory=dict)
     """The kinds of layer that stay in float, each with the reason that the report gives."""
     only: str | None = None
     """If a recipe cannot choose other types than these, the reason that its error gives."""
     label: str = "the target"
-    """For messages."""
+    """The name by which messages call the target."""
 
     def __post_init__(self) -> None:
         if self.emitter != "qdq" and (self.emitter == "fused") != (self.per_token is not None):

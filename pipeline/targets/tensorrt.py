@@ -37,12 +37,12 @@ class TensorRT(Target):
     )
 
     def provider_options(self, precision: Precision) -> dict[str, bool]:
-        """What is not int8 in a quantized model may be float16, as on CUDA."""
+        """Enable the model's precisions. What is not int8 may be float16, as on CUDA."""
         kinds = [] if precision == "fp32" else [*precision.split("+"), "fp16"]
         return {f"trt_{kind}_enable": True for kind in kinds}
 
     def shape_options(self, least: Shapes, usual: Shapes, most: Shapes) -> dict[str, str]:
-        """Without a profile, each new shape would build a new engine."""
+        """Give TensorRT a profile, without which each new shape would build a new engine."""
         return {
             f"trt_profile_{end}_shapes": ",".join(
                 f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items()
@@ -52,7 +52,10 @@ class TensorRT(Target):
         }
 
     def cache_options(self, digest: str) -> dict[str, bool | str]:
-        """The runtime tells engines apart by their graphs' names, and would reuse other weights."""
+        """Cache the engines under the model's digest.
+
+        The runtime tells engines apart by their graphs' names, and would reuse other weights.
+        """
         return {
             "trt_engine_cache_enable": True,
             "trt_engine_cache_path": "trt_engines",

@@ -44,7 +44,7 @@ class Basis:
 def judge_accuracy(
     comparison: ModelComparison, goals: Goals, basis: Basis
 ) -> tuple[list[Goal], list[JudgedOutput]]:
-    """The goals that the verdict rests on, and how each output fared."""
+    """Return the goals that the verdict rests on, and how each output fared."""
     judged = list(_task_goals(comparison, goals, basis))
     if count := comparison.broken_samples:
         summary = f"The final model gives NaN or infinity on {count} samples."
@@ -112,7 +112,10 @@ def _task_goals(comparison: ModelComparison, goals: Goals, basis: Basis) -> Iter
 
 
 def _if_they_are_scores(comparison: ModelComparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
-    """A row of unknown meaning may be class scores, whose largest must not move either."""
+    """Leave the model undecided if an output of unknown role often has another largest value.
+
+    Such an output may hold class scores, and then the model's answers have changed.
+    """
     is_open = "agreement" in comparison.final and not comparison.picks_classes
     if is_open and basis.is_trained and basis.is_real and not goals.is_set("min_agreement"):
         goal, output = _judge_fidelity(comparison, goals, "agreement"), comparison.outputs[0]
@@ -126,7 +129,7 @@ def _if_they_are_scores(comparison: ModelComparison, goals: Goals, basis: Basis)
 
 
 def _only_shown(goal: Goal) -> Goal:
-    """Stand-in data can neither pass nor fail a model."""
+    """Make a goal inconclusive, since stand-in data can neither pass nor fail a model."""
     summary = re.sub(r"(\)|%)[,.] .*", r"\1.", goal.summary)
     return goal.model_copy(
         update={"verdict": "inconclusive", "summary": summary, "samples_needed": None}
@@ -142,7 +145,7 @@ def why_unmeasured(comparison: ModelComparison, recipe: Recipe, basis: Basis) ->
 
 
 def unused_goals(comparison: ModelComparison, goals: Goals, has_baseline: bool) -> Iterator[str]:
-    """Those that the recipe sets, and that do not apply to this run."""
+    """Yield a warning for each goal that the recipe sets and that does not apply to this run."""
     for name, instead in (("min_agreement", "max_disagreement"), ("min_cosine", "limits")):
         is_used = name == "min_agreement" and any(x.detections for x in comparison.outputs)
         if comparison.drop and goals.is_set(name) and not is_used:
@@ -203,7 +206,7 @@ def _why_it_proves_nothing(comparison: ModelComparison, task: Task) -> str | Non
 
 
 def _looks_shuffled(scores: Scores, accuracy: Estimate) -> bool:
-    """Whether samples that share a label share a prediction far more often than they are right."""
+    """Tell whether samples of one label share a prediction far more often than they are right."""
 
     def pairs(items: Iterable[Any]) -> int:
         return sum(count * (count - 1) // 2 for count in Counter(items).values())
@@ -220,7 +223,7 @@ def _looks_shuffled(scores: Scores, accuracy: Estimate) -> bool:
 def fidelity_goals(
     comparison: ModelComparison, goals: Goals, model: Signature, is_trained: bool
 ) -> list[str]:
-    """The metrics that stand in for accuracy when there are no labels."""
+    """Return the metrics that stand in for accuracy when there are no labels."""
     # Random weights give near ties, whose flips say nothing about the passes.
     by_default = {
         "agreement": is_trained and comparison.picks_classes and "agreement" in comparison.final,
@@ -230,7 +233,7 @@ def fidelity_goals(
 
 
 def _judge_fidelity(comparison: ModelComparison, goals: Goals, name: str) -> Goal:
-    """By ``agreement``, ``cosine`` or ``neighbours``."""
+    """Judge the goal on ``agreement``, ``cosine`` or ``neighbours``, whichever is named."""
     measured, wanted = comparison.final.get(name), getattr(goals, f"min_{name}")
     if measured is None:
         return unjudged(f"min_{name}", wanted / 100, f"goals.min_{name} {_NO_PREDICTIONS}")

@@ -12,7 +12,7 @@ from pipeline.verdict.goals import judge, unjudged
 
 
 def judge_cost(final: Stage, goals: Goals, provider: str) -> Iterator[Goal]:
-    """Time, at every provider and batch size, and size."""
+    """Judge the model's size, and its time at every provider and batch size."""
     for timing in final.latency:
         where = timing.where
         if wanted := goals.min_speedup:
@@ -28,7 +28,7 @@ def judge_cost(final: Stage, goals: Goals, provider: str) -> Iterator[Goal]:
 
 
 def untimed_goals(final: Stage, provider: str, goals: Goals, names: Sequence[str]) -> list[Goal]:
-    """Those of the named goals that the recipe sets, if the model was not timed."""
+    """Return an undecided goal for each named one that is set, if the model was not timed."""
     return [
         unjudged(
             name,

@@ -19,7 +19,7 @@ _RUINED = 0.2
 def compare_steps(
     first: ModelComparison, outputs: dict[Artifact, Store], scorer: Scorer
 ) -> list[StageLoss]:
-    """Each stage against the one before it, up to the first whose outputs are not finite.
+    """Compare each stage against the one before it, up to the first whose outputs are not finite.
 
     ``first`` is the first stage against the reference, which has been measured already.
     """

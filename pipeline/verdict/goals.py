@@ -12,7 +12,7 @@ from pipeline.tasks.metrics import Metric
 class Quantity:
     unit: str
     factor: float = 1
-    """From the measured value to the recipe's unit."""
+    """The factor that turns the measured value into the recipe's unit."""
     counts: Literal["samples", "runs"] | None = "samples"
     has_flips: bool = False
     style: str = ".2f"
@@ -30,7 +30,7 @@ GROWTH = Quantity("%", 100, counts=None)
 
 
 def drop_title_and_unit(metric: Metric, has_flips: bool) -> tuple[str, Quantity]:
-    """What ``max_drop`` is called for this metric, and its unit."""
+    """Return what ``max_drop`` is called for this metric, and its unit."""
     points = POINTS if has_flips else SMOOTH_POINTS
     return metric.loss_title, COSINE if metric.is_relative else points
 
@@ -104,7 +104,7 @@ def complement(share: Estimate) -> Estimate:
 
 
 def summarize(goals: list[Goal]) -> str:
-    """The worst goals first. Those on time and size speak only if they did not pass."""
+    """Join the goals' summaries, the worst first. Passed goals on time and size are left out."""
     ordered = sorted(goals, key=lambda goal: WORST_FIRST.index(goal.verdict))
     quiet = {"min_speedup", "max_latency_ms", "max_size_mb", "max_slowdown", "max_growth"}
     said = (g.summary for g in ordered if g.verdict != "pass" or g.name not in quiet)
@@ -124,5 +124,8 @@ def failed(goal: Goal, summary: str) -> Goal:
 
 
 def badness(goal: Goal) -> tuple[int, bool]:
-    """For sorting. Among the undecided, one that was measured on the wrong side is worse."""
+    """Return a key that sorts the worst goal last.
+
+    An undecided goal is worse if its value misses.
+    """
     return -WORST_FIRST.index(goal.verdict), is_missed(goal)

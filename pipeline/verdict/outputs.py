@@ -45,7 +45,10 @@ def judge_output(
     against: str = "",
     doubt: str | None = None,
 ) -> Goal:
-    """``drop`` is that of the metric which this output is scored by, if any."""
+    """Judge one output, and return its worst goal.
+
+    ``drop`` is the loss in the metric that this output is scored by, if there is one.
+    """
     name = output.name
     if output.unjudged:
         summary = f"Output {name!r} was not judged: {output.unjudged}."
@@ -65,7 +68,7 @@ def judge_output(
 
 
 def budget_fraction(goal: Goal) -> float:
-    """The share of its allowance that a goal of ``judge_output`` uses, in proportion to noise."""
+    """Return the share of its allowance that an output's goal uses, in proportion to the noise."""
     value = goal.measured.value if goal.measured else 0
     if goal.name == AGREEMENT_GOAL:
         return (1 - value) / max(1 - goal.limit, 1e-9)
@@ -73,7 +76,7 @@ def budget_fraction(goal: Goal) -> float:
 
 
 def _least_agreement(output: OutputFidelity, goals: Goals, drop: Estimate | None) -> float:
-    """Allow changes that cost nothing where labels judge them, but for what mAP cannot see."""
+    """Return the agreement to ask for. With labels, only a detector is held to any."""
     if not (drop and output.detections):
         return 0 if drop else goals.min_agreement
     allowed = _DETECTIONS_WITH_LABELS * (100 - goals.min_agreement) * _stretch(goals, drop) ** 2
@@ -157,6 +160,9 @@ def _with_margin(goal: Goal, goals: Goals) -> Goal:
 
 
 def too_few(count: int) -> str | None:
-    """An interval of resampled or continuous values is narrow however little has been seen."""
+    """Say that the samples are too few to pass a model, if they are.
+
+    An interval of resampled or continuous values is narrow however little has been seen.
+    """
     text = f"{count} different samples are too few to pass a model; it takes {FEWEST_SAMPLES}."
     return text if count < FEWEST_SAMPLES else None

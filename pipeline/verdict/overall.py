@@ -12,7 +12,10 @@ from pipeline.verdict.goals import summarize
 def against_baseline(
     report: Report, baseline: Report | None, goals: Goals, is_main: bool
 ) -> Report:
-    """Each model meets the baseline's for the same provider; the main ones meet in any case."""
+    """Add the comparison with the baseline's model for the same provider.
+
+    The two main models are compared even if their providers differ.
+    """
     if baseline is None:
         return report
     earlier = baseline.by_provider.get(report.provider) or (baseline if is_main else None)
@@ -33,7 +36,7 @@ def against_baseline(
 
 
 def side_by_side(main: Report, others: Sequence[Report]) -> Report:
-    """The main report, speaking for all: the worst verdict, and the worst model first."""
+    """Add the other providers' reports to the main one, which takes the worst verdict of all."""
     if not others:
         return main
     verdict = worst(report.verdict for report in (main, *others))

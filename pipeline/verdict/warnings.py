@@ -10,7 +10,7 @@ _LOW_AGREEMENT = 0.9
 
 
 def result_warnings(final: Stage) -> Iterator[str]:
-    """Results that may meet the goal on paper, and that nobody would want to ship unawares."""
+    """Warn of results that may meet the goals, but that nobody would want to ship unawares."""
     if (agreement := final.metrics.get("agreement")) and agreement.high < _LOW_AGREEMENT:
         yield f"The final model agrees with fp32 on only {agreement.value:.1%} of the samples."
     for timing in final.latency:

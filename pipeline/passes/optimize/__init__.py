@@ -17,7 +17,7 @@ from pipeline.targets.base import Target
 @dataclass(frozen=True)
 class Rewrite:
     name: str
-    """That of its module, and of the function there."""
+    """The name of its module, and of the function there."""
     opset: int = 13
     """The opset of the operators that it writes."""
     changes_padding: bool = False

@@ -33,7 +33,10 @@ def optimize(
     target: Path,
     known: Sequence[Arrays] = (),
 ) -> OptimizeResult:
-    """``known`` are inputs of several shapes, on which the export was checked."""
+    """Apply the rewrites to ``source``, and save the result as ``target``.
+
+    ``known`` holds inputs of several shapes, on which the export was checked.
+    """
     model = load_model(source)
     try:
         rewriter = Rewriter(model, sample_shapes, spare=known[:2])
@@ -67,7 +70,7 @@ class Rewriter:
         spare: Sequence[Arrays] = (),
         more: Sequence[Arrays] = (),
     ) -> None:
-        """It probes with synthetic inputs, or else with ``spare``; and also with ``more``."""
+        """Probe the model with synthetic inputs, or else with ``spare``, and also with ``more``."""
         tidy(model)
         self.model = model
         self._inputs, self._probes = _first_probes(model, sample_shapes, spare)
@@ -86,7 +89,7 @@ class Rewriter:
         return OptimizeResult(rewrites=records)
 
     def changed_on(self, inputs: Sequence[Arrays], source: Path) -> list[Arrays]:
-        """All the inputs that ``source`` takes, if the model now gives something else for any."""
+        """Return all the inputs that ``source`` takes, if the rewrites changed any result."""
         before = _runs(load_model(source), inputs)
         taken = [x for x, y in zip(inputs, before, strict=True) if y is not None]
         after = [y for y in _runs(self.model, taken) if y is not None]
@@ -151,7 +154,7 @@ def _runs(model: ir.Model, inputs: Sequence[Arrays]) -> list[Arrays | None]:
 def _error(
     inputs: Sequence[Arrays], expected: list[Arrays], actual: list[Arrays], mask: str | None
 ) -> float:
-    """With a ``mask``, at the real tokens alone."""
+    """Return the largest relative error. With a ``mask``, only the real tokens count."""
     if mask and inputs:
         masks = [arrays[mask] for arrays in inputs]
         expected, actual = _at_real_tokens(expected, masks), _at_real_tokens(actual, masks)
@@ -165,7 +168,7 @@ def _names(model: ir.Model) -> set[str | None]:
 def _first_probes(
     model: ir.Model, sample_shapes: Shapes, spare: Sequence[Arrays]
 ) -> tuple[list[Arrays], list[Probe]]:
-    """Two runs that differ in every dynamic axis, so far as the model really accepts that."""
+    """Run the model on two inputs that differ in every dynamic axis, so far as it accepts that."""
     if spare and not sample_shapes:
         return list(spare), run_probes(model, spare)
     specs = input_specs(model.graph)
@@ -187,7 +190,7 @@ def _first_probes(
 
 
 def _at_real_tokens(outputs: list[Arrays], masks: list[np.ndarray]) -> list[Arrays]:
-    """The runs' outputs, with zeros at the padded positions of those that have such positions."""
+    """Return the runs' outputs with zeros at the padded positions of those that have tokens."""
     runs = list(zip(outputs, masks, strict=True))
     per_token = {n for n in outputs[0] if all(y[n].shape[:2] == mask.shape for y, mask in runs)}
     return [y | {name: zero_padding(y[name], mask) for name in per_token} for y, mask in runs]

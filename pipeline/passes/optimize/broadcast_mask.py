@@ -48,7 +48,7 @@ def _at(both: ir.Node, probes: Probes) -> bool:
 
 
 def _range_behind(indices: ir.Value | None) -> ir.Value | None:
-    """``0, 1, …`` up to an axis's length, with the shape that it has before it is broadcast."""
+    """Return the range ``0, 1, …`` over an axis that the indices are broadcast from, if any."""
     column = produced_by(indices, "Unsqueeze")
     if not (spread := column and produced_by(column.inputs[0], "Expand")):
         return None

@@ -57,7 +57,7 @@ def _is_finite(scores: ir.Value) -> bool:
 
 
 def possible_values(value: ir.Value) -> set[float] | None:
-    """Every number that the value can hold, where that is known before it runs."""
+    """Return every number that the value can hold, where that is known before it runs."""
     if (array := constant(value)) is not None:
         return set(np.unique(array).tolist())
     if node := produced_by(value, *_SAME_ELEMENTS):
@@ -83,7 +83,7 @@ def _picks_nearest(value: ir.Value) -> ir.Node | None:
 
 
 def _counts_up(value: ir.Value) -> bool:
-    """From zero, as the positions do from which transformers builds a mask."""
+    """Tell whether a value counts up from zero, as the positions of a transformers mask do."""
     while node := produced_by(value, *_SAME_ELEMENTS):
         value = operand(node, 0)
     node = produced_by(value, "Range")

@@ -61,7 +61,7 @@ def _rewrite(join: ir.Node) -> bool:
 
 
 def _lookup(rows: ir.Value) -> tuple[ir.Node, ir.Value | None]:
-    """The Gather behind the rows, and their per-sample weights unless those are all 1."""
+    """Return the Gather behind the rows, and their per-sample weights unless those are all 1."""
     weights = None
     if mul := produced_by(rows, "Mul"):
         rows, weights = operand(mul, 0), operand(mul, 1)

@@ -33,7 +33,7 @@ _MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
 
 
 def fold(model: ir.Model, probes: Probes) -> Outcome:
-    """``applied`` counts the nodes that went away."""
+    """Fold the model's constants. ``applied`` counts the nodes that went away."""
     before = set(model.graph)
     # The optimizer folds a batch normalization only if its numbers are initializers.
     LiftConstantsToInitializersPass(size_limit=0)(model)
@@ -48,7 +48,11 @@ def fold(model: ir.Model, probes: Probes) -> Outcome:
 
 
 def _computing_weights(graph: ir.Graph, probe: Probe) -> set[ir.Node]:
-    """Not those that only rearrange a weight, which may be shared, nor any that enlarge one."""
+    """Return the nodes that compute a weight from constants.
+
+    Left out are those that only rearrange a weight, which may be shared, and those that enlarge
+    one.
+    """
     known = {value for value in graph.initializers.values() if not value.is_graph_input()}
     for node in graph:
         if is_op(node, *_ARITHMETIC, *_MOVES) and known.issuperset(filter(None, node.inputs)):
@@ -64,7 +68,10 @@ def _computing_weights(graph: ir.Graph, probe: Probe) -> set[ir.Node]:
 
 
 def _absorb(conv: ir.Node) -> bool:
-    """``s · conv(x, W, b) + t = conv(x, s W, s b + t)``, as a frozen batch norm is written."""
+    """Fold the Mul or Add after a convolution into it, and return whether there was one.
+
+    ``s · conv(x, W, b) + t = conv(x, s W, s b + t)``, as a frozen batch norm is written.
+    """
     weight, node = constant(conv.inputs[1]), sole_reader(conv.outputs[0], "Mul", "Add")
     pair, own = with_constant(node) if node else None, optional_operand(conv, 2)
     if node is None or pair is None or weight is None or (own and constant(own) is None):

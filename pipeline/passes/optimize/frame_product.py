@@ -77,7 +77,7 @@ def _rewrite(conv: ir.Node) -> bool:
 
 
 def _is_inside(node: ir.Node) -> bool:
-    """Whether it is a part of an activation function. The Add of a shortcut is not."""
+    """Tell whether a node is a part of an activation function. The Add of a shortcut is not."""
     has_number = any(scalar(value) is not None for value in node.inputs)
     return is_op(node, *_POINTWISE) and (has_number or not is_op(node, "Add"))
 
@@ -87,7 +87,7 @@ def _is_swap(node: ir.Node | None) -> bool:
 
 
 def _was_swapped(value: ir.Value | None) -> bool:
-    """Whether it is pointwise in tensors that had their channels last."""
+    """Tell whether a value is computed pointwise from tensors that had their channels last."""
     node = value.producer() if value else None
     if node is None or not _is_inside(node):
         return _is_swap(node)

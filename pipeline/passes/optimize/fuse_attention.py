@@ -92,7 +92,7 @@ def _fuse(softmax: ir.Node, probes: Probes) -> bool:
 
 
 def _without_masks(value: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
-    """The scores, and what is added to them: a mask, a position bias, or both."""
+    """Return the scores, and what is added to them: a mask, a position bias, or both."""
     if add := produced_by(value, "Add"):
         for index in (0, 1):
             scores, masks = _without_masks(operand(add, index))
@@ -102,7 +102,7 @@ def _without_masks(value: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float] | None:
-    """``(x, c)`` where the value is ``c · x``."""
+    """Return ``(x, c)`` where the value is ``c · x``."""
     if node := produced_by(value, "Mul", "Div"):
         if factor := scalar(node.inputs[1]):
             return operand(node, 0), factor if is_op(node, "Mul") else 1 / factor
@@ -120,7 +120,7 @@ def _scores_matmul(value: ir.Value) -> tuple[ir.Node, float] | None:
 
 
 def _projection(heads: ir.Value, order: tuple[int, ...], probes: Probes) -> _Projection:
-    """The earliest value of which ``heads`` is only a rearrangement."""
+    """Return the earliest value of which ``heads`` is only a rearrangement."""
     value, scale, best = heads, 1.0, None
     path: list[ir.Value] = []
     while True:
@@ -142,7 +142,10 @@ def _projection(heads: ir.Value, order: tuple[int, ...], probes: Probes) -> _Pro
 
 
 def _cuts_a_length(node: ir.Node, probes: Probes) -> bool:
-    """A window on a dynamic axis may hold all of it in the probes, and a part in other runs."""
+    """Tell whether a node slices an axis whose length varies.
+
+    A window on a dynamic axis may hold all of it in the probes, and a part in other runs.
+    """
     axes = [axis for axis, _ in slices(node)] if is_op(node, "Slice") else []
     return any(len({probe.shape(operand(node, 0))[axis] for probe in probes}) > 1 for axis in axes)
 
@@ -150,7 +153,7 @@ def _cuts_a_length(node: ir.Node, probes: Probes) -> bool:
 def _span(
     source: ir.Value, tokens_first: bool, path: list[ir.Value], order: tuple[int, ...], probe: Probe
 ) -> tuple[int, int] | None:
-    """The first column and the width of ``source`` that ``path`` splits into heads."""
+    """Return the first column and the width of ``source`` that ``path`` splits into heads."""
     if len(probe.shape(source)) != 3:
         return None
     numbered = indices(source, probe)
@@ -165,7 +168,7 @@ def _span(
 
 
 def _joined_heads(mixed: ir.Value, probes: Probes) -> tuple[ir.Value, bool]:
-    """The value that holds the heads side by side again, and whether its tokens come first."""
+    """Return the value that joins the heads again, and whether its tokens come first."""
 
     def is_joined(path: list[ir.Value], tokens_first: bool, probe: Probe) -> bool:
         numbered = indices(mixed, probe)
@@ -182,7 +185,7 @@ def _joined_heads(mixed: ir.Value, probes: Probes) -> tuple[ir.Value, bool]:
 
 
 def _columns(builder: Builder, parts: list[_Projection], probe: Probe) -> list[ir.Value]:
-    """Q, K and V as ``[batch, tokens, width]``, with one Split for those that share a source."""
+    """Return Q, K and V as ``[batch, tokens, width]``, with one Split for each shared source."""
     pieces = {}
     for source, tokens_first in dict.fromkeys((p.source, p.tokens_first) for p in parts):
         spans = {(p.start, p.start + p.width) for p in parts if p.source is source}
@@ -202,7 +205,10 @@ def _full_mask(
     scores: ir.Value,
     probes: Probes,
 ) -> ir.Value:
-    """The operator broadcasts a mask over batch and heads, but not over queries or keys."""
+    """Add the masks up, and expand the sum over queries and keys.
+
+    The operator broadcasts a mask over batch and heads, but not over queries or keys.
+    """
     # The operator returns zeros for a row masked with the lowest float; softmax gives the mean.
     # Each is raised before the sum, so that a key hidden twice stays below one hidden once.
     raised = [builder.op("Max", mask, _VERY_LOW) for mask in masks]

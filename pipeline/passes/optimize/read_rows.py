@@ -54,7 +54,7 @@ def read_rows(model: ir.Model, probes: Probes) -> Outcome:
 
 
 def _selection(node: ir.Node, probes: Probes) -> Rows | None:
-    """The few fixed tokens that a Gather or Slice takes from ``[batch, tokens, width]``."""
+    """Return the few fixed tokens that a Gather or Slice takes from ``[batch, tokens, width]``."""
     if not is_op(node, "Gather", "Slice") or not only_moves(node):
         return None
     shapes = [probe.shape(operand(node, 0)) for probe in probes]
@@ -84,7 +84,7 @@ def _joint_demand(value: ir.Value, wanted: dict[tuple[ir.Node, int], Rows]) -> R
 
 
 def _row_wise_inputs(node: ir.Node, probes: Probes) -> list[int]:
-    """The inputs whose rows map one to one onto the output's; empty if rows interact."""
+    """Return the inputs whose rows map one to one onto the output's, or none if rows interact."""
 
     def has_rows(index: int) -> bool:
         value = node.inputs[index]

@@ -38,26 +38,26 @@ def remove_padding(model: ir.Model, probes: Probes) -> Outcome:
 
 
 def attention_masks(graph: ir.Graph) -> list[ir.Value]:
-    """The integer inputs whose content, and not only whose shape, is added to attention scores."""
+    """Return the integer inputs whose content, not only shape, is added to attention scores."""
     inputs = (value for value in _behind(_scores(graph).values()) if value.is_graph_input())
     masks = (value for value in inputs if value.dtype and not value.dtype.is_floating_point())
     return sorted(masks, key=lambda value: str(value.name))
 
 
 def _scores(graph: ir.Graph) -> dict[ir.Node, ir.Value | None]:
-    """Where a mask would enter each attention."""
+    """Return the value through which a mask would enter each attention."""
     places = {"Softmax": 0, "Attention": 3}
     return {n: optional_operand(n, places[n.op_type]) for n in graph if is_op(n, *places)}
 
 
 def _behind(values: Collection[ir.Value | None], stops: Sequence[str] = _MATMULS) -> set[ir.Value]:
-    """The values, and those whose content reaches them without passing one of ``stops``."""
+    """Return the values, and those whose content reaches them without passing one of ``stops``."""
     nodes = nodes_behind(values, lambda node: not is_op(node, "Shape", *stops))
     return {v for v in (*values, *(v for node in nodes for v in node.inputs)) if v is not None}
 
 
 def _other_sequences(graph: ir.Graph, mask: ir.Value) -> set[ir.Value]:
-    """What depends on an input that no masked key does, such as a decoder's tokens.
+    """Return what depends on an input that no masked key does, such as a decoder's tokens.
 
     These have padding of their own, even where they are as long as the mask.
     """
@@ -130,7 +130,7 @@ def _is_for_attention(value: ir.Value) -> bool:
 
 
 def _indices(builder: Builder, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Where each kept token is in the flat batch, and each position's row among the kept."""
+    """Return each kept token's place in the flat batch, and each position's row among the kept."""
     op, one, shape = builder.op, np.int64(1), builder.op("Shape", mask)
     real = op("Cast", op("Cast", mask, to=ir.DataType.BOOL), to=ir.DataType.INT64)
     is_empty = op("Sub", one, op("ReduceMax", real, ints(1)))

@@ -22,7 +22,7 @@ class Outcome:
 
 
 def at_each(sites: Iterable[Site], rewrite: Callable[[Site], bool | None]) -> Outcome:
-    """``rewrite`` returns False where there is nothing to do."""
+    """Rewrite each site, and count the results. ``rewrite`` returns False if it did nothing."""
     outcome = Outcome()
     for site in list(sites):
         try:

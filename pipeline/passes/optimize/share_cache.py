@@ -32,7 +32,10 @@ _HEAD_MULTIPLE = 8
 def share_cache(model: ir.Model, probes: Probes) -> Outcome:
     @cache
     def lengths(mask: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """The mask hides padding, so to the operator every sample fills the cache to the end."""
+        """Build the operator's inputs for each sample's length and for the total one.
+
+        The mask hides padding, so to the operator every sample fills the cache to the end.
+        """
         op = Builder(next(node for node in sites if node.inputs[3] is mask)).op
         total = op("Cast", op("Shape", mask, start=3), to=ir.DataType.INT32)
         batch = op("Shape", _whole(operand(sites[0], 4)), end=1)
@@ -73,19 +76,19 @@ def share_cache(model: ir.Model, probes: Probes) -> Outcome:
 
 
 def _has_only(graph: ir.Graph, count: int) -> bool:
-    """Whether no other node extends a cache."""
+    """Tell whether no other node extends a cache."""
     caches = (value for value in graph.inputs if str(value.name).startswith(PAST))
     return count == sum(any(x.graph is graph for x in value.consumers()) for value in caches)
 
 
 def _whole(past: ir.Value) -> ir.Value:
-    """The operator reads only as much of it as the mask says."""
+    """Return a cache as it is before any Slice. The operator reads only what the mask says."""
     cut = produced_by(past, "Slice")
     return operand(cut, 0) if cut else past
 
 
 def _tokens_first(builder: Builder, heads: ir.Value, probes: Probes) -> ir.Value:
-    """From ``[batch, heads, tokens, width]``."""
+    """Turn ``[batch, heads, tokens, width]`` into ``[batch, tokens, heads · width]``."""
     if rotation := produced_by(heads, "RotaryEmbedding"):
         options = {name: item.value for name, item in rotation.attributes.items()}
         options["num_heads"] = probes[0].shape(heads)[1]

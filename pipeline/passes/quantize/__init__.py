@@ -46,7 +46,7 @@ SMALL_CONSTANTS = "biases, scales and other small constants"
 _MIN_SNR_DB, _MOST_SNR_DB = 20.0, 100
 # This halves the error that the check allows.
 _STRICTER_DB = 6
-# Of the weights.
+# A warning is given if more than this share of the weights stays in float.
 _NOTABLE_SHARE = 0.05
 _KINDS: dict[Operator, LayerKind] = {
     "MatMul": "linear",
@@ -125,15 +125,15 @@ class QuantizeResult(PassResult, frozen=True):
     left_in_float: dict[str, list[str]]
     """The layers' names, by reason."""
     float_bytes: dict[str, int] = Field(default_factory=dict)
-    """Of every float constant in the model, by reason."""
+    """The bytes of every float constant in the model, by reason."""
     int8_bytes: int = 0
-    """Of all integer weights, those of four bits too."""
+    """The bytes of all integer weights, those of four bits too."""
     rotated_norms: int = 0
     """The normalizations that read a rotated residual stream."""
     weak_layers: list[str] = Field(default_factory=list)
-    """Those that the check on calibration samples took out of the integer kernels."""
+    """The layers that the check on calibration samples took out of the integer kernels."""
     slow_layers: list[str] = Field(default_factory=list)
-    """Those that the cost model did."""
+    """The layers that the cost model took out of the integer kernels."""
     is_refined: bool = False
     """Whether it was built again, with GPTQ, because it passed that check narrowly."""
     old_opset: int | None = None
@@ -200,7 +200,7 @@ class Quantize(Quantizer):
     mode: Literal["auto", "static", "dynamic"] = "auto"
     """auto: the best scheme for each layer. static: standard QDQ only. dynamic: no calibration."""
     bits: Literal[8, 4] = 8
-    """Of the linear layers' weights. With 4, the layers that need more keep 8."""
+    """The bits of the linear layers' weights. With 4, the layers that need more keep 8."""
     keep_float: tuple[Text, ...] = ()
     """Layers to leave in float, by their own name, a parent module's, or a glob."""
     activations: dict[Text, Scheme] = Field(default_factory=dict)
@@ -210,7 +210,7 @@ class Quantize(Quantizer):
     target: TargetName = DEFAULT_TARGET
     """The provider whose kernels the int8 form is for."""
     activation_type: Literal["uint8", "int8", "uint16", "int16"] | None = None
-    """Any but uint8 implies static mode."""
+    """The type that activations are rounded to. Any but uint8 implies static mode."""
     weight_type: Literal["int8", "uint8"] | None = None
     """uint8 weights are int8 ones moved up by their zero point."""
     per_channel: bool | None = None
@@ -230,7 +230,7 @@ class Quantize(Quantizer):
 
     @property
     def asks_for_static(self) -> bool:
-        """Whether the recipe wants standard QDQ, by its mode or by an option that needs it."""
+        """Tell whether the recipe wants standard QDQ, by its mode or by an option that needs it."""
         return (
             self.mode == "static"
             or self.activation_type not in (None, "uint8")
@@ -240,7 +240,7 @@ class Quantize(Quantizer):
 
     @property
     def is_static(self) -> bool:
-        """Whether the result is standard QDQ, as the recipe asks or as the target needs."""
+        """Tell whether the result is standard QDQ, as the recipe asks or as the target needs."""
         kernels = self.kernels
         return self.asks_for_static or (kernels.static is not None and kernels.per_token is None)
 
@@ -284,7 +284,7 @@ class Quantize(Quantizer):
 
     @property
     def snr_floor(self) -> float:
-        """The floor of the check. It is zero, and so off, where the recipe has chosen the form."""
+        """Return the floor of the check. It is zero, and so off, if the recipe chose the form."""
         if self.min_snr_db is not None:
             return self.min_snr_db
         is_default = self.chooses_schemes and not self.asks_for_static and self.bits == 8
@@ -302,7 +302,7 @@ class Quantize(Quantizer):
         return [self.model_dump(), repr(self.kernels)]
 
     def for_target(self, target: Target) -> tuple[Pass, list[str]]:
-        """With those of its options that the target's kernels can honour."""
+        """Adapt the pass to a target, and warn of the options that its kernels cannot honour."""
         if not self.is_for_default_target:
             return self, []
         kept: dict[str, Any] = {"target": target.name}

@@ -1,4 +1,4 @@
-"""How a tensor becomes integers at run time. No way looks beyond one row."""
+"""How a tensor becomes integers at run time. No scheme lets one row affect another."""
 
 from dataclasses import dataclass
 
@@ -33,12 +33,12 @@ class Smoothing:
 @dataclass(frozen=True)
 class ActivationPlan:
     spec: QuantSpec | None = None
-    """With none, the tensor stays in float."""
+    """The form of the integers. With none, the tensor stays in float."""
     scale: float = 0
-    """Of a static spec. A dynamic one follows each row's largest value."""
+    """The scale of a static spec. A dynamic one follows each row's largest value."""
     zero_point: int = 0
     lower_bound: float | None = None
-    """Of a tensor such as GELU's result. Per-token scales then cover the positive side alone."""
+    """The least value, as GELU has one. Per-token scales then cover the positive side alone."""
     smoothing: Smoothing | None = None
     noise: float | None = None
     """What it and the weights' rounding add to the layer's output, as a share of its variance."""
@@ -53,19 +53,22 @@ class ActivationPlan:
 
     @classmethod
     def per_token(cls, spec: QuantSpec, lower_bound: float | None = None) -> "ActivationPlan":
-        """Rows share a zero point. A low one leaves nearly all the levels to the positive side."""
+        """Plan a scale for each row.
+
+        Rows share a zero point. A low one leaves nearly all the levels to the positive side.
+        """
         if lower_bound is None:
             return cls(spec, zero_point=spec.middle)
         return cls(spec, zero_point=16 if lower_bound else 0, lower_bound=lower_bound)
 
     @classmethod
     def per_block(cls, weights: QuantSpec) -> "ActivationPlan":
-        """The kernel rounds it, in the same blocks as the weights."""
+        """Plan an input that the kernel rounds itself, in the same blocks as the weights."""
         return cls(QuantSpec(granularity="block", block_size=weights.block_size, dynamic=True))
 
     @property
     def scheme(self) -> str:
-        """Its name in recipes and reports."""
+        """Return the scheme's name in recipes and reports."""
         if self.spec is None:
             return "float"
         return f"per_{self.spec.granularity}" if self.spec.dynamic else "static"
@@ -77,11 +80,11 @@ class ActivationPlan:
 
     @property
     def least_scale(self) -> float:
-        """At which the levels under the zero point still reach the lower bound."""
+        """Return the least scale at which the levels still reach down to the lower bound."""
         return max(-(self.lower_bound or 0) / max(self.zero_point, 1), TINY)
 
     def row_scales(self, rows: np.ndarray) -> np.ndarray:
-        """``[rows, blocks]``"""
+        """Return the scales that these rows would get, as ``[rows, blocks]``."""
         if self.spec is None or not self.spec.dynamic:
             return np.full((len(rows), 1), self.scale)
         rows = rows.reshape(len(rows), -1, self.spec.block_size or rows.shape[1])

@@ -72,11 +72,11 @@ def quantize(
 
 
 def carry_out(plan: Plan, data: Data | None, cache: Cache) -> list[QuantizedLayer]:
-    """Quantizes the plan's model in place."""
+    """Quantize the plan's model in place, and describe the layers that were written."""
     emitter = emitter_for(plan.config)
     if data:
         improve_convolutions(plan, data)
-        # First, so that linear layers are calibrated on what the integer convolutions give them.
+        # Write these first, so that linear layers are calibrated on their integer results.
         emitter.write_convolutions(plan)
         improve_linears(plan, data, cache)
         round_with_gptq(plan, plan.linears, data)
@@ -85,13 +85,13 @@ def carry_out(plan: Plan, data: Data | None, cache: Cache) -> list[QuantizedLaye
     unmap_weights(plan.model)
     tidy(plan.model)
     layers = [_describe(layer, emitter) for layer in quantized(plan.layers)]
-    # They hold the float weights.
+    # Drop the layers to save memory, since they hold the float weights.
     plan.convolutions, plan.linears, plan.embeddings = [], [], []
     return layers
 
 
 def _reasons(plan: Plan, stored: Sequence[Weight], unfit: Sequence[Weight]) -> dict[str, list[str]]:
-    """Layers' names by the reason that they are not, or not wholly, int8."""
+    """Group the layers that are not wholly int8 by the reason for that."""
     reasons = plan.computes_in_float | {name: WEAK for weight in unfit for name in weight.names}
     rounded = {name for weight in stored for name in weight.names}
     left = {reason: list(names) for reason, names in plan.left_in_float.items()}

@@ -20,7 +20,7 @@ def is_decoder(graph: ir.Graph) -> bool:
 
 
 def reads_prompts(graph: ir.Graph) -> bool:
-    """A decoder that has an encoder takes its tokens one by one."""
+    """Tell whether a decoder reads whole prompts. One with an encoder takes tokens one by one."""
     return is_decoder(graph) and all(value.name != ENCODED for value in graph.inputs)
 
 
@@ -50,6 +50,6 @@ def give_blocks(plan: Plan, calibrated: bool) -> None:
 
 
 def _follows_tokens(linear: LinearPlan) -> bool:
-    """Rather than reading the encoder's whole result."""
+    """Tell whether a layer's input comes from the tokens, and not only from the encoder."""
     nodes = nodes_behind([linear.layer.input], lambda node: not is_op(node, "Shape"))
     return any(value and value.name == "input_ids" for node in nodes for value in node.inputs)

@@ -1,4 +1,4 @@
-"""The QuantSpecs that a recipe's options ask for, from those that its target's kernels take."""
+"""The integer forms that a recipe's options ask for, among those that its target takes."""
 
 from dataclasses import dataclass, replace
 
@@ -33,7 +33,7 @@ class Config:
     has_kernels: bool = True
     """If not, weights are only stored as int8."""
     bits: int = 8
-    """Of the linear layers that need no more."""
+    """The bits of the weights of the linear layers that need no more."""
     has_blocks: bool = False
     """Whether the kernel that rounds blocks of its input is to be had, and fits the options."""
 
@@ -65,7 +65,7 @@ class Config:
         return replace(config, bits=options.bits, has_blocks=is_plain and has_blocks)
 
     def at_opset(self, opset: int, calibrated: bool) -> "Config":
-        """What is left of it for a model that has to keep this opset."""
+        """Return the forms that remain for a model that has to keep this opset."""
         has_pairs = opset >= _PAIR_OPSET and self.static is not None and self.static.bits <= 8
         weights = self.weights
         if has_pairs and opset < CHANNEL_OPSET:
@@ -75,7 +75,7 @@ class Config:
         return replace(config, old_opset=opset, has_kernels=has_kernels)
 
     def in_blocks(self, width: int, bits: int = 8, finest: bool = False) -> QuantSpec | None:
-        """For the weights of a layer with this many inputs, if it can have blocks."""
+        """Return the weights' form in blocks for a layer with this many inputs, if any."""
         if self.weights.block_size:
             return replace(self.weights, bits=bits)
         sizes = _BLOCK_SIZES[finest or bits < 8 :] if self.has_blocks else ()
@@ -83,7 +83,7 @@ class Config:
         return QuantSpec(bits, False, granularity="block", block_size=size) if size else None
 
     def refusal(self, kind: LayerKind, op_type: str) -> str | None:
-        """Why the recipe or the target wants such a layer in float."""
+        """Say why the recipe or the target wants such a layer in float, if either does."""
         if not self.allows(op_type):
             return "its type is not among the recipe's operators"
         return self.kernels.missing.get(kind)

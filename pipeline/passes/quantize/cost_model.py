@@ -18,7 +18,7 @@ from pipeline.targets.costs import Costs
 
 # A model this quick spends its time on the runtime's overhead, and int8 is kept for its size.
 _ONLY_OVERHEAD_NS = 1e6
-# Of the time in float. A smaller gain is within the model's error.
+# A gain of less than this share of the time in float is within the cost model's error.
 _LEAST_GAIN = 0.005
 # int8 must win by more than that error, since float is the more exact, and other CPUs differ.
 _MARGIN = 1.15
@@ -59,7 +59,7 @@ def slower_in_int8(
 def narrow_linears(
     linears: Collection[Linear], probe: Callable[[], Probe], costs: Costs
 ) -> list[Linear]:
-    """Those so narrow that rounding a row takes longer than int8 saves on it."""
+    """Return the layers so narrow that rounding a row takes longer than int8 saves on it."""
     prices = [row_nanoseconds(len(x.weight), len(x.bias), costs) for x in linears]
     if all(in_int8 <= in_float for in_float, in_int8 in prices):
         return []
@@ -71,7 +71,7 @@ def narrow_linears(
 
 
 def row_nanoseconds(inputs: int, outputs: int, costs: Costs) -> np.ndarray:
-    """Of a linear layer, in float and in int8."""
+    """Return a linear layer's time for one row, in float and in int8."""
     amounts = row_work(inputs, outputs)
     return np.array([*amounts.values()]) @ np.array([costs[unit] for unit in amounts])
 

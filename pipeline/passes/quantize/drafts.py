@@ -35,7 +35,7 @@ _TOLERANCE = 1e-3
 def drafter(
     parent: Artifact, options: Quantize, data: Data | None, cache: Cache
 ) -> Callable[..., Plan]:
-    """A draft takes the layers that do not survive int8."""
+    """Return a function that drafts a new plan, given the layers that do not survive int8."""
     config, eight_bits, probes = Config.of(options), list[str](), list[Probe]()
     rotated = _rotated(parent, config, data, cache) if data else None
 
@@ -59,7 +59,7 @@ def drafter(
         plan.eight_bits = eight_bits
         without_slow_layers(plan)
         if weak:
-            # They break up regions, whose remains may no longer pay for their edges.
+            # Weak layers break up regions, whose remains may no longer pay for their conversions.
             plan.compute_in_float(weak, WEAK)
             without_slow_layers(plan)
         return plan

@@ -33,7 +33,7 @@ def layer_effects(
     cache: Cache,
     only: Collection[Variant] | None = None,
 ) -> dict[Variant, float]:
-    """The squared error of the output, as a share of its energy, on the first few samples."""
+    """Measure the output's relative squared error with each layer alone rounded."""
     calibration = calibration if options.needs_calibration else None
     # A dataloader hook's batches are stored whole, and have a group of one.
     singly = replace(scorer.data, group=min(scorer.data.group, scorer.model.fixed_batch or 1))
@@ -41,7 +41,7 @@ def layer_effects(
     scorer = replace(scorer, data=singly.head(1 if singly.has_large_samples else count))
     in_float: list[str] = []
     if not only:
-        # So the result serves whichever layers a search goes on to keep in float.
+        # The cached result then serves whichever layers the tuning goes on to keep in float.
         options = options.model_copy(update={"keep_float": ()})
     elif options.kernels.static:
         in_float = [name for name, scheme in only if scheme == "float"]
@@ -76,7 +76,7 @@ def layer_effects(
 
 
 def _flat(outputs: Iterable[np.ndarray], sizes: list[int]) -> np.ndarray:
-    """Each cut or padded to its size, since rounding can change an output's length."""
+    """Join the outputs, each cut or padded to its size, since rounding can change a length."""
     pairs = zip(outputs, sizes, strict=True)
     parts = [np.pad(x.ravel()[:size], (0, max(size - x.size, 0))) for x, size in pairs]
     return np.concatenate(parts, dtype=np.float64)

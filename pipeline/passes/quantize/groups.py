@@ -96,7 +96,7 @@ def _find_groups(plan: Plan) -> list[Group]:
 def _recalibrated(
     plan: Plan, groups: list[Group], inputs: list[ActivationPlan], data: Data
 ) -> list[ActivationPlan]:
-    """The recipe's method applies to the smoothed tensors, which takes a second pass."""
+    """Choose the smoothed tensors' ranges by the recipe's method, which takes a second pass."""
     spec, method = plan.config.static, plan.config.method
     assert spec is not None
 

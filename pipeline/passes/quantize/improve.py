@@ -30,7 +30,7 @@ _PER_TOKEN_GAIN = 1.6
 
 
 def improve_convolutions(plan: Plan, data: Data) -> None:
-    """Cross-layer equalization, range search, and then each layer's rounding."""
+    """Equalize the convolutions, search for their ranges, and then round each one's weights."""
     model, config, plans = plan.model, plan.config, quantized(plan.convolutions)
     if not plans or not config.static:
         return
@@ -56,7 +56,7 @@ def improve_convolutions(plan: Plan, data: Data) -> None:
 
 
 def improve_linears(plan: Plan, data: Data, cache: Cache) -> None:
-    """SmoothQuant, and each input's scheme."""
+    """Choose each linear layer's smoothing, and the scheme of its input."""
     groups = calibrate_groups(plan, data, cache) if plan.linears else []
     plan.linears = [member for group in groups for member in group.members]
     plans = {linear.layer: linear for linear in plan.linears}
@@ -84,7 +84,10 @@ def improve_linears(plan: Plan, data: Data, cache: Cache) -> None:
 
 
 def refine(plan: Plan, data: Data) -> bool:
-    """Has the plan spend time on less noise, unless that would take many passes over the data."""
+    """Make the plan spend time on less noise, and return whether that was done.
+
+    It is not done where it would take many passes over the data.
+    """
     linears = quantized(plan.linears)
     if quantized(plan.convolutions) or not linears or not fit_one_pass([x.layer for x in linears]):
         return False
@@ -99,7 +102,7 @@ def refine(plan: Plan, data: Data) -> bool:
 
 
 def round_with_gptq(plan: Plan, linears: Sequence[LayerPlan[Any]], data: Data) -> None:
-    """Those of these layers that ask for it, which takes further passes over the data."""
+    """Round the layers that ask for GPTQ, which takes further passes over the data."""
     if plans := [x for x in quantized(linears) if x.rounding == "gptq" and not x.tie]:
         layers = [linear.layer for linear in plans]
         inputs = list(dict.fromkeys(layer.input for layer in layers))
@@ -108,7 +111,7 @@ def round_with_gptq(plan: Plan, linears: Sequence[LayerPlan[Any]], data: Data) -
 
 
 def _round(plans: Sequence[LayerPlan[Any]], seen: dict[int, CovarianceObserver]) -> None:
-    """Covariances are several times the model's size, so each is dropped once it has served."""
+    """Round each layer, and then drop its covariance, which is several times its size."""
     for place in track(list(seen), "Rounding with GPTQ", len(seen)):
         plan, moments = plans[place], seen.pop(place).result()
         plan.rounded = quantize_weights(plan, moments)

@@ -22,7 +22,7 @@ from pipeline.passes.quantize.plan import Plan
 
 
 def storable(plan: Plan) -> list[Weight]:
-    """Those of layers that compute in float, unless that is by choice."""
+    """Return the weights that could be int8, of the layers that are in float but not by choice."""
     chosen = {name for names in plan.left_in_float.values() for name in names}
     return [
         weight
@@ -34,9 +34,9 @@ def storable(plan: Plan) -> list[Weight]:
 
 
 def store(model: ir.Model, weights: Sequence[Weight], config: Config) -> list[QuantizedLayer]:
-    """Writes these of the model's weights as int8."""
+    """Write these weights as int8, and describe the layers that read them."""
     values, in_kernels = {weight.value for weight in weights}, set()
-    # Before the nodes that the names come from are replaced.
+    # The names come from nodes that are about to be replaced.
     names = {weight: weight.names for weight in weights}
     # The LSTM kernel has one scale for a whole batch, so samples would change each other's results.
     if weights and config.emitter == "fused" and fixed_batch(model) == 1:
@@ -71,7 +71,10 @@ def store(model: ir.Model, weights: Sequence[Weight], config: Config) -> list[Qu
 def count_floats(
     plan: Plan, known: Mapping[str, list[str]]
 ) -> tuple[dict[str, list[str]], dict[str, int]]:
-    """The names and the bytes of what is still float, by reason. ``known`` has some names."""
+    """Return the names and the bytes of what is still float, by reason.
+
+    ``known`` holds the names whose reason is known already.
+    """
     reasons = {name: reason for reason, names in known.items() for name in names}
     left, sizes = {reason: list(names) for reason, names in known.items()}, Counter[str]()
     for names, size, reason in _floats(plan):
@@ -119,7 +122,7 @@ def _reason(plan: Plan, weight: Weight) -> str:
 
 
 def _is_scale(weight: Weight) -> bool:
-    """Of a table's blocks, or of a layer's."""
+    """Tell whether a constant holds the scales of a quantized table or layer."""
     return any(node.op_type in ("MatMulNBits", "DequantizeLinear") for node, _ in weight.uses)
 
 

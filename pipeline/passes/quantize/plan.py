@@ -49,7 +49,7 @@ class LayerPlan(Generic[L]):
 
     # The rest comes from calibration.
     moments: Moments | None = None
-    """Of its input before smoothing."""
+    """The moments of its input before smoothing."""
     alternatives: list[ActivationPlan] = field(default_factory=list)
     """The best plan for its input under each scheme."""
     norm_fold: NormFold | None = None
@@ -58,10 +58,10 @@ class LayerPlan(Generic[L]):
     """The smoothing of later layers that its own columns take."""
     equalized: bool = False
     rounded: QuantizedWeights | None = None
-    """Set where rounding needed a covariance. The others are rounded as they are written."""
+    """The integers, where rounding needed a covariance. Others are rounded as they are written."""
 
     def parameters(self) -> tuple[np.ndarray, np.ndarray]:
-        """The smoothed matrix and bias. They are not kept, so one copy is alive at a time."""
+        """Return the smoothed matrix and bias. They are not kept, to save memory."""
         matrix, bias = self.layer.matrix, self.layer.bias
         if self.input.smoothing:
             matrix, bias = self.input.smoothing.absorb(matrix, bias)
@@ -72,7 +72,7 @@ class LayerPlan(Generic[L]):
         return matrix, bias
 
     def variants(self) -> list[Self]:
-        """The layer under each scheme, among neighbours that are as they were."""
+        """Return the layer's plan under each scheme, as if its neighbours were unchanged."""
         inputs = sorted(self.alternatives, key=lambda input: input.scheme)
         return [replace(self, input=input, column_folds=[]) for input in inputs] or [self]
 
@@ -102,7 +102,7 @@ class Plan:
     """Reasons by name, for layers whose weights may still be stored as int8."""
     region: list[IntegerOp] = field(default_factory=list)
     ranges: dict[ir.Value, ActivationPlan] = field(default_factory=dict)
-    """For each tensor of the region."""
+    """The range of each tensor of the region."""
     per_token_gain: float | None = None
     """If set, inputs get per-token scales wherever those cut the noise by this factor."""
 

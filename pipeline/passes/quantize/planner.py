@@ -54,7 +54,7 @@ def make_plan(
 
 
 def _for_graph(options: Quantize, parent: Artifact, model: ir.Model) -> Quantize:
-    """Without the layers' names that belong to another graph of the model."""
+    """Drop from the options the layer names that belong to another graph of the model."""
 
     def has(model: ir.Model, pattern: str) -> bool:
         names = (*model.graph.initializers, *(str(node.name) for node in model.graph))

@@ -45,8 +45,9 @@ class Suspects(Generic[T]):
         trials: int,
         price: Callable[[Sequence[T]], float] = lambda group: 1,
     ) -> None:
-        """``measure`` gives the multiples of the allowed noise with only some layers rounded.
+        """Measure all the layers together.
 
+        ``measure`` gives the multiples of the allowed noise with only some layers rounded.
         ``price`` gives what taking them costs, from 0 to 1. Most noise for the price goes first.
         """
         self._measure, self._trials, self._price = measure, trials, price
@@ -54,7 +55,7 @@ class Suspects(Generic[T]):
 
     @property
     def noise(self) -> float:
-        """Predicted, of the layers that have not been taken."""
+        """Predict the noise of the layers that have not been taken."""
         return float(self._total.max())
 
     @property
@@ -62,7 +63,10 @@ class Suspects(Generic[T]):
         return sum(self._groups.values(), np.zeros(1))
 
     def take_until(self, noise: float) -> list[T]:
-        """The noisiest layers, at least one. Once the trials are spent, they go group by group."""
+        """Take the noisiest layers, at least one, until the rest have no more than this noise.
+
+        Once the trials are spent, whole groups are taken.
+        """
         taken: list[T] = []
         while self._groups and (self.noise > noise or not taken):
             worst = self._total.argmax()

@@ -14,7 +14,7 @@ from pipeline.passes.quantize.layers.folding import Fold
 from pipeline.passes.quantize.layers.linear import LinearLayer
 from pipeline.passes.quantize.plan import LinearPlan
 
-# Of a normal distribution, in standard deviations. Clipping there costs less than it saves.
+# Rotated values are normal. Clipping at this many standard deviations costs less than it saves.
 _ROTATED_RANGE = 4.2
 # No normalization bounds attention's result. Where an unseen input draws a head to a single token,
 # it reaches far beyond the averages that calibration saw.
@@ -31,7 +31,10 @@ def best_inputs(
     fold: Fold | None,
     may_smooth: bool,
 ) -> list[ActivationPlan]:
-    """The best first. A plan in blocks stands alone, since it goes with other weights."""
+    """Return the plans that are open to a group's input, the best first.
+
+    A plan in blocks stands alone, since it goes with other weights.
+    """
     first, bound = members[0], members[0].layer.lower_bound
     smoother = SmoothQuant(matrix, first.weights, seen, bound)
     if first.input.scheme == "per_block":

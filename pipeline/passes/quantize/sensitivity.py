@@ -55,7 +55,7 @@ class SensitivityModel:
         only: Collection[Variant] | None = None,
         open: Callable[[ir.Model], Session] = _OPEN,
     ) -> None:
-        """This uses up the plan."""
+        """Build the model with all the variants, or ``only`` some. This uses up the plan."""
         self._only, self._numbers = set(only or ()), count()
         self._places: dict[Variant, int] = {}
         self._choice = ir.val(_INPUT, ir.DataType.BOOL, ["variants"])
@@ -131,13 +131,13 @@ def _restored(weight: ir.Value, builder: Builder) -> ir.Value:
 
 
 def _branch(dtype: ir.DataType) -> ir.Graph:
-    """A graph that returns the input of its one node, which is not connected yet."""
+    """Return a graph that returns the input of its one node, which is not connected yet."""
     node = ir.node("Identity", [None], outputs=[ir.val("branch", dtype)])
     return ir.Graph([], node.outputs, nodes=[node], name="branch")
 
 
 def _linear(emitter: Emitter, plan: LinearPlan, builder: Builder) -> ir.Value:
-    """Its neighbours stay as they were, so it smooths its own input and stores its own weight."""
+    """Build a quantized layer that smooths its own input, so that its neighbours stay unchanged."""
     source = plan.layer.input
     if smoothing := plan.input.smoothing:
         source = builder.op("Div", builder.op("Sub", source, smoothing.shift), smoothing.scale)

@@ -60,7 +60,7 @@ def compare_reports(
     old: Report, new: Report, overrides: Mapping[str, Any], previews: Sequence[Previews] = ({}, {})
 ) -> Comparison:
     """Compare two reports. ``previews`` has each one's, for the gallery."""
-    # One may be from before secrets were left out, and from another person's machine.
+    # An older report may hold secrets, and paths of another person's machine.
     old, new = cleaned((old, new), any_home=True)
     recipe, pairing = stored_recipe(new.recipe, overrides), pair_runs(old, new)
     accuracy = judge_accuracy(pairing, recipe.goals)

@@ -42,7 +42,7 @@ def _loss(pairing: Pairing, pairs: Pairs) -> float:
 
 
 def _suspects(pairing: Pairing) -> dict[Cause, str]:
-    """The likeliest first."""
+    """Describe each change that could have caused the loss, the likeliest first."""
     suspects: dict[Cause, str] = {}
     total = len(pairing.finals)
     if count := pairing.preprocessed_differently:

@@ -54,7 +54,10 @@ def _cut(text: str) -> str:
 
 
 def _settings(report: Report) -> dict[str, str]:
-    """Loaded again, so that a field which is newer than a report has its default there."""
+    """Return a report's recipe as text under dotted keys.
+
+    The recipe is loaded again, so that an option which is newer than the report has its default.
+    """
     recipe = stored_recipe(report.recipe, {}).model_dump(mode="json", exclude={"output", "cache"})
     passes = recipe["passes"]
     recipe["passes"] = [next(iter(item)) for item in passes]

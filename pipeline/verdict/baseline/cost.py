@@ -76,7 +76,7 @@ def _time(timing: Latency | Cold) -> Estimate:
 
 
 def _excess(first: Estimate, second: Estimate) -> Estimate:
-    """``first / second - 1``"""
+    """Estimate ``first / second - 1``."""
     logs = (
         Estimate(value=log(x.value), low=log(x.low), high=log(x.high), n=x.n)
         for x in (first, second)

@@ -55,7 +55,10 @@ def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
 
 
 def has_regressed(accuracy: Sequence[Goal], cost: Sequence[Goal]) -> bool | None:
-    """By what was measured, even if chance could explain it. Time is too noisy for that."""
+    """Tell whether the new run is worse, or return ``None`` if the runs cannot tell.
+
+    A measured loss of accuracy counts even if chance could explain it. Time is too noisy for that.
+    """
     if any(map(is_missed, accuracy)) or any(goal.verdict == "fail" for goal in cost):
         return True
     is_unknown = any(g.verdict != "pass" and (g.doubt or not g.measured) for g in accuracy)
@@ -93,7 +96,7 @@ def _task_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[G
 
 
 def _output_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[Goal]:
-    """What predictions and the main metric cannot show."""
+    """Yield the goals on the outputs, which show what predictions and the main metric cannot."""
     old, new, tables = pairing.old, pairing.new, pairing.tables(pairing.finals)
     earlier = {output.name: badness(output.goal) for output in old.outputs}
     for output in new.outputs:

@@ -27,7 +27,7 @@ class Pairing:
     old: Report
     new: Report
     indices: list[tuple[int, int]]
-    """Empty if either report holds no results for single samples."""
+    """Each shared sample's place in both runs. It is empty if a report holds no single results."""
     finals: Pairs
     references: Pairs
 
@@ -42,7 +42,7 @@ class Pairing:
 
     @property
     def is_identical(self) -> bool:
-        """The same model, inputs and results: no other sample could show a difference either."""
+        """Tell whether the model, inputs and results are the same, so no sample could differ."""
         hooks = self.changed_hooks
         is_processed_alike = not any(name.startswith("post_process") for name in hooks)
         if self.old.samples and len(self.indices) < len(set(self.old.samples.keys)):
@@ -52,14 +52,17 @@ class Pairing:
 
     @property
     def has_same_results(self) -> bool:
-        """So far as both runs kept them: an older release may have had no label or prediction."""
+        """Tell whether the results are equal.
+
+        An older release may have kept no label or prediction.
+        """
         fields = attrgetter("key", "label", "prediction", "evidence")
         pairs = (pair for a, b in self.finals for pair in zip(fields(a), fields(b), strict=True))
         return all(old == new or None in (old, new) for old, new in pairs)
 
     @property
     def sizes(self) -> list[int]:
-        """How many different samples each run has, the smaller first."""
+        """Return how many different samples each run has, the smaller first."""
         return sorted(len(set(run.samples.keys)) for run in (self.old, self.new) if run.samples)
 
     @property
@@ -76,7 +79,7 @@ class Pairing:
         return sum(a.key != b.key for a, b in self.finals)
 
     def tables(self, pairs: Pairs) -> list[np.ndarray]:
-        """Each side's table of the main metric; none without labels."""
+        """Return each run's table of the main metric, or no tables if there are no labels."""
         rows = [(a.evidence, b.evidence) for a, b in pairs if a.evidence and b.evidence]
         return [as_table(side) for side in zip(*rows, strict=True)]
 
@@ -162,7 +165,7 @@ def pair_runs(old: Report, new: Report) -> Pairing:
 
 
 def check_selection(old: Report, new: DataSummary) -> None:
-    """All that can be checked of a report that holds no results for single samples."""
+    """Refuse runs on different splits or numbers of samples, where samples cannot be paired."""
     was, now = ((x.evaluation.split, x.evaluation.n + x.repeats) for x in (old.data, new))
     if was != now:
         raise PipelineError(
@@ -193,7 +196,7 @@ def check_task(old: Report, task: str) -> None:
 
 
 def shared_samples(old: Report, keys: Keys, sources: Keys) -> list[tuple[int, int]]:
-    """By the model's inputs first, and then by the rows that they were made from."""
+    """Pair the runs' samples by the model's inputs, and then by the rows that they came from."""
     assert old.samples is not None
     partners: dict[int, int] = {}
     for before, after in ((old.samples.keys, keys), (old.samples.sources, sources)):

@@ -30,7 +30,7 @@ _SMALL_PART = 0.1
 
 
 def unlike_joins(region: list[IntegerOp], reach: dict[ir.Value, Reach]) -> set[ir.Node]:
-    """The Concats that must run in float, such as one of boxes in pixels and probabilities."""
+    """Return the Concats that must run in float, such as one of pixels and probabilities."""
     read, found = {value for op in region for value in op.inputs}, set()
     for op in (op for op in region if is_op(op.node, "Concat")):
         parts = [size for value in op.inputs if (size := reach[value].largest.max())] or [0]
@@ -118,7 +118,7 @@ def _scale(
 
 
 def _bridge(value: ir.Value, scale: np.ndarray, links: _Links) -> None:
-    """Where a stream starts or ends in float, a Mul stands in for the missing convolution."""
+    """Add a Mul where a stream starts or ends in float, since no convolution takes its scale."""
     if not links.meets_float(value):
         return
     writer, inside = links.writer.get(value), links.readers[value]

@@ -22,7 +22,7 @@ def gptq(
     moments: Moments,
     input_scale: float = 0,
 ) -> np.ndarray:
-    """The integers for ``[groups, inputs, outputs]`` weights. This uses up the covariance."""
+    """Round ``[groups, inputs, outputs]`` weights to integers. This uses up the covariance."""
     groups, inputs, outputs = matrix.shape
     covariance = _damped(moments, input_scale)
     # The inputs that vary most are rounded first, while many weights are left to make up for them.

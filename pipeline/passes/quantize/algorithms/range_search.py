@@ -31,7 +31,7 @@ _EVEN_BINS, _THRESHOLD_STRIDE = 2048, 16
 def clipped_scales(
     matrix: np.ndarray, scales: np.ndarray, spec: QuantSpec, input_variance: np.ndarray
 ) -> np.ndarray:
-    """The weights' scales with the least output error, given how much each input varies."""
+    """Return the weights' scales with the least output error, given how much each input varies."""
 
     def errors_of(columns: slice) -> list[np.ndarray]:
         part = np.ascontiguousarray(matrix[..., columns])
@@ -47,7 +47,10 @@ def clipped_scales(
 
 
 def block_scales(matrix: np.ndarray, spec: QuantSpec, variance: np.ndarray | None) -> np.ndarray:
-    """For few levels. A scale's sign puts the block's extreme on the side that has one more."""
+    """Return the scale with the least error for each block of weights that have few levels.
+
+    A scale's sign puts the block's extreme on the side that has one more level.
+    """
     (groups, inputs, _), size = matrix.shape, spec.block_size or 1
     weights = np.ones(inputs, np.float32) if variance is None else variance + np.mean(variance)
     weights = weights.reshape(groups, -1, 1, size)
@@ -93,7 +96,7 @@ def region_ranges(
 def search_range(
     histogram: Histogram, spec: QuantSpec, method: Method | None = None
 ) -> tuple[float, float]:
-    """By the recipe's method, or else for the least squared error."""
+    """Choose a tensor's range by the recipe's method, or else for the least squared error."""
     low, high = histogram.low, histogram.high
     values, counts = histogram.filled()
     if method is None:
@@ -127,12 +130,12 @@ def _least_error(
 
 
 def _cut(values: np.ndarray, counts: np.ndarray, share: float) -> float:
-    """The least value, from zero up, that at most this share of the others exceed."""
+    """Return the least value, from zero up, that at most this share of the others exceed."""
     return max(float(np.quantile(values, 1 - share, weights=counts, method="inverted_cdf")), 0)
 
 
 def _least_divergent(sizes: np.ndarray, counts: np.ndarray, levels: int) -> float:
-    """The threshold at which the clipped magnitudes are nearest to their rounded form, by KL.
+    """Return the threshold at which the clipped magnitudes are nearest their rounded form, by KL.
 
     Zero is exact in every range, so it is left out.
     """

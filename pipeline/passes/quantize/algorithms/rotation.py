@@ -39,7 +39,7 @@ _FEWEST_NORMS_PER_MATMUL = 2
 
 
 def rotate_stream(model: ir.Model, probe: Probe) -> bool:
-    """Whether it did, at the width that most normalizations have."""
+    """Rotate the stream at the width that most normalizations have. Return whether it was done."""
     widths = [probe.shape(operand(node, 0))[-1] for node in model.graph if is_op(node, *NORMS)]
     stream = _ResidualStream(model.graph, probe, mode(widths)) if widths else None
     if stream is None or not stream.is_worth_rotating:
@@ -50,7 +50,10 @@ def rotate_stream(model: ir.Model, probe: Probe) -> bool:
 
 
 def is_rotated(value: ir.Value) -> bool:
-    """Its rows then have one length, and their numbers a normal distribution, on any data."""
+    """Tell whether a value comes from a normalization of the rotated stream.
+
+    Its rows then have one length, and their numbers a normal distribution, on any data.
+    """
     norm = produced_by(origin(value), *NORMS)
     return norm is not None and _MARK in norm.metadata_props
 
@@ -92,14 +95,17 @@ class _ResidualStream:
 
     @property
     def is_worth_rotating(self) -> bool:
-        """Not where each norm's result is the next residual, as in BERT."""
+        """Tell whether enough normalizations gain.
+
+        They do not in BERT, where each is a residual.
+        """
         ends = {operand(*use) for use in (*self.entries, *self.exits)}
         matmuls = sum(constant(value) is None for value in ends)
         is_inside = not any(value.is_graph_output() for value in self.values)
         return is_inside and len(self.norms) >= _FEWEST_NORMS_PER_MATMUL * max(matmuls, 1)
 
     def _layers_after(self, norm: ir.Node, width: int) -> list[Linear]:
-        """Those that can take its gain and offset, if nothing else reads it."""
+        """Return the layers that can take a norm's gain and offset, if only they read it."""
 
         def ends(value: ir.Value) -> Iterator[Linear | None]:
             yield from [None] * value.is_graph_output()
@@ -121,7 +127,10 @@ class _ResidualStream:
 
         @cache
         def turned(value: ir.Value, is_exit: bool) -> ir.Value:
-            """The new node is out of order until the graph is next sorted."""
+            """Return the rotated value.
+
+            A new node is out of order until the graph is next sorted.
+            """
             if (array := constant(value)) is not None:
                 return builder.constant(array @ rotation, str(value.name))
             matrix = builder.op("Transpose", stored) if is_exit else stored
@@ -150,7 +159,7 @@ class _ResidualStream:
 
 
 def _orthogonal(width: int) -> np.ndarray:
-    """A random rotation about the axis of equal numbers."""
+    """Return a random rotation about the axis of equal numbers."""
     random = np.random.default_rng(0)
     starts = (np.c_[np.ones(width), random.standard_normal((width, width - 1))] for _ in range(2))
     first, second = (np.linalg.qr(start).Q for start in starts)

@@ -9,7 +9,7 @@ _HALF = np.finfo(np.float16)
 
 
 def slabs(matrix: np.ndarray, elements: int | None = None) -> list[slice]:
-    """Runs of columns to work on in turn: one matrix can be half of a model."""
+    """Cut the columns into runs to work on in turn, since one matrix can be half of a model."""
     columns = (elements or _SLAB_ELEMENTS) // matrix[..., 0].size
     width = max(columns // _SLAB_ALIGNMENT, 1) * _SLAB_ALIGNMENT
     return [slice(start, start + width) for start in range(0, matrix.shape[-1], width)]
@@ -21,7 +21,7 @@ def minmax_scales(
     least: np.ndarray | float | None = None,
     row_scale: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The finest scales that clip nothing, once the rows are multiplied by ``row_scale``."""
+    """Return the finest scales that clip nothing, once the rows are multiplied by ``row_scale``."""
     parts = (matrix[..., columns] for columns in slabs(matrix))
     if row_scale is not None:
         parts = (part * row_scale[:, np.newaxis] for part in parts)
@@ -53,12 +53,12 @@ def _pairs(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def spread(scales: np.ndarray, inputs: int) -> np.ndarray:
-    """From ``[groups, blocks, outputs]`` to a shape that broadcasts against the weights."""
+    """Repeat ``[groups, blocks, outputs]`` scales so that they broadcast against the weights."""
     return scales if scales.shape[1] == 1 else scales.repeat(inputs // scales.shape[1], axis=1)
 
 
 def nearest_levels(exact: np.ndarray, spec: QuantSpec) -> np.ndarray:
-    """The nearest integers that respect the pair limit."""
+    """Return the nearest integers that respect the pair limit."""
     values = np.rint(exact).clip(spec.lowest, spec.largest)
     if spec.pair_limit is not None:
         even, odd = _pairs(values)

@@ -29,7 +29,7 @@ class SmoothQuant:
     def __init__(
         self, matrix: np.ndarray, spec: QuantSpec, seen: Statistics, lower_bound: float | None
     ) -> None:
-        """For a matrix of one group, whose weights are to get ``spec``."""
+        """Prepare the search for a matrix of one group, whose weights are to get ``spec``."""
         self._matrix, self._spec, self._seen, self._lower_bound = matrix, spec, seen, lower_bound
         (weight,), centred = matrix, seen.rows - seen.mean
         self._row_energy = np.einsum("kn,kn->k", weight, weight, dtype=np.float64)
@@ -40,7 +40,7 @@ class SmoothQuant:
         self._row_weights = 1 / np.maximum(signal, max(np.median(signal), 1e-30))
 
     def plans(self, config: Config, fold: Fold | None, may_smooth: bool) -> list[ActivationPlan]:
-        """The best plan of each scheme. The first is the fastest that none clearly beats."""
+        """Return the best plan of each scheme. The first is the fastest that none clearly beats."""
         static, per_token, seen = config.static, config.per_token, self._seen
         if static and seen.row_count < ENOUGH_ROWS:
             # Smoothing would stretch every channel to a range that it may well exceed.
@@ -69,7 +69,7 @@ class SmoothQuant:
         return plans
 
     def best(self, spec: QuantSpec | None, fold: Fold | None, may_smooth: bool) -> ActivationPlan:
-        """Of one scheme. Unless it ``may_smooth``, the input is only shifted."""
+        """Return the best plan of one scheme. Without ``may_smooth``, the input is only shifted."""
         plan = self._search(spec, fold, may_scale=may_smooth)
         if may_smooth and fold is None and _is_noisy(plan):
             slower = self._search(spec, None, needs_mul=True)
@@ -77,7 +77,7 @@ class SmoothQuant:
         return plan
 
     def unsmoothed(self, plan: ActivationPlan) -> ActivationPlan:
-        """The plan with its noise."""
+        """Return the plan without any smoothing, and with its noise filled in."""
         mean = self._seen.mean
         return next(self._rated(Smoothing(np.zeros_like(mean), np.ones_like(mean)), plan))
 
@@ -136,7 +136,10 @@ class SmoothQuant:
         return (scale / np.median(scale)).astype(np.float32)
 
     def _weight_noise(self, smoothed: Statistics, scale: np.ndarray) -> np.ndarray:
-        """For each sampled row. Bias correction cancels the part that the mean would add."""
+        """Predict the noise that the weights' rounding adds to each sampled row.
+
+        For each sampled row. Bias correction cancels the part that the mean would add.
+        """
         (scales,) = minmax_scales(self._matrix, self._spec, row_scale=scale)
         spread = np.square(smoothed.rows - smoothed.mean, dtype=np.float64)
         energy = np.square(scales, dtype=np.float64).sum(axis=-1)

@@ -41,7 +41,7 @@ class Runs:
         return sum(len(self._starts(batch_size(batch.arrays))) for batch in self.data)
 
     def show(self, observers: Observers, title: str = "Calibrating") -> None:
-        """One pass over the data."""
+        """Run the model over the data once, and show each observer its value."""
         inside = [value for value in self.values if not value.is_graph_input()]
         model = self.model
         names = shown = [str(value.name) for value in inside]
@@ -59,7 +59,7 @@ class Runs:
                 tensors = self.adjust(tensors) if self.adjust else tensors
                 for value, observe in observers:
                     observe(tensors[value])
-                # Or they would stay alive beside the next run's.
+                # Free this run's tensors before the next run makes its own.
                 del named, results, tensors
         del session
         release_memory()

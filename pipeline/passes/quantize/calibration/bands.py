@@ -21,12 +21,12 @@ _GOLDEN = 0.618
 
 
 def place(run: int) -> np.ndarray:
-    """Any first few runs spread evenly."""
+    """Return where a run's band lies. The places of any first few runs spread evenly."""
     return ints(int((0.5 + run * _GOLDEN) % 1 * _PLACES))
 
 
 def with_bands(model: ir.Model, names: Sequence[str]) -> tuple[ir.Model, list[str]]:
-    """A copy that gives only these values' bands, and their names."""
+    """Return a copy of the model that gives only these values' bands, and the bands' names."""
     model = model.clone()
     graph = model.graph
     graph.inputs.append(where := ir.val(PLACE, ir.DataType.INT64, [1]))

@@ -63,7 +63,7 @@ class CovarianceObserver:
         self._rows += block.shape[1]
 
     def result(self) -> Moments:
-        """This uses up the observer."""
+        """Return the moments of the rows that were seen. This uses up the observer."""
         self._flush()
         offset = (self._sums / max(self._rows, 1)).astype(np.float32)
         covariance = self._gram
@@ -76,9 +76,10 @@ class CovarianceObserver:
 def observe_covariances(
     runs: Runs, layers: Sequence[Layer], others: Observers = ()
 ) -> Iterator[dict[int, CovarianceObserver]]:
-    """By the layer's place, a pass at a time: a 3×3 layer's covariance is nine times its weights.
+    """Observe the layers' inputs, and after each pass yield the observers by their layer's place.
 
-    ``others`` share the first pass.
+    It may take several passes, since a 3×3 layer's covariance is nine times its weights. ``others``
+    share the first pass.
     """
     rows = max(_ROWS // runs.count(), _LEAST_ROWS_PER_RUN)
     for places in _rounds(layers):

@@ -1,4 +1,4 @@
-"""A tensor's distribution."""
+"""Counting a tensor's values in fixed bins, so that its range can be chosen afterwards."""
 
 import numpy as np
 
@@ -26,7 +26,10 @@ class Histogram:
         self.low, self.high = min(self.low, float(low)), max(self.high, float(high))
 
     def filled(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each filled bin's edge farthest from zero, and its count. Zero's own bin gives zero."""
+        """Return each filled bin's edge farthest from zero, and its count.
+
+        Zero's bin gives zero.
+        """
         bins = np.flatnonzero(self._counts).astype(np.uint32)
         edges = ((bins << _DROPPED_BITS) | ((1 << _DROPPED_BITS) - 1)).view(np.float32)
         edges[bins % (_BINS // 2) == 0] = 0

@@ -17,7 +17,7 @@ _BAND_OPSET = 12
 
 
 class Reach:
-    """The largest magnitude in each channel."""
+    """Observes the largest magnitude in each channel."""
 
     def __init__(self) -> None:
         self.largest = np.zeros(1, np.float32)
@@ -33,7 +33,7 @@ class Reach:
 
     @property
     def usual(self) -> np.ndarray:
-        """The mean over the samples of that magnitude."""
+        """Return each channel's largest magnitude in a sample, averaged over the samples."""
         return self._total / self._runs
 
 

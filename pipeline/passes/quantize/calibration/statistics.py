@@ -35,7 +35,10 @@ class Statistics:
 
 
 def pooled(parts: Sequence[Statistics]) -> Statistics:
-    """Statistics that cover several views of one tensor. The fullest view speaks for the rest."""
+    """Combine the statistics of several views of one tensor.
+
+    The fullest gives all but the range.
+    """
     fullest = max(parts, key=lambda part: int(part.row_count))
     low, high = np.min([p.low for p in parts], 0), np.max([p.high for p in parts], 0)
     return replace(fullest, low=low, high=high)

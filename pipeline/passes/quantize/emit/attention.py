@@ -36,7 +36,10 @@ def speed_up_attention(graph: ir.Graph) -> None:
 
 
 def _is_long(value: ir.Value) -> bool:
-    """By the nearest value before it whose shape is known. A wrong guess costs only time."""
+    """Tell whether there are many tokens, by the nearest earlier value whose shape is known.
+
+    A wrong guess costs only time.
+    """
     while value.shape is None and (node := value.producer()) and node.inputs:
         value = operand(node, 0)
     shape = [*(value.shape or ())]
@@ -49,7 +52,7 @@ def align_keys(graph: ir.Graph) -> None:
 
     @cache
     def padded(mask: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """With the key that stands at each of its places."""
+        """Return the padded mask, and the index of the key that stands at each of its places."""
         op = Builder(next(node for node in masked if node.inputs[3] is mask)).op
         count = op("Shape", mask, start=-1)
         pads = op("Concat", ints(0), op("Mod", op("Neg", count), _MULTIPLE), axis=0)

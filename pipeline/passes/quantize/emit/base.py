@@ -46,18 +46,21 @@ class Emitter:
         return WIDE_OPSET if is_wide else TOKEN_OPSET if self.config.per_token else CHANNEL_OPSET
 
     def respell(self, model: ir.Model) -> bool:
-        """Before convolutions are calibrated. Returns whether the model changed."""
+        """Rewrite operators before convolutions are calibrated. Return whether any changed."""
         return False
 
     def computes_in(self, plan: LayerPlan[Any]) -> str:
-        """Once it is written. 16-bit activations have no integer kernel."""
+        """Return what a written layer computes in. 16-bit activations have no integer kernel."""
         spec = plan.input.spec
         if spec is None or spec.bits > 8:
             return "float"
         return "float on x86" if spec.signed and self._is_unfused_if_signed(plan) else "int8"
 
     def _is_unfused_if_signed(self, plan: LayerPlan[Any]) -> bool:
-        """On x86 the runtime fuses only the signed tensors that it can turn into unsigned ones."""
+        """Tell whether the layer would run in float on x86 if its input were signed.
+
+        On x86 the runtime fuses only the signed tensors that it can turn into unsigned ones.
+        """
         return isinstance(plan.layer, Convolution) and pairs.meets_a_fork(plan.layer.node)
 
     # Convolutions
@@ -81,7 +84,7 @@ class Emitter:
         return builder.op("Conv", source, *self._build_parameters(builder, plan), **attributes)
 
     def rounded_results(self, plan: Plan) -> Iterator[tuple[str, ir.Value]]:
-        """The region's results, each with the last convolution before it."""
+        """Return the region's results, each with the last convolution before it."""
         names = {x.layer.node: x.layer.name for x in quantized(plan.convolutions)}
         owners: dict[ir.Value, str] = {}
         for op in plan.region:
@@ -138,7 +141,7 @@ class Emitter:
     def build_linear(
         self, builder: Builder, plan: LinearPlan, source: ir.Value, tie: Tie | None
     ) -> ir.Value:
-        """``source`` is the input once it is smoothed."""
+        """Build a quantized linear layer on ``source``, which is its input after smoothing."""
         rounded, tie = _weights(plan), tie or Tie()
         tie.stored = tie.stored or _store(builder, plan, rounded, tie)
         bias = rounded.bias.reshape(-1).astype(np.float32)
@@ -172,7 +175,10 @@ class Emitter:
     # Embeddings
 
     def write_embeddings(self, plan: Plan) -> None:
-        """After the linear layers, which may have been the other readers."""
+        """Write the embeddings.
+
+        Call this after the linear layers, which may read the tables too.
+        """
         for embedding in quantized(plan.embeddings):
             if embedding.layer.has_other_readers:
                 plan.keep_float([embedding.layer.name], _READ_IN_FLOAT)
@@ -203,7 +209,7 @@ def _build_in_float(builder: Builder, plan: LinearPlan) -> ir.Value:
 
 
 def _store(builder: Builder, plan: LayerPlan[Any], rounded: QuantizedWeights, tie: Tie) -> ir.Value:
-    """``[inputs, outputs]``, or ``[outputs, blocks, bytes of a block]``"""
+    """Store a weight as ``[inputs, outputs]``, or as ``[outputs, blocks, bytes of a block]``."""
     spec, tied = plan.weights, tie.embedding
     values = storage.stored_values(rounded.values[0], spec)
     if spec.block_size:

@@ -46,7 +46,7 @@ class FusedEmitter(Emitter):
             join_projections(plan.model)
 
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
-        """The kernel scales and adds the bias as it writes."""
+        """Build one kernel that multiplies, scales and adds the bias."""
         (source, weight, scales, bias, _), spec = operands, plan.weights
         if spec.block_size:
             own_bias = bias if bias.any() else None
@@ -95,7 +95,9 @@ def cheapen_gelu(graph: ir.Graph) -> None:
 
 
 def keep_norms_apart(graph: ir.Graph) -> None:
-    """The runtime joins an Add of three axes and its normalization, into a kernel that takes four
+    """Write a residual Add as a Sum, to keep it apart from its normalization.
+
+    The runtime joins an Add of three axes and its normalization, into a kernel that takes four
     times as long as the two. It leaves a Sum alone.
     """
     for node in graph:

@@ -24,7 +24,10 @@ _SCALE, _ZERO = np.float32(PER_TENSOR.scale(0, 1)), np.uint8(0)
 
 
 def respell_gates(model: ir.Model) -> bool:
-    """Before opset 14, HardSwish is exported as an Add, a Clip, a Mul and a Div."""
+    """Fuse each spelled-out HardSwish, and return whether there was one.
+
+    Before opset 14, HardSwish is exported as an Add, a Clip, a Mul and a Div.
+    """
     from onnxscript.rewriter.rules.common import fuse_hardswish_rules
 
     has_clip = any(is_op(node, "Clip") for node in model.graph)
@@ -32,7 +35,7 @@ def respell_gates(model: ir.Model) -> bool:
 
 
 def speed_up_gating(model: ir.Model) -> None:
-    """For a graph whose convolutions have been written, with uint8 activations."""
+    """Compute gates in integers, once the convolutions are written with uint8 activations."""
     for node in list(model.graph):
         if (result := _gated(node)) is None:
             continue
@@ -46,7 +49,7 @@ def speed_up_gating(model: ir.Model) -> None:
 
 
 def _gated(node: ir.Node) -> ir.Value | None:
-    """``x · gate(x)``, if the node holds the gate and x comes from an integer tensor."""
+    """Return ``x · gate(x)``, if the node holds the gate and x comes from an integer tensor."""
     if not is_op(node, "Sigmoid", "HardSigmoid", "HardSwish"):
         return None
     if not produced_by(node.inputs[0], "DequantizeLinear"):

@@ -15,14 +15,14 @@ _WIDEST = 3 * LANES
 
 
 def groups_to_merge(weight: Sequence[int], groups: int) -> int:
-    """How many become one. With an odd number of inputs, the kernel's pairs would change."""
+    """Return how many groups become one. With odd inputs none do, or the kernel's pairs change."""
     width = weight[0] // groups
     counts = range(-(-LANES // width), _WIDEST // width + 1) if weight[1] % 2 == 0 else ()
     return next((count for count in counts if groups % count == 0), 1)
 
 
 def merge_narrow_groups(convolutions: Iterable[ir.Node]) -> None:
-    """Of those that have just got their integer weights."""
+    """Merge the narrow groups of convolutions that have just got their integer weights."""
     for node in convolutions:
         restore = produced_by(node.inputs[1], "DequantizeLinear")
         levels = constant(restore.inputs[0]) if restore else None

@@ -23,7 +23,7 @@ _PAIRS_PASS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool
 def build_quantize(
     builder: Builder, source: ir.Value, plan: ActivationPlan
 ) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """The integers, their scale and their zero point."""
+    """Round a value, and return the integers, their scale and their zero point."""
     assert plan.spec is not None and plan.scale, "a static range needs calibration"
     scale = builder.constant(np.float32(plan.scale))
     zero_point = builder.constant(np.array(plan.zero_point, plan.spec.dtype))
@@ -48,7 +48,10 @@ def round_input(node: ir.Node, index: int, plan: ActivationPlan) -> None:
 
 
 def surround_region(region: list[IntegerOp], ranges: dict[ir.Value, ActivationPlan]) -> None:
-    """The new nodes are out of order until the graph is next sorted."""
+    """Put a pair on every input and output of the region's operators.
+
+    The new nodes are out of order until the graph is next sorted.
+    """
     restored: dict[ir.Value, ir.Value] = {}
     for op in region:
         builder, output = Builder(op.node), ranges[op.output]
@@ -73,7 +76,9 @@ def surround_region(region: list[IntegerOp], ranges: dict[ir.Value, ActivationPl
 
 
 def shield_signed_tensors(model: ir.Model) -> None:
-    """From opset 21, ONNX Runtime on x86 cannot load a signed pair that is followed by a reshape.
+    """Keep signed pairs away from the reshapes that follow them.
+
+    From opset 21, ONNX Runtime on x86 cannot load a signed pair that is followed by a reshape.
 
     It copies the pair past the reshape, and makes only half of the copy unsigned. A Mul that
     applies the scale in its place keeps the two apart.
@@ -85,16 +90,16 @@ def shield_signed_tensors(model: ir.Model) -> None:
 
 
 def shield_pooling(graph: ir.Graph) -> None:
-    """The runtime would fuse any pooling that stands between two pairs."""
+    """Keep the runtime from fusing a pooling that its integer kernel would get wrong."""
     for node in [node for node in graph if pools_only_in_float(node)]:
         if restore := produced_by(node.inputs[0], "DequantizeLinear"):
             _shield(node, restore)
 
 
 def shield_shuffles(graph: ir.Graph) -> None:
-    """The runtime would move a pair across transposes, which are ten times slower on a few bytes.
+    """Keep the runtime from moving a pair across transposes, which are ten times slower on bytes.
 
-    One alone is left, since it may cancel against the layout of the integer convolutions.
+    A single transpose is left, since it may cancel against the layout of the integer convolutions.
     """
     for node in [node for node in graph if is_op(node, "Reshape", "Transpose")]:
         if produced_by(node.inputs[0], "Reshape", "Transpose"):
@@ -119,7 +124,7 @@ def _shield(node: ir.Node, restore: ir.Node) -> None:
 
 
 def meets_a_fork(node: ir.Node) -> bool:
-    """Whether the rounded input or output of an operator between pairs has several readers."""
+    """Tell whether the rounded input or output of an operator between pairs has several readers."""
     source = operand(node, 0)
     restore = source.producer()
     assert restore is not None

@@ -56,7 +56,7 @@ def join_projections(model: ir.Model) -> None:
 
 
 def _projection(attention: ir.Node) -> list[ir.Node]:
-    """From an integer layer with a static scale to the attention, if nothing else reads them."""
+    """Return the nodes from a static integer layer to the attention, if nothing else reads them."""
     split = produced_by(attention.inputs[0], "Split")
     if not split or [*split.outputs] != [*attention.inputs[:3]]:
         return []
@@ -77,7 +77,7 @@ def _projection(attention: ir.Node) -> list[ir.Node]:
 
 
 def _is_padding(mask: ir.Value) -> bool:
-    """A wrong guess costs only time."""
+    """Tell whether a mask seems to hide only padding. A wrong guess costs only time."""
     nodes = nodes_behind([mask], lambda node: True, lambda node: not is_op(node, "Shape"))
     constants = (constant(value) for node in nodes for value in node.inputs)
     is_plain = all(array is None or array.ndim < 2 for array in constants)

@@ -25,7 +25,10 @@ def zero_points(scales: np.ndarray, spec: QuantSpec) -> np.ndarray:
 def store_rows(
     builder: Builder, name: str, values: np.ndarray, scales: np.ndarray, spec: QuantSpec
 ) -> tuple[ir.Value, ir.Value]:
-    """``values`` is ``[rows, columns]``, or ``[rows, blocks, columns of a block]``."""
+    """Store a table and its scales.
+
+    ``values`` is ``[rows, columns]``, or ``[rows, blocks, columns of a block]``.
+    """
     scales = stored_scales(scales[0].T, spec, (len(values), -1))
     return builder.constant(values, name), builder.constant(scales, "row_scales")
 
@@ -33,7 +36,7 @@ def store_rows(
 def write_lookups(
     embedding: Embedding, values: np.ndarray, scales: np.ndarray, spec: QuantSpec
 ) -> tuple[ir.Value, ir.Value]:
-    """Returns the stored values and scales."""
+    """Make an embedding's lookups read integers, and return the stored values and scales."""
     stored = store_rows(Builder(embedding.lookups[0]), embedding.name, values, scales, spec)
     for lookup in embedding.lookups:
         replace(lookup.outputs[0], build_lookup(Builder(lookup), *stored, operand(lookup, 1), spec))
@@ -43,7 +46,7 @@ def write_lookups(
 def build_lookup(
     builder: Builder, values: ir.Value, scales: ir.Value, ids: ir.Value, spec: QuantSpec
 ) -> ir.Value:
-    """Only the rows that are looked up are turned back into floats."""
+    """Build a lookup that turns only the rows which it reads back into floats."""
     op, row = builder.op, np.asarray(constant(values)).shape[1:]
     rows = op("Cast", op("Gather", values, ids), to=ir.DataType.FLOAT)
     if spec.middle:

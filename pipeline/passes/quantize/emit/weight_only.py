@@ -17,7 +17,7 @@ class WeightOnlyEmitter(Emitter):
         align_keys(plan.model.graph)
 
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
-        """CUDA's fused kernels decline a bias."""
+        """Build the product with a separate Add, since CUDA's fused kernels decline a bias."""
         result, bias = build_in_blocks(builder, plan, operands), operands.bias
         return builder.op("Add", result, bias) if bias.any() else result
 
@@ -29,7 +29,7 @@ def build_in_blocks(
     bias: np.ndarray | None = None,
     **attributes: Any,
 ) -> ir.Value:
-    """The default zero point is ours."""
+    """Build a MatMulNBits. It needs no zero points, since its default is the one used here."""
     (source, weight, scales, _, tie), spec = operands, plan.weights
     tie.scales = tie.scales or builder.constant(scales[0].T, f"{plan.layer.name}.scales")
     sizes = {"K": plan.layer.width, "N": scales.shape[-1], "block_size": spec.block_size}

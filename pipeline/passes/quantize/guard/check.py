@@ -38,7 +38,7 @@ class NoiseCheck:
     def __init__(
         self, model: ir.Model, data: Data, samples: int, min_snr_db: float, optimize: bool = True
     ) -> None:
-        """Run the float model. Unless it may ``optimize``, the runtime computes QDQ as written."""
+        """Run the float model. Without ``optimize``, the runtime computes QDQ as written."""
         self._optimize = optimize
         self._choices = _choices(model.graph)
         self._feeds: list[Arrays] = []
@@ -66,7 +66,7 @@ class NoiseCheck:
         return self._open(model, self._feeds[0])
 
     def multiples(self, model: Runnable, share: float = 1) -> np.ndarray:
-        """The noise, in units of what is allowed, on this share of the samples."""
+        """Measure a model's noise in multiples of what is allowed, on this share of the samples."""
         feeds = self._feeds[: max(round(share * len(self._feeds)), 1)]
         runs = [_numbers(model.run(feed)) for feed in feeds]
         runs = [*map(paired_queries, self._expected, runs)]
@@ -76,7 +76,7 @@ class NoiseCheck:
         return np.concatenate([np.zeros(1), *found])
 
     def _open(self, model: ir.Model, feed: Arrays | None) -> Session:
-        """With a feed, the choices are inputs. Without one, they are outputs."""
+        """Open a session that takes the choices as inputs, or without a feed returns them."""
         model = with_sqrt_probabilities(model).clone()
         graph = model.graph
 
@@ -123,7 +123,7 @@ def _numbers(results: Mapping[str, Any]) -> Arrays:
 
 
 def _meaningful(results: Arrays, mask: np.ndarray | None) -> Arrays:
-    """With NaN in the place of masks and of padded tokens."""
+    """Put NaN in the place of masks and of padded tokens, so that they are not compared."""
     kept = {}
     for name, x in results.items():
         kept[name] = np.where(np.abs(x := x.astype(np.float32)) < _LARGEST, x, np.nan)

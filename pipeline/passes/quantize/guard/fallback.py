@@ -24,24 +24,27 @@ from pipeline.targets import TARGETS
 
 # A prediction is not exact, and the weights that are stored afterwards add noise of their own.
 _AIM = 0.7
-# Within 7 dB of what is allowed.
+# A model with more than this share of the allowed noise is within 7 dB of the floor.
 _NEAR = 0.2
 
 
 @dataclass(frozen=True)
 class _Effort:
     margin_db: float
-    """For fresh inputs. A small model's noise varies more, and float costs it little."""
+    """The margin for unseen inputs.
+
+    A small model's noise varies more, and float costs it little.
+    """
     samples: int
     share: float
-    """Of the samples, for each trial of the search."""
+    """The share of the samples that each trial runs on."""
     trials: int
     storage_trials: int
-    """Each opens a session."""
+    """How many sets of stored weights may be tried. Each opens a session."""
     rounds: int
-    """Each builds the model anew. After the last, every layer computes in float."""
+    """How often the model may be built anew. After that, every layer computes in float."""
     clear_pass: float = 1
-    """Of the allowed noise. Above it, a model is built again without the check's samples."""
+    """Above this share of the allowed noise, a model is built again without the check's samples."""
 
 
 _IF_SMALL = _Effort(
@@ -55,8 +58,8 @@ class Guard:
         self._check, self._cache, self._effort = check, cache, effort
         rest = replace(data, store=data.store.part(slice(len(check.data.store), None)))
         self.data = rest if len(rest.store) >= len(check.data.store) else data
-        """To calibrate on once the check has failed. Rounding is fitted to its samples, so a
-        search that saw only those would stop too early."""
+        """The data to calibrate on once the check has failed. Rounding is fitted to its samples, so
+        a search that saw only those would stop too early."""
         self._holds_out = self.data is not data
         self._suspects: Suspects[Variant] | None = None
         self._offsets: Offsets | None = None
@@ -67,7 +70,7 @@ class Guard:
     def of(
         cls, plan: Plan, options: Quantize, data: Data | None, cache: Cache, is_small: bool
     ) -> "Guard | None":
-        """Before the plan is carried out."""
+        """Make a guard before the plan is carried out, or return ``None`` if none applies."""
         if not (data and options.snr_floor):
             return None
         effort = _IF_SMALL if is_small else _IF_LARGE
@@ -84,7 +87,10 @@ class Guard:
         layers: Sequence[QuantizedLayer],
         draft: Callable[[Collection[str]], Plan],
     ) -> bool:
-        """Whether to build again: ``weak`` has grown, or a narrow pass needs unseen samples."""
+        """Check a model, and tell whether to build it again.
+
+        That is so if ``weak`` has grown, or if a narrow pass needs unseen samples.
+        """
         at_first, noise = self._correct(model, draft) if layers else (0, 0)
         self._last_noise = noise
         is_narrow = not self._builds and self._holds_out and noise > self._effort.clear_pass
@@ -106,7 +112,7 @@ class Guard:
 
     @property
     def has_withheld_much(self) -> bool:
-        """Whether the model that passed was built without a large share of the samples."""
+        """Tell whether the model that passed was built without a large share of the samples."""
         return self._effort is _IF_SMALL and self._holds_out and self._builds > 1
 
     def accepts(self, model: ir.Model, draft: Callable[[Collection[str]], Plan]) -> bool:
@@ -115,16 +121,16 @@ class Guard:
 
     @property
     def is_near_the_floor(self) -> bool:
-        """Of the model that passed. A small one has a wide margin already."""
+        """Tell whether a large model passed narrowly. A small one has a wide margin already."""
         return self._effort is _IF_LARGE and self._last_noise > _NEAR
 
     def prefers(self, model: ir.Model) -> bool:
-        """To the one that passed."""
+        """Tell whether this model has less noise than the one that passed."""
         with step("Checking on calibration samples"):
             return bool(self._noise(model).max() < self._last_noise)
 
     def survivors(self, plan: Plan, weights: Sequence[Weight]) -> list[Weight]:
-        """Those of the model's float weights that can be stored as int8 on top of the rest."""
+        """Return the float weights that can be stored as int8 without failing the check."""
         if not weights:
             return []
         self._suspects = None

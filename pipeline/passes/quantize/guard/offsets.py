@@ -29,13 +29,13 @@ Place = tuple[str, ...]
 
 class Offsets:
     def __init__(self, model: ir.Model, data: Data) -> None:
-        """``model`` is the float one."""
+        """Record the mean outputs of the float model."""
         self._data = dataclasses.replace(data, group=1).head(_SAMPLES)
         values = {place: x for place, x in _before_squashes(model).items() if _is_affine(x)}
         self._expected = self._means(model, values)
 
     def remove(self, model: ir.Model) -> bool:
-        """From the quantized model. Returns whether it has any such output."""
+        """Subtract the quantized model's offsets, and return whether any output could have one."""
         values = {at: x for at, x in _before_squashes(model).items() if at in self._expected}
         means = self._means(model, values)
         for place, mean in means.items():
@@ -48,7 +48,7 @@ class Offsets:
         return bool(means)
 
     def _means(self, model: ir.Model, values: dict[Place, ir.Value]) -> dict[Place, np.ndarray]:
-        """Of those that hold a number, or a row of one length, for each sample."""
+        """Return the mean of each value that holds a number, or a row of one length, per sample."""
         if not values:
             return {}
         session = open_session(model, list(values.values()), optimize=True)
@@ -68,7 +68,7 @@ class Offsets:
 
 
 def _before_squashes(model: ir.Model) -> dict[Place, ir.Value]:
-    """Each value once, though several outputs may come from it."""
+    """Return the value behind each output, before any softmax or the like. Each comes once."""
     places: dict[ir.Value, Place] = {}
     for value in model.graph.outputs:
         place: Place = (str(value.name),)

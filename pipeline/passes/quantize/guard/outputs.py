@@ -32,7 +32,10 @@ _FINDS = 0.3
 
 
 def with_sqrt_probabilities(model: ir.Model) -> ir.Model:
-    """A copy of a decoder that gives only those. Any other model is returned as it is."""
+    """Return a copy of a decoder that gives the roots of its next tokens' probabilities.
+
+    Any other model is returned as it is.
+    """
     if not is_decoder(model.graph):
         return model
     model = model.clone()
@@ -54,14 +57,17 @@ def with_sqrt_probabilities(model: ir.Model) -> ir.Model:
 
 
 def _takes_last_token(node: ir.Node) -> bool:
-    """As the export writes it, or ``read_rows``."""
+    """Tell whether a node picks the last token, as the export or ``read_rows`` writes that."""
     if is_op(node, "Gather"):
         return scalar(node.inputs[1]) == -1 and attribute(node, "axis") == -2
     return is_op(node, "Slice") and [scalar(x) for x in node.inputs[1::2]] == [-1, 1]
 
 
 def paired_queries(expected: Arrays, actual: Arrays) -> Arrays:
-    """``actual``, with a row for each such query of ``expected``. Other models' stay as it is."""
+    """Keep the query of ``actual`` that is nearest to each expected one that finds something.
+
+    The outputs of a model that is no detector are returned as they are.
+    """
     shapes = [
         np.shape(side.get(name, ())) for side in (expected, actual) for name in (LOGITS, BOXES)
     ]

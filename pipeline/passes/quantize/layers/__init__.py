@@ -16,20 +16,20 @@ class Layer(ABC):
     @property
     @abstractmethod
     def matrix(self) -> np.ndarray:
-        """``[groups, inputs, outputs]``, with the inputs in the order of the integer kernels."""
+        """Return the weights as ``[groups, inputs, outputs]``, in the integer kernels' order."""
 
     @property
     def bias(self) -> np.ndarray:
-        """``[groups, 1, outputs]``, or one zero if the layer cannot have a bias."""
+        """Return the bias as ``[groups, 1, outputs]``, or one zero if the layer cannot have one."""
         return np.zeros((1, 1, 1), np.float32)
 
     def rows(self, tensor: np.ndarray, limit: int, random: np.random.Generator) -> np.ndarray:
-        """``[groups, rows, inputs]``: at most ``limit`` of the rows that this input gives."""
+        """Return at most ``limit`` of the rows of this input, as ``[groups, rows, inputs]``."""
         rows = tensor.reshape(1, -1, tensor.shape[-1])
         return rows[:, sample(rows.shape[1], limit, random)]
 
     def least_scales(self, bias: np.ndarray, input_scale: float) -> np.ndarray | float | None:
-        """What the weights' scales may not fall below, if anything."""
+        """Return what the weights' scales may not fall below, if anything."""
         return None
 
 

@@ -27,7 +27,7 @@ class Convolution(Layer):
 
     @property
     def obstacle(self) -> str | None:
-        """Why it cannot be quantized. The other members hold only if there is none."""
+        """Say why it cannot be quantized. The other members hold only if there is no reason."""
         if self.node.op_type == "ConvTranspose":
             return "a transposed convolution has no integer kernel"
         if produced_by(self.node.inputs[1], "DequantizeLinear"):
@@ -45,7 +45,7 @@ class Convolution(Layer):
 
     @property
     def weight(self) -> np.ndarray:
-        """``[outputs, inputs of a group, *kernel]``"""
+        """Return the weight as ``[outputs, inputs of a group, *kernel]``."""
         return np.asarray(constant(self.node.inputs[1]))
 
     @property
@@ -64,7 +64,7 @@ class Convolution(Layer):
 
     @property
     def matrix(self) -> np.ndarray:
-        """Among the inputs, channels vary fastest."""
+        """Return the weight as matrices, among whose inputs the channels vary fastest."""
         weight = np.moveaxis(self.weight, 1, -1)
         return weight.reshape(self.groups, len(weight) // self.groups, -1).swapaxes(1, 2)
 
@@ -73,7 +73,7 @@ class Convolution(Layer):
         return np.moveaxis(matrix.swapaxes(1, 2).reshape(outputs, *kernel, inputs), -1, 1)
 
     def least_scales(self, bias: np.ndarray, input_scale: float) -> np.ndarray:
-        """Tiny weights get a coarser scale than they need, so that the bias fits in int32."""
+        """Give tiny weights a coarser scale than they need, so that the bias fits in int32."""
         return np.maximum(np.abs(bias, dtype=np.float64) / _LARGEST_BIAS, 1e-30) / input_scale
 
     def set_parameters(self, weight: ir.Value, bias: ir.Value) -> None:
@@ -116,7 +116,7 @@ class Convolution(Layer):
         return grouped.reshape(self.groups, len(chosen), -1)
 
     def _pads(self, sizes: np.ndarray, spans: np.ndarray, strides: np.ndarray) -> np.ndarray:
-        """``[axes, 2]``"""
+        """Return the padding before and after each spatial axis, as ``[axes, 2]``."""
         mode = attribute(self.node, "auto_pad", "NOTSET")
         if not mode.startswith("SAME"):
             return np.reshape(attribute(self.node, "pads", [0] * 2 * len(sizes)), (2, -1)).T

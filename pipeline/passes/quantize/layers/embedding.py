@@ -29,7 +29,7 @@ class Embedding(Layer):
         return bool(set(readers(self.weight)) - set(self.lookups))
 
     def least_scales(self, bias: np.ndarray, input_scale: float) -> float:
-        """For the padding's row of zeros."""
+        """Keep the scale of the padding's row of zeros above zero."""
         return 1e-30
 
 

@@ -50,7 +50,7 @@ Producers = dict[ir.Value, LinearLayer]
 
 
 def origin(value: ir.Value) -> ir.Value:
-    """The tensor that ``value`` takes its rows from."""
+    """Return the tensor that ``value`` takes its rows from."""
     while (node := value.producer()) and keeps_channels(node):
         value = operand(node, 0)
     return value
@@ -66,7 +66,10 @@ def keeps_channels(node: ir.Node) -> bool:
 
 
 def find_fold(group: list[LinearLayer], producers: Producers) -> Fold | None:
-    """``group`` holds the layers that read one origin; ``producers`` those that may change."""
+    """Find the producer that can take a group's smoothing for free, if there is one.
+
+    ``group`` holds the layers that read one origin; ``producers`` those that may change.
+    """
     source, width = origin(group[0].input), group[0].width
     if not _feeds_only(source, {layer.node for layer in group}):
         return None
@@ -81,7 +84,7 @@ def _feeds_only(value: ir.Value, layers: set[ir.Node]) -> bool:
 
 
 def _into_norm(value: ir.Value, width: int) -> Fold | None:
-    """A normalization's gain and offset, or the Mul and Add that older exporters write."""
+    """Fold into a normalization's gain and offset, or into an older exporter's Mul and Add."""
     places: list[tuple[ir.Node, int]]
     if norm := produced_by(value, *NORMS):
         places = [(norm, index) for index in (1, 2) if optional_operand(norm, index) is not None]
@@ -99,7 +102,7 @@ def _into_norm(value: ir.Value, width: int) -> Fold | None:
 
 
 def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | None:
-    """Columns of an earlier layer, reached through attention's values, a ReLU or a gate."""
+    """Fold into an earlier layer's columns, through attention's values, a ReLU or a gate."""
     can_shift, start = True, 0
     if (flat := _rows_behind(value)) and (node := produced_by(flat, "Flatten")):
         # remove_padding packs attention's result.
@@ -132,13 +135,13 @@ def _into_columns(value: ir.Value, width: int, producers: Producers) -> Fold | N
 
 
 def _gated(mul: ir.Node, producers: Producers) -> ir.Value | None:
-    """The up projection's side of ``gate · up``."""
+    """Return the up projection's side of ``gate · up``."""
     sides = (operand(mul, index) for index in (1, 0))
     return next((x for x in sides if x in producers or produced_by(x, "Split")), None)
 
 
 def _rows_behind(value: ir.Value) -> ir.Value | None:
-    """The tensor whose rows ``value`` picks, if nothing else reads that."""
+    """Return the tensor whose rows ``value`` picks, if nothing else reads that."""
     node = produced_by(value, "Gather")
     is_sole = node is not None and attribute(node, "axis", 0) == 0 and sole_reader(operand(node, 0))
     return operand(node, 0) if node and is_sole else None

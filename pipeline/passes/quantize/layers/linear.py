@@ -37,7 +37,7 @@ class LinearLayer(Layer):
         return self.linear.bias.reshape(1, 1, -1)
 
     def rows(self, tensor: np.ndarray, limit: int, random: np.random.Generator) -> np.ndarray:
-        """The few huge rows of attention sinks are shortened, or they would drown all others."""
+        """Sample rows, and shorten the huge ones of attention sinks, which would drown the rest."""
         rows = super().rows(tensor, limit, random)
         lengths = np.linalg.norm(rows, axis=-1, keepdims=True)
         longest = _LONGEST_ROW * np.median(lengths) if rows.size else 0
@@ -47,20 +47,20 @@ class LinearLayer(Layer):
 
     @property
     def lower_bound(self) -> float | None:
-        """Of its input, where the graph shows one."""
+        """Return the least value that the layer's input can have, where the graph shows one."""
         node = produced_by(self.input, *_LOWER_BOUNDS)
         return _LOWER_BOUNDS[node.op_type] if node else None
 
     @property
     def reads_windows(self) -> bool:
-        """Whether a row holds neighbouring frames, whose channels are strongly correlated."""
+        """Tell whether a row holds neighbouring frames, whose channels are strongly correlated."""
         flat = produced_by(self.input, "Reshape")
         windows = produced_by(flat.inputs[0], "Gather") if flat else None
         return windows is not None and bool(produced_by(windows.inputs[1], "Add"))
 
     @property
     def reads_patches(self) -> bool:
-        """Whether a row holds a part of the model's own input, such as an image's pixels."""
+        """Tell whether a row holds a part of the model's own input, such as an image's pixels."""
         nodes = nodes_behind([self.input], lambda node: is_op(node, "Reshape", "Transpose"))
         is_first = any(operand(node, 0).is_graph_input() for node in nodes)
         return is_first and any(is_op(node, "Transpose") for node in nodes)
@@ -74,7 +74,10 @@ class LinearLayer(Layer):
 
     @property
     def reads_gated(self) -> bool:
-        """A product of two projections. A SiLU or a GELU that is spelled out has only one."""
+        """Tell whether the input is a product of two projections.
+
+        A SiLU or a GELU that is spelled out is a product too, but has only one projection.
+        """
         if not produced_by(self.input, "Mul"):
             return False
         nodes = nodes_behind([self.input], lambda node: is_op(node, *ELEMENTWISE))
@@ -95,7 +98,7 @@ class Tie:
     stored: ir.Value | None = None
     """The integers, once the first layer has written them."""
     scales: ir.Value | None = None
-    """Of its blocks, once they are written."""
+    """The scales of its blocks, once they are written."""
 
 
 def find_ties(layers: list[LinearLayer], embeddings: list[Embedding]) -> dict[LinearLayer, Tie]:

@@ -14,7 +14,7 @@ from pipeline.passes.quantize.layers.linear import LinearLayer
 from pipeline_runtime.batching import BOXES
 
 _WEIGHS = ("Attention", "Softmax")
-# Of the linear layers' weights. More than this is the model's body, which lacks a normalization.
+# A larger share of the linear layers' weights is no head, but a body without a normalization.
 _LARGEST_HEAD = 0.25
 
 

@@ -26,7 +26,7 @@ _UNARY = ("MaxPool", "AveragePool", "GlobalAveragePool", "LeakyRelu")
 
 @dataclass(frozen=True)
 class IntegerOp:
-    """It reads integer tensors and writes one."""
+    """An operator that reads integer tensors and writes one."""
 
     node: ir.Node
     inputs: tuple[ir.Value, ...]
@@ -40,14 +40,17 @@ class IntegerOp:
 
     @property
     def ceiling(self) -> float | None:
-        """The 6 of ReLU6."""
+        """Return the rectifier's upper limit, such as the 6 of ReLU6."""
         return scalar(optional_operand(self.rectifier, 2)) if self.rectifier else None
 
 
 def find_region(
     graph: ir.Graph, layers: list[Convolution], config: Config, without: Collection[ir.Node] = ()
 ) -> list[IntegerOp]:
-    """In the graph's order. A spatial mean on the way is respelled as pooling."""
+    """Return the operators that can run in integers, in the graph's order.
+
+    A spatial mean on the way is rewritten as pooling.
+    """
     convolutions = {layer.node: layer.weight.ndim for layer in layers}
     # A squeeze-and-excite block is faster in integers even after a float activation.
     ranks = {x: rank for node, rank in convolutions.items() if (x := _excited_by(node))}
@@ -74,13 +77,16 @@ def tensors_of(region: list[IntegerOp]) -> list[ir.Value]:
 
 
 def pools_only_in_float(node: ir.Node) -> bool:
-    """The integer kernel has no dilations, and counts what overhangs the edge as padding."""
+    """Tell whether a node is a pooling that the integer kernel would get wrong.
+
+    The integer kernel has no dilations, and counts what overhangs the edge as padding.
+    """
     overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
     return is_op(node, "AveragePool") and bool(overhangs or "dilations" in node.attributes)
 
 
 def is_gate(value: ir.Value) -> bool:
-    """Whether it is a squeeze-and-excite factor: a convolution squashed into 0 to 1."""
+    """Tell whether a value is a squeeze-and-excite factor: a convolution squashed into 0 to 1."""
     squash = produced_by(value, "Sigmoid", "HardSigmoid")
     source = operand(squash, 0) if squash else None
     # SiLU has the same operators, but reads the convolution twice.
@@ -102,7 +108,7 @@ def gate_branches(region: list[IntegerOp]) -> set[ir.Value]:
 
 
 def _excited_by(convolution: ir.Node) -> ir.Value | None:
-    """The tensor that is both pooled and multiplied by this convolution's gate."""
+    """Return the tensor that is both pooled and multiplied by this convolution's gate."""
     squash = sole_reader(convolution.outputs[0], "Sigmoid", "HardSigmoid")
     mul = sole_reader(squash.outputs[0], "Mul") if squash else None
     for value in mul.inputs if mul else ():

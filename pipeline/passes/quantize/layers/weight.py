@@ -33,7 +33,7 @@ class Weight:
 
     @property
     def names(self) -> list[str]:
-        """Of the layers that read it. An embedding goes by its table's name."""
+        """Return the names of the layers that read it. An embedding goes by its table's name."""
         owners = (self.value if is_op(node, "Gather") else node for node, _ in self.uses)
         return list(dict.fromkeys(str(owner.name) for owner in owners)) or [str(self.value.name)]
 
@@ -43,7 +43,7 @@ class Weight:
 
     @property
     def is_integer(self) -> bool:
-        """Whether it has at most a byte for each number."""
+        """Tell whether it holds integers of at most a byte each."""
         return self.tensor.dtype.is_integer() and self.tensor.dtype.bitwidth <= 8
 
     @property
@@ -52,13 +52,13 @@ class Weight:
 
     @property
     def is_of_layers(self) -> bool:
-        """Whether it is only ever multiplied with, or looked up in."""
+        """Tell whether it is only ever multiplied with, or looked up in."""
         is_weight = (index in _WEIGHTS.get(node.op_type, ()) for node, index in self.uses)
         return bool(self.uses) and all(is_weight) and not self.value.is_graph_output()
 
 
 def find_weights(graph: ir.Graph) -> list[Weight]:
-    """Those inside branches and loops too."""
+    """Return every constant of a graph, also those inside branches and loops."""
     values = [value for body in (graph, *graph.subgraphs()) for value in body.initializers.values()]
     values += [node.outputs[0] for node in graph.all_nodes() if is_op(node, "Constant")]
     tensors = ((x, ir.convenience.get_const_tensor(x)) for x in values if not x.is_graph_input())
