@@ -61,9 +61,8 @@ def judge_accuracy(
             output.name in comparison.scored and measured and badness(output.goal) <= max(measured)
         )
         # A detector's boxes and scores give the same goal, which is listed once.
-        is_repeated = (output.goal.summary, badness(output.goal)) in [
-            (goal.summary, badness(goal)) for goal in judged
-        ]
+        listed = {(goal.summary, badness(goal)) for goal in judged}
+        is_repeated = (output.goal.summary, badness(output.goal)) in listed
         if not is_repeated and (not is_said or goals.max_output_error is not None):
             judged.append(output.goal)
     return judged, outputs
@@ -164,9 +163,8 @@ def judge_drop(comparison: ModelComparison, goals: Goals, model: Signature) -> G
     assert comparison.drop is not None
     metric = TASKS[model.task].main_metric
     statistic = comparison.scores[0].statistics.get(metric.name)
-    title, unit = judging.drop_title_and_unit(
-        metric, not (statistic and statistic.kind == "smooth")
-    )
+    has_flips = not (statistic and statistic.kind == "smooth")
+    title, unit = judging.drop_title_and_unit(metric, has_flips)
     reason = _why_it_proves_nothing(comparison, TASKS[model.task])
     doubt = f"{_PROVES_NOTHING}: {reason}" if reason else None
     doubt = doubt or (None if unit.has_flips else too_few(comparison.drop.n))

@@ -105,6 +105,7 @@ def test_a_shuffled_label_map_is_traced_to_the_labels(run, old):
     assert (report.baseline.verdict, report.baseline.cause) == ("fail", "labels")
     assert report.goals[0].verdict == "inconclusive"
     assert "labels look shuffled" in report.goals[0].summary
+    assert report.goals[0].proves_nothing
 
 
 def test_a_damaging_pass_is_not_blamed_on_the_model(run, old):
