@@ -14,7 +14,7 @@ from pipeline_runtime.predictors.detection import Detection, is_shown, named
 from pipeline_runtime.predictors.heads import SHOWN, SURE, Queries, overlaps
 
 _SUREST = 0.9
-_SKEW, _SIGMAS = 0.25, 3.5
+SKEW, SIGMAS = 0.25, 3.5
 _SATURATED = 0.999
 
 
@@ -25,7 +25,7 @@ class Detections(BaseModel, frozen=True):
     lost: int
     new: int
     surest: int
-    """Those that fp32 scores over 0.9."""
+    """How many detections fp32 scores over 0.9."""
     surest_lost: int
 
     @classmethod
@@ -101,22 +101,26 @@ def moved_one_way(images: Sequence[Matched]) -> str | None:
     )
     for label in sorted({label for image in (*before, *after) for label in image}):
         old, new = (np.array([image[label] for image in side]) for side in (before, after))
-        if _is_shifted(new - old, old.sum()):
+        if is_shifted(new - old, old.sum()):
             return f"shows {new.sum()} detections of {label!r}, and fp32's {old.sum()}"
     scores = [np.reshape([[x["score"] for x in pair] for pair in x.kept], (-1, 2)) for x in images]
     sure = (pairs[pairs.max(axis=1) > SURE].clip(max=_SATURATED) for pairs in scores)
     old, new = np.transpose([logit(pairs).sum(axis=0) for pairs in sure])
-    if _is_shifted(new - old, old.sum()):
+    if is_shifted(new - old, old.sum()):
         return f"makes its detections {'more' if new.sum() > old.sum() else 'less'} sure"
     return None
 
 
-def _is_shifted(changes: np.ndarray, total: float) -> bool:
-    return bool(abs(sum(changes)) > max(_SKEW * total, _SIGMAS * float(np.linalg.norm(changes))))
+def is_shifted(changes: np.ndarray, total: float) -> bool:
+    """Tell whether the changes add up to a large share of the total, and to more than chance."""
+    return bool(abs(sum(changes)) > max(SKEW * total, SIGMAS * float(np.linalg.norm(changes))))
 
 
 def match_queries(scores: StoredOutput, boxes: StoredOutput) -> list[Matched]:
-    """For a model of another task. Nothing if its boxes are offsets, and not boxes yet."""
+    """Match two models' detections in each image, for a model whose task is not detection.
+
+    There are no matches if its boxes are offsets, and not boxes yet.
+    """
     images = []
     for logits, places in zip(scores.batches(False), boxes.batches(False), strict=True):
         for index in range(len(logits.real)):

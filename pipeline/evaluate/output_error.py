@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 from scipy.special import log_softmax
 
+from pipeline.evaluate.distance import mean_along, row_kl
 from pipeline.evaluate.intervals import Estimate, root_ratio, skewed_mean
 
 _CENTRE_ROWS, _CENTRE_VALUES = 256, 2**18
@@ -30,7 +31,7 @@ _CONSTANT = 1e-6
 
 
 @dataclass(frozen=True)
-class Rows:
+class OutputRows:
     """Some samples' outputs, as ``[samples, rows, *channels]``. A row is a token, for example."""
 
     expected: np.ndarray
@@ -54,27 +55,27 @@ class OutputError(BaseModel, frozen=True):
     overall: Estimate
     """The root of the samples' mean squared error."""
     worst_channel: float
-    """Or the worst place among the rows, such as the first or the last token."""
+    """The error of the worst channel, or of the worst place, such as the last token."""
     worst_samples: float
     """The least among the worst one in 500."""
     is_constant: bool = Field(False, exclude=True)
 
 
 def without_row_offsets(values: np.ndarray) -> np.ndarray:
-    """Softmax ignores what is added to a whole row."""
+    """Subtract each row's mean, since softmax ignores what is added to a whole row."""
     return values - values.mean(axis=-1, keepdims=True) if values.shape[-1] > 1 else values
 
 
 def log_odds(chances: np.ndarray) -> np.ndarray:
-    """Levelling off where float16 can no longer tell a chance from 0 or 1."""
+    """Return log-odds that level off where float16 can no longer tell a chance from 0 or 1."""
     chances = chances.clip(0, 1)
     return np.log((chances + 1e-5) / (1 - chances + 1e-3))
 
 
-def output_error(batches: Callable[[], Iterable[Rows]], view: View) -> OutputError:
-    def viewed() -> Iterator[Rows]:
+def output_error(batches: Callable[[], Iterable[OutputRows]], view: View) -> OutputError:
+    def viewed() -> Iterator[OutputRows]:
         for rows in batches():
-            yield Rows(view.transform(rows.expected), view.transform(rows.actual), rows.real)
+            yield OutputRows(view.transform(rows.expected), view.transform(rows.actual), rows.real)
 
     centre = _centre(viewed())
     sizes = _by_sample(viewed(), lambda rows: rows.expected)
@@ -95,13 +96,12 @@ def output_error(batches: Callable[[], Iterable[Rows]], view: View) -> OutputErr
     )
 
 
-def divergence(batches: Iterable[Rows]) -> Estimate:
-    """The mean KL between the softmaxes of each real row."""
+def divergence(batches: Iterable[OutputRows]) -> Estimate:
+    """Return the mean KL between the softmaxes of each real row."""
     means = []
     for rows in batches:
         log_p, log_q = (log_softmax(x, axis=-1) for x in (rows.expected, rows.actual))
-        each = (np.exp(log_p) * (log_p - log_q)).sum(axis=-1).clip(0)
-        means.append(_mean_of_real(each, rows.real))
+        means.append(_mean_of_real(row_kl(log_p, log_q), rows.real))
     return skewed_mean(np.concatenate(means))
 
 
@@ -110,8 +110,10 @@ def _mean_of_real(values: np.ndarray, real: np.ndarray) -> np.ndarray:
     return (by_row * real).sum(axis=1) / real.sum(axis=1).clip(1)
 
 
-def _by_sample(batches: Iterable[Rows], part: Callable[[Rows], np.ndarray]) -> np.ndarray:
-    """Each sample's mean square."""
+def _by_sample(
+    batches: Iterable[OutputRows], part: Callable[[OutputRows], np.ndarray]
+) -> np.ndarray:
+    """Return each sample's mean square."""
     return np.concatenate([_mean_of_real(part(rows) ** 2, rows.real) for rows in batches])
 
 
@@ -120,8 +122,8 @@ def _typical(squares: np.ndarray) -> float:
     return float(np.minimum(squares, longest).mean())
 
 
-def _centre(batches: Iterable[Rows]) -> np.ndarray:
-    """From the first samples, which were drawn at random."""
+def _centre(batches: Iterable[OutputRows]) -> np.ndarray:
+    """Return the median row of the first samples, which were drawn at random."""
     seen: list[np.ndarray] = []
     for rows in batches:
         seen.append(rows.expected[rows.real])
@@ -133,9 +135,12 @@ def _centre(batches: Iterable[Rows]) -> np.ndarray:
 
 
 def _worst_channel(
-    batches: Iterable[Rows], centre: np.ndarray, weights: np.ndarray, view: View
+    batches: Iterable[OutputRows], centre: np.ndarray, weights: np.ndarray, view: View
 ) -> float:
-    """Along each fixed axis, and cell by cell. ``weights`` keep far-out samples from dominating."""
+    """Return the worst relative error along any fixed axis, or of any single cell.
+
+    ``weights`` keep far-out samples from dominating.
+    """
     sums, done = np.zeros((3, *centre.shape)), 0
     for rows in batches:
         shares = rows.real / rows.real.sum(axis=1, keepdims=True).clip(1)
@@ -144,10 +149,7 @@ def _worst_channel(
         sums += [np.tensordot(shares, part**2, 2) for part in parts]
         done += len(shares)
     worst = 0.0
-    along = [
-        np.moveaxis(sums, axis, 1).reshape(3, n, -1).mean(axis=2)
-        for axis, n in enumerate(centre.shape, 1)
-    ]
+    along = [np.array([mean_along(x, axis) for x in sums]) for axis in range(centre.ndim)]
     each = [sums.reshape(3, -1)] if centre.ndim > 1 and len(weights) >= _FEWEST_FOR_CELLS else []
     for error, spread, size in (*along, *each):
         spread = np.where(spread > _CONSTANT**2 * size, spread, np.where(size, size, spread.mean()))
@@ -158,8 +160,11 @@ def _worst_channel(
     return float(np.sqrt(worst))
 
 
-def _worst_place(batches: Iterable[Rows], centre: np.ndarray, typical: float) -> float:
-    """A model is often read at one token alone, whose error the others would average away."""
+def _worst_place(batches: Iterable[OutputRows], centre: np.ndarray, typical: float) -> float:
+    """Return the error at the worst position among the rows.
+
+    A model is often read at one token alone, whose error the others would average away.
+    """
     totals, samples = np.zeros((2, 1)), 0
     for rows in batches:
         if rows.real.shape[1] < 2:

@@ -9,11 +9,19 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.evaluate.detections import DetectionErrors, Detections, match_queries, moved_one_way
+from pipeline.evaluate.detections import (
+    SIGMAS,
+    SKEW,
+    DetectionErrors,
+    Detections,
+    is_shifted,
+    match_queries,
+    moved_one_way,
+)
 from pipeline.evaluate.intervals import Estimate, pooled_rate, rate
 from pipeline.evaluate.output_error import (
     OutputError,
-    Rows,
+    OutputRows,
     View,
     divergence,
     log_odds,
@@ -35,7 +43,7 @@ _VIEWS: dict[str, tuple[View, ...]] = {
 # In fewer channels, removing a row's offset would mix quantities of unlike units.
 _FEWEST_SCORES = 8
 _SLACK = 0.01
-_SKEW, _SIGMAS, _FEWEST_LOST = 0.25, 3.5, 3
+_FEWEST_LOST = 3
 
 
 class OutputFidelity(BaseModel, frozen=True):
@@ -48,7 +56,7 @@ class OutputFidelity(BaseModel, frozen=True):
     error: OutputError | None = None
     kl: Estimate | None = None
     agreement: Estimate | None = None
-    """For labels and detections."""
+    """The share of labels or detections that equal fp32's."""
     changes: str | None = None
     """What lies behind ``agreement``, in words."""
     detections: Detections | None = None
@@ -72,7 +80,10 @@ def views_for(role: str, width: int) -> tuple[View, ...]:
 def output_fidelity(
     outputs: Sequence[StoredOutput], matched: Mapping[str, Sequence[Matched]] | None = None
 ) -> list[OutputFidelity]:
-    """``matched`` has a detection task's images, under the outputs that they are made from."""
+    """Measure each output against fp32's.
+
+    ``matched`` has a detection task's images, under the outputs that they are made from.
+    """
     matched = matched or _matched(outputs)
     return [_detections(x, matched.get(x.spec.name, ())) or _measure(x) for x in outputs]
 
@@ -100,13 +111,13 @@ def _measure(output: StoredOutput) -> OutputFidelity:
         update["broken"] += _count_improper(output.batches(), _are_log_chances)
     if role == "label_scores" or (role == "probabilities" and not is_distribution):
         edge = 0.5 if role == "probabilities" else 0
-        decided = (Rows(r.expected > edge, r.actual > edge, r.real) for r in output.batches())
+        decided = (OutputRows(r.expected > edge, r.actual > edge, r.real) for r in output.batches())
         update["skew"] = _skew(decided)
     return found.model_copy(update=update)
 
 
 def _beyond_shape(output: StoredOutput) -> tuple[int, str | None]:
-    """What shows though the shapes differ: NaN, and a length that has plainly moved one way."""
+    """Find what shows though the shapes differ: NaN, and a length that has moved one way."""
     if None in (*output.expected_shapes, *output.actual_shapes):
         return 0, None
     broken = sum(
@@ -117,13 +128,14 @@ def _beyond_shape(output: StoredOutput) -> tuple[int, str | None]:
         np.array([*map(math.prod, side)], float)
         for side in (output.expected_shapes, output.actual_shapes)
     )
-    change = after - before
-    if abs(change.sum()) > max(_SKEW * before.sum(), _SIGMAS * np.linalg.norm(change)):
+    if is_shifted(after - before, before.sum()):
         return broken, f"holds {after.sum():,.0f} numbers in all, and fp32's {before.sum():,.0f}"
     return broken, None
 
 
-def _compare_rows(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> OutputFidelity:
+def _compare_rows(
+    batches: Callable[[], Iterable[OutputRows]], name: str, role: str
+) -> OutputFidelity:
     if role in ("label", "ranking"):
         return _labels(batches, name, role)
     width = next(iter(batches())).expected.shape[-1]
@@ -140,7 +152,7 @@ def _compare_rows(batches: Callable[[], Iterable[Rows]], name: str, role: str) -
 
 
 def _add_up(chances: np.ndarray, slack: float = 1e-3) -> np.ndarray:
-    """For each row, whether it is a distribution."""
+    """Tell for each row whether it is a distribution."""
     is_row = chances.shape[-1] > 1
     return (chances >= 0).all(axis=-1) & (np.abs(chances.sum(axis=-1) - 1) < slack) & is_row
 
@@ -149,14 +161,17 @@ def _are_log_chances(values: np.ndarray) -> np.ndarray:
     return _add_up(np.exp(values.clip(max=1)), 10 * _SLACK)
 
 
-def _count_improper(batches: Iterable[Rows], fits: Callable[[np.ndarray], np.ndarray]) -> int:
-    """The samples in which fp32's values fit, and the other model's do not."""
+def _count_improper(batches: Iterable[OutputRows], fits: Callable[[np.ndarray], np.ndarray]) -> int:
+    """Count the samples in which fp32's values fit, and the other model's do not."""
     wrong = (fits(rows.expected) & ~fits(rows.actual) for rows in batches)
     return sum(int(x.reshape(len(x), -1).any(axis=1).sum()) for x in wrong)
 
 
-def _skew(batches: Iterable[Rows]) -> str | None:
-    """Rounding moves decisions both ways, and McNemar's test tells that from a shift."""
+def _skew(batches: Iterable[OutputRows]) -> str | None:
+    """Describe a label that the final model plainly gives more or less often, if there is one.
+
+    Rounding moves decisions both ways, and McNemar's test tells that from a shift.
+    """
     given, lost, gained = Counter[int](), Counter[int](), Counter[int]()
     for rows in batches:
         before, after = (x[rows.real].ravel().astype(int) for x in (rows.expected, rows.actual))
@@ -168,13 +183,13 @@ def _skew(batches: Iterable[Rows]) -> str | None:
             counter.update(dict(zip(*np.unique(labels, return_counts=True), strict=True)))
     for label in lost | gained:
         net, moved = gained[label] - lost[label], gained[label] + lost[label]
-        is_shifted = abs(net) > max(_SKEW * given[label], _SIGMAS * moved**0.5)
-        if is_shifted or lost[label] == given[label] >= _FEWEST_LOST:
+        is_one_way = abs(net) > max(SKEW * given[label], SIGMAS * moved**0.5)
+        if is_one_way or lost[label] == given[label] >= _FEWEST_LOST:
             return f"gives {label} in {given[label] + net} places, and fp32's in {given[label]}"
     return None
 
 
-def _labels(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> OutputFidelity:
+def _labels(batches: Callable[[], Iterable[OutputRows]], name: str, role: str) -> OutputFidelity:
     shares, answers = [], set()
     for rows in batches():
         for before, after, real in zip(rows.expected, rows.actual, rows.real, strict=True):
@@ -198,7 +213,7 @@ def _labels(batches: Callable[[], Iterable[Rows]], name: str, role: str) -> Outp
 
 
 def _matched(outputs: Sequence[StoredOutput]) -> dict[str, list[Matched]]:
-    """For boxes and their scores."""
+    """Match the detections of a model that gives boxes and scores, under both outputs' names."""
     by_role = {output.spec.role: output for output in reversed(outputs) if not output.obstacle}
     scores, boxes = by_role.get("token_scores"), by_role.get("boxes")
     if not (scores and boxes and scores.spec.shape[:-1] == boxes.spec.shape[:-1]):
@@ -207,7 +222,7 @@ def _matched(outputs: Sequence[StoredOutput]) -> dict[str, list[Matched]]:
 
 
 def _detections(output: StoredOutput, images: Sequence[Matched]) -> OutputFidelity | None:
-    """``None`` unless fp32 detects something."""
+    """Measure an output by its detections, or return ``None`` if fp32 detects nothing."""
     if not ((counts := Detections.of(images)).kept or counts.lost):
         return None
     return OutputFidelity(
@@ -225,8 +240,8 @@ def _detections(output: StoredOutput, images: Sequence[Matched]) -> OutputFideli
 def compare_sketches(
     old: np.ndarray, new: np.ndarray, name: str, role: str, is_folded: bool
 ) -> OutputFidelity:
-    """Two runs' stored forms of an output, with a row for each sample that they share."""
-    rows = [Rows(old[:, np.newaxis], new[:, np.newaxis], np.ones((len(old), 1), bool))]
+    """Compare two runs' stored forms of an output, with a row for each sample that they share."""
+    rows = [OutputRows(old[:, np.newaxis], new[:, np.newaxis], np.ones((len(old), 1), bool))]
     if role in ("label", "ranking") and not is_folded:
         return _labels(lambda: rows, name, role)
     view = replace(views_for(role, old.shape[1])[0], transform=_AS_IT_IS.transform)

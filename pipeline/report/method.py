@@ -1,13 +1,12 @@
 """How a model was made and measured: the data, the machine, and what each pass did."""
 
-from pipeline.report.figures import figure, interval
 from pipeline.report.model import Report
-from pipeline.report.tables import Table
+from pipeline.report.tables import Table, figure, interval
 from pipeline.sessions import Settings
 
 
 def setting(report: Report) -> list[str]:
-    """What the figures were measured on."""
+    """Describe the data and the machine that the figures were measured on."""
     data, machine, run = report.data, report.environment, report.execution
     used, judged = data.calibration, data.evaluation
     parts = [f"calibrated on {used.n} samples of {used.split!r}"] if used else []

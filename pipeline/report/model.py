@@ -1,10 +1,9 @@
 """The content of ``report.json``. A new field needs a default, so that stored reports open."""
 
-from collections.abc import Iterable
-from importlib import import_module
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from pipeline.core.artifact import Precision
 from pipeline.core.requirements import Requirements
@@ -12,14 +11,16 @@ from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.machine import Environment
 from pipeline.evaluate.output_fidelity import OutputFidelity
-from pipeline.evaluate.samples import Samples
+from pipeline.evaluate.samples import StoredSamples
 from pipeline.evaluate.settings import SettingsTrial
+from pipeline.report.upgrading import upgraded_goal
 from pipeline.sessions import Settings
 from pipeline.targets.base import DEFAULT_TARGET
 from pipeline.tasks import TASKS
 from pipeline.tasks.metrics import Metric, find_metric
 from pipeline_runtime.manifest import Standing
 from pipeline_runtime.predictors.detection import Detection
+from pipeline_runtime.redaction import clean
 from pipeline_runtime.signature import Signature
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -34,10 +35,10 @@ class Stage(BaseModel, frozen=True):
     name: str
     """The pass that made this model."""
     precision: Precision
-    """As the model is written. ``latency`` says in what precision its layers ran."""
+    """The precision as the model is written. ``latency`` says in what precision its layers ran."""
     size_bytes: int
     metrics: dict[str, Estimate] = {}
-    """Empty for the stages between the first and the last, unless they were diagnosed."""
+    """Only the first stage and the last have metrics, unless the others were diagnosed."""
     latency: list[Latency] = []
     details: dict[str, Any] = {}
     """What the pass did and declined to do. For people: its keys may change."""
@@ -69,7 +70,7 @@ class DataSummary(BaseModel, frozen=True):
 class Goal(BaseModel, frozen=True):
     name: str
     limit: float
-    """In the unit of ``measured``. Rates run from 0 to 1."""
+    """The limit, in the unit of ``measured``. Rates run from 0 to 1."""
     measured: Estimate | None
     verdict: Verdict
     summary: str = ""
@@ -79,14 +80,18 @@ class Goal(BaseModel, frozen=True):
     """For a goal on time, the provider and batch size; for one on an output, its name."""
     doubt: str | None = None
     """Why no number of these samples could pass it."""
+    proves_nothing: bool = False
+    """Whether ``max_drop`` is met, but ``doubt`` says that the models or labels may be useless."""
+    is_kl: bool = False
+    """Whether ``measured`` is an output's KL, which grows with the square of its error."""
 
 
 class JudgedOutput(OutputFidelity, frozen=True):
     goal: Goal
 
 
-class Step(BaseModel, frozen=True):
-    """One stage against the one before it."""
+class StageLoss(BaseModel, frozen=True):
+    """What one stage loses against the one before it."""
 
     stage: str
     drop: Estimate | None
@@ -106,9 +111,9 @@ class LayerEffect(BaseModel, frozen=True):
 class Diagnosis(BaseModel, frozen=True):
     export_error: float | None = None
     """The export against PyTorch on a few evaluation samples, relative to the largest output."""
-    steps: list[Step] = []
+    steps: list[StageLoss] = []
     layers: list[LayerEffect] = []
-    """Worst first."""
+    """The quantized layers' effects, the worst first."""
     cause: str | None = None
     """The stage that lost most, if the run lost more than a goal allows."""
     summary: str | None = None
@@ -123,7 +128,7 @@ class Candidate(BaseModel, frozen=True):
     """``dropped``: it was plainly too far from fp32 after the first samples."""
     speedup: Estimate
     loss: float
-    """Predicted from the search's samples, in the unit of the search's ``budget``."""
+    """The loss that the tuning's samples predict, in the unit of its ``budget``."""
     kl: float | None
     size_bytes: int
     n: int
@@ -168,7 +173,7 @@ class Differences(BaseModel, frozen=True):
     """All the predictions that differ, the lost and gained ones among them."""
     are_scores: bool = False
     flips: list[Flip]
-    """Those that the gallery shows."""
+    """The changed predictions that the gallery shows."""
     classes: list[ClassLoss]
 
 
@@ -212,7 +217,7 @@ class _OfATask(BaseModel, frozen=True):
 
 
 class Comparison(_OfATask, frozen=True):
-    """A new run against an old one."""
+    """The verdict on a new run against an old one."""
 
     verdict: Verdict
     summary: str
@@ -252,25 +257,25 @@ class Report(_OfATask, frozen=True):
     warnings: list[str]
     model: str
     data: DataSummary
-    goals: list[Goal]
+    goals: list[Annotated[Goal, BeforeValidator(upgraded_goal)]]
     outputs: list[JudgedOutput] = []
     """What each was taken for, and how it fared. ``goals`` has those that add to the others."""
     stages: list[Stage]
-    """From the fp32 reference to the final model."""
+    """The models from the fp32 reference to the final one."""
     environment: Environment
     recipe: dict[str, Any]
-    """With its defaults and overrides filled in."""
+    """The recipe, with its defaults and overrides filled in."""
     files: list[str]
     """What the run wrote in its output folder."""
     diagnosis: Diagnosis = Diagnosis()
     differences: Differences | None = None
-    """Between fp32's predictions and the final model's."""
+    """How the final model's predictions differ from fp32's."""
     search: Search | None = None
     baseline: Comparison | None = None
     provenance: Provenance | None = None
     execution: Execution | None = None
     requirements: Requirements | None = None
-    """Of the final model."""
+    """What the final model needs of a runtime."""
     usage: dict[str, str] = {}
     """Python that runs the model from inside its folder, under each library's name."""
     usage_notes: list[str] = []
@@ -279,15 +284,19 @@ class Report(_OfATask, frozen=True):
     """The reports in the subfolders of these names. The verdict and summary cover them."""
     signature: Signature | None = None
     """What ``load`` needs to know of the model. For that alone: its keys may change."""
-    samples: Samples | None = None
+    samples: StoredSamples | None = None
+
+    page_renderer: ClassVar[Callable[["Report"], str] | None] = None
+    """``notebook.py`` sets this, because the pages are built on this module."""
 
     def __repr__(self) -> str:
-        return str(_notebook().as_text(self))
+        lines = [f"{self.verdict.upper()} {clean(self.model)}: {clean(self.summary)}"]
+        return "\n".join([*lines, *(f"Warning: {clean(text)}" for text in self.warnings)])
 
     __str__ = __repr__
 
-    def _repr_html_(self) -> str:
-        return str(_notebook().as_html(self))
+    def _repr_html_(self) -> str | None:
+        return Report.page_renderer(self) if Report.page_renderer else None
 
     @property
     def provider(self) -> str:
@@ -299,13 +308,13 @@ class Report(_OfATask, frozen=True):
 
     @property
     def own_verdict(self) -> Verdict:
-        """Without the other providers'."""
+        """Return this model's verdict, without those of the other providers."""
         compared = self.baseline.goals if self.baseline else []
         return worst(goal.verdict for goal in (*self.goals, *compared))
 
     @property
     def missed_goals(self) -> dict[str, Verdict]:
-        """This model's own goals that a measured value misses, beyond chance or not."""
+        """Return this model's own goals that a measured value misses, beyond chance or not."""
         is_real = not self.data.fallback and self.recipe.get("data", {}).get("made_up") is None
         return {
             f"{goal.name} ({goal.where})" if goal.where else goal.name: goal.verdict
@@ -316,7 +325,7 @@ class Report(_OfATask, frozen=True):
 
     @property
     def standing(self) -> Standing:
-        """The standing of this provider's model, against its goals and its baseline."""
+        """Return the standing of this provider's model, against its goals and its baseline."""
         if self.own_verdict == "fail":
             return Standing.FAILED
         if self.missed_goals or (self.baseline and self.baseline.misses_goal):
@@ -327,11 +336,6 @@ class Report(_OfATask, frozen=True):
         calibration = data.get("calibration", {}).get("data") or data
         is_made_up = self.data.calibration and calibration.get("made_up") is not None
         return Standing.STAND_IN if self.data.fallback or is_made_up else Standing.UNPROVEN
-
-
-def _notebook() -> Any:
-    """Jupyter asks the report itself, though the renderings are built on this module."""
-    return import_module("pipeline.report.notebook")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

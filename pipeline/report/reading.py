@@ -8,7 +8,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from pipeline.core.cache import read_json
 from pipeline.core.options import Count, Positive
 from pipeline.evaluate.latency import Cold, Latency
-from pipeline.evaluate.samples import Samples
+from pipeline.evaluate.samples import StoredSamples
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Report, Stage
 from pipeline.tasks import TASKS
@@ -20,7 +20,7 @@ _SKETCH = evidence_row(8)
 
 
 def load_report(path: Path) -> Report:
-    """From an output folder, or from its report.json under any name."""
+    """Read a report from an output folder, or from its report.json under any name."""
     file = _find(path)
     try:
         content = read_json(file)
@@ -53,7 +53,7 @@ def _find(path: Path) -> Path:
 
 
 def _check_comparable(report: Report, *path: str) -> None:
-    """What a comparison computes with. The data model leaves it open, as it varies by task."""
+    """Check the values that a comparison computes with, whose types vary by task."""
     stored_recipe(report.recipe, {}, ".".join([*path, "recipe"]))
     _checked(report.stages, Annotated[list[Any], Field(min_length=1)], *path, "stages")
     _check_stage(report.stages[-1], *path, "stages", len(report.stages) - 1)
@@ -84,7 +84,7 @@ def _check_timing(timing: Latency | Cold, *path: object) -> None:
         _checked(vars(timing.speedup), dict[str, Positive], *path, "speedup")
 
 
-def _check_samples(samples: Samples, task: Task, *path: object) -> None:
+def _check_samples(samples: StoredSamples, task: Task, *path: object) -> None:
     prediction, label, evidence = task.stored_types
     columns = {"labels": (samples.labels, label), "sketches": (samples.sketches or [], _SKETCH)}
     for side, results in {"reference": samples.reference, "final": samples.final}.items():

@@ -15,14 +15,14 @@ from math import inf
 import numpy as np
 from scipy.special import log_softmax
 
-from pipeline.evaluate.fidelity import log_probabilities
+from pipeline.evaluate.distance import kl_terms, log_probabilities
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.metrics import Comparison
+from pipeline.evaluate.metrics import ModelComparison
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict.accuracy import fidelity_goals, judge_outputs
 from pipeline.verdict.goals import complement, limit_sign
-from pipeline.verdict.outputs import strain
+from pipeline.verdict.outputs import budget_fraction
 from pipeline_runtime.signature import Signature
 
 # The factor of a calibrated model with two classes, under little noise. More classes lower it.
@@ -31,10 +31,26 @@ MOST_DROP_PER_KL = 0.5
 _UNSEEN = 1.25
 _NOISE, _DRAWS = 0.5, 64
 _EXACT_DB = 80
-_OF_A_LIMIT = "% of its limit"
 
-_Loss = tuple[str, float, float, float]
-"""Of one goal: a title, the expected loss, its lower bound, and the goal in percent."""
+
+@dataclass(frozen=True)
+class _Loss:
+    """What a candidate is expected to lose on one goal."""
+
+    title: str
+    expected: float
+    least: float
+    allowed_percent: float
+    is_share_of_limit: bool = False
+    """Whether it counts in shares of a limit, which even an unchanged model may miss."""
+
+    @classmethod
+    def of_a_limit(cls, name: str, expected: float, least: float) -> "_Loss":
+        return cls(f"{name}, % of its limit", expected, least, 100, is_share_of_limit=True)
+
+    def fraction(self, loss: float) -> float:
+        """Return the fraction of the goal's allowance that this much loss uses."""
+        return 100 * loss / max(self.allowed_percent, 1e-9)
 
 
 @dataclass(frozen=True)
@@ -42,36 +58,39 @@ class Risk:
     title: str
     loss: float
     budget: float
-    strain: float
+    budget_fraction: float
     """The largest share of any accuracy goal's allowance that the candidate is expected to use."""
-    least_strain: float
+    least_fraction: float
     """The same, if its samples were as unlucky as the intervals allow."""
-    steady_strain: float
+    steady_fraction: float
     """The same, by a classifier's divergence alone. Two changed answers by chance can be a quarter
     of the budget, so this decides which candidate to build on."""
 
 
 def drop_per_kl(scores: np.ndarray) -> float:
-    """From fp32's ``[samples, classes]``."""
+    """Estimate the accuracy lost for each unit of KL, from fp32's ``[samples, classes]`` scores."""
     log_p, random = log_probabilities(scores), np.random.default_rng(0)
     p, lost, divergence = np.exp(log_p), 0.0, 0.0
     for _ in range(_DRAWS):
         log_q = log_softmax(log_p + random.normal(0, _NOISE, p.shape), axis=1)
         lost += (p.max(axis=1) - p[np.arange(len(p)), log_q.argmax(axis=1)]).sum()
-        divergence += (p * (log_p - log_q)).sum()
+        divergence += kl_terms(log_p, log_q).sum()
     # Samples that hold no near tie say nothing of those that do.
     return min(lost / divergence, MOST_DROP_PER_KL) if lost > 1 else MOST_DROP_PER_KL
 
 
 def assess(
-    comparison: Comparison,
+    comparison: ModelComparison,
     goals: Goals,
     model: Signature,
     is_trained: bool,
     factor: float = MOST_DROP_PER_KL,
     limits: Sequence[tuple[Goal, Goal]] = (),
 ) -> Risk:
-    """Titled after the goal that is strained most. ``limits`` pairs fp32's with the candidate's."""
+    """Predict how much of its budget a candidate uses, on the goal where it uses most.
+
+    ``limits`` pairs each of fp32's goals on a limit with the candidate's.
+    """
     shares = [used for pair in limits if (used := _share_of_limit(*pair))]
     is_predicted = comparison.drop and "kl" in comparison.final
     without_drop = replace(comparison, drop=Estimate.exact(0)) if is_predicted else comparison
@@ -79,47 +98,53 @@ def assess(
         [*_losses(x, goals, model, is_trained, _UNSEEN * factor), *shares]
         for x in (comparison, without_drop)
     )
-    title, loss, _, budget = worst = max(found, key=_strain)
+    worst = max(found, key=_expected_fraction)
+    title, budget = worst.title, worst.allowed_percent / 100
     if comparison.broken_samples or any(output.broken for output in comparison.outputs):
-        return Risk(title, 1, budget / 100, inf, inf, inf)
+        return Risk(title, 1, budget, inf, inf, inf)
     # An unchanged output meets any goal, however few the samples.
-    if comparison.final["snr_db"].value > _EXACT_DB and not title.endswith(_OF_A_LIMIT):
-        return Risk(title, 0, budget / 100, 0, 0, 0)
-    least = max(100 * low / max(allowed, 1e-9) for _, _, low, allowed in found)
-    return Risk(title, loss, budget / 100, _strain(worst), least, max(map(_strain, steady)))
+    if comparison.final["snr_db"].value > _EXACT_DB and not worst.is_share_of_limit:
+        return Risk(title, 0, budget, 0, 0, 0)
+    least = max(loss.fraction(loss.least) for loss in found)
+    steadiest = max(map(_expected_fraction, steady))
+    return Risk(title, worst.expected, budget, _expected_fraction(worst), least, steadiest)
 
 
-def _strain(loss: _Loss) -> float:
-    return 100 * loss[1] / max(loss[3], 1e-9)
+def _expected_fraction(loss: _Loss) -> float:
+    return loss.fraction(loss.expected)
 
 
 def _losses(
-    comparison: Comparison, goals: Goals, model: Signature, is_trained: bool, factor: float
+    comparison: ModelComparison, goals: Goals, model: Signature, is_trained: bool, factor: float
 ) -> Iterator[_Loss]:
     metrics, drop = comparison.final, comparison.drop
     if drop and (kl := metrics.get("kl")):
         loss = max(factor * kl.value, (drop.value + drop.low) / 2)
-        yield "Predicted drop, points", loss, max(factor * kl.low, drop.low), goals.max_drop
+        yield _Loss("Predicted drop, points", loss, max(factor * kl.low, drop.low), goals.max_drop)
     elif drop:
-        yield "Predicted drop, points", *_cautious(drop), goals.max_drop
+        yield _Loss("Predicted drop, points", *_cautious(drop), goals.max_drop)
     else:
         for name in fidelity_goals(comparison, goals, model, is_trained):
             if name not in metrics:
                 continue
             title = "Changed, %" if name == "agreement" else "1 − cosine, %"
-            yield title, *_cautious(complement(metrics[name])), 100 - getattr(goals, f"min_{name}")
+            yield _Loss(
+                title, *_cautious(complement(metrics[name])), 100 - getattr(goals, f"min_{name}")
+            )
     if kept := metrics.get("neighbours"):
-        yield "Neighbours lost, %", *_cautious(complement(kept)), 100 - goals.min_neighbours
+        yield _Loss("Neighbours lost, %", *_cautious(complement(kept)), 100 - goals.min_neighbours)
     for output in judge_outputs(comparison, goals):
         if output.goal.measured and output.goal.limit:
-            used = strain(output.goal)
-            yield f"Output error, {_OF_A_LIMIT}", used, used / 2, 100
+            used = budget_fraction(output.goal)
+            yield _Loss.of_a_limit("Output error", used, used / 2)
     if "agreement" in metrics and goals.max_disagreement is not None:
-        yield "Changed, %", *_cautious(complement(metrics["agreement"])), goals.max_disagreement
+        yield _Loss(
+            "Changed, %", *_cautious(complement(metrics["agreement"])), goals.max_disagreement
+        )
 
 
 def _share_of_limit(exact: Goal, goal: Goal) -> _Loss | None:
-    """How much of the way from fp32's value to the limit the candidate has gone."""
+    """Return how much of the way from fp32's value to the limit the candidate has gone."""
     if not (exact.measured and goal.measured):
         return None
     sign, start = limit_sign(goal.name), exact.measured.value
@@ -130,9 +155,9 @@ def _share_of_limit(exact: Goal, goal: Goal) -> _Loss | None:
     # Where fp32 itself is at or past the limit, a point of the metric stands for the allowance.
     unit, offset = (room, 0) if room > 0 else (0.01, 1 - room / 0.01)
     loss, least = _cautious(Estimate(value=value, low=low, high=high, n=goal.measured.n))
-    return f"{goal.name}, {_OF_A_LIMIT}", loss / unit + offset, least / unit + offset, 100
+    return _Loss.of_a_limit(goal.name, loss / unit + offset, least / unit + offset)
 
 
 def _cautious(loss: Estimate) -> tuple[float, float]:
-    """About one standard error above the measured value, and the interval's lower end."""
+    """Return a loss about one standard error above the measured one, and its lower bound."""
     return loss.value + (loss.value - max(loss.low, min(loss.value, 0))) / 2, loss.low

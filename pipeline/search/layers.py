@@ -18,8 +18,8 @@ _FASTEST_FIRST = ("table", "static", "per_token", "per_block", "float")
 _STRIDE = 0.5
 
 
-def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
-    """The lowest rung that is accurate enough, or ``start`` if that is no higher."""
+def search_layers(trials: Trials, start: Trial, allowed_fraction: float) -> Trial:
+    """Return the lowest rung that is accurate enough, or ``start`` if that is no higher."""
     index, quantizer = start.quantizer
     own = start.artifacts[index].result.schemes
     trials.require_time()
@@ -30,10 +30,10 @@ def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
         if name in own and (quantizer.chooses_schemes or scheme == own[name]):
             errors[name][scheme] = error
     own_error = sum(schemes.get(own[name], 0) for name, schemes in errors.items())
-    # Strain is roughly proportional to the summed error, which rules out most rungs unbuilt.
-    strain_per_error = start.risk.strain / max(own_error, 1e-30)
-    if start.risk.strain <= allowed_strain:
-        least, most = own_error, allowed_strain / max(strain_per_error, 1e-30)
+    # The budget's use is about proportional to the summed error, which rules out most rungs.
+    fraction_per_error = start.risk.budget_fraction / max(own_error, 1e-30)
+    if start.risk.budget_fraction <= allowed_fraction:
+        least, most = own_error, allowed_fraction / max(fraction_per_error, 1e-30)
     else:
         least, most = 0, _STRIDE * own_error
     rungs = [rung for rung, error in ladder(errors) if least <= error <= most]
@@ -42,13 +42,16 @@ def search_layers(trials: Trials, start: Trial, allowed_strain: float) -> Trial:
     for number, rung in enumerate(rungs):
         trials.build_ahead(candidates[number:])
         trial = trials.attempt(_describe(rung), candidates[number])
-        if trial.risk.strain <= allowed_strain:
+        if trial.risk.budget_fraction <= allowed_fraction:
             return trial
     return start
 
 
 def ladder(errors: Mapping[str, Mapping[str, float]]) -> Iterator[tuple[Rung, float]]:
-    """``errors`` holds each layer's effect under each of its schemes."""
+    """Yield the rungs that are worth trying, the fastest first, each with its summed error.
+
+    ``errors`` holds each layer's effect under each of its schemes.
+    """
     rung = {name: min(schemes, key=_FASTEST_FIRST.index) for name, schemes in errors.items()}
     last = float("inf")
     while True:

@@ -17,7 +17,7 @@ Shapes = dict[str, tuple[int, ...]]
 class Target(Named):
     runtime: Literal["onnxruntime", "openvino"] = "onnxruntime"
     execution_providers: tuple[str, ...] = (CPU_PROVIDER,)
-    """Its own first, then those that take the nodes which it refuses."""
+    """The target's own provider, and then those that take the nodes which it refuses."""
     device = "cpu"
     """Where its tensors live, in ONNX Runtime's word."""
     install = ""
@@ -37,6 +37,8 @@ class Target(Named):
     opset: int | None = None
     """The finished model is lowered to this one."""
     skipped_rewrites: tuple[str, ...] = ()
+    added_rewrites: tuple[str, ...] = ()
+    """The rewrites that it gets although they are off by default."""
     kernels = Kernels()
     prefers_float16 = False
     """Whether what a quantized model keeps in float should be float16."""
@@ -45,16 +47,16 @@ class Target(Named):
         return {}
 
     def shape_options(self, least: Shapes, usual: Shapes, most: Shapes) -> Mapping[str, str]:
-        """The provider options that say which shapes the inputs will have."""
+        """Return the provider options that say which shapes the inputs will have."""
         return {}
 
     def cache_options(self, digest: str) -> Mapping[str, bool | str]:
-        """Those with which a user's session keeps what it has compiled of one model."""
+        """Return the provider options with which a session keeps the model once compiled."""
         return {}
 
     @property
     def is_default(self) -> bool:
-        """Its model gets the output folder itself, and the recipe's passes as they are written."""
+        """Tell whether it gets the output folder itself, and the recipe's passes unchanged."""
         return self.name == DEFAULT_TARGET
 
     @property
@@ -62,8 +64,12 @@ class Target(Named):
         return self.execution_providers[0]
 
     @property
+    def uses_onnxruntime(self) -> bool:
+        return self.runtime == "onnxruntime"
+
+    @property
     def runs_anywhere(self) -> bool:
-        """Whether every build of ONNX Runtime has its provider."""
+        """Tell whether every build of ONNX Runtime has its provider."""
         return self.execution_provider == CPU_PROVIDER
 
     @property

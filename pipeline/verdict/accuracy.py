@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.metrics import Comparison
+from pipeline.evaluate.metrics import ModelComparison
 from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.recipe.goals import Goals
 from pipeline.recipe.schema import Recipe
@@ -21,10 +21,9 @@ from pipeline.verdict.goals import badness, complement, failed, is_missed, judge
 from pipeline.verdict.outputs import judge_output, too_few
 from pipeline_runtime.signature import Signature
 
-PROVES_NOTHING = "that proves nothing"
-
+_PROVES_NOTHING = "that proves nothing"
 _NO_PREDICTIONS = "cannot be judged: this model predicts no class or answer."
-_ONE_ANSWER = f"{PROVES_NOTHING}: fp32 gives every sample the same answer."
+_ONE_ANSWER = f"{_PROVES_NOTHING}: fp32 gives every sample the same answer."
 _FEWEST_PAIRS = 20
 
 
@@ -43,9 +42,9 @@ class Basis:
 
 
 def judge_accuracy(
-    comparison: Comparison, goals: Goals, basis: Basis
+    comparison: ModelComparison, goals: Goals, basis: Basis
 ) -> tuple[list[Goal], list[JudgedOutput]]:
-    """The goals that the verdict rests on, and how each output fared."""
+    """Return the goals that the verdict rests on, and how each output fared."""
     judged = list(_task_goals(comparison, goals, basis))
     if count := comparison.broken_samples:
         summary = f"The final model gives NaN or infinity on {count} samples."
@@ -61,13 +60,15 @@ def judge_accuracy(
         is_said = (
             output.name in comparison.scored and measured and badness(output.goal) <= max(measured)
         )
-        is_repeated = any(goal.summary == output.goal.summary for goal in judged)
+        # A detector's boxes and scores give the same goal, which is listed once.
+        listed = {(goal.summary, badness(goal)) for goal in judged}
+        is_repeated = (output.goal.summary, badness(output.goal)) in listed
         if not is_repeated and (not is_said or goals.max_output_error is not None):
             judged.append(output.goal)
     return judged, outputs
 
 
-def judge_outputs(comparison: Comparison, goals: Goals) -> list[JudgedOutput]:
+def judge_outputs(comparison: ModelComparison, goals: Goals) -> list[JudgedOutput]:
     doubt = too_few(comparison.final["cosine"].n)
     if not comparison.drop and all(output.is_constant for output in comparison.outputs[:1]):
         doubt = _ONE_ANSWER
@@ -85,10 +86,10 @@ def _doubt_of(output: OutputFidelity) -> str | None:
     if output.lacks_pairs:
         return "it relates the samples of a batch, and no batch had two. Set data.batch_size."
     measured = output.error.overall if output.error else output.agreement
-    return too_few(measured.n) if measured and not output.changes else None
+    return too_few(measured.n) if measured and not output.detections else None
 
 
-def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
+def _task_goals(comparison: ModelComparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
     if comparison.drop:
         yield judge_drop(comparison, goals, basis.signature)
     else:
@@ -109,8 +110,11 @@ def _task_goals(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[
         yield judge_disagreement(comparison.final.get("agreement"), goals.max_disagreement)
 
 
-def _if_they_are_scores(comparison: Comparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
-    """A row of unknown meaning may be class scores, whose largest must not move either."""
+def _if_they_are_scores(comparison: ModelComparison, goals: Goals, basis: Basis) -> Iterator[Goal]:
+    """Leave the model undecided if an output of unknown role often has another largest value.
+
+    Such an output may hold class scores, and then the model's answers have changed.
+    """
     is_open = "agreement" in comparison.final and not comparison.picks_classes
     if is_open and basis.is_trained and basis.is_real and not goals.is_set("min_agreement"):
         goal, output = _judge_fidelity(comparison, goals, "agreement"), comparison.outputs[0]
@@ -124,14 +128,14 @@ def _if_they_are_scores(comparison: Comparison, goals: Goals, basis: Basis) -> I
 
 
 def _only_shown(goal: Goal) -> Goal:
-    """Stand-in data can neither pass nor fail a model."""
+    """Make a goal inconclusive, since stand-in data can neither pass nor fail a model."""
     summary = re.sub(r"(\)|%)[,.] .*", r"\1.", goal.summary)
     return goal.model_copy(
         update={"verdict": "inconclusive", "summary": summary, "samples_needed": None}
     )
 
 
-def why_unmeasured(comparison: Comparison, recipe: Recipe, basis: Basis) -> Iterator[str]:
+def why_unmeasured(comparison: ModelComparison, recipe: Recipe, basis: Basis) -> Iterator[str]:
     if not (comparison.drop or comparison.broken_samples or comparison.scores[0].doubt):
         metric = TASKS[basis.signature.task].main_metric.title
         yield f"{metric} was not measured: {basis.why_unmeasured}."
@@ -139,8 +143,8 @@ def why_unmeasured(comparison: Comparison, recipe: Recipe, basis: Basis) -> Iter
             yield "Metric hooks need labels too."
 
 
-def unused_goals(comparison: Comparison, goals: Goals, has_baseline: bool) -> Iterator[str]:
-    """Those that the recipe sets, and that do not apply to this run."""
+def unused_goals(comparison: ModelComparison, goals: Goals, has_baseline: bool) -> Iterator[str]:
+    """Yield a warning for each goal that the recipe sets and that does not apply to this run."""
     for name, instead in (("min_agreement", "max_disagreement"), ("min_cosine", "limits")):
         is_used = name == "min_agreement" and any(x.detections for x in comparison.outputs)
         if comparison.drop and goals.is_set(name) and not is_used:
@@ -155,18 +159,27 @@ def unused_goals(comparison: Comparison, goals: Goals, has_baseline: bool) -> It
             yield f"goals.{name} is judged only against a baseline, and this run has none."
 
 
-def judge_drop(comparison: Comparison, goals: Goals, model: Signature) -> Goal:
+def judge_drop(comparison: ModelComparison, goals: Goals, model: Signature) -> Goal:
     assert comparison.drop is not None
     metric = TASKS[model.task].main_metric
     statistic = comparison.scores[0].statistics.get(metric.name)
-    title, unit = judging.loss_of(metric, not (statistic and statistic.kind == "smooth"))
+    has_flips = not (statistic and statistic.kind == "smooth")
+    title, unit = judging.drop_title_and_unit(metric, has_flips)
     reason = _why_it_proves_nothing(comparison, TASKS[model.task])
-    doubt = f"{PROVES_NOTHING}: {reason}" if reason else None
+    doubt = f"{_PROVES_NOTHING}: {reason}" if reason else None
     doubt = doubt or (None if unit.has_flips else too_few(comparison.drop.n))
-    return judge("max_drop", goals.max_drop, title, comparison.drop, unit, doubt=doubt)
+    return judge(
+        "max_drop",
+        goals.max_drop,
+        title,
+        comparison.drop,
+        unit,
+        doubt=doubt,
+        may_be_useless=bool(reason),
+    )
 
 
-def _why_it_proves_nothing(comparison: Comparison, task: Task) -> str | None:
+def _why_it_proves_nothing(comparison: ModelComparison, task: Task) -> str | None:
     metric, scores = task.main_metric, comparison.scores[0]
     fp32 = comparison.reference[metric.name]
     if scores.doubt:
@@ -191,7 +204,7 @@ def _why_it_proves_nothing(comparison: Comparison, task: Task) -> str | None:
 
 
 def _looks_shuffled(scores: Scores, accuracy: Estimate) -> bool:
-    """Whether samples that share a label share a prediction far more often than they are right."""
+    """Tell whether samples of one label share a prediction far more often than they are right."""
 
     def pairs(items: Iterable[Any]) -> int:
         return sum(count * (count - 1) // 2 for count in Counter(items).values())
@@ -206,9 +219,9 @@ def _looks_shuffled(scores: Scores, accuracy: Estimate) -> bool:
 
 
 def fidelity_goals(
-    comparison: Comparison, goals: Goals, model: Signature, is_trained: bool
+    comparison: ModelComparison, goals: Goals, model: Signature, is_trained: bool
 ) -> list[str]:
-    """The metrics that stand in for accuracy when there are no labels."""
+    """Return the metrics that stand in for accuracy when there are no labels."""
     # Random weights give near ties, whose flips say nothing about the passes.
     by_default = {
         "agreement": is_trained and comparison.picks_classes and "agreement" in comparison.final,
@@ -217,8 +230,8 @@ def fidelity_goals(
     return [name for name, applies in by_default.items() if applies or goals.is_set(f"min_{name}")]
 
 
-def _judge_fidelity(comparison: Comparison, goals: Goals, name: str) -> Goal:
-    """By ``agreement``, ``cosine`` or ``neighbours``."""
+def _judge_fidelity(comparison: ModelComparison, goals: Goals, name: str) -> Goal:
+    """Judge the goal on ``agreement``, ``cosine`` or ``neighbours``, whichever is named."""
     measured, wanted = comparison.final.get(name), getattr(goals, f"min_{name}")
     if measured is None:
         return unjudged(f"min_{name}", wanted / 100, f"goals.min_{name} {_NO_PREDICTIONS}")

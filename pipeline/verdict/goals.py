@@ -12,7 +12,7 @@ from pipeline.tasks.metrics import Metric
 class Quantity:
     unit: str
     factor: float = 1
-    """From the measured value to the recipe's unit."""
+    """The factor that turns the measured value into the recipe's unit."""
     counts: Literal["samples", "runs"] | None = "samples"
     has_flips: bool = False
     style: str = ".2f"
@@ -29,8 +29,8 @@ MEGABYTES = Quantity(" MB", counts=None)
 GROWTH = Quantity("%", 100, counts=None)
 
 
-def loss_of(metric: Metric, has_flips: bool) -> tuple[str, Quantity]:
-    """What ``max_drop`` is called for this metric, and its unit."""
+def drop_title_and_unit(metric: Metric, has_flips: bool) -> tuple[str, Quantity]:
+    """Return what ``max_drop`` is called for this metric, and its unit."""
     points = POINTS if has_flips else SMOOTH_POINTS
     return metric.loss_title, COSINE if metric.is_relative else points
 
@@ -43,8 +43,13 @@ def judge(
     quantity: Quantity,
     where: str | None = None,
     doubt: str | None = None,
+    may_be_useless: bool = False,
 ) -> Goal:
-    """``name`` starts with ``max`` or ``min``. ``doubt`` is a reason why it cannot pass."""
+    """Judge a measured value against the goal ``name``, which starts with ``max`` or ``min``.
+
+    ``doubt`` is a reason why the goal cannot pass, and ``may_be_useless`` says that this reason is
+    a fault of the models or the labels.
+    """
     limit, sign = wanted / quantity.factor, limit_sign(name)
     best, value, worst = sorted(
         sign * (x - limit) for x in (measured.low, measured.value, measured.high)
@@ -54,10 +59,11 @@ def judge(
     unit = quantity.unit.replace("points", "point") if wanted == 1 else quantity.unit
     goal, needed = f"the goal of {wanted:g}{unit}", None
     verdict: Verdict = "inconclusive"
+    proves_nothing = False
     if best > 0 and not is_too_few:
         verdict, summary = "fail", f"{opening}, {'beyond' if sign > 0 else 'below'} {goal}."
     elif doubt and value <= 0:
-        summary = f"{opening}, but {doubt}"
+        summary, proves_nothing = f"{opening}, but {doubt}", may_be_useless
     elif worst <= 0 and not is_too_few:
         verdict, summary = "pass", f"{opening}, {'within' if sign > 0 else 'above'} {goal}."
     else:
@@ -79,6 +85,7 @@ def judge(
         samples_needed=needed,
         where=where,
         doubt=doubt,
+        proves_nothing=proves_nothing,
     )
 
 
@@ -97,7 +104,7 @@ def complement(share: Estimate) -> Estimate:
 
 
 def summarize(goals: list[Goal]) -> str:
-    """The worst goals first. Those on time and size speak only if they did not pass."""
+    """Join the goals' summaries, the worst first. Passed goals on time and size are left out."""
     ordered = sorted(goals, key=lambda goal: WORST_FIRST.index(goal.verdict))
     quiet = {"min_speedup", "max_latency_ms", "max_size_mb", "max_slowdown", "max_growth"}
     said = (g.summary for g in ordered if g.verdict != "pass" or g.name not in quiet)
@@ -111,9 +118,14 @@ def unjudged(name: str, limit: float, summary: str, where: str | None = None) ->
 
 
 def failed(goal: Goal, summary: str) -> Goal:
-    return goal.model_copy(update={"verdict": "fail", "summary": summary, "samples_needed": None})
+    """Fail a goal for a reason that outweighs whatever was measured."""
+    outweighed = {"samples_needed": None, "proves_nothing": False, "is_kl": False}
+    return goal.model_copy(update={"verdict": "fail", "summary": summary, **outweighed})
 
 
 def badness(goal: Goal) -> tuple[int, bool]:
-    """For sorting. Among the undecided, one that was measured on the wrong side is worse."""
+    """Return a key that sorts the worst goal last.
+
+    An undecided goal is worse if its value misses.
+    """
     return -WORST_FIRST.index(goal.verdict), is_missed(goal)

@@ -11,9 +11,9 @@ import numpy as np
 from pipeline.core.cache import Cache
 from pipeline.data.batches import Data
 from pipeline.graph.files import weight_bytes
-from pipeline.passes.quantize.attribution import attribute_error
-from pipeline.passes.quantize.guard.check import Check
+from pipeline.passes.quantize.guard.check import NoiseCheck
 from pipeline.passes.quantize.plan import Plan, quantized
+from pipeline.passes.quantize.ranking import attribute_error
 from pipeline.passes.quantize.sensitivity import SensitivityModel, Variant
 
 # A layer needs eight bits if each of its weights does this many times the harm of the others.
@@ -32,12 +32,12 @@ def needing_eight_bits(draft: Callable[[], Plan], data: Data, cache: Cache) -> l
     for linear in plan.linears:
         linear.rounding = "nearest"
     count = int(np.clip(_SAMPLE_BYTES // weight_bytes(plan.model), _FEWEST_SAMPLES, _MOST_SAMPLES))
-    check = Check(plan.model, data, count, min_snr_db=0)
+    check = NoiseCheck(plan.model, data, count, min_snr_db=0)
     variants = [(x.layer.name, x.input.scheme) for x in narrow]
     model = SensitivityModel(plan, data, cache, variants, check.open)
 
     def measure(some: Sequence[Variant]) -> float:
-        return float(check.multiples(model.session, 1, **model.switches(some)).mean())
+        return float(check.multiples(model.with_rounded(some)).mean())
 
     harms = attribute_error(model.variants, measure)
     return neediest({name: harm for (name, _), harm in harms.items()}, sizes)

@@ -4,7 +4,8 @@ Each layer's output goes through an ``If``, whose other branch holds the layer a
 emitter have it. So one session measures what every layer's rounding does to the model's output.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
@@ -26,6 +27,7 @@ from pipeline.passes.quantize.improve import improve_convolutions, improve_linea
 from pipeline.passes.quantize.leftovers import storable
 from pipeline.passes.quantize.plan import LinearPlan, Plan, quantized
 from pipeline_runtime.batching import Arrays
+from pipeline_runtime.runners import Runnable
 from pipeline_runtime.sessions.session import Session
 
 Variant = tuple[str, str]
@@ -33,6 +35,15 @@ Variant = tuple[str, str]
 
 _INPUT = "quantized_variants"
 _OPEN = partial(open_session, extra_outputs=[], optimize=True)
+
+
+@dataclass(frozen=True)
+class _Switched:
+    session: Session
+    switches: np.ndarray
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self.session.run(inputs | {_INPUT: self.switches})
 
 
 class SensitivityModel:
@@ -44,12 +55,10 @@ class SensitivityModel:
         only: Collection[Variant] | None = None,
         open: Callable[[ir.Model], Session] = _OPEN,
     ) -> None:
-        """This uses up the plan."""
+        """Build the model with all the variants, or ``only`` some. This uses up the plan."""
         self._only, self._numbers = set(only or ()), count()
         self._places: dict[Variant, int] = {}
         self._choice = ir.val(_INPUT, ir.DataType.BOOL, ["variants"])
-        self.chosen: Collection[Variant] = ()
-        """The variants that ``run`` has quantized."""
         self._add_variants(plan, data, cache)
         self.variants = list(self._places)
         # The layers hold float weights, and the session is about to hold them all.
@@ -57,16 +66,13 @@ class SensitivityModel:
         unmap_weights(plan.model)
         tidy(plan.model)
         release_memory()
-        self.session = open(plan.model)
+        self._session = open(plan.model)
 
-    def switches(self, rounded: Collection[Variant]) -> Arrays:
-        """Return the session's input that has these variants quantized."""
+    def with_rounded(self, variants: Collection[Variant]) -> Runnable:
+        """Return the model with these variants quantized, and all other layers in float."""
         switches = np.zeros(len(self._places), bool)
-        switches[[self._places[variant] for variant in rounded]] = True
-        return {_INPUT: switches}
-
-    def run(self, inputs: Arrays, outputs: Sequence[str] | None = None) -> Arrays:
-        return self.session.run(inputs | self.switches(self.chosen), outputs)
+        switches[[self._places[variant] for variant in variants]] = True
+        return _Switched(self._session, switches)
 
     def _add_variants(self, plan: Plan, data: Data | None, cache: Cache) -> None:
         emitter = emitter_for(plan.config)
@@ -125,13 +131,13 @@ def _restored(weight: ir.Value, builder: Builder) -> ir.Value:
 
 
 def _branch(dtype: ir.DataType) -> ir.Graph:
-    """A graph that returns the input of its one node, which is not connected yet."""
+    """Return a graph that returns the input of its one node, which is not connected yet."""
     node = ir.node("Identity", [None], outputs=[ir.val("branch", dtype)])
     return ir.Graph([], node.outputs, nodes=[node], name="branch")
 
 
 def _linear(emitter: Emitter, plan: LinearPlan, builder: Builder) -> ir.Value:
-    """Its neighbours stay as they were, so it smooths its own input and stores its own weight."""
+    """Build a quantized layer that smooths its own input, so that its neighbours stay unchanged."""
     source = plan.layer.input
     if smoothing := plan.input.smoothing:
         source = builder.op("Div", builder.op("Sub", source, smoothing.shift), smoothing.scale)

@@ -31,6 +31,18 @@ def list_changes(pairing: Pairing) -> list[Change]:
     ]
 
 
+def has_changed_build(pairing: Pairing) -> bool:
+    """Tell whether the runs differ in their passes, their calibration inputs or their libraries."""
+    old, new = pairing.old, pairing.new
+    keys = [*changed_keys(_settings(old), _settings(new)), *pairing.changed_hooks]
+    was, now = old.provenance, new.provenance
+    return (
+        any(key.startswith("passes") for key in keys)
+        or bool(was and now and was.calibration != now.calibration)
+        or old.environment.versions != new.environment.versions
+    )
+
+
 def _arrows(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
     for key in changed_keys(old, new):
         before, after = (_cut(side.get(key, "not set")) for side in (old, new))
@@ -42,7 +54,10 @@ def _cut(text: str) -> str:
 
 
 def _settings(report: Report) -> dict[str, str]:
-    """Loaded again, so that a field which is newer than a report has its default there."""
+    """Return a report's recipe as text under dotted keys.
+
+    The recipe is loaded again, so that an option which is newer than the report has its default.
+    """
     recipe = stored_recipe(report.recipe, {}).model_dump(mode="json", exclude={"output", "cache"})
     passes = recipe["passes"]
     recipe["passes"] = [next(iter(item)) for item in passes]

@@ -10,8 +10,8 @@ from pipeline.evaluate.output_fidelity import compare_sketches
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict import goals as judging
-from pipeline.verdict.accuracy import PROVES_NOTHING, judge_disagreement
-from pipeline.verdict.baseline.changes import list_changes, weight_changes
+from pipeline.verdict.accuracy import judge_disagreement
+from pipeline.verdict.baseline.changes import has_changed_build, weight_changes
 from pipeline.verdict.baseline.pairing import Pairing
 from pipeline.verdict.goals import badness, failed, is_missed, judge, unjudged
 from pipeline.verdict.outputs import ERROR_GOAL, judge_output
@@ -55,7 +55,10 @@ def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
 
 
 def has_regressed(accuracy: Sequence[Goal], cost: Sequence[Goal]) -> bool | None:
-    """By what was measured, even if chance could explain it. Time is too noisy for that."""
+    """Tell whether the new run is worse, or return ``None`` if the runs cannot tell.
+
+    A measured loss of accuracy counts even if chance could explain it. Time is too noisy for that.
+    """
     if any(map(is_missed, accuracy)) or any(goal.verdict == "fail" for goal in cost):
         return True
     is_unknown = any(g.verdict != "pass" and (g.doubt or not g.measured) for g in accuracy)
@@ -67,7 +70,7 @@ def _task_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[G
     # A stored recipe has every default filled in, so the new run's goals say which apply.
     own = {goal.name for goal in pairing.new.goals if not goal.where}
     if drop := pairing.drop(pairing.finals) if pairing.indices else _unpaired_drop(pairing):
-        title, unit = judging.loss_of(task.main_metric, has_flips=bool(agreement))
+        title, unit = judging.drop_title_and_unit(task.main_metric, has_flips=bool(agreement))
         title += " from the old run"
         goal = judge("max_drop", goals.max_drop, title, drop, unit, doubt=doubt)
         if not pairing.indices and goal.samples_needed:
@@ -93,7 +96,7 @@ def _task_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[G
 
 
 def _output_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[Goal]:
-    """What predictions and the main metric cannot show."""
+    """Yield the goals on the outputs, which show what predictions and the main metric cannot."""
     old, new, tables = pairing.old, pairing.new, pairing.tables(pairing.finals)
     earlier = {output.name: badness(output.goal) for output in old.outputs}
     for output in new.outputs:
@@ -142,20 +145,14 @@ def _has_same_source(pairing: Pairing) -> bool:
     if old.export and new.export:
         return old.export == new.export
     # An older report has no digest of its graph, so something else has to explain the change.
-    changes = list_changes(pairing)
-    is_explained = any(
-        c.kind == "libraries" or c.text.startswith(("passes", "the calibration")) for c in changes
-    )
     is_alike = pairing.old.stages[0].size_bytes == pairing.new.stages[0].size_bytes
-    return is_alike and is_explained and not any(weight_changes(pairing))
+    return is_alike and has_changed_build(pairing) and not any(weight_changes(pairing))
 
 
 def _guessing(pairing: Pairing) -> str | None:
-    """Two useless models never differ by much."""
+    """Say why the new model may be useless, since two useless models never differ by much."""
     own = next((goal for goal in pairing.new.goals if goal.name == "max_drop"), None)
-    if own and PROVES_NOTHING in own.summary:
-        return own.summary[own.summary.index(PROVES_NOTHING) :]
-    return None
+    return own.doubt if own and own.proves_nothing else None
 
 
 def _unpaired_drop(pairing: Pairing) -> Estimate | None:

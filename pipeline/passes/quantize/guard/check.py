@@ -13,13 +13,13 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.data.batches import Data
+from pipeline.evaluate.distance import Noise
 from pipeline.graph.edit import is_op, nodes_behind
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch, open_session
-from pipeline.passes.quantize.guard.noise import Noise
-from pipeline.passes.quantize.guard.queries import paired_queries
-from pipeline.passes.quantize.guard.tokens import with_roots
+from pipeline.passes.quantize.guard.outputs import paired_queries, with_sqrt_probabilities
 from pipeline_runtime.batching import MASK, Arrays, batch_size, repeat_to
+from pipeline_runtime.runners import Runnable
 from pipeline_runtime.sessions.session import Session
 
 _DRAWS = (
@@ -34,11 +34,11 @@ _MOST_VALUES = 2**23
 _LARGEST = 1e30
 
 
-class Check:
+class NoiseCheck:
     def __init__(
         self, model: ir.Model, data: Data, samples: int, min_snr_db: float, optimize: bool = True
     ) -> None:
-        """Run the float model. Unless it may ``optimize``, the runtime computes QDQ as written."""
+        """Run the float model. Without ``optimize``, the runtime computes QDQ as written."""
         self._optimize = optimize
         self._choices = _choices(model.graph)
         self._feeds: list[Arrays] = []
@@ -65,10 +65,10 @@ class Check:
     def open(self, model: ir.Model) -> Session:
         return self._open(model, self._feeds[0])
 
-    def multiples(self, session: Session, share: float = 1, **inputs: np.ndarray) -> np.ndarray:
-        """The noise, in units of what is allowed, on this share of the samples."""
+    def multiples(self, model: Runnable, share: float = 1) -> np.ndarray:
+        """Measure a model's noise in multiples of what is allowed, on this share of the samples."""
         feeds = self._feeds[: max(round(share * len(self._feeds)), 1)]
-        runs = [_numbers(session.run(feed | inputs)) for feed in feeds]
+        runs = [_numbers(model.run(feed)) for feed in feeds]
         runs = [*map(paired_queries, self._expected, runs)]
         found = (
             noise.multiples([run[name] for run in runs]) for name, noise in self._noise.items()
@@ -76,8 +76,8 @@ class Check:
         return np.concatenate([np.zeros(1), *found])
 
     def _open(self, model: ir.Model, feed: Arrays | None) -> Session:
-        """With a feed, the choices are inputs. Without one, they are outputs."""
-        model = with_roots(model).clone()
+        """Open a session that takes the choices as inputs, or without a feed returns them."""
+        model = with_sqrt_probabilities(model).clone()
         graph = model.graph
 
         def show(value: ir.Value, name: str) -> None:
@@ -123,7 +123,7 @@ def _numbers(results: Mapping[str, Any]) -> Arrays:
 
 
 def _meaningful(results: Arrays, mask: np.ndarray | None) -> Arrays:
-    """With NaN in the place of masks and of padded tokens."""
+    """Put NaN in the place of masks and of padded tokens, so that they are not compared."""
     kept = {}
     for name, x in results.items():
         kept[name] = np.where(np.abs(x := x.astype(np.float32)) < _LARGEST, x, np.nan)
