@@ -9,7 +9,7 @@ from scipy.special import logit
 
 from pipeline.evaluate.intervals import Estimate, bootstrap
 from pipeline.evaluate.stored_outputs import StoredOutput
-from pipeline.tasks.detection.matching import Matched, match
+from pipeline.tasks.matching import Matched, match
 from pipeline_runtime.predictors.detection import Detection, is_shown, named
 from pipeline_runtime.predictors.heads import SHOWN, SURE, Queries, overlaps
 

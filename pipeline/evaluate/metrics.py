@@ -26,7 +26,6 @@ from pipeline.evaluate.stored_outputs import StoredOutput, has_rows, stored_form
 from pipeline.hooks.hook import Hook
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
-from pipeline.tasks.detection.matching import match
 from pipeline.tasks.scores import Scores, Statistic
 from pipeline_runtime.batching import MASK, PREDICTION, Arrays, Batch, first
 from pipeline_runtime.errors import PipelineError, noting
@@ -115,7 +114,7 @@ class Scorer:
             self._fidelity(reference, final) if is_regular else whole_fidelity(stored[0].pairs())
         )
         said = [[case.prediction for case in side.cases] for side in (before, after)]
-        images = [*map(match, *said)] if task.predicts_boxes else []
+        images = task.matched(*said)
         outputs = output_fidelity(stored, dict.fromkeys(self._scored() if images else (), images))
         known: dict[str, Any] = {
             "outputs": outputs,

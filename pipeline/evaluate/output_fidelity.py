@@ -29,7 +29,7 @@ from pipeline.evaluate.output_error import (
     without_row_offsets,
 )
 from pipeline.evaluate.stored_outputs import StoredOutput
-from pipeline.tasks.detection.matching import Matched
+from pipeline.tasks.matching import Matched
 
 _AS_IT_IS = View()
 _SCORES = View(without_row_offsets, is_centred=False)

@@ -36,7 +36,7 @@ def session_outputs(
     start = start or functools.partial(opener, artifact.model_path, settings)
     kernels = settings.model_dump(exclude={"threads", "parallel"})
     key = [artifact.key, kernels, settings.target.is_gpu and gpu_name()]
-    key += [] if (runtime := settings.target.runtime) == "onnxruntime" else [version(runtime)]
+    key += [] if settings.target.uses_onnxruntime else [version(settings.target.runtime)]
     title, workers = f"the {artifact.name} stage", current_workers()
     if workers and can_be_shared:
         shards = (replace(scorer, data=shard) for shard in scorer.data.shards())

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pipeline.evaluate.samples import Results, StoredSamples
 from pipeline.report.model import ClassLoss, Differences, Flip
 from pipeline.tasks.base import Task
-from pipeline.tasks.detection.matching import match
+from pipeline.tasks.matching import Matched
 
 _CLASSES_SHOWN = 10
 _ORDER = ("lost", "changed", "gained")
@@ -42,7 +42,8 @@ def find_differences(
     """
     if any(all(pair[side].prediction is None for pair in pairs) for side in (0, 1)):
         return None
-    shown = map(_unmatched, pairs) if task.predicts_boxes else (x for x in pairs if _differ(*x))
+    images = task.matched(*([pair[side].prediction for pair in pairs] for side in (0, 1)))
+    shown = map(_unmatched, pairs, images) if images else (x for x in pairs if _differ(*x))
     changed = [(before, after, _change(before, after)) for before, after in filter(None, shown)]
 
     def rank(item: tuple[SampleResult, SampleResult, str]) -> tuple[Any, ...]:
@@ -61,8 +62,8 @@ def find_differences(
             label=_label(before, after, task),
             before=task.show(before.prediction, before.class_names),
             after=task.show(after.prediction, after.class_names),
-            lost=before.prediction if task.predicts_boxes else [],
-            new=after.prediction if task.predicts_boxes else [],
+            lost=before.prediction if images else [],
+            new=after.prediction if images else [],
             words=task.aligned(before.prediction, after.prediction),
         )
         for before, after, change in sorted(changed, key=rank)[:gallery]
@@ -78,10 +79,11 @@ def find_differences(
     )
 
 
-def _unmatched(pair: tuple[SampleResult, SampleResult]) -> tuple[SampleResult, SampleResult] | None:
+def _unmatched(
+    pair: tuple[SampleResult, SampleResult], found: Matched
+) -> tuple[SampleResult, SampleResult] | None:
     """Keep only the detections that the other side lacks, or return ``None`` if there are none."""
     before, after = pair
-    found = match(before.prediction, after.prediction)
     if not (found.lost or found.new):
         return None
     return replace(before, prediction=found.lost), replace(after, prediction=found.new)

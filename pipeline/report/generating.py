@@ -111,7 +111,7 @@ class Generating(Libraries):
         sample = quoted("speech.wav" if self._hears else "Your text.")
         own = ["import pipeline", "", f'(text,) = pipeline.load(".").predict([{sample}])']
         snippets = {"pipeline": own}
-        if self.settings.target.runtime != "onnxruntime" or self._has_convolutions:
+        if not self.settings.target.uses_onnxruntime or self._has_convolutions:
             return {"pipeline": "\n".join(own)}
         if self._hears or TASKS[self.signature.task].modality.processor_call(self.signature, files):
             snippets["optimum"] = [*self._optimum(files)]

@@ -13,5 +13,5 @@ def upgraded_goal(goal: Any) -> Any:
     """Return a stored goal with the fields that the release which wrote it did not have."""
     if not isinstance(goal, dict) or "proves_nothing" in goal or goal.get("name") != "max_drop":
         return goal
-    _, phrase, reason = str(goal.get("summary")).partition(_PROVES_NOTHING)
+    _, phrase, reason = str(goal.get("doubt") or goal.get("summary")).partition(_PROVES_NOTHING)
     return goal | {"proves_nothing": True, "doubt": phrase + reason} if phrase else goal

@@ -26,6 +26,7 @@ from pipeline_runtime.signature import OutputKind, Role, RunnerName, Signature, 
 
 if TYPE_CHECKING:
     from pipeline.data.sources.source import Source
+    from pipeline.tasks.matching import Matched
 
 
 class Task(Predictor, Named):
@@ -33,7 +34,7 @@ class Task(Predictor, Named):
     metrics: tuple[Metric, ...] = (TOP1, TOP5)
     """``goals.max_drop`` applies to the first."""
     role: Role = "class_scores"
-    """That of the array which ``keep`` puts first."""
+    """The role of the array that ``keep`` puts first."""
     label_rule = LabelRule()
 
     hub_task: str | None = None
@@ -62,7 +63,7 @@ class Task(Predictor, Named):
     keeps_token_logits = False
     """Whether a sample's first output is a distribution over the vocabulary at several places."""
     usual_sizes: Mapping[str, int] = {}
-    """Where the recipe's usual ``calibration``, ``evaluation`` or ``batch_size`` do not suit."""
+    """Its own defaults for a recipe's ``calibration``, ``evaluation`` or ``batch_size``."""
     advice: tuple[str, ...] = ()
     """Lines for the recipe that ``pipeline init`` writes."""
     stored_values = 2**17
@@ -72,84 +73,92 @@ class Task(Predictor, Named):
         float,
         evidence_row(1, Annotated[float, Field(ge=0, le=1, multiple_of=1)]),
     )
-    """Those of a prediction, a label and a row of evidence in ``report.json``."""
+    """The types of a prediction, a label and a row of evidence in ``report.json``."""
     predicts_words = False
     """Whether its labels and predictions are a sample's own words, which no report may hold."""
 
     def fits_config(self, config: Mapping[str, Any]) -> bool:
-        """Tells apart the tasks that share a ``hub_task``."""
+        """Tell whether a model is for this task, where several share a ``hub_task``."""
         return True
 
     def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
-        """Whether a model's folder says so, whatever its class."""
+        """Tell whether a model's folder names this task, whatever the model's class."""
         return False
 
     def fits_graph(self, inputs: Sequence[TensorSpec], width: int | None) -> bool:
-        """``width`` is the last axis of the first output, if that has two."""
+        """Tell it by a graph's inputs, and by the ``width`` of a first output with two axes."""
         return False
 
     def fits_parts(self, parts: Any, shape: Sequence[object]) -> bool:
-        """Whether a graph's processors say so. ``shape`` is that of its first output."""
+        """Tell it by a graph's processors, and by the ``shape`` of its first output."""
         return False
 
     def fits_output(self, kind: OutputKind) -> bool:
-        """Whether it replaces a classifier's task for a first output of this kind."""
+        """Tell whether it replaces a classifier's task for a first output of this kind."""
         return False
 
     def searches_with(self, model: Signature) -> bool:
-        """Whether it replaces this model's task where the data is a BEIR folder."""
+        """Tell whether it replaces this model's task where the data is a BEIR folder."""
         return False
 
     def input_task(self, model: Signature) -> "Task":
-        """The task whose modality and preprocessing the model's inputs have."""
+        """Return the task whose modality and preprocessing the model's inputs have."""
         return self
 
     def outputs(self, result: Any) -> dict[str, Any]:
-        """The graph's, from what the transformers model returns."""
+        """Choose the graph's outputs from what the transformers model returns."""
         return {name: value for name, value in result.items() if name.endswith("logits")}
 
     def complete(self, model: Signature) -> Signature:
-        """With what only the task knows of the model."""
+        """Add to the signature what only the task knows of the model."""
         main, *others = model.inputs
         main = main.model_copy(update={"role": self.input_task(model).modality.input_role})
         return model.model_copy(update={"inputs": (main, *others)})
 
     def symbols(self, parts: Any) -> tuple[str, ...] | None:
-        """The text that each class stands for, where the model's tokenizer says."""
+        """Return the text that each class stands for, where the model's tokenizer says."""
         return None
 
     def class_names(self, model: Signature, parts: Any, used: list[int]) -> dict[int, str]:
-        """Of the classes that occur. ``parts`` has the model's tokenizer."""
+        """Name the classes that occur. ``parts`` has the model's tokenizer."""
         return dict(enumerate(model.class_names or ()))
 
     def source(self, found: "Source", ignored: set[Path]) -> "Source":
-        """As this task reads it. ``ignored`` holds the folders that the run writes in."""
+        """Return the source as this task reads it. The run writes in the ``ignored`` folders."""
         return found
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
-        """Takes batches of kept outputs with their labels."""
+        """Compute the metrics from batches of kept outputs with their labels."""
         return score_classes(batches, model, self.main_metric.name)
 
     def score_together(
         self, reference: Iterable[Batch], final: Iterable[Batch]
     ) -> dict[str, Statistic]:
-        """The final model's metrics that need both models' kept outputs."""
+        """Compute the final model's metrics that need both models' kept outputs."""
         return {}
 
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> np.ndarray | None:
-        """Where a prediction has parts: for each case, how many two models share, and all."""
+        """Count each case's shared parts and all its parts, if a prediction has parts."""
         return None
 
+    def matched(self, before: Sequence[Any], after: Sequence[Any]) -> list["Matched"]:
+        """Pair the boxes of two models' predictions, for each case. Most tasks have none."""
+        return []
+
+    def as_first_stored(self, prediction: Any) -> Any:
+        """Return as much of a prediction as the reports of the first release kept."""
+        return prediction
+
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Rebuilds the main metric from its table, which reports store. Its columns are fixed."""
+        """Rebuild the main metric from its table, which reports store. Its columns are fixed."""
         return Statistic.rate(table)
 
     def label_error(self, table: np.ndarray) -> Statistic | None:
-        """From the same table, where the main metric is blind to a change of scale or offset."""
+        """Return an error from the same table, if the main metric ignores scale and offset."""
         return None
 
     def show(self, value: Any, class_names: Mapping[int, str]) -> str:
-        """A prediction or a label, for the gallery."""
+        """Write a prediction or a label for the gallery."""
         if isinstance(value, int) and self.predicts_class:
             return "no class" if value < 0 else class_names.get(value, f"class {value}")
         return f"{value:.4g}" if isinstance(value, float) else str(value)
@@ -160,7 +169,7 @@ class Task(Predictor, Named):
         return f"{number:02x}" if isinstance(value, str) else number
 
     def aligned(self, before: Any, after: Any) -> list[tuple[str, str]]:
-        """For the gallery: two predictions in parts, which are equal or replace each other."""
+        """Split two predictions into parts that are equal or replace each other."""
         return []
 
     @property

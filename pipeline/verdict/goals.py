@@ -59,11 +59,10 @@ def judge(
     unit = quantity.unit.replace("points", "point") if wanted == 1 else quantity.unit
     goal, needed = f"the goal of {wanted:g}{unit}", None
     verdict: Verdict = "inconclusive"
-    proves_nothing = False
     if best > 0 and not is_too_few:
         verdict, summary = "fail", f"{opening}, {'beyond' if sign > 0 else 'below'} {goal}."
     elif doubt and value <= 0:
-        summary, proves_nothing = f"{opening}, but {doubt}", may_be_useless
+        summary = f"{opening}, but {doubt}"
     elif worst <= 0 and not is_too_few:
         verdict, summary = "pass", f"{opening}, {'within' if sign > 0 else 'above'} {goal}."
     else:
@@ -85,7 +84,7 @@ def judge(
         samples_needed=needed,
         where=where,
         doubt=doubt,
-        proves_nothing=proves_nothing,
+        proves_nothing=may_be_useless,
     )
 
 
@@ -119,7 +118,7 @@ def unjudged(name: str, limit: float, summary: str, where: str | None = None) ->
 
 def failed(goal: Goal, summary: str) -> Goal:
     """Fail a goal for a reason that outweighs whatever was measured."""
-    outweighed = {"samples_needed": None, "proves_nothing": False, "is_kl": False}
+    outweighed = {"samples_needed": None, "is_kl": False}
     return goal.model_copy(update={"verdict": "fail", "summary": summary, **outweighed})
 
 

@@ -18,7 +18,7 @@ from pipeline.report.folder import read_report
 from pipeline.runner.inputs import gather_inputs
 from pipeline.runner.request import Request
 from pipeline.tasks.detection.average_precision import AveragePrecision, evidence
-from pipeline.tasks.detection.matching import match
+from pipeline.tasks.matching import match
 from pipeline_runtime.predictors.detection import named
 from pipeline_runtime.predictors.heads import yolo_classes, yolo_detections
 from tests.detectors import FORMS, NAMES, detector, recipe, run, write_coco, write_split

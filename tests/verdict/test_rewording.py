@@ -26,14 +26,15 @@ def another_model(name):
 
 @pytest.mark.parametrize("doubt", [REWORDED, "that proves nothing"])
 @pytest.mark.parametrize(("may_be_useless", "verdict"), [(True, "inconclusive"), (False, "pass")])
-def test_a_useless_model_is_known_by_a_field(doubt, may_be_useless, verdict):
-    drop = Estimate.exact(0, 100)
+@pytest.mark.parametrize("own_drop", [0, 0.05])
+def test_a_useless_model_is_known_by_a_field(doubt, may_be_useless, verdict, own_drop):
+    drop = Estimate.exact(own_drop, 100)
     goal = judge("max_drop", 1, "Drop", drop, POINTS, doubt=doubt, may_be_useless=may_be_useless)
     new = Report.model_validate(
         another_model("report-v1-samples.json") | {"goals": [goal.model_dump()]}
     )
     assert compare(STORED / "report-v1-samples.json", new).verdict == verdict
-    assert not failed(goal, REWORDED).proves_nothing
+    assert failed(goal, REWORDED).proves_nothing == may_be_useless
 
 
 @pytest.mark.parametrize(("error", "kl", "fraction"), [(0.1, 0.001, 0.25), (0.01, 0.025, 0.5)])

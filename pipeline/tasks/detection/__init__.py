@@ -15,7 +15,7 @@ from pipeline.modalities.frames import Frames
 from pipeline.tasks.base import Task, data_options
 from pipeline.tasks.detection.average_precision import AveragePrecision, checked_row, evidence
 from pipeline.tasks.detection.labels import OBJECTS
-from pipeline.tasks.detection.matching import match
+from pipeline.tasks.matching import Matched, match
 from pipeline.tasks.metrics import Metric
 from pipeline.tasks.scores import Case, Scores, Statistic, objects
 from pipeline_runtime.batching import BOXES, LOGITS, Batch
@@ -38,7 +38,7 @@ from pipeline_runtime.predictors.detection import (
 from pipeline_runtime.predictors.detection import is_shown as is_shown
 from pipeline_runtime.predictors.heads import KNOWN_HEADS as KNOWN_HEADS
 from pipeline_runtime.predictors.heads import RT_DETR as RT_DETR
-from pipeline_runtime.predictors.heads import SCORED
+from pipeline_runtime.predictors.heads import SCORED, WAVERING
 from pipeline_runtime.predictors.heads import SHOWN as SHOWN
 from pipeline_runtime.predictors.heads import SHOWN_BY_YOLO as SHOWN_BY_YOLO
 from pipeline_runtime.predictors.heads import Queries as Queries
@@ -113,8 +113,17 @@ class ObjectDetection(ObjectDetector, Task):
     def main_statistic(self, table: np.ndarray) -> Statistic:
         return AveragePrecision(table)
 
+    def matched(self, before: Sequence[Any], after: Sequence[Any]) -> list[Matched]:
+        return [*map(match, before, after)]
+
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> np.ndarray:
-        return np.array([image.counts for image in map(match, before, after)])
+        return np.array([image.counts for image in self.matched(before, after)])
+
+    def as_first_stored(self, prediction: Any) -> Any:
+        """Keep the detections over 0.5, and hide those whose partner may lie under that."""
+        kept = (x for x in prediction or () if x["score"] > SHOWN)
+        hidden = {"is_hidden": True}
+        return prediction and [x if x["score"] > SHOWN + WAVERING else x | hidden for x in kept]
 
     def show(self, value: Any, class_names: Mapping[int, str]) -> str:
         if value and isinstance(value[0], int):
