@@ -12,6 +12,7 @@ from pipeline.tasks import TASKS
 from pipeline_runtime.batching import Batching
 from pipeline_runtime.manifest import Manifest, UserCode
 from pipeline_runtime.modalities.base import InputOptions
+from pipeline_runtime.predictors import PREDICTORS
 from pipeline_runtime.preprocessing.specs import Preprocessing
 from pipeline_runtime.sessions.settings import SessionSettings
 from pipeline_runtime.signature import Signature
@@ -81,7 +82,7 @@ def assembled(
         preprocessing=serving.preprocessing,
         data=InputOptions.model_validate(data),
         columns=[name for name in columns if "pre_process" in chosen or name in signature.names],
-        code=code if chosen or not task.is_built_in else None,
+        code=code if needs_script or task.name not in PREDICTORS else None,
         sessions={name: _session(name, settings, threads, fields["precision"]) for name in TARGETS},
         **fields,
     )

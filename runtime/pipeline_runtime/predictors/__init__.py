@@ -6,7 +6,7 @@ from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.predictors.base import Predictor
 
 # Each is imported only when a model needs it, since a quick start matters here.
-_HOMES = {
+PREDICTORS = {
     "click-prediction": "clicks.ClickPredictor",
     "embeddings": "embeddings.TextEmbedder",
     "fill-mask": "masks.MaskFiller",
@@ -29,7 +29,7 @@ _HOMES = {
 
 
 def predictor_of(task: str) -> Predictor:
-    if task not in _HOMES:
+    if task not in PREDICTORS:
         raise PipelineError(f"this release cannot run the task {task!r}. Upgrade to a newer one.")
-    module, name = _HOMES[task].split(".")
+    module, name = PREDICTORS[task].split(".")
     return getattr(import_module(f"{__name__}.{module}"), name)()
