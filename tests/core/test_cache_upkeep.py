@@ -5,7 +5,7 @@ import time
 import pytest
 
 from pipeline import PipelineError
-from pipeline.core.cache import Cache
+from pipeline.core.cache import Cache, manifest
 from pipeline.core.cache.upkeep import in_use
 
 
@@ -57,7 +57,9 @@ def test_only_the_products_own_files_are_removed(cli, entries, tmp_path):
     for file in foreign:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text('{"data": "sha256:mine"}')
-    (entries[1] / "manifest.json").write_text(json.dumps({"file": 10**6, "../a.txt": 16}))
+    listed = {"file": "", "../a.txt": ""}
+    signed = listed | {manifest.FILE: manifest._list_checksum(listed)}
+    (entries[1] / manifest.FILE).write_text(json.dumps(signed))
     (entries[2].with_suffix(".draft") / "scratch").mkdir(parents=True)
 
     (entries[0] / "file").write_text("damaged")

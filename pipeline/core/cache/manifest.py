@@ -13,8 +13,7 @@ from pydantic import TypeAdapter
 FILE = "manifest.json"
 KEY = re.compile("[0-9a-f]{32}")
 
-# Earlier releases listed sizes. Their entries are built again, and can still be pruned.
-_CONTENT = TypeAdapter(dict[str, str | int])
+_CONTENT = TypeAdapter(dict[str, str])
 
 
 def write(folder: Path) -> None:
@@ -27,8 +26,7 @@ def own_files(folder: Path) -> list[Path]:
     """None unless the manifest is ours. It comes last, so that a removal can be taken up again."""
     listed, is_signed = _read(folder)
     files = [file for file in folder.iterdir() if file.name in listed]
-    has_sizes = files and all(file.lstat().st_size == listed[file.name] for file in files)
-    return [*files, folder / FILE] if is_signed or has_sizes else []
+    return [*files, folder / FILE] if is_signed else []
 
 
 def matches(folder: Path) -> bool:
@@ -39,7 +37,7 @@ def matches(folder: Path) -> bool:
         return False
 
 
-def _read(folder: Path) -> tuple[dict[str, str | int], bool]:
+def _read(folder: Path) -> tuple[dict[str, str], bool]:
     try:
         listed = _CONTENT.validate_json((folder / FILE).read_bytes())
     except (OSError, ValueError):
