@@ -5,7 +5,9 @@ import inspect
 import io
 import json
 import logging
+import os
 import re
+import sysconfig
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib.metadata import version
@@ -14,23 +16,39 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.own_code import RUNTIME_FOLDER, is_own
+import pipeline_runtime
 
 _PACKAGE = Path(__file__).parents[1]
+_RUNTIME = Path(pipeline_runtime.__file__).parent
+OUR_FOLDERS = _PACKAGE, _RUNTIME
+_NOT_OWN = (*map(sysconfig.get_path, ("stdlib", "scripts")), *OUR_FOLDERS)
+_LIBRARY_FOLDERS = tuple(os.path.realpath(folder) + os.sep for folder in _NOT_OWN)
 _DEEPEST = 6
 ONLY_READERS = ("cli", "report", "verdict")
-"""What ``code_digest`` leaves out. A folder that is new or was moved is covered by itself."""
-OF_OWN_CODE: set[str] = set()
-"""Digests of the user's code, which may import more as it runs, and those made from them."""
-_DIGEST = re.compile('"([0-9a-f]{32})"')
+"""The packages that ``code_digest`` leaves out, because they only read results."""
+UNKEYED = "unkeyed-"
+"""The prefix of a digest that does not cover everything that its result depends on."""
+_UNKEYED_DIGEST = re.compile(UNKEYED + "[0-9a-f]{32}")
 
 
 def digest(ingredients: Any) -> str:
+    """Digest anything that JSON can hold. The result is unkeyed if an ingredient is."""
     text = json.dumps(ingredients, sort_keys=True, default=str)
     result = hashlib.sha256(text.encode()).hexdigest()[:32]
-    if OF_OWN_CODE and not OF_OWN_CODE.isdisjoint(_DIGEST.findall(text)):
-        OF_OWN_CODE.add(result)
-    return result
+    return unkeyed(result) if _UNKEYED_DIGEST.search(text) else result
+
+
+def unkeyed(partial_digest: str) -> str:
+    """Mark a digest, so that the cache never reuses an earlier run's result under it."""
+    return UNKEYED + partial_digest.removeprefix(UNKEYED)
+
+
+@cache
+def is_own(file: str) -> bool:
+    """Tell whether a file is the user's code, and not Python's, a library's or ours."""
+    real = os.path.realpath(file)
+    is_installed = {"site-packages", "dist-packages"} & {*Path(file).parts, *Path(real).parts}
+    return not (is_installed or real.startswith(_LIBRARY_FOLDERS) or file.startswith("<frozen"))
 
 
 def checksum(path: Path) -> str:
@@ -53,7 +71,7 @@ def code_digest(*libraries: str) -> str:
     """Covers the libraries' versions, and all of our code that can shape a cached result."""
     files = (file.relative_to(_PACKAGE) for file in sorted(_PACKAGE.rglob("*.py")))
     code = [_PACKAGE / file for file in files if file.parts[0] not in ONLY_READERS]
-    code += sorted(RUNTIME_FOLDER.rglob("*.py"))
+    code += sorted(_RUNTIME.rglob("*.py"))
     return digest([content_digest(code), [version(name) for name in libraries]])
 
 
@@ -67,9 +85,7 @@ def source_digest(function: Callable[..., Any], portable: bool = False) -> str:
         return digest([source_digest(function.func, portable), given])
     function = inspect.unwrap(function)
     if not inspect.isfunction(function):
-        kind = function if inspect.isclass(function) else type(function)
-        module_file = getattr(inspect.getmodule(kind), "__file__", "")
-        return _of_file(module_file or "", [described(function)], portable)
+        return _of_file(_file_of_class(function), [described(function)], portable)
     code = function.__code__
     outside = inspect.getclosurevars(function)
     values = [outside.nonlocals, outside.globals, function.__defaults__, function.__kwdefaults__]
@@ -81,6 +97,19 @@ def source_digest(function: Callable[..., Any], portable: bool = False) -> str:
     return _of_file(code.co_filename, [code.co_qualname, body, described(values)], portable)
 
 
+def source_file(code: Callable[..., Any]) -> str:
+    """Return the file that defines a function, a class or a callable object, or else ``""``."""
+    if isinstance(code, partial):
+        return source_file(code.func)
+    code = inspect.unwrap(getattr(code, "__func__", code))
+    return code.__code__.co_filename if inspect.isfunction(code) else _file_of_class(code)
+
+
+def _file_of_class(item: object) -> str:
+    module = inspect.getmodule(item if inspect.isclass(item) else type(item))
+    return getattr(module, "__file__", None) or ""
+
+
 def _is_set_of_texts(value: Any) -> bool:
     return isinstance(value, frozenset) and not all(isinstance(item, int) for item in value)
 
@@ -89,10 +118,7 @@ def _of_file(filename: str, parts: list[Any], portable: bool) -> str:
     files = [Path(filename)] if Path(filename).is_file() else []
     if portable and files:
         parts = _without_places(parts, files[0].read_text("utf-8", "replace"))
-    result = digest([content_digest(files) if files else None, *parts])
-    if is_own(filename):
-        OF_OWN_CODE.add(result)
-    return result
+    return digest([content_digest(files) if files else None, *parts])
 
 
 def _without_places(value: Any, source: str) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
-from pipeline.core.own_code import OUR_FOLDERS
+from pipeline.core.fingerprint import OUR_FOLDERS
 from pipeline_runtime.verbosity import is_verbose
 
 # These set their logger's level as they load, from a variable.

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.own_code import OUR_FOLDERS
+from pipeline.core.fingerprint import OUR_FOLDERS
 from pipeline_runtime.errors import PipelineError, summary
 
 _DEF = re.compile(r"\s*(async\s+)?def\s")

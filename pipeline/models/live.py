@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipeline.core.fingerprint import described, digest
+from pipeline.core.fingerprint import digest, unkeyed
 from pipeline.core.run_scope import at_end, scratch_folder
 from pipeline.core.seeding import random_state
 from pipeline.core.verbosity import quiet_streams
@@ -134,10 +134,10 @@ class LiveModel(ModuleModel):
         )
 
     def _recipe(self) -> Any:
-        """The outputs show a change that is hidden from the walk through its code."""
+        """Return an unkeyed digest: the module may use anything in the caller's process."""
         with failing_as(f"model: {self.name} does not run on its longest sample"):
-            outputs = run(self.module, self._call, self._built.example)
-        return [self._call.form, self._varying, digest(described(outputs)), self.task]
+            run(self.module, self._call, self._built.example)
+        return unkeyed(digest([self._call.form, self._varying, self.task]))
 
     def _input_specs(self) -> tuple[TensorSpec, ...]:
         specs = []

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.core.cache import Cache
-from pipeline.core.fingerprint import digest, source_digest
+from pipeline.core.fingerprint import described, digest, unkeyed
 from pipeline.core.run_scope import at_end
 from pipeline.core.seeding import random_state, seeded
 from pipeline.hooks.faults import user_code
+from pipeline.hooks.scripts import model_code_digest
 from pipeline.models import images
 from pipeline.models.architectures import infer_task, output_kind
 from pipeline.models.audio import extractor_in_folder
 from pipeline.models.borrowing import borrow
 from pipeline.models.checkpoints import Checkpoint
-from pipeline.models.module_code import behaviour_digest
 from pipeline.models.pretrained import download
 from pipeline.models.sentence.drop_in import as_text
 from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
@@ -83,8 +83,8 @@ class ModuleModel(ModelSpec):
             weights.update(tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
         code = {type(part).forward for part in module.modules()}
         shapes = {name: (t.dtype, t.shape) for name, t in self._built.example.items()}
-        sources = sorted(map(source_digest, code))
-        content = [weights.hexdigest(), repr(module), behaviour_digest(module)]
+        sources = sorted(map(model_code_digest, code))
+        content = [weights.hexdigest(), repr(module), [*map(_attributes, module.modules())]]
         return digest([*content, shapes, sources, self._recipe()])
 
     def _read_signature(self) -> Signature:
@@ -200,7 +200,7 @@ class RegisteredModel(ModuleModel):
         self._embedding_rows = embedding_rows(module, example)
 
     def _recipe(self) -> Any:
-        return [source_digest(function) for function in self._entry[:3]]
+        return [model_code_digest(function) for function in self._entry[:3]]
 
     @property
     def longest_text(self) -> int | None:
@@ -244,3 +244,13 @@ def _parameter_names(module: Any, inputs: list[str]) -> list[str]:
     if takes_any or parameters.keys() & set(inputs) or len(parameters) < len(inputs):
         return inputs
     return list(parameters)[: len(inputs)]
+
+
+def _attributes(module: Any) -> Any:
+    """Describe a module's plain attributes, such as a temperature, which shape the graph too."""
+    tensors = ("_modules", "_parameters", "_buffers")
+    try:
+        return described({name: x for name, x in vars(module).items() if name not in tensors})
+    except (RuntimeError, TypeError):
+        # A hook may have kept tensors that cannot be read, such as those of a trace.
+        return unkeyed(digest(None))

@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.files import Files, read_files, write_files
 from pipeline.core.cache import Cache
-from pipeline.core.fingerprint import OF_OWN_CODE
-from pipeline.core.own_code import watching
 from pipeline.passes.base import Context, Pass
 from pipeline.passes.chain import apply_passes
 
@@ -43,8 +41,7 @@ def start_passes(
     model: Any = SimpleNamespace(
         name=own.name, fingerprint=own.fingerprint, signature=lambda cache: signature
     )
-    keys = OF_OWN_CODE, cached.completed
-    task = workers.submit(_apply, passes, replace(context, model=model), entries, *keys)
+    task = workers.submit(_apply, passes, replace(context, model=model), entries, cached.completed)
 
     def finish() -> None:
         for place, files in workers.result(task).items():
@@ -68,12 +65,10 @@ def _apply(
     passes: Sequence[Pass],
     context: Context,
     entries: dict[Path, Files],
-    of_own_code: set[str],
     completed: dict[str, str],
 ) -> dict[Path, Files]:
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder, watching(None):
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         cache, data = Cache(Path(folder)), context.calibration
-        OF_OWN_CODE.update(of_own_code)
         cache.completed = completed
         for place, files in entries.items():
             write_files(files, cache.root / place)

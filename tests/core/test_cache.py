@@ -9,7 +9,7 @@ import pytest
 
 from pipeline import model_zoo
 from pipeline.core.cache import Cache
-from pipeline.core.fingerprint import source_digest
+from pipeline.core.fingerprint import UNKEYED, source_digest
 from pipeline.models.find import find_model
 
 ONE_SHARD = {"evaluation": {"size": 60}}
@@ -138,3 +138,4 @@ def test_a_zoo_model_is_keyed_by_its_plain_attributes_too(name):
     same, again, changed = (find_model(name) for _ in range(3))
     changed.load().module.offset = torch.ones(2)
     assert same.fingerprint == again.fingerprint != changed.fingerprint
+    assert not same.fingerprint.startswith(UNKEYED)

@@ -12,6 +12,8 @@ import pytest
 
 import pipeline
 from pipeline.hooks.catalog import CATALOGS
+from pipeline.hooks.self_contained import is_self_contained
+from pipeline.recipe.load import shipped_scripts
 from tests.small import Small
 
 SCRIPT = """
@@ -206,21 +208,64 @@ def test_another_process_and_another_folder(small, tmp_path):
     assert pipeline.run(recipe).provenance.hooks == hooks
 
 
-def test_samples_follow_a_data_file_that_the_hook_reads(tmp_path):
-    small, factor = Small(tmp_path), tmp_path / "factor.txt"
-    script = f"""
-        from pathlib import Path
+READERS = {
+    "at the top": ("BY = float((HERE / 'by.txt').read_text())", "BY"),
+    "in the hook": ("", "float((HERE / 'by.txt').read_text())"),
+    "in a module": ("import h", "h.BY"),
+    "by native code": ("import pyarrow", "float(pyarrow.OSFile(str(HERE / 'by.txt')).read())"),
+}
 
+
+@pytest.mark.parametrize("way", READERS)
+def test_samples_and_passes_follow_a_data_file(small, way):
+    top, value = READERS[way]
+    script = SCRIPT.format(top=top, inside=f"VALUE = {value}") + dedent(f"""
         @Registry.register_pre_process
         def scaled(rows, processor):
-            Path({str(tmp_path / "calls")!r}).open("a").write("x")
-            for row in rows:
-                by = float(Path({str(factor)!r}).read_text())
-                yield by * processor(row["image"])["pixel_values"], row["label"]
+            return [({value} * processor(x["image"])["pixel_values"], x["label"]) for x in rows]
+    """)
+    write(small.folder / "h.py", f"BY = float(open({str(small.folder / 'by.txt')!r}).read())")
+    data, found = {"pre_process": "scaled"}, []
+    for text in ("1.0", "1.0", "2.0"):
+        write(small.folder / "by.txt", text)
+        assert marked(small, script=script, data=data) == text
+        found.append((small.samples(data, script), entries(small)))
+    assert found[0] == found[1]
+    assert found[1][0] != found[2][0]
+
+
+def test_a_self_contained_hook_is_not_called_again(small, capsys):
+    script = """
+        import h
+
+        @Registry.register_pass
+        def mark(model):
+            print("called")
+            model.doc_string = str(h.VALUE)
     """
-    found = []
-    for text in ("1", "1", "2"):
-        factor.write_text(text)
-        found.append(small.samples({"pre_process": "scaled"}, script))
-    assert found[0] == found[1] != found[2]
-    assert (tmp_path / "calls").read_text() == "xx"
+    for value, calls in (("1", 1), ("1", 0), ("2", 1)):
+        write(small.folder / "h.py", f"VALUE = {value}")
+        assert marked(small, script=script) == value
+        assert capsys.readouterr().out.count("called") == calls
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (shipped_scripts()["imagenet.py"].read_text(), True),
+        ("from torch.utils.data import DataLoader\nfrom PIL import Image\nnet.eval()", True),
+        ("import helper\nfrom helper import GAIN", True),
+        ("def hook():\n    import other", False),
+        ("from . import helper", False),
+        ("import os", False),
+        ("from PIL import ImageFont", False),
+        ("from numpy import loadtxt as table", False),
+        ("import numpy\nnumpy.genfromtxt('a')", False),
+        ("import torchvision.transforms\ntorchvision.io.decode_image('a')", False),
+        ("open('a')", False),
+        ("eval(text)", False),
+        ("__import__('other')", False),
+    ],
+)
+def test_only_a_script_that_reads_nothing_is_self_contained(text, expected):
+    assert is_self_contained(text.encode(), ["helper"]) == expected

@@ -269,23 +269,28 @@ class Net(torch.nn.Module):
 """
 
 
-def test_edits_are_noticed(opened):
+def test_edits_are_noticed(live, tmp_path):
     inner, data = classifier(), TensorDataset(X.clone(), Y)
 
-    def keys(code=NOTEBOOK):
+    def exported(code=NOTEBOOK):
         exec(code, scope := {"__name__": "__main__"})
-        with opened(scope["Net"](inner), data) as inputs:
-            return inputs.model.fingerprint, digests(inputs)
+        report = live(scope["Net"](inner), data, passes=["export", "optimize"])
+        return report.provenance.export, set(tmp_path.glob("cache/*/*/"))
 
-    first = keys()
-    assert keys() == first
+    first = exported()
+    assert exported() == first
     # None of these changes an output on this data.
     for old, new in (("= 50", "= 60"), ("+ 1", "+ 2"), ("-50", "-60"), ("* 2", "* 3")):
-        assert keys(NOTEBOOK.replace(old, new))[0] != first[0], old
+        assert exported(NOTEBOOK.replace(old, new))[0] != first[0], old
     inner[1].weight.data[-1] += 1
-    assert keys()[0] != first[0]
+    assert exported()[0] != first[0]
+
+
+def test_edited_samples_are_noticed(inputs_of):
+    data = TensorDataset(X.clone(), Y)
+    first = digests(inputs_of(classifier(), data))
     data.tensors[0].mul_(2)
-    assert keys()[1] != first[1]
+    assert digests(inputs_of(classifier(), data)) != first
 
 
 @pytest.mark.parametrize(

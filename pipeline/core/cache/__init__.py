@@ -2,25 +2,20 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from filelock import Timeout
 
-from pipeline.core import own_code
 from pipeline.core.cache import manifest
 from pipeline.core.disk import passing_lock, remove_folder, writing_to
-from pipeline.core.fingerprint import OF_OWN_CODE, digest
+from pipeline.core.fingerprint import UNKEYED, digest
 from pipeline.core.progress import say
 from pipeline_runtime.errors import PipelineError
 
 _MAKE_ROOM = "Free some space, as `pipeline cache prune --cache DIR` does, or use another cache."
-_IMPORTS_FILE = "imports.json"
-_HALF = 16
 
 
 class Cache:
@@ -35,15 +30,15 @@ class Cache:
         self.used: set[Path] = set()
         """The entries that have been asked for."""
         self.completed: dict[str, str] = {}
-        """For an entry that the user's code makes: its whole key, under that of its ingredients."""
+        """The names of the entries that this run built for unkeyed ingredients, by their digest."""
         self._verified: set[Path] = set()
-        # A hook may add to it, but only in the runs that call the hook.
-        self._search_path = list(map(str, sys.path))
 
     def has(self, stage: str, ingredients: Any) -> bool:
-        folder = self.root / stage / digest(ingredients)
-        with self._locked(folder):
-            return self._found(folder) is not None
+        key = digest(ingredients)
+        if key.startswith(UNKEYED):
+            return f"{stage}/{key}" in self.completed
+        with self._locked(folder := self.root / stage / key):
+            return self._is_whole(folder)
 
     def entry(
         self, stage: str, ingredients: Any, build: Callable[[Path], object], quiet: bool = False
@@ -51,20 +46,27 @@ class Cache:
         """Return the entry's folder, which ``build`` fills if no earlier run has.
 
         Only the files that ``build`` leaves are kept. Its subfolders are scratch space.
+        If an ingredient is unkeyed, ``build`` is called once in every run.
         """
-        folder = self.root / stage / digest(ingredients)
-        if folder.name in OF_OWN_CODE:
-            with self._locked(folder):
-                if not (found := self._found(folder)):
-                    found, quiet = self._build_noting_imports(folder, build), True
-            folder = found
-        return self.entry_at(folder, build, quiet)
+        key = digest(ingredients)
+        if key.startswith(UNKEYED):
+            if (place := f"{stage}/{key}") not in self.completed:
+                if not quiet:
+                    say(
+                        f"{stage}: made in every run, since the cache cannot follow your code",
+                        "dim",
+                    )
+                folder = self.root / stage / key.removeprefix(UNKEYED)
+                self.completed[place] = self._build_by_content(folder, build)
+            key, quiet = self.completed[place], True
+        return self.entry_at(self.root / stage / key, build, quiet)
 
     def entry_at(self, folder: Path, build: Callable[[Path], object], quiet: bool = True) -> Path:
         with self._locked(folder):
             if not self._is_whole(folder):
                 with self._draft(folder) as draft:
                     build(draft)
+                    manifest.write(draft)
                     self._keep(draft, folder)
             elif not quiet and folder not in self.used:
                 say(f"{folder.parent.name}: cached", style="dim")
@@ -97,33 +99,18 @@ class Cache:
             self._verified.add(folder)
         return folder in self._verified and manifest.mark_used(folder)
 
-    def _found(self, folder: Path) -> Path | None:
-        """Only running the user's code shows what it imports, so its entries list that themselves.
+    def _build_by_content(self, folder: Path, build: Callable[[Path], object]) -> str:
+        """Build an entry, and return its name, which comes from its content.
 
-        Half of such a key is from the ingredients, and half from the listed files.
+        Later steps have that name in their keys, so they stay cached if the content is the same.
         """
-        if folder.name in OF_OWN_CODE and folder.name not in self.completed:
-            for file in sorted(folder.parent.glob(f"{folder.name[:_HALF]}*/{_IMPORTS_FILE}")):
-                with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged list
-                    key = self._whole_key(folder, read_json(file))
-                    if key == file.parent.name and self._is_whole(file.parent):
-                        self.completed[folder.name] = key
-                        break
-        folder = folder.with_name(self.completed.get(folder.name, folder.name))
-        return folder if self._is_whole(folder) else None
-
-    def _whole_key(self, folder: Path, loaded: dict[str, list[str]]) -> str:
-        state = json.dumps([folder.name, own_code.present_state(loaded, self._search_path)])
-        return folder.name[:_HALF] + xxhash.xxh3_64_hexdigest(state.encode())
-
-    def _build_noting_imports(self, folder: Path, build: Callable[[Path], object]) -> Path:
-        with self._draft(folder) as draft:
+        with self._locked(folder), self._draft(folder) as draft:
             build(draft)
-            write_json(draft / _IMPORTS_FILE, loaded := own_code.loaded_so_far(self._search_path))
-            self.completed[folder.name] = self._whole_key(folder, loaded)
-            with self._locked(entry := folder.with_name(self.completed[folder.name])):
-                self._keep(draft, entry)
-        return entry
+            entry = folder.with_name(digest([folder.name, manifest.write(draft)]))
+            with self._locked(entry):
+                if not self._is_whole(entry):
+                    self._keep(draft, entry)
+        return entry.name
 
     @contextmanager
     def _draft(self, folder: Path) -> Iterator[Path]:
@@ -136,7 +123,6 @@ class Cache:
             remove_folder(draft)
 
     def _keep(self, draft: Path, folder: Path) -> None:
-        manifest.write(draft)
         folder.mkdir(exist_ok=True)
         # One by one, so that a file that someone else put in a damaged entry stays.
         files = filter(Path.is_file, draft.iterdir())

@@ -16,10 +16,12 @@ KEY = re.compile("[0-9a-f]{32}")
 _CONTENT = TypeAdapter(dict[str, str])
 
 
-def write(folder: Path) -> None:
+def write(folder: Path) -> dict[str, str]:
+    """Write the manifest of a folder, and return the checksums of its files."""
     files = {x.name: _checksum(x) for x in folder.iterdir() if x.is_file() and x.name != FILE}
     # A checksum of its own, so that a lost line does not hide a damaged file.
     (folder / FILE).write_text(json.dumps({**files, FILE: _list_checksum(files)}), "utf-8")
+    return files
 
 
 def own_files(folder: Path) -> list[Path]:

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.core.cache import Cache, read_json
-from pipeline.core.own_code import noting_data_files
 from pipeline.data.batches import Data, Samples
 from pipeline.data.origins import read_origins
 from pipeline.data.preprocessing.hook_results import checked_batches, one_by_one
@@ -77,8 +76,7 @@ class DataPlan:
         return self._batches(config, "evaluation", samples, seen)
 
     def _samples(self, config: Preprocessor, role: Subset) -> Path:
-        build = noting_data_files()(partial(config.write, role))
-        return self.cache.entry("samples", config.key(role), build)
+        return self.cache.entry("samples", config.key(role), partial(config.write, role))
 
     def _batches(
         self, config: Preprocessor, role: Subset, samples: Path, excluded: Collection[str]
@@ -107,7 +105,6 @@ class DataPlan:
         data = unbatched = Data(store, group, padding, config.maker)
         if hook := config.batcher:
 
-            @noting_data_files()
             def build(folder: Path) -> None:
                 batches = hook(Samples(store, rule.missing), batch_size=size)
                 checked = checked_batches(hook, batches, model, rule)
