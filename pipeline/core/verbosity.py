@@ -15,30 +15,17 @@ from typing import Any
 from pipeline.core.fingerprint import OUR_FOLDERS
 from pipeline_runtime.verbosity import is_verbose
 
-# These set their logger's level as they load, from a variable.
-_VARIABLES = {
-    "torch": ("TORCH_LOGS", "-all"),
-    "transformers": ("TRANSFORMERS_VERBOSITY", "critical"),
-    "datasets": ("DATASETS_VERBOSITY", "critical"),
-    "huggingface_hub": ("HF_HUB_VERBOSITY", "critical"),
+_LIBRARIES = {
+    *("torch", "torchrec", "timm", "onnx_ir", "onnxscript", "PIL", "httpx2"),
+    *("transformers", "sentence_transformers", "datasets", "huggingface_hub", "optimum", "peft"),
 }
-_LOGGERS = (
-    "sentence_transformers",
-    "optimum",
-    "peft",
-    "timm",
-    "torchrec",
-    "onnx_ir",
-    "onnxscript",
-    "PIL",
-    "httpx2",
-)
 # Code that lies anywhere else is the user's own.
 _LIBRARY_FOLDERS = (
     *(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")),
     *(f"{folder}{os.sep}" for folder in OUR_FOLDERS),
     "<frozen",
 )
+_BELOW_EVERY_HANDLER = logging.NOTSET - 1
 _lock, _undo, _quiet_blocks = threading.Lock(), ExitStack(), 0
 
 
@@ -60,16 +47,18 @@ def quiet_libraries() -> Iterator[None]:
 
 
 def _switch_off() -> None:
-    for logger in map(logging.getLogger, (*_VARIABLES, *_LOGGERS)):
-        variable, value = _VARIABLES.get(logger.name, ("", ""))
-        if not variable or (logger.level and logger.name in sys.modules):
-            _undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        elif variable not in os.environ:
-            os.environ[variable] = value
-            _undo.callback(_unset, logger, variable)
-    logging.root.addFilter(is_own := lambda log: not log.pathname.startswith(_LIBRARY_FOLDERS))
-    _undo.callback(logging.root.removeFilter, is_own)
+    make_record = logging.getLogRecordFactory()
+
+    def make_quiet_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        # A logger's level would not hold, because libraries set their own as they load.
+        record = make_record(*arguments, **options)
+        is_on_root = record.name == "root" and record.pathname.startswith(_LIBRARY_FOLDERS)
+        if is_on_root or str(record.name).partition(".")[0] in _LIBRARIES:
+            record.levelno = _BELOW_EVERY_HANDLER
+        return record
+
+    logging.setLogRecordFactory(make_quiet_record)
+    _undo.callback(logging.setLogRecordFactory, make_record)
     # A warnings filter would lose to those that libraries put before it as they load.
     _undo.enter_context(warnings.catch_warnings())
     show = warnings.showwarning
@@ -79,15 +68,6 @@ def _switch_off() -> None:
             show(message, category, filename, *place)
 
     warnings.showwarning = show_own  # type: ignore[assignment]
-
-
-def _unset(logger: logging.Logger, variable: str) -> None:
-    """A library that has loaded meanwhile gets the level that it would have given itself."""
-    os.environ.pop(variable, None)
-    if logger.level and logger.name in sys.modules:
-        logger.setLevel(logging.WARNING)
-        if logger.name == "torch":
-            sys.modules["torch"]._logging.set_logs()
 
 
 @contextmanager

@@ -109,18 +109,20 @@ def test_a_recipe_may_come_through_a_pipe():
     os.close(reading)
 
 
-def test_overlapping_runs_give_a_program_its_logs_back():
-    def settings():
-        levels = [logging.getLogger(name).level for name in ("torch", "datasets", "onnxscript")]
-        return levels, [*logging.root.filters], warnings.showwarning
+def test_overlapping_runs_give_a_program_its_logs_back(caplog):
+    def are_heard():
+        caplog.clear()
+        for name in ("timm.layers", "onnxscript", "mine"):
+            logging.getLogger(name).warning("a word")
+        return [record.name for record in caplog.records]
 
-    before, first, second = settings(), ExitStack(), ExitStack()
+    before, first, second = warnings.showwarning, ExitStack(), ExitStack()
     for run in (first, second):
         run.enter_context(quiet_libraries())
     first.close()
-    assert all(now != then for now, then in zip(settings(), before, strict=True))
+    assert (are_heard(), warnings.showwarning == before) == (["mine"], False)
     second.close()
-    assert settings() == before
+    assert (are_heard(), warnings.showwarning) == (["timm.layers", "onnxscript", "mine"], before)
 
 
 def test_a_library_that_loads_during_a_run_is_quiet_only_until_it_ends():
