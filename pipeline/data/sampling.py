@@ -39,15 +39,18 @@ def covering_order(classes: Sequence[Hashable], seed: Sequence[int]) -> list[int
     return np.argsort(position, kind="stable").tolist()
 
 
+def calibration_share(count: int, options: DataOptions) -> int:
+    """Return how many rows calibration takes of a split that it shares: at most half."""
+    if count < 2:
+        raise PipelineError("data: calibration and evaluation need at least one row each")
+    return min(options.calibration.size, count // 2)
+
+
 def select_rows(
     classes: Sequence[Hashable], role: Subset, options: DataOptions, shared_split: bool
 ) -> list[int]:
-    """In a shared split, calibration takes at most half and evaluation draws from the rest."""
-    size = options.calibration.size
-    if shared_split:
-        if len(classes) < 2:
-            raise PipelineError("data: calibration and evaluation need at least one row each")
-        size = min(size, len(classes) // 2)
+    """Draw the rows for a role. In a shared split, evaluation draws from what calibration left."""
+    size = calibration_share(len(classes), options) if shared_split else options.calibration.size
     calibration = covering_order(classes, [options.seed, 0])[:size]
     if role == "calibration":
         return calibration

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.core.seeding import seeded
 from pipeline.data.sources.fields import Fields, arrays_in, shown
-from pipeline.data.sources.layout import LABEL, Layout, is_place, label_field, layouts
+from pipeline.data.sources.layout import LABEL, SampleLayout, is_place, label_field, layouts
 from pipeline.models.structured import Tensors, named_tensors
 from pipeline_runtime.batching import MASK, Arrays
 from pipeline_runtime.errors import PipelineError, summary
@@ -20,7 +20,7 @@ _TRIED_BATCH = 5
 
 @dataclass(frozen=True)
 class Call:
-    layout: Layout
+    layout: SampleLayout
     form: Literal["places", "keywords", "dict", "list"]
 
     def __call__(self, module: Any, tensors: Tensors) -> Any:
@@ -63,7 +63,7 @@ def _calls(module: Any, sample: Fields, named_label: str | None) -> Iterator[Cal
     numbered = [f"input_{index}" for index in range(len(sample))]
     # transformers names all of its inputs, and passes the other keywords on as options.
     if inspect.Parameter.VAR_KEYWORD in kinds and not (by_place or hasattr(module, "dummy_inputs")):
-        yield Call(Layout(keyed, label), "keywords")
+        yield Call(SampleLayout(keyed, label), "keywords")
     if inspect.Parameter.VAR_POSITIONAL in kinds:
         names += numbered
     for layout in layouts(sample, names, required, named_label):
@@ -73,7 +73,7 @@ def _calls(module: Any, sample: Fields, named_label: str | None) -> Iterator[Cal
             layout = replace(layout, inputs={field: field for field in layout.inputs.values()})
         yield Call(layout, "places" if is_in_order else "keywords")
     if required == 1 and not by_place:
-        yield Call(Layout(keyed, label), "dict")
+        yield Call(SampleLayout(keyed, label), "dict")
     elif required == 1:
         yield from (Call(x, "list") for x in layouts(sample, numbered, 2, named_label))
 

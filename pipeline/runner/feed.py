@@ -1,190 +1,112 @@
-"""A loader's samples as the source of a run."""
+"""Makes a source of a live loader, with rows in the form that the model and its task take."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from datasets import ClassLabel
-from PIL import Image
 
-from pipeline.core.progress import say, step
 from pipeline.data.rows import RowsView
-from pipeline.data.sampling import choose_splits
 from pipeline.data.sources.fields import Fields, arrays_in, shown
-from pipeline.data.sources.layout import LABEL, Layout, is_place, layouts, raw_row
-from pipeline.data.sources.loader import Loader, StoredRows
+from pipeline.data.sources.layout import LABEL, SampleLayout, is_place, layouts
+from pipeline.data.sources.loader import LoaderRows
 from pipeline.data.sources.sequences import SequenceSplit
-from pipeline.data.sources.source import Source
-from pipeline.recipe.schema import Recipe
+from pipeline.data.sources.source import Source, Splits
 from pipeline.tasks import TASKS
 from pipeline_runtime.batching import MASK
 from pipeline_runtime.errors import PipelineError, listing
 from pipeline_runtime.modalities.columns import LABEL_COLUMNS
-from pipeline_runtime.preprocessing.sound import Recording
 from pipeline_runtime.signature import OutputKind, Signature
 
 _IGNORED_TOKEN = -100
 _SEGMENTS = "token_type_ids"
 
 
-@dataclass(frozen=True)
-class Feed:
-    name: str
-    calibration: StoredRows
-    evaluation: StoredRows
-    layout: Layout | None
-    """``None`` for texts and pictures, which the model's own processor prepares."""
-    class_names: Mapping[str, list[str]]
-    """By column."""
-    notes: list[str]
-    is_models_own: bool
-    """Whether the model was trained on these class numbers, whatever their names."""
+def loader_source(name: str, rows: LoaderRows, is_models_own: bool) -> Source:
+    """Return the rows as a source.
 
-    def label_kind(self, model: Signature) -> OutputKind:
-        """A row of labels shows what a head is for, where its config does not."""
-        rows = self._label_rows(model)
-        if rows is None or model.first_output != "other" or _are_classes(rows):
-            return model.first_output
-        return "multi_label" if np.isin(rows, (0, 1)).all() else "number"
+    ``is_models_own`` says that the model was trained on these class numbers, whatever their names.
+    """
 
-    def _label_rows(self, model: Signature) -> np.ndarray | None:
-        shape = np.shape(self.evaluation[0].get(LABEL, 0))
-        if not (self.layout and model.has_classes and shape == (model.class_count,)):
-            return None
-        labels = [row.get(LABEL, 0) for row in self.evaluation]
-        return np.array(labels) if all(np.shape(x) == shape for x in labels) else None
+    def open_splits(scratch: Path) -> Splits:
+        return {role: _LoaderSplit(some, rows, is_models_own) for role, some in rows.splits.items()}
 
-    def source(self, model: Signature) -> Source:
-        notes, read, is_labelled = list(self.notes), lambda row: row, True
-        if self.layout:
-            task, rows = TASKS[model.task], self._label_rows(model)
-            is_one_hot = task.is_classifier and rows is not None and _are_classes(rows)
-            read = partial(_for_model, model, is_one_hot)
-            is_labelled = _label_fits(first := read(self.evaluation[0]), model)
-            if LABEL in first and not is_labelled:
-                notes.append(
-                    f"The labels, of shape {list(np.shape(first[LABEL]))}, were not used: the task "
-                    f"{task.name!r} takes {task.label_rule.expected}."
-                )
-
-        by_name = not self.is_models_own or (model.class_names and not self.layout)
-        names = self.class_names if by_name else {}
-
-        def split(rows: StoredRows) -> SequenceSplit:
-            def row(index: int) -> Fields:
-                return {k: v for k, v in read(rows[index]).items() if is_labelled or k != LABEL}
-
-            return _Split(RowsView(rows, row), self.layout, names, notes)
-
-        splits = {"calibration": split(self.calibration), "evaluation": split(self.evaluation)}
-        content = [self.calibration.fingerprint, self.evaluation.fingerprint]
-        return Source(self.name, [content, names, notes], lambda scratch: splits)
+    return Source(
+        name,
+        [rows.fingerprint, is_models_own],
+        open_splits,
+        holds_inputs=rows.layout is not None,
+        output_kind=partial(_output_kind, rows),
+    )
 
 
-class _Split(SequenceSplit):
-    def __init__(
-        self, rows: Any, layout: Layout | None, names: Mapping[str, list[str]], notes: list[str]
-    ) -> None:
+class _LoaderSplit(SequenceSplit):
+    def __init__(self, rows: Sequence[Fields], whole: LoaderRows, is_models_own: bool) -> None:
         super().__init__(rows)
-        self._layout, self._names, self.notes = layout, names, notes
+        self._whole, self._is_models_own = whole, is_models_own
+        self._class_names: Mapping[str, list[str]] = {}
+        self.notes = whole.notes
+
+    def fit_to(self, model: Signature, is_for_hook: bool) -> None:
+        whole, rows, task = self._whole, self._rows, TASKS[model.task]
+        if not self._is_models_own or (model.class_names and not whole.layout):
+            self._class_names = whole.class_names
+        if not whole.layout:
+            return
+        vectors = _label_vectors(whole, model)
+        is_one_hot = task.is_classifier and vectors is not None and _are_classes(vectors)
+        first = _for_model(model, is_one_hot, whole.splits["evaluation"][0])
+        is_labelled = _label_fits(first, model)
+        if LABEL in first and not is_labelled:
+            self.notes = [
+                *whole.notes,
+                f"The labels, of shape {list(np.shape(first[LABEL]))}, were not used: the task "
+                f"{task.name!r} takes {task.label_rule.expected}.",
+            ]
+
+        def read(index: int) -> Fields:
+            row = _for_model(model, is_one_hot, rows[index])
+            return {name: cell for name, cell in row.items() if is_labelled or name != LABEL}
+
+        self._rows = RowsView(rows, read)
 
     @property
     def columns(self) -> Mapping[str, Any]:
-        named = {column: ClassLabel(names=names) for column, names in self._names.items()}
+        named = {column: ClassLabel(names=names) for column, names in self._class_names.items()}
         return {column: named.get(column) for column in super().columns}
 
     def label_column(
         self, named: str | None, usual_names: Sequence[str] = LABEL_COLUMNS
     ) -> str | None:
-        if not self._layout:
+        if not self._whole.layout:
             return super().label_column(None if is_place(named or "") else named, usual_names)
         # An input may have a label's name, such as a decoder's ``target``.
         return LABEL if LABEL in self.columns else None
 
 
-def read_feed(
-    data: Any, recipe: Recipe, fit: Callable[[Fields], Layout], is_models_own: bool
-) -> Feed:
-    """``fit`` says how the model takes a sample."""
-    options = recipe.data
-    parts = {str(name): part for name, part in data.items()} if _has_splits(data) else {"all": data}
-    chosen = choose_splits(list(parts), options, lenient=True)
-    loaders = {id(parts[name]): parts[name] for name in chosen.values()}
-    first, *others = (Loader(_as_iterable(part), options.seed) for part in loaders.values())
-    last = others[0] if others else first
-    is_batched, layout = _fitting(last, fit)
-    as_row = layout.row if layout else partial(raw_row, named_label=options.label_column)
-    size, spare = options.calibration.size, recipe.tune.samples if recipe.tune else 0
-    with step(f"Reading the {options.source}"):
-        if others:
-            evaluation = last.read(is_batched, as_row, options.evaluation.size)
-            calibration = first.read(_fitting(first, fit)[0], as_row, size + spare)
-        else:
-            rows = first.read(is_batched, as_row, size + options.evaluation.size + spare)
-            if len(rows) < 2:
-                raise PipelineError("data: calibration and evaluation need at least one row each")
-            size = min(size, len(rows) // 2)
-            end = size + options.evaluation.size
-            calibration = StoredRows(rows.files[:size] + rows.files[end:])
-            evaluation = rows[size:end]
-    if layout:
-        label = f"the label is {layout.label!r}" if layout.label else "there is no label"
-        say(f"Of each sample, the model gets {listing(layout.inputs.values())}; {label}", "dim")
-    label_field = layout.label if layout else "1"
-    names = {LABEL if f == label_field else f: n for f, n in last.class_names.items()}
-    name = str(options.source)
-    return Feed(name, calibration, evaluation, layout, names, last.notes, is_models_own)
+def _output_kind(rows: LoaderRows, model: Signature) -> OutputKind:
+    """Infer what the model's head is for from vectors of labels, where its config does not say."""
+    vectors = _label_vectors(rows, model)
+    if vectors is None or model.first_output != "other" or _are_classes(vectors):
+        return model.first_output
+    return "multi_label" if np.isin(vectors, (0, 1)).all() else "number"
 
 
-def _has_splits(data: Any) -> bool:
-    return isinstance(data, Mapping) and not _is_one_batch(data)
+def _label_vectors(rows: LoaderRows, model: Signature) -> np.ndarray | None:
+    """Return the evaluation labels as a matrix, if each has a number for every class."""
+    if not (rows.layout and model.has_classes):
+        return None
+    vectors = []
+    for row in rows.splits["evaluation"]:
+        if np.shape(row.get(LABEL, 0)) != (model.class_count,):
+            return None
+        vectors.append(row[LABEL])
+    return np.array(vectors)
 
 
-def _is_one_batch(data: Any) -> bool:
-    """Such as ``(inputs, labels)``, or what a tokenizer returns."""
-    parts = data.values() if isinstance(data, Mapping) else data if type(data) is tuple else ()
-    return bool(parts) and all(hasattr(part, "dtype") and part.ndim > 0 for part in parts)
-
-
-def _as_iterable(data: Any) -> Any:
-    from torch.utils.data import StackDataset
-
-    if not _is_one_batch(data):
-        return data
-    parts = data.values() if isinstance(data, Mapping) else data
-    if len(lengths := {len(part) for part in parts}) > 1:
-        raise PipelineError(f"data: the arrays must have as many samples, not {sorted(lengths)}")
-    return StackDataset(**data) if isinstance(data, Mapping) else StackDataset(*data)
-
-
-def _fitting(loader: Loader, fit: Callable[[Fields], Layout]) -> tuple[bool, Layout | None]:
-    """Whether the loader's items are batches, and how the model takes a sample."""
-    ways, problems = list(loader.first_samples()), []
-    for is_batched, sample in ways:
-        try:
-            return is_batched, fit(sample)
-        except PipelineError as error:
-            problems.append(error)
-    if not ways:
-        raise PipelineError("data: a batch must hold tensors with the samples on the first axis")
-    is_batched, sample = ways[0]
-    if is_raw(sample):
-        return is_batched, None
-    raise problems[0]
-
-
-def is_raw(sample: Fields) -> bool:
-    """Beside a tensor, a text is only a note, such as a file's name."""
-    cells = (x[0] if isinstance(x, list) and x else x for x in sample.values())
-    has_tensors = any(np.size(x) > 1 for x in sample.values() if isinstance(x, np.ndarray))
-    return (
-        any(isinstance(cell, str | Image.Image | Recording) for cell in cells) and not has_tensors
-    )
-
-
-def layout_for(model: Signature, named_label: str | None, sample: Fields) -> Layout:
+def layout_for(model: Signature, named_label: str | None, sample: Fields) -> SampleLayout:
     """For a model that says what it takes."""
     is_open = MASK in model.names and len(model.inputs[model.names.index(MASK)].shape) == 2
     problems, arrays = [], arrays_in(sample)
@@ -194,7 +116,7 @@ def layout_for(model: Signature, named_label: str | None, sample: Fields) -> Lay
         # A label would pass for a sequence of one token.
         if is_open and not all(shapes.get(name, shapes[MASK]) for name in (MASK, _SEGMENTS)):
             continue
-        layout = Layout(layout.inputs, layout.label, trims=is_open)
+        layout = SampleLayout(layout.inputs, layout.label, trims=is_open)
         try:
             model.conform(_for_model(model, False, layout.row(sample)), batched=False)
         except PipelineError as error:

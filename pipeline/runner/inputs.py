@@ -221,10 +221,11 @@ def gather_inputs(
 ) -> Inputs:
     # A dataset hook runs before the model is built, which may train on its rows.
     rows = find_rows(recipe, hooks, source_replaced, cache, is_live=live.data is not None)
-    model, feed, rows = load_model(recipe, live, rows, cache)
+    model, rows = load_model(recipe, live, rows, cache)
     signature = model.signature(cache)
-    if feed and not recipe.task:
-        signature = signature.model_copy(update={"first_output": feed.label_kind(signature)})
+    if rows.source and rows.source.output_kind and not recipe.task:
+        kind = rows.source.output_kind(signature)
+        signature = signature.model_copy(update={"first_output": kind})
     if (
         rows.unreachable
         and not TASKS[signature.task].carrier(signature).modality.has_builtin_sample
@@ -244,10 +245,7 @@ def gather_inputs(
     fed = signature
     for item in hooks.passes:
         fed = item.signature_after(fed)
-    if feed:
-        rows = replace(rows, source=feed.source(fed))
-    if feed and feed.layout:
-        # The loader has done their work.
+    if rows.source and rows.source.holds_inputs:
         hooks = replace(hooks, pre_process=None, calibration_pre_process=None)
     plan = plan_data(rows, model, fed, hooks, calibrate, cache)
     has_static_ranges = any(p.quantizer and p.quantizer.has_static_ranges for p in hooks.passes)

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from pipeline.core.cache import Cache
 from pipeline.core.run_scope import scratch_folder
 from pipeline.data.options import DataOptions
-from pipeline.data.sources.fields import Fields, fields_of
+from pipeline.data.sources.fields import Fields, fields_of, is_raw
 from pipeline.data.sources.image_columns import ImageColumns
-from pipeline.data.sources.layout import Layout
+from pipeline.data.sources.layout import SampleLayout
+from pipeline.data.sources.loader import LoaderRows, read_loaders
 from pipeline.data.sources.source import Source
 from pipeline.models.calling import Call, find_call
 from pipeline.models.checkpoints import find_checkpoint
@@ -17,7 +19,7 @@ from pipeline.models.live import LiveModel, ready_to_export, saved_folder
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.schema import Recipe
 from pipeline.runner.data_plan import Rows
-from pipeline.runner.feed import Feed, is_raw, layout_for, read_feed
+from pipeline.runner.feed import layout_for, loader_source
 from pipeline.runner.live import Live
 from pipeline.tasks import TASKS
 from pipeline_runtime.errors import PipelineError, failing_as
@@ -27,41 +29,48 @@ _ROWS_TO_LEARN_FROM = 64
 _NOT_YET_KNOWN = Signature(inputs=(TensorSpec(name="", dtype="float32", shape=("batch",)),))
 
 
-def load_model(
-    recipe: Recipe, live: Live, rows: Rows, cache: Cache
-) -> tuple[ModelSpec, Feed | None, Rows]:
+def load_model(recipe: Recipe, live: Live, rows: Rows, cache: Cache) -> tuple[ModelSpec, Rows]:
+    """Return the model, and the rows with any live loader as their source."""
+    model = _find_model(recipe, live, cache)
+    if live.data is None:
+        return model, _learn_from_source(model, rows) if isinstance(model, LiveModel) else rows
+    options, spare = recipe.data, recipe.tune.samples if recipe.tune else 0
+    if isinstance(model, LiveModel):
+        read = _learn_from_loader(model, live.data, options, spare)
+    else:
+        fit = partial(layout_for, model.signature(cache), options.label_column)
+        read = read_loaders(live.data, options, spare, fit)
+    source = loader_source(str(options.source), read, is_models_own=isinstance(model, LiveModel))
+    return model, replace(rows, source=source)
+
+
+def _find_model(recipe: Recipe, live: Live, cache: Cache) -> ModelSpec:
     checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
     # A loader's batches are for ``forward``.
     may_generate = TASKS.find(recipe.task, "task").generates if recipe.task else live.data is None
     if live.module is None:
-        model = find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
-    elif folder := saved_folder(module := ready_to_export(live.module, checkpoint), may_generate):
-        model = find_model(str(folder), recipe.task, None, recipe.trust_remote_code)
-        model.name = type(module).__name__
-    else:
-        own = LiveModel(module, recipe.task, recipe.trust_remote_code)
-        if live.data is None:
-            return own, None, _learn_from_source(own, rows)
-        return own, _learn_from_loader(own, live, recipe), rows
-    if live.data is None:
-        return model, None, rows
-    fit = partial(layout_for, model.signature(cache), recipe.data.label_column)
-    return model, read_feed(live.data, recipe, fit, is_models_own=False), rows
+        return find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
+    module = ready_to_export(live.module, checkpoint)
+    if not (folder := saved_folder(module, may_generate)):
+        return LiveModel(module, recipe.task, recipe.trust_remote_code)
+    model = find_model(str(folder), recipe.task, None, recipe.trust_remote_code)
+    model.name = type(module).__name__
+    return model
 
 
-def _learn_from_loader(model: LiveModel, live: Live, recipe: Recipe) -> Feed:
+def _learn_from_loader(model: LiveModel, data: Any, options: DataOptions, spare: int) -> LoaderRows:
     calls: list[Call] = []
 
-    def fit(sample: Fields) -> Layout:
-        calls.append(find_call(model.module, sample, recipe.data.label_column))
+    def fit(sample: Fields) -> SampleLayout:
+        calls.append(find_call(model.module, sample, options.label_column))
         return calls[-1].layout
 
-    feed = read_feed(live.data, recipe, fit, is_models_own=True)
-    if feed.layout:
-        model.learn(calls[0], feed.calibration, feed.evaluation)
+    read = read_loaders(data, options, spare, fit)
+    if read.layout:
+        model.learn(calls[0], read.splits["calibration"], read.splits["evaluation"])
     else:
-        _learn_from_processor(model, feed.evaluation[0])
-    return feed
+        _learn_from_processor(model, read.splits["evaluation"][0])
+    return read
 
 
 def _learn_from_source(model: LiveModel, rows: Rows) -> Rows:

@@ -5,6 +5,9 @@ from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
+
+from pipeline_runtime.preprocessing.sound import Recording
 
 Fields = dict[str, Any]
 
@@ -72,4 +75,16 @@ def shown(fields: Fields) -> str:
         if name in arrays
         else f"{name!r} ({type(value).__name__})"
         for name, value in fields.items()
+    )
+
+
+def is_raw(sample: Fields) -> bool:
+    """Tell whether a sample is a text, a picture or a recording that still needs preparing.
+
+    Beside a tensor, a text is only a note, such as a file's name.
+    """
+    cells = (x[0] if isinstance(x, list) and x else x for x in sample.values())
+    has_tensors = any(np.size(x) > 1 for x in sample.values() if isinstance(x, np.ndarray))
+    return (
+        any(isinstance(cell, str | Image.Image | Recording) for cell in cells) and not has_tensors
     )

@@ -17,7 +17,7 @@ _FOR_THE_LOSS = re.compile("(^|_)labels?$|^(start|end)_positions$")
 
 
 @dataclass(frozen=True)
-class Layout:
+class SampleLayout:
     inputs: Mapping[str, str]
     """The field of each input."""
     label: str | None
@@ -49,7 +49,7 @@ def label_field(sample: Fields, named: str | None, needed: Sequence[str] = ()) -
 
 def layouts(
     sample: Fields, parameters: Sequence[str], required: int, named_label: str | None
-) -> Iterator[Layout]:
+) -> Iterator[SampleLayout]:
     """The ways to fill the parameters, likeliest first. The first ``required`` have no default."""
     label = label_field(sample, named_label, parameters[:required])
     arrays = {field: array for field, array in arrays_in(sample).items() if field != label}
@@ -63,17 +63,17 @@ def layouts(
     missing = [name for name in parameters[: required or int(not named)] if name not in named]
     others = [field for field in arrays if field not in named and field != label]
     if not missing:
-        yield Layout(named, label)
+        yield SampleLayout(named, label)
     elif len(missing) == 1:
         for field in sorted(others, key=lambda field: -arrays[field].size):
-            yield Layout({missing[0]: field, **named}, label)
+            yield SampleLayout({missing[0]: field, **named}, label)
     elif len(missing) == len(others):
-        yield Layout({**dict(zip(missing, others, strict=True)), **named}, label)
+        yield SampleLayout({**dict(zip(missing, others, strict=True)), **named}, label)
 
 
 def _by_place(
     sample: Fields, arrays: Fields, parameters: Sequence[str], fewest: int, label: str | None
-) -> Iterator[Layout]:
+) -> Iterator[SampleLayout]:
     """Inputs, then the label, then anything else; or else the label first."""
     if not (fields := list(arrays)):
         return
@@ -86,9 +86,9 @@ def _by_place(
         # A number for each sample does not fill an optional mask: it is the label.
         if not any(arrays[f].ndim == 0 and "mask" in names[f] for f in fields[fewest:count]):
             inputs = dict(zip(parameters, fields[:count], strict=False))
-            yield Layout(inputs, label or next((f for f in rest if f in arrays), None))
+            yield SampleLayout(inputs, label or next((f for f in rest if f in arrays), None))
     if not label and len(fields) > fewest and arrays[fields[0]].ndim == 0:
-        yield Layout(dict(zip(parameters[:fewest], fields[1:], strict=False)), fields[0])
+        yield SampleLayout(dict(zip(parameters[:fewest], fields[1:], strict=False)), fields[0])
 
 
 def raw_row(sample: Fields, named_label: str | None) -> Fields:

@@ -8,6 +8,8 @@ import heapq
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -16,11 +18,15 @@ import numpy as np
 from PIL import Image
 
 from pipeline.core.fingerprint import described, digest
+from pipeline.core.progress import say, step
 from pipeline.core.run_scope import scratch_folder
 from pipeline.core.seeding import seeded
-from pipeline.data.sources.fields import Fields, arrays_in, fields_of, length_of, samples_in
+from pipeline.data.options import DataOptions
+from pipeline.data.sampling import Subset, calibration_share, choose_splits
+from pipeline.data.sources.fields import Fields, arrays_in, fields_of, is_raw, length_of, samples_in
+from pipeline.data.sources.layout import LABEL, SampleLayout, raw_row
 from pipeline.hooks.faults import user_code
-from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.errors import PipelineError, listing
 
 _STREAM_SAMPLES = 4096
 _SAMPLER_ROWS = 5_000_000
@@ -37,16 +43,85 @@ class StoredRows(Sequence[Fields]):
         return len(self.files)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return StoredRows(self.files[index])
         return pickle.loads(self.files[index].read_bytes())
+
+
+@dataclass(frozen=True)
+class LoaderRows:
+    """The rows that a run needs from its loaders. They are read once, as a generator must be."""
+
+    splits: Mapping[Subset, StoredRows]
+    layout: SampleLayout | None
+    """``None`` for texts and pictures, which the model's own processor prepares."""
+    class_names: Mapping[str, list[str]]
+    """The names that a column's numbers stand for."""
+    notes: Sequence[str]
 
     @property
     def fingerprint(self) -> str:
-        return digest([file.name for file in self.files])
+        # Each file is named after its row's content.
+        content = {role: [file.name for file in rows.files] for role, rows in self.splits.items()}
+        return digest([content, self.class_names, self.notes, self.layout is None])
 
 
-class Loader:
+def read_loaders(
+    data: Any, options: DataOptions, spare: int, fit: Callable[[Fields], SampleLayout]
+) -> LoaderRows:
+    """Read a loader, or a dict of them by split, with ``spare`` more calibration rows for tuning.
+
+    ``fit`` returns how the model takes a sample, or raises ``PipelineError``.
+    """
+    parts = {str(name): part for name, part in data.items()} if _has_splits(data) else {"all": data}
+    chosen = choose_splits(list(parts), options, lenient=True)
+    loaders = {id(parts[name]): parts[name] for name in chosen.values()}
+    readers = [_LoaderReader(_as_iterable(part), options.seed) for part in loaders.values()]
+    first, last = readers[0], readers[-1]
+    is_batched, layout = last.fitting(fit)
+    as_row = layout.row if layout else partial(raw_row, named_label=options.label_column)
+    for_calibration, for_evaluation = options.calibration.size + spare, options.evaluation.size
+    with step(f"Reading the {options.source}"):
+        if first is last:
+            rows = last.read(is_batched, as_row, for_calibration + for_evaluation)
+            start = calibration_share(len(rows), options)
+            end = start + for_evaluation
+            calibration, evaluation = rows[:start] + rows[end:], rows[start:end]
+        else:
+            evaluation = last.read(is_batched, as_row, for_evaluation)
+            calibration = first.read(first.fitting(fit)[0], as_row, for_calibration)
+    if layout:
+        label = f"the label is {layout.label!r}" if layout.label else "there is no label"
+        say(f"Of each sample, the model gets {listing(layout.inputs.values())}; {label}", "dim")
+    label_field = layout.label if layout else "1"
+    return LoaderRows(
+        {"calibration": StoredRows(calibration), "evaluation": StoredRows(evaluation)},
+        layout,
+        {LABEL if field == label_field else field: x for field, x in last.class_names.items()},
+        last.notes,
+    )
+
+
+def _has_splits(data: Any) -> bool:
+    return isinstance(data, Mapping) and not _is_one_batch(data)
+
+
+def _is_one_batch(data: Any) -> bool:
+    """Such as ``(inputs, labels)``, or what a tokenizer returns."""
+    parts = data.values() if isinstance(data, Mapping) else data if type(data) is tuple else ()
+    return bool(parts) and all(hasattr(part, "dtype") and part.ndim > 0 for part in parts)
+
+
+def _as_iterable(data: Any) -> Any:
+    from torch.utils.data import StackDataset
+
+    if not _is_one_batch(data):
+        return data
+    parts = data.values() if isinstance(data, Mapping) else data
+    if len(lengths := {len(part) for part in parts}) > 1:
+        raise PipelineError(f"data: the arrays must have as many samples, not {sorted(lengths)}")
+    return StackDataset(**data) if isinstance(data, Mapping) else StackDataset(*data)
+
+
+class _LoaderReader:
     def __init__(self, data: Any, seed: int) -> None:
         from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
@@ -83,10 +158,10 @@ class Loader:
     @property
     def class_names(self) -> dict[str, list[str]]:
         """What the numbers in a field stand for, where the dataset says."""
-        from torch.utils.data import Subset
+        import torch
 
         dataset = self._dataset
-        while isinstance(dataset, Subset):
+        while isinstance(dataset, torch.utils.data.Subset):
             dataset = dataset.dataset
         if self._collate or getattr(dataset, "target_transform", None):
             return {}
@@ -100,24 +175,40 @@ class Loader:
             if isinstance(names, list) and len({x for x in names if type(x) is str}) == len(names)
         }
 
-    def first_samples(self) -> Iterator[tuple[bool, Fields]]:
-        """The first sample if the items are batches, and if they are not: the likelier first."""
-        for is_batched in self._guesses:
-            for sample in samples_in(self._first)[:1] if is_batched else [self._first]:
-                yield is_batched, sample
+    def fitting(self, fit: Callable[[Fields], SampleLayout]) -> tuple[bool, SampleLayout | None]:
+        """Return whether the loader's items are batches, and how the model takes a sample."""
+        ways = [
+            (is_batched, sample)
+            for is_batched in self._guesses
+            for sample in (samples_in(self._first)[:1] if is_batched else [self._first])
+        ]
+        if not ways:
+            raise PipelineError(
+                "data: a batch must hold tensors with the samples on the first axis"
+            )
+        problems = []
+        for is_batched, sample in ways:
+            try:
+                return is_batched, fit(sample)
+            except PipelineError as error:
+                problems.append(error)
+        is_batched, sample = ways[0]
+        if is_raw(sample):
+            return is_batched, None
+        raise problems[0]
 
-    def read(self, is_batched: bool, as_row: Callable[[Fields], Fields], count: int) -> StoredRows:
-        """Up to ``count`` rows. Asking for more gives the same ones first."""
+    def read(self, is_batched: bool, as_row: Callable[[Fields], Fields], count: int) -> list[Path]:
+        """Save up to ``count`` rows, each in a file. Asking for more gives the same ones first."""
         items = chain([self._first], self._items)
         rows = map(as_row, chain.from_iterable(map(samples_in, items)) if is_batched else items)
         folder = scratch_folder()
         # With the first item's seed, a random stream would give that item again.
         with self._reading(), seeded(self._seed + 1, self._generators):
             if self._is_numbered:
-                return StoredRows([_save(row, folder / _key(row)) for row in islice(rows, count)])
+                return [_save(row, folder / _key(row)) for row in islice(rows, count)]
             return self._lowest_hashes(rows, count, folder)
 
-    def _lowest_hashes(self, rows: Iterator[Fields], count: int, folder: Path) -> StoredRows:
+    def _lowest_hashes(self, rows: Iterator[Fields], count: int, folder: Path) -> list[Path]:
         limit = None if isinstance(self._data, list | tuple) else max(count, _STREAM_SAMPLES)
         kept: list[tuple[int, Path]] = []
         read = 0
@@ -132,7 +223,7 @@ class Loader:
             self.notes.append(
                 f"The samples come from the first {read} of the stream. Shuffle it if it is sorted."
             )
-        return StoredRows([file for _, file in sorted(kept, reverse=True)])
+        return [file for _, file in sorted(kept, reverse=True)]
 
     def _numbered_items(self) -> Iterator[Fields]:
         """Each row is collated by itself, so its padding does not depend on its neighbours."""

@@ -13,6 +13,7 @@ from pipeline.data.sources.sequences import SequenceSplit
 from pipeline.data.sources.splits import DatasetSplit, Split, StreamSplit
 from pipeline.hooks.hook import Hook
 from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import OutputKind, Signature
 
 Splits = Mapping[str, Split]
 
@@ -44,6 +45,10 @@ class Source:
     usual_splits: Mapping[Subset, tuple[str, ...]] = field(default_factory=PREFERRED_SPLITS.copy)
     corpus: "Source | None" = None
     """The same files as queries and documents, if they are a BEIR folder."""
+    holds_inputs: bool = False
+    """Whether the rows are the model's inputs already, so that no pre-process hook applies."""
+    output_kind: Callable[[Signature], OutputKind] | None = None
+    """Infers what the model's first output is from the labels, if the source can."""
 
     def __str__(self) -> str:
         return str(self.hook or self.name)
