@@ -11,7 +11,7 @@ import pipeline
 from pipeline.core.cache import Cache
 from pipeline.core.verbosity import quiet_libraries
 from pipeline.runner.inputs import gather_inputs
-from pipeline.runner.request import Request
+from pipeline.runner.request import RunRequest
 from tests.graphs import graph
 
 CLASSES = 6
@@ -85,7 +85,7 @@ class Small:
 
     def inputs(self, data=None, script=None, **sections):
         """A run, up to its first pass."""
-        checked = Request(*[None] * 7).check(self.recipe(data, script, **sections))
+        checked = RunRequest(*[None] * 7).check(self.recipe(data, script, **sections))
         with checked.hooks() as hooks, quiet_libraries():
             return gather_inputs(checked.recipe, hooks, False, Cache(self.folder / "cache"))
 

@@ -72,13 +72,13 @@ def run(
     from pipeline.recipe.text import read_setting
     from pipeline.report.publish import Publisher
     from pipeline.runner import run_checked
-    from pipeline.runner.request import Request
+    from pipeline.runner.request import RunRequest
     from pipeline.runner.several import run_each
 
     if gate and not baseline:
         raise PipelineError("--gate compares with an earlier run. Name it with --baseline.")
     overrides = dict(map(read_setting, settings or ()))
-    request = Request(data, samples, output, cache, provider, overrides, baseline)
+    request = RunRequest(data, samples, output, cache, provider, overrides, baseline)
     with (
         reporting(verbose),
         Publisher(as_json, markdown, junit, gate, strict) as publisher,

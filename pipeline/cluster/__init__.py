@@ -27,7 +27,7 @@ def current_workers() -> "Workers | None":
 
 @contextmanager
 def use_cluster(address: str | None) -> Iterator[None]:
-    """``local`` starts one for the length of the block, which talks to no other machine."""
+    """Use a Ray cluster in the block. ``local`` starts one that talks to no other machine."""
     with ExitStack() as stack:
         if address is not None:
             _connect(address, stack)

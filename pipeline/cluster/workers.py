@@ -27,13 +27,16 @@ class Workers:
         return max(int(ray.cluster_resources().get("CPU", 0)), 1)
 
     def send(self, folder: Path) -> Files:
-        """A cache entry, which never changes and so is stored once."""
+        """Put a cache entry in the object store, only once, since an entry never changes."""
         if folder not in self._sent:
             self._sent[folder] = {name: ray.put(data) for name, data in read_files(folder).items()}
         return self._sent[folder]
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Ray runs it again elsewhere if its worker dies. A user's functions travel by value."""
+        """Start a function on a worker, and send the user's code with it.
+
+        Ray runs it again elsewhere if its worker dies.
+        """
         modules = script_modules()
         for module in modules:
             ray.cloudpickle.register_pickle_by_value(module)
@@ -54,7 +57,7 @@ class Workers:
             raise PipelineError(f"on a worker: {text}") from error
 
     def map(self, function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-        """In order, with only a few calls under way, so that memory stays flat."""
+        """Yield the calls' results in order. Only a few run ahead, so that memory stays flat."""
         tasks = (self.submit(function, *arguments) for arguments in calls)
         pending = list(islice(tasks, 2 * self.count))
         while pending:

@@ -70,7 +70,7 @@ def pytorch_model(
     loader = user_code_digest(getattr(module, model_loader))
 
     def outputs(output: Any, loader: str = loader) -> Any:
-        """Cache keys cover a function's defaults and closure, but not a method's object."""
+        """Name the outputs. The default of ``loader`` puts the user's code into the cache key."""
         return handler.named_outputs(output)
 
     lend_model(name, ZooEntry(handler.load_model, handler.example, outputs, None, None))
@@ -120,7 +120,7 @@ def custom_metric(
 
 
 def _function(module: ModuleType, name: str) -> Function:
-    """A script's function, whose errors name their line."""
+    """Return a script's function, wrapped so that its errors name their line."""
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in functions:
         raise PipelineError(

@@ -13,7 +13,7 @@ from pipeline_runtime.errors import PipelineError
 def _share(
     weights: tuple[float, float], predictions: np.ndarray, labels: np.ndarray, average: str
 ) -> float:
-    """Right answers over a mix of how often a class was said and how often it was meant."""
+    """Divide the right answers by a weighted sum of each class's predictions and labels."""
     count = int(max(predictions.max(), labels.max(), 1)) + 1
     if average == "binary" and count > 2:
         raise PipelineError("metrics: there are more than two classes; set task to multiclass")

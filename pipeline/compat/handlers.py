@@ -22,7 +22,7 @@ class ModelHandler:
 
 
 class OnnxHandler(ModelHandler):
-    """What an ``evaluate_func`` gets."""
+    """Stands for Olive's ONNX model, which an ``evaluate_func`` gets."""
 
     framework = Framework.ONNX
 
@@ -40,7 +40,7 @@ class OnnxHandler(ModelHandler):
         device: str = "cpu",
         execution_providers: str | Sequence[str] | None = None,
     ) -> Any:
-        """The script's own session: it expects all of ONNX Runtime's interface."""
+        """Create a plain ONNX Runtime session, since a script may use all of its interface."""
         import onnxruntime
 
         if inference_settings:
@@ -55,7 +55,7 @@ class OnnxHandler(ModelHandler):
 
 @dataclass(eq=False)
 class TorchHandler(ModelHandler):
-    """A ``PyTorchModel``: the three functions of a zoo entry, and what its script's own get."""
+    """Stands for Olive's ``PyTorchModel``, both as a zoo entry and for the script's functions."""
 
     framework = Framework.PYTORCH
     model_path: str | None

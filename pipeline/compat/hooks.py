@@ -16,13 +16,13 @@ _ABOUT_THE_MODEL = ("model_name", "task", "trust_remote_code")
 
 
 def marked(function: Function, asks_for: Iterable[str] = ()) -> Function:
-    """It is offered only ``asks_for``: its parameters' names may mean something else here."""
+    """Mark a function as Olive's, so that it is offered only the values in ``asks_for``."""
     vars(function)[_ASKS_FOR] = frozenset(asks_for)
     return function
 
 
 class OliveHook(Hook):
-    """It gets what the hook before it returned, untouched, and so the source's own labels."""
+    """A hook that gets the previous hook's result untouched, with the source's own labels."""
 
     @property
     def runs_model(self) -> bool:
@@ -37,7 +37,7 @@ def is_olives(hook: Hook | None) -> bool:
 
 
 def find_any_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> Hook:
-    """Like ``find_hook``. Olive ignores the case of its hooks' names."""
+    """Find one of our hooks or one of Olive's, whose names may be in any letter case."""
     if name not in (known := CATALOGS[kind]):
         same = (n for n in known if n.lower() == name.lower() and hasattr(known[n], _ASKS_FOR))
         name = next(same, name)
@@ -63,7 +63,7 @@ def adapted(kind: str, function: Function) -> Function:
         options = dict.fromkeys(required) | {k: v for k, v in options.items() if k not in unwanted}
         if kind == "pre_process" and "cache_key" in {*options, *named}:
             # Such a cache does not know which rows it holds, and would serve calibration's
-            # samples for evaluation. Ours keeps the hook's results anyway.
+            # samples for evaluation.
             options["cache_key"] = None
         if kind == "post_process":
             return _as_arrays(function(as_tensors(*arguments), **options))

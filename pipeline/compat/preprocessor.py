@@ -28,13 +28,16 @@ _UNCHANGED = OliveHook("data.dataset", marked(lambda rows: rows))
 
 
 def rows_maker(dataset: Hook | None, pre_process: Hook | None, result: Any) -> Hook | None:
-    """The hook that has to make rows of what a dataset hook returned, if only it knows how."""
+    """Return the Olive hook that must turn a dataset hook's result into rows, if one must."""
     is_rows = isinstance(result, datasets.Dataset | datasets.IterableDataset | list | tuple)
     return pre_process if is_olives(dataset) and is_olives(pre_process) and not is_rows else None
 
 
 def suiting_hooks(plain: Preprocessor, names_pre_process: bool) -> Preprocessor:
-    """Olive's hooks get the rows as they are, unless the recipe names a pre-process hook."""
+    """Return a preprocessor that follows Olive's conventions, if any of the hooks is Olive's.
+
+    Those hooks get the rows as they are, unless the recipe names a pre-process hook.
+    """
     if not any(map(is_olives, (plain.source.hook, plain.pre_process, plain.dataloader))):
         return plain
     own = OlivePreprocessor(**vars(plain))
@@ -46,7 +49,7 @@ def suiting_hooks(plain: Preprocessor, names_pre_process: bool) -> Preprocessor:
 class OlivePreprocessor(Preprocessor):
     @property
     def _loads_early(self) -> bool:
-        """Olive's dataloader may be what makes the model's inputs, so samples come after it."""
+        """Tell whether samples are stored after the dataloader, since Olive's may make inputs."""
         return is_olives(self.dataloader)
 
     @property
@@ -69,7 +72,7 @@ class OlivePreprocessor(Preprocessor):
         return (None, self._classes(own)[1]) if self._has_raw_labels else super().match(own, split)
 
     def _classes(self, labels: Labels) -> tuple[dict[Any, int] | None, str]:
-        """The model's class for each label, to apply if the hook hands the labels on unchanged."""
+        """Return the model's class for each label, for use if the hook does not change it."""
         if self.options.labels == "none" or self.label_rule.read:
             return None, "none"
         try:
@@ -82,7 +85,7 @@ class OlivePreprocessor(Preprocessor):
         return {own: index for own, index in pairs if index is not None}, method
 
     def rows_for_hook(self, drawn: Drawn) -> Any:
-        """Hooks tell by the dataset's name whether its labels need mapping.
+        """Give the rows the dataset's name, by which hooks tell whether its labels need mapping.
 
         For ImageNet's synsets they would download a table to do what is done here without one, so
         such data goes under another name.
@@ -103,7 +106,7 @@ class OlivePreprocessor(Preprocessor):
         return one_by_one(checked_batches(loader, batches, self.model, rule))
 
     def settle_labels(self, drawn: Drawn, tracer: Tracer, folder: Path) -> str:
-        """Maps the labels that the hook handed on unchanged."""
+        """Map the labels that the hook handed on unchanged, and return how they were matched."""
         given = Store(folder).labels if self._has_raw_labels else []
         if all(label is None for label in given):
             return drawn.label_match
@@ -127,7 +130,7 @@ class OlivePreprocessor(Preprocessor):
 def are_unchanged(
     given: Sequence[Any], read: Sequence[str] | None, drawn: Sequence[Any], classes: dict[Any, int]
 ) -> bool:
-    """Whether a hook's labels are still the source's. ``read`` has those of the samples' rows."""
+    """Tell whether a hook's labels are still the source's. ``read`` has those of their rows."""
     if read:
         return all(new is None or str(new) == old for new, old in zip(given, read, strict=True))
     # Without the rows, only the counts tell. Where they fit both ways, the hook is trusted.

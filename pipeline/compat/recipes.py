@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.compat.translate import translate
-from pipeline.compat.translate.draft import Draft
+from pipeline.compat.translate.draft import RecipeDraft
 from pipeline.core.cache import Cache
 from pipeline.core.redaction import note_secrets
 from pipeline.recipe.load import Document, load_recipe, read_document
@@ -21,7 +21,7 @@ _ONLY_IN_OLIVE = {"data_configs", "evaluators", "evaluator", "systems", "engine"
 
 
 def is_olive(document: Document) -> bool:
-    """Also where ``input_model`` is missing or misspelt, so that the error can say so."""
+    """Tell whether a recipe is Olive's, even if its ``input_model`` is missing or misspelt."""
     keys = document.content.keys()
     return "input_model" in keys or ("model" not in keys and not keys.isdisjoint(_ONLY_IN_OLIVE))
 
@@ -33,7 +33,10 @@ def load_olive(
     provider: str | None,
     samples: int | None,
 ) -> tuple[Recipe, list[str]]:
-    """The native recipe, and how it differs. ``settings`` name the native recipe's fields."""
+    """Translate an Olive recipe, and return it with notes on how it differs.
+
+    ``settings`` name the native recipe's fields.
+    """
     note_secrets(document.content, document.where, anywhere=True)
     draft = translate(document, provider, samples)
     recipe = load_recipe(_native(document, draft), settings, data)
@@ -48,7 +51,7 @@ def load_olive(
 def convert_file(
     source: Path, target: Path | None, provider: str | None
 ) -> tuple[list[Path], list[str]]:
-    """The files written, and how the recipe in them differs from Olive's."""
+    """Write an Olive recipe as ours, and return the files and notes on how it differs."""
     document = read_document(source)
     if not is_olive(document):
         raise PipelineError(f"{source} is not an Olive recipe: it has no input_model")
@@ -67,7 +70,7 @@ def convert_file(
     return list(files), draft.all_notes()
 
 
-def _native(document: Document, draft: Draft) -> Document:
+def _native(document: Document, draft: RecipeDraft) -> Document:
     # Olive's paths are relative to the working directory, not to the recipe.
     where = f"{document.where}, as translated"
     return replace(document, content=draft.plain_recipe(None), where=where, folder=None)

@@ -33,8 +33,8 @@ class _Device(StrEnum):
     NPU = "npu"
 
 
-class _Rows:
-    """Rows of inputs. With a label column, ``(inputs, label)`` pairs."""
+class _OliveDataset:
+    """Stands for Olive's datasets. With a label column, it gives ``(inputs, label)`` pairs."""
 
     def __init__(
         self, data: Any, label_col: str | None = None, max_samples: int | None = None, **_: Any
@@ -53,7 +53,7 @@ class _Rows:
         return inputs, inputs.pop(self.label_col)
 
 
-class _UnlabelledRows(_Rows):
+class _UnlabelledDataset(_OliveDataset):
     def __init__(self, data: Any, max_samples: int | None = None, **options: Any) -> None:
         super().__init__(data, max_samples=max_samples, **options)
 
@@ -69,8 +69,8 @@ _CONTENTS: dict[str, dict[str, Any]] = {
     "olive.data": {},
     "olive.data.component": {},
     "olive.data.component.dataset": {
-        "BaseDataset": _UnlabelledRows,
-        "ClassificationDataset": _Rows,
+        "BaseDataset": _UnlabelledDataset,
+        "ClassificationDataset": _OliveDataset,
     },
     "olive.data.registry": {"Registry": _Registry},
     "olive.hardware": {"Device": _Device},
@@ -104,7 +104,7 @@ def lend_model(name: str, entry: ZooEntry) -> None:
 
 @contextmanager
 def any_script(path: Path | None) -> Iterator[None]:
-    """Like ``user_script``, for a script that may have been written for Olive."""
+    """Run a script as ``user_script`` does, with the ``olive`` modules that it may import."""
     if path is None:
         with user_script(None):
             yield

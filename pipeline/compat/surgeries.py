@@ -13,7 +13,7 @@ from pipeline.hooks.hook import Function
 def replace_attention_mask_value(
     model: onnx.ModelProto, threshold: float = -3e30, replacement: float = -1e4
 ) -> onnx.ModelProto:
-    """Raises every float constant below the threshold. Only a mask holds such numbers."""
+    """Replace every float constant below the threshold. Only a mask holds such numbers."""
     constants = (node for node in model.graph.node if node.op_type.startswith("Constant"))
     attributes = [attribute for node in constants for attribute in node.attribute]
     for attribute in attributes:
@@ -29,7 +29,7 @@ def replace_attention_mask_value(
 
 
 def matmul_add_to_gemm(model: onnx.ModelProto) -> onnx.ModelProto:
-    """MatMul(x, w) + b = Gemm(x, w, b), where x and w are matrices and b is a row."""
+    """Rewrite MatMul(x, w) + b as Gemm(x, w, b), where x and w are matrices and b is a row."""
     inferred = ir.from_proto(infer_shapes(model))
     for matmul in [node for node in inferred.graph if node.op_type == "MatMul"]:
         result, users = matmul.outputs[0], matmul.outputs[0].consumers()

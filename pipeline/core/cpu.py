@@ -8,5 +8,5 @@ cpu_info = cache(get_cpu_info)
 
 
 def cpu_flags() -> set[str]:
-    """Its instruction sets, and its architecture."""
+    """Return the processor's instruction sets and its architecture."""
     return {*cpu_info().get("flags", ()), cpu_info().get("arch", "").lower()}

@@ -21,7 +21,7 @@ class NoRoomError(PipelineError, OSError):
 
 @contextmanager
 def writing_to(folder: Path, cure: str = "Free some space and run again.") -> Iterator[None]:
-    """Names a full disk as the cause, whatever a library or a hook made of it."""
+    """Report a full disk as the cause of an error, whatever a library or a hook made of it."""
     try:
         yield
     except NoRoomError:
@@ -44,7 +44,7 @@ def _lack_of_room(error: BaseException | None, folder: Path) -> str | None:
 
 @contextmanager
 def passing_lock(path: Path, timeout: float = -1) -> Iterator[None]:
-    """A lock that leaves no file behind. Whoever waits for it notices, and makes a new one."""
+    """Hold a lock that leaves no file behind. A process that waits for it makes a new file."""
     with FileLock(path, timeout=timeout):
         try:
             yield

@@ -21,7 +21,7 @@ import pipeline_runtime
 _PACKAGE = Path(__file__).parents[1]
 _RUNTIME = Path(pipeline_runtime.__file__).parent
 OUR_FOLDERS = _PACKAGE, _RUNTIME
-_NOT_OWN = (*map(sysconfig.get_path, ("stdlib", "scripts")), *OUR_FOLDERS)
+_NOT_OWN = (*map(sysconfig.get_path, ("stdlib", "scripts")), *map(str, OUR_FOLDERS))
 _LIBRARY_FOLDERS = tuple(os.path.realpath(folder) + os.sep for folder in _NOT_OWN)
 _DEEPEST = 6
 ONLY_READERS = ("cli", "report", "verdict")
@@ -61,14 +61,14 @@ def content_digest(paths: Iterable[Path]) -> str:
 
 
 def listing_digest(paths: Iterable[Path]) -> str:
-    """Changes when any of the files does, without reading them: datasets can be huge."""
+    """Digest the files' paths, sizes and dates, because a dataset can be too large to read."""
     stats = ((path, path.stat()) for path in paths)
     return digest([(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats])
 
 
 @cache
 def code_digest(*libraries: str) -> str:
-    """Covers the libraries' versions, and all of our code that can shape a cached result."""
+    """Digest the libraries' versions, and all of our code that can shape a cached result."""
     files = (file.relative_to(_PACKAGE) for file in sorted(_PACKAGE.rglob("*.py")))
     code = [_PACKAGE / file for file in files if file.parts[0] not in ONLY_READERS]
     code += sorted(_RUNTIME.rglob("*.py"))
@@ -76,9 +76,9 @@ def code_digest(*libraries: str) -> str:
 
 
 def source_digest(function: Callable[..., Any], portable: bool = False) -> str:
-    """Covers a user's function: its file, and the values it takes from outside its body.
+    """Digest a function's file, and the values that it takes from outside its body.
 
-    A ``portable`` one is the same in any folder.
+    A ``portable`` digest is the same in any folder.
     """
     if isinstance(function, partial):
         given = described([function.args, function.keywords])
@@ -122,7 +122,7 @@ def _of_file(filename: str, parts: list[Any], portable: bool) -> str:
 
 
 def _without_places(value: Any, source: str) -> Any:
-    """Drops the absolute paths that the source does not spell out, such as ``__file__``."""
+    """Drop the absolute paths that the source does not spell out, such as ``__file__``."""
     if isinstance(value, dict):
         return {key: _without_places(item, source) for key, item in value.items()}
     if isinstance(value, list):
@@ -132,7 +132,7 @@ def _without_places(value: Any, source: str) -> Any:
 
 
 def described(value: Any, depth: int = 0) -> Any:
-    """A value's content in a form that ``digest`` takes, with no memory address in it."""
+    """Return a value's content in a form that ``digest`` takes, with no memory address in it."""
     if value is None or isinstance(value, int | float | str | bytes | Path):
         return value
     if inspect.ismodule(value) or inspect.isroutine(value) or inspect.isclass(value):

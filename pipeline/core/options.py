@@ -33,7 +33,7 @@ class HookOptions(Options):
 
 
 def shorthand(section: type[Options], field: str) -> BeforeValidator:
-    """Lets a text stand for the section with only this field."""
+    """Let a text stand for a section that has only this field."""
     return BeforeValidator(
         lambda value: {field: value} if isinstance(value, str) else value,
         json_schema_input_type=str | section,

@@ -29,7 +29,7 @@ class QuantSpec:
 
     @property
     def dtype(self) -> str:
-        """The smallest NumPy type that holds the levels."""
+        """Return the smallest NumPy type that holds the levels."""
         return f"{'int' if self.signed else 'uint'}{8 if self.bits <= 8 else 16}"
 
     @property
@@ -38,17 +38,17 @@ class QuantSpec:
 
     @property
     def largest(self) -> int:
-        """How far a symmetric range reaches to either side of its zero point."""
+        """Return how many levels a symmetric range has on either side of its zero point."""
         return self.intervals // 2
 
     @property
     def lowest(self) -> int:
-        """Under eight bits, a block has too few levels to leave one unused."""
+        """Return the lowest level. Blocks under eight bits have too few to leave one unused."""
         return -self.largest - bool(self.block_size and self.bits < 8)
 
     @property
     def label(self) -> str:
-        """For reports: the type that holds the levels in a file."""
+        """Name the type that holds the levels in a file, for reports."""
         return self.dtype.replace("8", "4") if self.bits <= 4 else self.dtype
 
     @property
@@ -56,7 +56,7 @@ class QuantSpec:
         return 0 if self.signed else self.largest + 1
 
     def scale(self, low: Any, high: Any) -> Any:
-        """For a range that holds zero, or for arrays of them."""
+        """Return the scale of a range that holds zero, or the scales of arrays of such ranges."""
         if self.symmetric:
             return np.maximum(-low, high) / self.largest
         return (high - low) / self.intervals

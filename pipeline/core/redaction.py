@@ -27,7 +27,10 @@ _SHORTEST_SECRET, _SHORTEST_QUERY = 6, 16
 
 
 def _rewritten(recipe: Any, change: Callable[[Any, str, bool], Any], anywhere: bool = False) -> Any:
-    """Each key and plain value of a recipe, given its place and whether it is named as a secret."""
+    """Apply ``change`` to each key and plain value of a recipe.
+
+    It also gets the value's place, and whether the value is named as a secret.
+    """
 
     def walk(value: Any, place: str, names: tuple[str, ...]) -> Any:
         if isinstance(value, Mapping):
@@ -49,7 +52,10 @@ def _rewritten(recipe: Any, change: Callable[[Any, str, bool], Any], anywhere: b
 
 
 def clean_recipe(recipe: Any, clean_text: Callable[[str], str] | None = None) -> Any:
-    """Of a recipe or some of its sections. By default it stays fit to run, but for its secrets."""
+    """Remove the secrets from a recipe, or from some of its sections.
+
+    Without ``clean_text`` the recipe stays fit to run, once its secrets are put back.
+    """
 
     def change(value: Any, place: str, is_hidden: bool) -> Any:
         if is_hidden or not isinstance(value, str):
@@ -63,7 +69,7 @@ def clean_recipe(recipe: Any, clean_text: Callable[[str], str] | None = None) ->
 
 
 def note_secrets(recipe: Mapping[str, Any], where: str, anywhere: bool = False) -> None:
-    """So that they are known where a message repeats them. Refuses any that were left out.
+    """Remember a recipe's secrets, so that messages can hide them. Refuse any that was redacted.
 
     ``anywhere`` is for a recipe of another form than ours, whose options may be in any place.
     """
@@ -86,7 +92,7 @@ def note_secrets(recipe: Mapping[str, Any], where: str, anywhere: bool = False) 
 
 
 def _stands_out(secret: str) -> bool:
-    """A plain word may also be the name of a stage or a column, in this run or a later one."""
+    """Tell whether a secret is safe to hide everywhere. A plain word may also name a column."""
     return "@" in secret[1:] or (
         len(secret) >= _SHORTEST_SECRET and not re.fullmatch(WORDS, secret)
     )
@@ -109,7 +115,7 @@ def _url_secrets(value: str) -> Iterator[str]:
 
 
 def with_home(options: Any) -> Any:
-    """Undoes ``without_home`` for the options of a user's hook or pass."""
+    """Expand ``~/`` in the options of a user's hook or pass, which undoes ``without_home``."""
     if type(options) is dict:
         return {key: with_home(item) for key, item in options.items()}
     if type(options) is list:

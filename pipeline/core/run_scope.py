@@ -19,7 +19,7 @@ def run_scope() -> Iterator[None]:
 
 
 def at_end(callback: Callable[[], object]) -> None:
-    """The last to be added is called first. Outside a run, none is."""
+    """Call a function when the run ends, the last added first. Outside a run it is never called."""
     if stack := _current.get():
         stack.callback(callback)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 
 def random_state(generators: Iterable[Any] = ()) -> Callable[[], None]:
-    """A function that puts the global generators, and these of torch's, back as they are now."""
+    """Return a function that restores the global generators, and these of torch's, as they are."""
     import torch
 
     python, numpy = random.getstate(), np.random.get_state()

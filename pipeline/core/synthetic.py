@@ -18,11 +18,12 @@ def synthetic_inputs(
     shorter_by: int = 0,
     seed: int = 0,
 ) -> Arrays:
-    """Dynamic axes take their size from ``sample_shapes``, less ``shorter_by``.
+    """Make up a batch of inputs for a model.
 
-    Read as masks, the first sample is whole, the second is padded on both sides and has a hole,
-    and the third is fully masked. Where the model fixes the batch to one, a larger ``batch`` gives
-    the second. Some bags are empty.
+    Dynamic axes take their size from ``sample_shapes``, less ``shorter_by``. Read as masks, the
+    first sample is whole, the second is padded on both sides and has a hole, and the third is fully
+    masked. Where the model fixes the batch to one, a larger ``batch`` gives the second. Some bags
+    are empty.
     """
     random = np.random.default_rng([seed, batch])
     by_name, inputs = {spec.name: spec for spec in specs}, {}
@@ -45,7 +46,7 @@ def synthetic_inputs(
 
 
 def shortened(size: int, steps: int) -> int:
-    """A wave takes long steps, since one sample less leaves its number of frames as it was."""
+    """Shorten an axis. A wave takes long steps, since one sample less gives as many frames."""
     return max(1, size - steps * (_WAVE_STEP if size >= _WAVE else 1))
 
 
@@ -60,7 +61,7 @@ def _shape(spec: TensorSpec, sample: tuple[int, ...], batch: int, shorter_by: in
 
 
 def synthetic_ids(spec: TensorSpec, counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """So many for each feature of a jagged input, each inside its feature's embedding."""
+    """Draw ``counts`` ids for each feature of a jagged input, inside that feature's embedding."""
     return random.integers(np.broadcast_to(spec.id_limits or 2, len(counts)).repeat(counts))
 
 

@@ -31,7 +31,7 @@ _lock, _undo, _quiet_blocks = threading.Lock(), ExitStack(), 0
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Runs in several threads share the switches, which the last to finish sets back."""
+    """Hide libraries' logs and warnings. Of overlapping runs, the last to finish restores them."""
     global _quiet_blocks
     with _lock:
         _quiet_blocks += 1
@@ -72,7 +72,7 @@ def _switch_off() -> None:
 
 @contextmanager
 def quiet_datasets() -> Iterator[None]:
-    """Apart from the rest, because it has to load the library."""
+    """Also hide the progress bars of ``datasets``, which means importing that library."""
     import datasets
 
     with quiet_libraries():
@@ -84,7 +84,7 @@ def quiet_datasets() -> Iterator[None]:
 
 @contextmanager
 def quiet_streams() -> Iterator[None]:
-    """For a library that simply prints."""
+    """Discard what is printed in the block, for a library that does not use logging."""
     out, err = (sys.stdout, sys.stderr) if is_verbose() else (io.StringIO(), io.StringIO())
     with redirect_stdout(out), redirect_stderr(err):
         yield

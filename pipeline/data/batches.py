@@ -49,7 +49,7 @@ class Data:
 
     @property
     def has_large_samples(self) -> bool:
-        """Larger than a colour image of 640×640."""
+        """Tell whether any sample is larger than a colour image of 640×640."""
         shapes = (shape for batch in self.store.shapes() for shape in batch.values())
         return any(prod(shape[1:]) > _LARGE_SAMPLE for shape in shapes)
 
@@ -57,7 +57,7 @@ class Data:
         return (batch for shard in self.shards() for batch in shard._batches())
 
     def shards(self) -> list["Data"]:
-        """Runs of whole batches: the unit in which outputs are cached and work is shared out."""
+        """Split the data into runs of whole batches, the unit of cached outputs and shared work."""
         per_batch = self.group * len(self.store.part(slice(1)).labels)
         size = self.group * -(-SHARD_SAMPLES // max(per_batch, 1))
         starts = range(0, len(self.store), size)
@@ -79,7 +79,7 @@ class Data:
         return Batch(arrays, [label for batch in batches for label in batch.labels])
 
     def name_of(self, sample: int) -> str:
-        """For messages. Its number is the one that it had when it was made."""
+        """Name a sample for a message, by the number that it had when it was made."""
         folder, number = self.store.locate(sample)
         origin = next(islice(read_origins(folder), number, None), None)
         unit = "sample" if len(self.store) == self.sample_count else "batch"
@@ -87,7 +87,7 @@ class Data:
         return f"{unit} {number}{caption} from {self.maker}"
 
     def head(self, count: int) -> "Data":
-        """The whole batches that hold the first ``count`` samples."""
+        """Return the whole batches that hold the first ``count`` samples."""
         stored, taken = 0, 0
         for batch in self:
             taken += len(batch.labels)
@@ -97,7 +97,7 @@ class Data:
         return replace(self, store=self.store.part(slice(stored)))
 
     def batches_to_time(self, size: int) -> list[Arrays]:
-        """Real batches of exactly this size: several, if their cost can depend on their content."""
+        """Return real batches of exactly this size: several, if content affects their cost."""
         batches = (batch.arrays for batch in replace(self, group=size))
         first = next(batches)
         varies = any(array.dtype.kind == "i" for array in first.values())
@@ -106,8 +106,8 @@ class Data:
         return [b for b in chosen if batch_size(b) == size] or [repeat_to(first, size)]
 
 
-class Samples(Sequence[Any]):
-    """Stored samples as the ``(inputs, label)`` pairs that a dataloader hook takes."""
+class SamplePairs(Sequence[Any]):
+    """Presents stored samples as the ``(inputs, label)`` pairs that a dataloader hook takes."""
 
     def __init__(self, store: Store | Sequence[Batch], no_label: float) -> None:
         self._store, self._no_label = store, no_label

@@ -32,7 +32,7 @@ class SourceOptions(Options):
 
     @property
     def is_named(self) -> bool:
-        """Whether it says where rows come from."""
+        """Tell whether these options say where rows come from."""
         return not (self.source is None and self.dataset is None and self.made_up is None)
 
     @model_validator(mode="after")
@@ -91,7 +91,7 @@ class DataOptions(SourceOptions, InputOptions):
         return {str(k): v for k, v in value.items()} if isinstance(value, dict) else value
 
     def with_usual_sizes(self, sizes: Mapping[str, int]) -> "DataOptions":
-        """A task's, where the recipe gives none."""
+        """Return these options with a task's sample counts where the recipe gives none."""
         update: dict[str, Any] = {}
         for name, size in sizes.items():
             part = getattr(self, name)
@@ -102,6 +102,6 @@ class DataOptions(SourceOptions, InputOptions):
         return self.model_copy(update=update)
 
     def for_calibration(self) -> "DataOptions":
-        """These options, with those of ``calibration.data`` in their place."""
+        """Return these options, overridden by those of ``calibration.data``."""
         other = self.calibration.data
         return self.model_copy(update={**dict(other), "labels": "none"}) if other else self

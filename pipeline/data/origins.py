@@ -38,13 +38,13 @@ class Origin(NamedTuple):
 
 
 def write_origins(folder: Path, rows: Iterable[Sequence[str]]) -> None:
-    """``rows`` has a digest and a caption for each stored sample, or nothing."""
+    """Store each sample's origin. ``rows`` has a digest and a caption for each, or is empty."""
     pairs = zip(Store(folder).digests, rows, strict=False)
     write_lines(folder / _FILE, (Origin(sample, *row) for sample, row in pairs))
 
 
 def read_origins(folder: Path) -> Iterator[Origin]:
-    """In the order of the stored samples. None where a hook hides them."""
+    """Yield the stored samples' origins in order, or nothing if a hook hid them."""
     lines = read_lines(folder / _FILE) if (folder / _FILE).exists() else ()
     return (Origin(*line) for line in lines)
 
@@ -69,7 +69,7 @@ class Tracer:
         return column in ("label", "labels", self._label)
 
     def __deepcopy__(self, memo: Any) -> "Tracer":
-        """A dataset copies its transform with itself, and every copy must log here."""
+        """Return this tracer, so that every copy of a dataset's transform logs here."""
         return self
 
     def _log_batch(self, content: list[str], batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -104,11 +104,11 @@ class Tracer:
         return bool(self._read)
 
     def last_row(self) -> str:
-        """For the message of a hook that raised before it gave anything."""
+        """Name the last row read, for the message of a hook that raised before it gave a sample."""
         return f", row {len(self._read) - 1}{self._named(-1)}" if self._read else ""
 
     def next_sample(self) -> str:
-        """For the message of a hook that failed to give it."""
+        """Name the sample that is due next, for the message of a hook that failed to give it."""
         counts, read = self._read_before_sample, len(self._read)
         number = len(counts)
         if not read >= self._row_count > number or read != (counts or [self._row_count])[0]:
@@ -122,11 +122,11 @@ class Tracer:
         return f", {caption!r:.80}" if caption else ""
 
     def origins(self) -> Iterator[Sequence[str]]:
-        """Each sample's row and caption. None if the hook's reading leaves them in doubt."""
+        """Yield each sample's row digest and caption, or nothing if the rows cannot be lined up."""
         return (self._read[index].split(" ", 1) for index in self._lined_up())
 
     def labels_read(self) -> list[str]:
-        """The label of each sample's row, as text, where ``origins`` knows the row."""
+        """Return the label of each sample's row as text, where ``origins`` knows the row."""
         return [self._labels_read[index] for index in self._lined_up()]
 
     def _lined_up(self) -> Sequence[int]:

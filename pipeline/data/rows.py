@@ -12,7 +12,7 @@ class RowsView(Sequence[Any]):
         self._numbers = range(len(rows)) if numbers is None else numbers
 
     def __getattr__(self, name: str) -> Any:
-        """A dataloader hook may look for a method such as ``collate_fn``."""
+        """Pass on the rows' own attributes, since a hook may look for ``collate_fn``."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._rows, name)

@@ -21,13 +21,13 @@ SPLIT_NAMES = {name for names in PREFERRED_SPLITS.values() for name in names}
 
 
 def split_in_name(file: Path) -> str | None:
-    """The split word in a file's name or its folder's, such as ``dev`` in ``stsb-en-dev.csv``."""
+    """Find a split's name in a file's name or its folder's, such as ``dev`` in ``en-dev.csv``."""
     words = re.split(r"[^a-z]+", f"{file.parent.name} {file.stem}".lower())
     return next((word for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def covering_order(classes: Sequence[Hashable], seed: Sequence[int]) -> list[int]:
-    """All rows, ordered so that a prefix has one of each class, then each in proportion."""
+    """Order all rows so that a prefix has one of each class, and then each in proportion."""
     random = np.random.default_rng(seed)
     members = defaultdict(list)
     for row in random.permutation(len(classes)):
@@ -66,9 +66,10 @@ def choose_splits(
     only: Subset | None = None,
     usual: Mapping[Subset, tuple[str, ...]] = PREFERRED_SPLITS,
 ) -> dict[Subset, str]:
-    """``lenient`` drops the recipe's split names when a replacement source lacks them.
+    """Choose the splits to calibrate and to evaluate on.
 
-    ``only`` is the one role that this source serves, if the other has its own.
+    ``lenient`` drops the recipe's split names when a replacement source lacks them. ``only`` is the
+    one role that this source serves, if the other has its own.
     """
     by_lower_case = {name.lower(): name for name in names}
     chosen: dict[Subset, str] = {}

@@ -23,7 +23,7 @@ _RECORD = np.dtype(
 
 @dataclass(frozen=True)
 class _Layout:
-    """Shared by the batches of one folder that have the same shapes."""
+    """Describes the arrays of all the batches in one folder that have the same shapes."""
 
     folder: Path
     arrays: list[tuple[str, str, list[int]]]
@@ -99,14 +99,14 @@ class Store(Sequence[Batch]):
                 yield from (_read(file, record) for record in records)
 
     def shapes(self) -> Iterator[dict[str, tuple[int, ...]]]:
-        """Of each batch's arrays, without reading them."""
+        """Yield the shapes of each batch's arrays, without reading them."""
         return (
             {name: tuple(shape) for name, _, shape in x.arrays} for x in self._records["layout"]
         )
 
     @property
     def sizes(self) -> list[int]:
-        """The samples in each batch."""
+        """Return the number of samples in each batch."""
         return [len(labels) for labels in self._records["labels"]]
 
     @property
@@ -119,11 +119,11 @@ class Store(Sequence[Batch]):
 
     @property
     def fingerprint(self) -> str:
-        """Covers the arrays' content and order, however they were made."""
+        """Digest the arrays' content and order, however they were made."""
         return digest(self.digests)
 
     def locate(self, sample: int) -> tuple[Path, int]:
-        """The folder that holds a sample, and the number of its batch there."""
+        """Return the folder that holds a sample, and the number of its batch there."""
         ends = np.cumsum(self.sizes)
         record = self._records[np.searchsorted(ends, sample, side="right")]
         return record["layout"].folder, int(record["number"])

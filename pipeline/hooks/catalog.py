@@ -23,9 +23,10 @@ class Named:
 
 
 class Catalog(Mapping[str, Item]):
-    """Every module of ``package`` is imported, so a new built-in needs no entry in any list.
+    """Holds the built-in and the user's items of one kind, by name.
 
-    A user's item hides a built-in, and so keeps its name when a later release takes the same.
+    Every module of ``package`` is imported, so a new built-in needs no entry in any list. A user's
+    item hides a built-in of the same name.
     """
 
     def __init__(self, package: str | None = None) -> None:
@@ -59,13 +60,16 @@ class Catalog(Mapping[str, Item]):
         return len(self.built_in | self.added)
 
     def find(self, name: str, field: str) -> Item:
-        """``field`` is the place in the recipe that names it."""
+        """Return the named item, or raise an error about the recipe's ``field`` that names it."""
         if name not in self:
             raise PipelineError(f"{field}: {self._refusal(name)}")
         return self[name]
 
     def name_type(self) -> Any:
-        """For a recipe field. A script may yet register the name, so ``find`` checks it again."""
+        """Return the type of a recipe field that names an item.
+
+        A script may yet register the name, so ``find`` checks it again.
+        """
 
         def check(name: str, info: ValidationInfo) -> str:
             if name not in self and not (info.context or {}).get("has_script"):

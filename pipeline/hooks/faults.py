@@ -20,7 +20,7 @@ Origin = Callable[..., Any] | Path
 
 
 class UserCodeError(PipelineError):
-    """Says already whose code is at fault."""
+    """An error whose message already says whose code is at fault."""
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def fault(what: str, where: str | None, problem: str) -> UserCodeError:
 
 
 def place(origin: Origin, error: BaseException | None = None) -> str | None:
-    """The user's line that raised, or else the ``def`` line. ``None`` for the pipeline's code."""
+    """Return the user's line that raised, or else the ``def`` line, or ``None`` for our code."""
     file, line = (str(origin), None) if isinstance(origin, Path) else _definition(origin)
     if not file or any(map(Path(file).is_relative_to, OUR_FOLDERS)):
         return None

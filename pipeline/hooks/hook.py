@@ -29,12 +29,12 @@ class Hook:
 
     @cached_property
     def place(self) -> str | None:
-        """The file and line of its ``def``. ``None`` if it comes with the pipeline."""
+        """Return the file and line of the hook's ``def``, or ``None`` for a built-in hook."""
         return place(self.function)
 
     @property
     def title(self) -> str:
-        """A default hook is named after the recipe field that it serves."""
+        """Name the hook for messages. A default hook is named after its recipe field."""
         is_default = self.name.startswith("data.") and not self.place
         return self.name if is_default else f"hook {self.name!r}"
 
@@ -43,7 +43,7 @@ class Hook:
 
     @property
     def runs_model(self) -> bool:
-        """For a metric: whether it takes the model's path instead of its predictions."""
+        """Tell whether a metric hook takes the model's path instead of its predictions."""
         return False
 
     def asks_for(self, name: str) -> bool:
@@ -59,7 +59,7 @@ class Hook:
             return self.function(*arguments, **{**wanted, **self.options})
 
     def items(self, result: Any) -> Iterator[Any]:
-        """What the hook returned or yields, one item at a time."""
+        """Yield what the hook returned or yields, one item at a time."""
         is_iterable = hasattr(result, "__iter__")
         if isinstance(result, str) or not (is_iterable or hasattr(result, "__getitem__")):
             raise self.returned(result, "(inputs dict, label) pairs, returned or yielded")
@@ -71,7 +71,7 @@ class Hook:
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Whatever is raised in the block is this hook's fault."""
+        """Report whatever is raised in the block as this hook's fault."""
         try:
             with user_code(self.title, self.function):
                 yield

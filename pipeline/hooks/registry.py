@@ -89,7 +89,7 @@ def find_hook(kind: str, name: str, options: Mapping[str, Any], where: str) -> H
 
 
 def _as_meant(value: Any, parameter: inspect.Parameter | None) -> Any:
-    """The text ``no`` would switch an option on."""
+    """Turn a word such as ``no`` into a boolean, if the parameter is a switch."""
     is_switch = parameter and (
         isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
     )

@@ -12,7 +12,7 @@ from pipeline.core.run_scope import at_end
 
 
 def borrow(module: Any, copy_weights: bool, dtype: Any = None) -> None:
-    """Until the run ends, the module is in eval mode on the CPU, and edits to it do not last."""
+    """Put the module in eval mode on the CPU, and undo every edit to it when the run ends."""
     import torch
 
     parts = list(module.modules())
@@ -49,7 +49,10 @@ def borrow(module: Any, copy_weights: bool, dtype: Any = None) -> None:
 
 
 def _holds(container: Any, content: list[Any]) -> bool:
-    """One that nothing changed is left alone: it may be frozen, or another thread's."""
+    """Tell whether a container is unchanged.
+
+    It is then left alone, as it may be frozen or shared.
+    """
     if len(container) != len(content):
         return False
     if isinstance(container, dict):
@@ -58,7 +61,7 @@ def _holds(container: Any, content: list[Any]) -> bool:
 
 
 def _configs(owner: Any) -> Iterator[Any]:
-    """transformers keeps the attention implementation in these."""
+    """Yield the transformers configs of a module, which hold its attention implementation."""
     for item in vars(owner).values():
         if hasattr(type(item), "sub_configs") and item is not owner:
             yield item
@@ -66,7 +69,7 @@ def _configs(owner: Any) -> Iterator[Any]:
 
 
 def unwrapped(module: Any) -> Any:
-    """Without DataParallel, DistributedDataParallel, ``torch.compile`` or a peft wrapper."""
+    """Take DataParallel, DistributedDataParallel, ``torch.compile`` and peft's wrapper off."""
     from torch.nn.parallel import DataParallel, DistributedDataParallel
 
     if isinstance(module, DataParallel | DistributedDataParallel):
@@ -83,7 +86,7 @@ def name_of(module: Any) -> str:
 
 
 def plain(borrowed: Any) -> Any:
-    """The same function with no wrapper at any depth, and with its adapters merged."""
+    """Remove the wrappers at any depth, and merge the adapters. The function stays the same."""
     if hasattr(type(borrowed), "get_base_model") and _can_merge(borrowed):
         borrowed = borrowed.merge_and_unload()
     for name, child in list(borrowed._modules.items()):
@@ -98,7 +101,7 @@ def plain(borrowed: Any) -> Any:
 
 
 def _can_merge(adapted: Any) -> bool:
-    """Merging would switch on a disabled adapter, and change a weight's other users."""
+    """Tell whether merging is safe: no adapter is disabled or sits on a tied weight."""
     uses = Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
     layers = [part for part in adapted.modules() if hasattr(part, "base_layer")]
     return hasattr(adapted, "merge_and_unload") and not any(

@@ -79,7 +79,7 @@ def _calls(module: Any, sample: Fields, named_label: str | None) -> Iterator[Cal
 
 
 def _settled(module: Any, call: Call, sample: Fields) -> Call:
-    """Without the fields that the module ignores, such as a row's number."""
+    """Check a call by running it, and drop the fields that the module ignores, such as an index."""
     from torch.overrides import TorchFunctionMode
     from torch.utils._pytree import tree_leaves
 

@@ -32,7 +32,7 @@ from pipeline_runtime.signature import TensorSpec
 
 
 def ready_to_export(module: Any, checkpoint: Checkpoint | None) -> Any:
-    """The module in float32 and without its wrappers, until the run ends."""
+    """Borrow the module until the run ends, and return it in float32 without its wrappers."""
     import torch
 
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
@@ -49,7 +49,11 @@ def ready_to_export(module: Any, checkpoint: Checkpoint | None) -> Any:
 
 
 def saved_folder(module: Any, may_generate: bool) -> Path | None:
-    """A folder says how sentence-transformers prepares texts, and how a model generates."""
+    """Save a model that generates, or one of sentence-transformers, and return its folder.
+
+    Only a folder says how such a model prepares texts and generates. For any other, return
+    ``None``.
+    """
     generates = may_generate and hasattr(module, "can_generate") and module.can_generate()
     if not (generates or hasattr(module, "model_card_data")):
         return None
@@ -88,7 +92,7 @@ class _Called(TorchModel):
 
 
 class LiveModel(ModuleModel):
-    """Its processors are known at once, and all else after ``learn``."""
+    """Wraps a module in memory. Its processors are known at once, and all else after ``learn``."""
 
     def __init__(self, module: Any, task: str | None, trusts_code: bool) -> None:
         self.name, self.task, self.module = name_of(module), task, module
@@ -101,7 +105,7 @@ class LiveModel(ModuleModel):
             config.save_pretrained(self.folder)
 
     def learn(self, call: Call, rows: Sequence[Fields], more: Sequence[Fields] = ()) -> None:
-        """Takes its example from ``rows``, and frees the axes that vary among all the samples."""
+        """Take an example from ``rows``, and free the axes that vary among all the samples."""
         import torch
 
         names = list(call.layout.inputs)
@@ -119,7 +123,7 @@ class LiveModel(ModuleModel):
         self._call = call
 
     def sample_to_try(self, raw: Fields, seconds: int = 1) -> Fields:
-        """What its own processor makes of a text, a picture or a recording."""
+        """Return what the model's processor makes of a made-up text, picture or recording."""
         if any(isinstance(cell, Recording) for cell in raw.values()):
             if self.audio_processor:
                 return {name: x[0] for name, x in noise(self.audio_processor, seconds).items()}
@@ -152,7 +156,7 @@ class LiveModel(ModuleModel):
 
     @property
     def _class_name(self) -> str:
-        """Only transformers' names say what a class is for."""
+        """Return the nearest transformers class, since only those names say what a model is for."""
         kinds = (k for k in type(self.module).__mro__ if k.__module__.startswith("transformers."))
         name = next((kind.__name__ for kind in kinds), "")
         return "" if name.endswith("PreTrainedModel") else name

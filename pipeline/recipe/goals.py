@@ -61,7 +61,11 @@ class Goals(Options):
     """Bounds on any other metric, in its own unit."""
 
     def is_set(self, name: str) -> bool:
-        """A report's recipe lists every goal, so there only another value shows a choice."""
+        """Tell whether the user chose a goal.
+
+        A report's recipe lists every goal, so there only a value other than the default shows a
+        choice.
+        """
         given = self.model_fields_set
         is_listed = {"max_slowdown", "max_growth", "min_speedup", "min_cosine", "limits"} <= given
         return getattr(self, name) != getattr(Goals(), name) or (name in given and not is_listed)

@@ -82,7 +82,10 @@ def load_recipe(
     settings: Mapping[str, Any],
     data: str | os.PathLike[str] | None = None,
 ) -> Recipe:
-    """Paths in a file are relative to it; those given beside it, to the working directory."""
+    """Read a recipe, apply the settings, and check it.
+
+    Paths in a file are relative to it. Those given beside it are relative to the working directory.
+    """
     document = source if isinstance(source, Document) else read_document(source)
     raw = deepcopy(document.content)
     if document.folder:
@@ -101,7 +104,7 @@ def load_recipe(
 def stored_recipe(
     content: Mapping[str, Any], settings: Mapping[str, Any], where: str = "recipe"
 ) -> Recipe:
-    """A report's recipe. Its paths may be those of another machine, and are left alone."""
+    """Check a report's recipe. Its paths may be those of another machine, and are left alone."""
     raw = deepcopy(dict(content))
     for key, value in settings.items():
         _assign(raw, key, deepcopy(value))
@@ -146,7 +149,7 @@ def _resolve_paths(raw: dict[str, Any], base: Path) -> None:
 
 
 def _followed(path: Path) -> Path:
-    """In a hub's cache, a file links to a blob, which has neither its suffix nor its neighbours."""
+    """Resolve a path, but not to a blob in a hub's cache, which has no suffix or neighbours."""
     real = path.resolve()
     is_blob = path.suffix and not real.suffix and real.is_file()
     return path.parent.resolve() / path.name if is_blob else real
@@ -168,7 +171,7 @@ def _is_nearly_a_path(text: str, base: Path) -> bool:
 
 
 def _looks_like_a_path(text: str) -> bool:
-    """Hub ids are ``name`` or ``owner/name``."""
+    """Tell whether a text cannot be a hub id, which is ``name`` or ``owner/name``."""
     if "://" in text:
         return False
     suffix = Path(text).suffix.lower()

@@ -22,7 +22,10 @@ _EXPECTED = {
 def describe(
     error: ValidationError, section: tuple[str | int, ...] = (), root: type[BaseModel] = Recipe
 ) -> str:
-    """``root`` is what was validated, and ``section`` its place in the recipe."""
+    """Word a validation error.
+
+    ``root`` was validated, and ``section`` is its place in the recipe.
+    """
     # A misspelt key also shows up as a missing one; the misspelling is the cause.
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
     location, kind, given = (*section, *problem["loc"]), problem["type"], problem["input"]

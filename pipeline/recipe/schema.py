@@ -64,7 +64,7 @@ class PassChoice(_BuiltInPasses, extra="allow", json_schema_extra=_also_by_name)
     @model_validator(mode="wrap")
     @classmethod
     def _may_be_a_scripts(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
-        """Its options stay a plain dict until the script has shown whose they are."""
+        """Keep options that a built-in pass refuses, since a script's pass may have its name."""
         try:
             return validate(value)
         except ValidationError:
@@ -79,7 +79,7 @@ class PassChoice(_BuiltInPasses, extra="allow", json_schema_extra=_also_by_name)
 
     @property
     def kind(self) -> type[Pass]:
-        """So far as it is known before the script has run."""
+        """Return the pass's class, so far as it is known before the script has run."""
         return PASSES.built_in.get(self.name, HookPass)
 
     @property

@@ -21,10 +21,10 @@ _FAULTS = (ValueError, YAMLError, RecursionError, AssertionError, TypeError)
 
 
 class _Constructor(SafeConstructor):
-    """A class of our own, so that other users of the library keep their dates."""
+    """Holds our own YAML rules, so that other users of the library keep theirs."""
 
     def construct_integer(self, node: Node) -> Any:
-        """``08`` and ``0123458`` are codes, which recipes have always given without quotes."""
+        """Read an integer, but keep codes with a leading zero, such as ``08``, as text."""
         is_code = re.fullmatch(r"[-+]?0[0-7_]*[89][\d_]*", str(node.value))
         return node.value if is_code else self.construct_yaml_int(node)
 
@@ -110,7 +110,7 @@ def read_recipe_file(path: Path) -> Any:
 
 
 def read_setting(setting: str) -> tuple[str, Any]:
-    """The key and value of one ``--set KEY=VALUE``."""
+    """Split one ``--set KEY=VALUE`` into its key and its value."""
     key, equals, text = setting.partition("=")
     if not equals or not key.strip():
         raise PipelineError(f"--set {setting}: expected KEY=VALUE, such as goals.max_drop=0.5")

@@ -5,23 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster import use_cluster
-from pipeline.compat.recipes import is_olive as is_olive
-from pipeline.compat.recipes import load_olive as load_olive
-from pipeline.compat.shim import any_script as any_script
 from pipeline.core.cache.upkeep import in_use
-from pipeline.core.verbosity import quiet_libraries as quiet_libraries
-from pipeline.recipe.hooks import Hooks as Hooks
-from pipeline.recipe.hooks import find_hooks as find_hooks
 from pipeline.recipe.load import RecipeSource
-from pipeline.recipe.load import load_recipe as load_recipe
-from pipeline.recipe.load import read_document as read_document
-from pipeline.recipe.schema import Recipe as Recipe
-from pipeline.report.folder import check_output_folder as check_output_folder
-from pipeline.report.folder import read_report as read_report
 from pipeline.report.model import Report
-from pipeline.runner.request import Checked, Location, Request
-from pipeline.sessions import require_target as require_target
-from pipeline.targets import TARGETS as TARGETS
+from pipeline.runner.request import Checked, Location, RunRequest
 from pipeline_runtime.messages import clean_errors
 from pipeline_runtime.verbosity import verbosity
 
@@ -51,7 +38,9 @@ def run(
     ``--set`` does. Bad input raises ``PipelineError``. A failed goal is the report's verdict.
     """
     with verbosity(verbose), clean_errors():
-        checked = Request(data, samples, output, cache, provider, overrides, baseline).check(recipe)
+        checked = RunRequest(data, samples, output, cache, provider, overrides, baseline).check(
+            recipe
+        )
         with use_cluster(cluster):
             return run_checked(checked)
 

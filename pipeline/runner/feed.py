@@ -12,8 +12,8 @@ from pipeline.data.rows import RowsView
 from pipeline.data.sources.fields import Fields, arrays_in, shown
 from pipeline.data.sources.layout import LABEL, SampleLayout, is_place, layouts
 from pipeline.data.sources.loader import LoaderRows
-from pipeline.data.sources.sequences import SequenceSplit
 from pipeline.data.sources.source import Source, Splits
+from pipeline.data.sources.splits import SequenceSplit
 from pipeline.tasks import TASKS
 from pipeline_runtime.batching import MASK
 from pipeline_runtime.errors import PipelineError, listing
@@ -107,7 +107,7 @@ def _label_vectors(rows: LoaderRows, model: Signature) -> np.ndarray | None:
 
 
 def layout_for(model: Signature, named_label: str | None, sample: Fields) -> SampleLayout:
-    """For a model that says what it takes."""
+    """Find which fields of a sample are the inputs of a model whose signature is known."""
     is_open = MASK in model.names and len(model.inputs[model.names.index(MASK)].shape) == 2
     problems, arrays = [], arrays_in(sample)
     needed = (model.names, [name for name in model.names if name != _SEGMENTS])
@@ -144,7 +144,7 @@ def _for_model(model: Signature, is_one_hot: bool, row: Fields) -> Fields:
 
 
 def _are_classes(rows: np.ndarray) -> bool:
-    """One-hot, or smoothed."""
+    """Tell whether each row of labels is one class, in one-hot or smoothed form."""
     return bool((rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, atol=1e-3))
 
 

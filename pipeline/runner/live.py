@@ -22,7 +22,10 @@ NOTHING_LIVE = Live()
 def take_apart(
     recipe: Any, data: Any, settings: Mapping[str, Any]
 ) -> tuple[Live, Document, str | os.PathLike[str] | None]:
-    """The objects, and the recipe and the source in which a name stands for each."""
+    """Separate a live module and loader from the request.
+
+    Return them, with the recipe and the source in which a name stands for each.
+    """
     loader = None if isinstance(data, str | os.PathLike) else data
     if loader is not None:
         _check_loader(loader)

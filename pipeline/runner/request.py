@@ -26,8 +26,8 @@ Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Request:
-    """What is asked for beside a recipe."""
+class RunRequest:
+    """Holds what the caller asks for beside a recipe."""
 
     data: Any
     """A path or a hub id; or a loader, a dataset or an iterable."""

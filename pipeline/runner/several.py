@@ -11,15 +11,15 @@ from pipeline.core.progress import track
 from pipeline.core.verbosity import quiet_datasets
 from pipeline.report.model import Report
 from pipeline.runner import run_checked
-from pipeline.runner.request import Checked, Request
+from pipeline.runner.request import Checked, RunRequest
 from pipeline_runtime.errors import PipelineError, summary
 
 if TYPE_CHECKING:
     from pipeline.cluster.workers import Workers
 
 
-def run_each(recipes: Sequence[Path], request: Request) -> Iterator[tuple[str, Report | str]]:
-    """Each recipe's name with its report, or with its error: one that fails stops no other."""
+def run_each(recipes: Sequence[Path], request: RunRequest) -> Iterator[tuple[str, Report | str]]:
+    """Yield each recipe's name with its report or its error. One that fails stops no other."""
     runs = _check_all(recipes, request)
     if workers := current_workers():
         _build_on(workers, runs.values())
@@ -31,7 +31,7 @@ def run_each(recipes: Sequence[Path], request: Request) -> Iterator[tuple[str, R
 
 
 def _build_on(workers: "Workers", runs: Iterable[Checked]) -> None:
-    """All the models are built before any is timed, so that the timing has a quiet machine.
+    """Build all the models before any is timed, so that the timing has a quiet machine.
 
     An error is left for the run itself to meet again and report.
     """
@@ -48,8 +48,8 @@ def _build_on(workers: "Workers", runs: Iterable[Checked]) -> None:
             finish()
 
 
-def _check_all(recipes: Sequence[Path], request: Request) -> dict[str, Checked]:
-    """``--output`` and ``--baseline`` hold a folder for each recipe, named after it."""
+def _check_all(recipes: Sequence[Path], request: RunRequest) -> dict[str, Checked]:
+    """Check every recipe. ``--output`` and ``--baseline`` hold a folder named after each."""
     checked: dict[str, Checked] = {}
     for recipe in recipes:
         name = recipe.stem

@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.compat.hooks import is_olives
 from pipeline.core.verbosity import quiet_datasets, quiet_libraries
-from pipeline.data.batches import Samples
+from pipeline.data.batches import SamplePairs
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.hook_results import checked_batches, checked_samples, one_by_one
 from pipeline.data.preprocessing.label_rule import LabelRule
@@ -93,7 +93,7 @@ class HookedAdapter(Adapter):
                     if hook
                     else super().samples(request, has_arrays)
                 )
-                given = Samples(samples, 0)
+                given = SamplePairs(samples, 0)
             if loader:
                 batches = loader(given, batch_size=1)
                 samples = [

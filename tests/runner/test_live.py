@@ -18,7 +18,7 @@ from pipeline import PipelineError
 from pipeline.core.cache import Cache
 from pipeline.core.verbosity import quiet_datasets
 from pipeline.runner.inputs import gather_inputs
-from pipeline.runner.request import Request
+from pipeline.runner.request import RunRequest
 from tests.small import WORDS, Small
 
 SIZES = {"data.calibration.size": 16, "data.evaluation.size": 40}
@@ -55,7 +55,7 @@ def opened(tmp_path):
 
     @contextmanager
     def opened(model, data, **overrides):
-        request = Request(
+        request = RunRequest(
             data, None, tmp_path / "out", tmp_path / "cache", None, SIZES | overrides, None
         )
         checked = request.check(model)

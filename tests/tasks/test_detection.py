@@ -16,7 +16,7 @@ from pipeline.evaluate.detections import moved_one_way
 from pipeline.graph.probe import relative_error
 from pipeline.report.folder import read_report
 from pipeline.runner.inputs import gather_inputs
-from pipeline.runner.request import Request
+from pipeline.runner.request import RunRequest
 from pipeline.tasks.detection.average_precision import AveragePrecision, evidence
 from pipeline.tasks.detection.matching import match
 from pipeline_runtime.predictors.detection import named
@@ -41,7 +41,7 @@ def fewer_resamples(monkeypatch):
 
 
 def labels(folder, model, source, **data):
-    checked = Request(*[None] * 7).check(recipe(folder, model, source, data=data))
+    checked = RunRequest(*[None] * 7).check(recipe(folder, model, source, data=data))
     with checked.hooks() as hooks:
         inputs = gather_inputs(checked.recipe, hooks, False, Cache(folder / "cache"))
     store = inputs.evaluation.data.store

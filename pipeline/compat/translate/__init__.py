@@ -1,7 +1,7 @@
 """From an Olive recipe to a native one. Nothing here runs a script or loads a model."""
 
 from pipeline.compat.translate.data import DataConfigs
-from pipeline.compat.translate.draft import Draft
+from pipeline.compat.translate.draft import RecipeDraft
 from pipeline.compat.translate.metrics import translate_metrics
 from pipeline.compat.translate.model import translate_model
 from pipeline.compat.translate.passes import translate_passes
@@ -24,8 +24,8 @@ _IDLE = (
 )
 
 
-def translate(document: Document, provider: str | None, samples: int | None = None) -> Draft:
-    draft = Draft(provider)
+def translate(document: Document, provider: str | None, samples: int | None = None) -> RecipeDraft:
+    draft = RecipeDraft(provider)
     try:
         top = Section(document.content, "", draft, nested="engine")
         translate_target(top)

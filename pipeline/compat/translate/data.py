@@ -6,9 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.compat.translate.draft import local_or_name
-from pipeline.compat.translate.kinds import Names, Padding, Shapes, Truncation, Whole, is_of_kind
-from pipeline.compat.translate.model import Model
-from pipeline.compat.translate.section import Section
+from pipeline.compat.translate.model import InputModel
+from pipeline.compat.translate.section import (
+    Names,
+    Padding,
+    Section,
+    Shapes,
+    Truncation,
+    Whole,
+    is_of_kind,
+)
 from pipeline.core.options import Count
 from pipeline_runtime.errors import suggestion
 
@@ -59,9 +66,9 @@ class _Config:
 
 
 class DataConfigs:
-    """Only those that the run uses are translated."""
+    """Translates the data configs that the run uses, and no others."""
 
-    def __init__(self, top: Section, model: Model) -> None:
+    def __init__(self, top: Section, model: InputModel) -> None:
         self._draft, self._model = top.draft, model
         self._sections: dict[str, Section] = {}
         for section in top.items("data_configs"):
@@ -71,7 +78,7 @@ class DataConfigs:
         top.refuse_misspelt()
 
     def name_in(self, section: Section) -> str | None:
-        """The config that a pass or a metric names, or holds itself."""
+        """Return the name of the data config that a pass or a metric names, or holds itself."""
         value = section.take("data_config", str | dict)
         if isinstance(value, dict):
             inline = Section(value, section.path("data_config"), self._draft)
@@ -243,7 +250,7 @@ def _hook_options(section: Section) -> dict[str, Any]:
 
 
 def _with_size(source: dict[str, Any], samples: int | None) -> dict[str, Any]:
-    """A hook that cuts its data short has to hear of ``--samples`` too."""
+    """Pass ``--samples`` on to a hook that cuts its data short."""
     hook = source.get("pre_process", {})
     sizes = {key: samples for key in _SIZES if samples and type(hook.get(key)) is int}
     return {**source, "pre_process": hook | sizes} if sizes else source

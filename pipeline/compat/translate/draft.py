@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
-class Call:
+class BridgeCall:
     """A call of one of the functions in ``bridge``."""
 
     function: str
@@ -26,11 +26,11 @@ class Call:
 
 
 @dataclass
-class Draft:
+class RecipeDraft:
     provider: str | None
     """The one that replaces the recipe's target, which lets a vendor's parts be left out."""
     recipe: dict[str, Any] = field(default_factory=dict)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[BridgeCall] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     idle: list[str] = field(default_factory=list)
     """Options that steer something which does not exist here."""
@@ -39,14 +39,14 @@ class Draft:
         return self.recipe.setdefault(name, {})
 
     def call(self, function: str, *arguments: Any, **options: Any) -> None:
-        call = Call(function, arguments, {k: v for k, v in options.items() if v})
+        call = BridgeCall(function, arguments, {k: v for k, v in options.items() if v})
         if call not in self.calls:
             self.calls.append(call)
 
     def use_built_in_hooks(self) -> None:
         # First, so that a script's hook of the same name wins.
-        if Call("built_in_hooks") not in self.calls:
-            self.calls.insert(0, Call("built_in_hooks"))
+        if BridgeCall("built_in_hooks") not in self.calls:
+            self.calls.insert(0, BridgeCall("built_in_hooks"))
 
     def all_notes(self) -> list[str]:
         names = ", ".join(dict.fromkeys(self.idle))
@@ -54,7 +54,7 @@ class Draft:
         return [*dict.fromkeys(self.notes), *idle]
 
     def plain_recipe(self, folder: Path | None) -> dict[str, Any]:
-        """With paths relative to ``folder``, or absolute without one."""
+        """Return the recipe with paths relative to ``folder``, or absolute without one."""
         script = {"user_script": self._only_script} if self._only_script else {}
         return plain({**self.recipe, **script}, folder)
 
@@ -65,7 +65,7 @@ class Draft:
 
     @property
     def _only_script(self) -> Path | None:
-        """A recipe can name one script by itself."""
+        """Return the user's script if running it is the only call, so that no bridge is needed."""
         if [(call.function, call.options) for call in self.calls] == [("script", {})]:
             return self.calls[0].arguments[0]
         return None
@@ -76,7 +76,7 @@ def local(path: str) -> Path:
 
 
 def local_or_name(text: str) -> Path | str:
-    """A hub id, unless there is such a file or folder."""
+    """Return a text as a path if it is or looks like one, and otherwise as a hub id."""
     is_path = local(text).exists() or text.startswith((".", "~", "/"))
     return local(text) if is_path else text
 
@@ -90,7 +90,7 @@ def plain(value: Any, folder: Path | None) -> Any:
 
 
 def _code(value: Any, folder: Path | None) -> str:
-    if isinstance(value, Call):
+    if isinstance(value, BridgeCall):
         arguments = [_code(argument, folder) for argument in value.arguments]
         arguments += [f"{name}={_code(item, folder)}" for name, item in value.options.items()]
         return f"bridge.{value.function}({', '.join(arguments)})"

@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 from pipeline.compat.translate.data import DataConfigs, Measured
-from pipeline.compat.translate.draft import Draft
-from pipeline.compat.translate.kinds import Number, Whole
-from pipeline.compat.translate.section import Section
+from pipeline.compat.translate.draft import RecipeDraft
+from pipeline.compat.translate.section import Number, Section, Whole
 from pipeline.compat.translate.target import named
 from pipeline.core.options import Count
 from pipeline.recipe.goals import TIME_STATISTICS
@@ -114,14 +113,14 @@ def _custom(metric: Section, sub_types: list[Section]) -> None:
 
 
 def _can_be_written(value: Any) -> bool:
-    """Whether its ``repr``, which goes into the script, is that value and no other code."""
+    """Tell whether a value's ``repr``, which goes into the script, is that value and no code."""
     try:
         return literal_eval(repr(value)) == value
     except (ValueError, SyntaxError):
         return False
 
 
-def _report(draft: Draft, hook: dict[str, Any]) -> None:
+def _report(draft: RecipeDraft, hook: dict[str, Any]) -> None:
     if hook not in (hooks := draft.recipe.setdefault("metrics", [])):
         hooks.append(hook)
 

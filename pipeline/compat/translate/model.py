@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.compat.translate.draft import local_or_name
-from pipeline.compat.translate.kinds import Names, OpenShapes
-from pipeline.compat.translate.section import Section
+from pipeline.compat.translate.section import Names, OpenShapes, Section
 from pipeline_runtime.errors import suggestion
 
 _TASKS = {
@@ -34,8 +33,8 @@ _TORCH_TYPES = (
 
 
 @dataclass(frozen=True)
-class Model:
-    """What the other sections need to know."""
+class InputModel:
+    """Holds what the other sections need to know about the input model."""
 
     is_onnx: bool = False
     task: str | None = None
@@ -46,7 +45,7 @@ class Model:
     """Our name for each of the recipe's dynamic axes."""
 
 
-def translate_model(section: Section) -> Model:
+def translate_model(section: Section) -> InputModel:
     kinds = {"HfModel": _hugging_face, "PyTorchModel": _pytorch, "ONNXModel": _onnx}
     model = (section.choice("type", kinds) or section.require("type"))(section)
     section.idle("model_attributes")
@@ -54,7 +53,7 @@ def translate_model(section: Section) -> Model:
     return model
 
 
-def _hugging_face(section: Section) -> Model:
+def _hugging_face(section: Section) -> InputModel:
     draft = section.draft
     path = section.location("model_path", local_or_name) or section.require("model_path")
     olive_task = section.choice("task", {name: name for name in _TASKS})
@@ -73,10 +72,10 @@ def _hugging_face(section: Section) -> Model:
     if revision or inputs not in ([], ["pixel_values"]) or outputs not in ([], ["logits"]):
         draft.call("hf_model", path, revision=revision, inputs=inputs, outputs=outputs)
     about = {"model_name": str(path), **({"task": olive_task} if olive_task else {}), **trust}
-    return Model(False, task, about, shapes, axes)
+    return InputModel(False, task, about, shapes, axes)
 
 
-def _pytorch(section: Section) -> Model:
+def _pytorch(section: Section) -> InputModel:
     script, loader = section.script("model_script"), section.take("model_loader", str)
     if not script or not loader:
         missing = "model_loader" if script else "model_script"
@@ -98,17 +97,17 @@ def _pytorch(section: Section) -> Model:
         dummy_inputs_func=section.take("dummy_inputs_func", str),
     )
     section.idle("model_file_format")
-    return Model(shapes=shapes, axes=axes)
+    return InputModel(shapes=shapes, axes=axes)
 
 
-def _onnx(section: Section) -> Model:
+def _onnx(section: Section) -> InputModel:
     path = section.location("model_path") or section.require("model_path")
     if file := section.location("onnx_file_name", lambda name: (path / name).resolve()):
         path = file
     elif len(files := list(path.glob("*.onnx"))) == 1:
         path = files[0]
     section.draft.recipe["model"] = path
-    return Model(is_onnx=True)
+    return InputModel(is_onnx=True)
 
 
 def _io_config(

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline.compat.translate.data import DataConfigs
-from pipeline.compat.translate.kinds import Names, Number, Shapes, Sizes, Whole
-from pipeline.compat.translate.model import Model
+from pipeline.compat.translate.model import InputModel
 from pipeline.compat.translate.quantization import layer_names, quantize_options
-from pipeline.compat.translate.section import Section
+from pipeline.compat.translate.section import Names, Number, Section, Shapes, Sizes, Whole
 from pipeline.core.options import Count
 from pipeline_runtime.errors import suggestion
 
@@ -51,8 +50,8 @@ _STORAGE = (
 _OLDEST_OPSET, _NEWEST_OPSET = 18, 23
 
 
-def translate_passes(top: Section, model: Model, configs: DataConfigs) -> str | None:
-    """Returns the data config to calibrate on."""
+def translate_passes(top: Section, model: InputModel, configs: DataConfigs) -> str | None:
+    """Translate the passes, and return the name of the data config to calibrate on."""
     passes, listed = _Passes(model, configs), top.inner("passes")
     top.draft.notes += [f"{listed.path(name)}: it is null, and left out." for name in listed.nulls]
     for name, value in listed.rest().items():
@@ -64,7 +63,7 @@ def translate_passes(top: Section, model: Model, configs: DataConfigs) -> str | 
 
 
 class _Passes:
-    def __init__(self, model: Model, configs: DataConfigs) -> None:
+    def __init__(self, model: InputModel, configs: DataConfigs) -> None:
         self._model, self._configs = model, configs
         self.native: dict[str, dict[str, Any]] = {"export": {}}
         self.calibration: str | None = None
@@ -96,7 +95,7 @@ class _Passes:
         section.finish()
 
     def _use(self, name: str, **options: Any) -> dict[str, Any]:
-        """Where several of Olive's passes become one of ours, their lists and mappings add up."""
+        """Add one of our passes. Where several of Olive's become one, their options add up."""
         chosen = self.native.setdefault(name, {})
         for key, value in options.items():
             if isinstance(value, dict):
@@ -201,7 +200,7 @@ class _Passes:
     def _to_float16(
         self, section: Section, operators: str, nodes: str, keeps_io_types: bool | None
     ) -> None:
-        """``keeps_io_types`` is the default of Olive's pass, where it is not ours."""
+        """Translate a float16 pass. ``keeps_io_types`` is Olive's default, where it is not ours."""
         layers = layer_names(section.take(nodes, Names, []), self._model)
         kept = section.take(operators, Names, []) + layers
         keeps_io_types = section.take("keep_io_types", bool, keeps_io_types)

@@ -2,9 +2,8 @@
 
 from typing import Any, get_args
 
-from pipeline.compat.translate.kinds import Names
-from pipeline.compat.translate.model import Model
-from pipeline.compat.translate.section import Section, slip_for
+from pipeline.compat.translate.model import InputModel
+from pipeline.compat.translate.section import Names, Section, slip_for
 from pipeline.passes.quantize import Operator
 from pipeline.targets.base import DEFAULT_TARGET
 from pipeline_runtime.errors import listing
@@ -13,12 +12,12 @@ _OPERATORS = get_args(Operator)
 
 
 def _types(*names: str) -> dict[str, str]:
-    """Older recipes spell them as ONNX Runtime does."""
+    """Return the integer types by name, also as older recipes and ONNX Runtime spell them."""
     return {spelling: name for name in names for spelling in (name, f"Q{name}")}
 
 
-def quantize_options(section: Section, mode: str | None, model: Model) -> dict[str, Any]:
-    """``mode`` is what the pass's own name says."""
+def quantize_options(section: Section, mode: str | None, model: InputModel) -> dict[str, Any]:
+    """Translate a quantization pass's options. ``mode`` is what the pass's own name says."""
     mode = section.choice("quant_mode", {"static": "static", "dynamic": "dynamic"}) or mode
     extra = section.inner("extra_options")
     weights = _types("int8", "uint8")
@@ -99,8 +98,8 @@ def _op_types(section: Section, key: str) -> list[str]:
     return names
 
 
-def layer_names(nodes: list[str], model: Model) -> list[str]:
-    """Olive's export calls a node ``/encoder/dense/MatMul``, and ours ``encoder.dense``."""
+def layer_names(nodes: list[str], model: InputModel) -> list[str]:
+    """Turn Olive's node names, such as ``/encoder/dense/MatMul``, into ours: ``encoder.dense``."""
     return [
         ".".join(name.split("/")[1:-1]) or name
         if name.startswith("/") and not model.is_onnx

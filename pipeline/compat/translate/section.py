@@ -3,20 +3,56 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from difflib import ndiff
-from typing import Any
+from functools import cache
+from typing import Annotated, Any, Literal
 
-from pipeline.compat.translate.draft import Call, Draft, local, plain
-from pipeline.compat.translate.kinds import SINGLE, WORDS, is_of_kind
-from pipeline.core.options import SWITCH_WORDS
+from pydantic import Field, TypeAdapter, ValidationError
+
+from pipeline.compat.translate.draft import BridgeCall, RecipeDraft, local, plain
+from pipeline.core.options import SWITCH_WORDS, Count, Text
 from pipeline_runtime.errors import PipelineError, nearest, suggestion, summary
 
 _LEFT_TO_OLIVE = (None, "DEFAULT_VALUE", "SEARCHABLE_VALUES")
 # As Olive reads them.
 _SWITCHES = SWITCH_WORDS | {"1": True, "0": False}
 
+# The kinds of value that Olive's options take.
+Whole = Annotated[int, Field(ge=0)]
+Number = Annotated[float, Field(allow_inf_nan=False)]
+Names = list[Text]
+Sizes = list[Count]
+Shapes = list[Annotated[Sizes, Field(min_length=1)]]
+OpenShapes = list[list[int]]
+Padding = Literal[True, False, "longest", "max_length", "do_not_pad"]
+Truncation = Literal[True, False, "longest_first", "only_first", "only_second", "do_not_truncate"]
+
+# Where one of these is expected, a list holds the alternatives of a search.
+SINGLE: dict[Any, str] = {
+    str: "text",
+    bool: "true or false",
+    Count: "a whole number above 0",
+    Whole: "a whole number from 0 up",
+    Number: "a number",
+}
+WORDS: dict[Any, str] = {
+    **SINGLE,
+    list: "a list",
+    dict: "a mapping",
+    str | dict: "a name or a mapping",
+    dict | list: "a mapping or a list",
+    Names: "a list of names",
+    Sizes: "a list of sizes",
+    Shapes: "a list of sizes for each input",
+    OpenShapes: "a list of sizes for each input",
+    Padding: "true, false, 'longest', 'max_length' or 'do_not_pad'",
+    Truncation: "true, false, 'longest_first', 'only_first', 'only_second' or 'do_not_truncate'",
+}
+
+_adapter = cache(TypeAdapter)
+
 
 def slip_for(given: str, names: Iterable[str]) -> str | None:
-    """The name that differs from the given one in letter case, or by one letter."""
+    """Return the name that differs from the given one in letter case, or by one letter."""
     match = nearest(given, names)
     edits = ndiff(given.lower(), match.lower()) if match else ()
     signs = [edit[0] for edit in edits]
@@ -24,8 +60,10 @@ def slip_for(given: str, names: Iterable[str]) -> str | None:
 
 
 class Section:
-    def __init__(self, values: Any, where: str, draft: Draft, nested: str | None = None) -> None:
-        """Options may stand beside the key ``nested``, or under it."""
+    def __init__(
+        self, values: Any, where: str, draft: RecipeDraft, nested: str | None = None
+    ) -> None:
+        """Collect a mapping's options, which may stand beside the key ``nested`` or under it."""
         if not isinstance(values, Mapping | None):
             raise PipelineError(f"{where}: expected a mapping, got {values!r:.80}")
         self.where, self.draft = where, draft
@@ -44,7 +82,7 @@ class Section:
         return f"{self.where}.{key}".lstrip(".")
 
     def take(self, key: str, kind: Any = None, default: Any = None) -> Any:
-        """``kind`` is one of ``kinds.WORDS``."""
+        """Remove a key and return its value, checked against a ``kind`` from ``WORDS``."""
         self._known.add(key)
         if key not in self._values:
             return default
@@ -77,7 +115,7 @@ class Section:
         return alternatives[0]
 
     def choice(self, key: str, choices: Mapping[str, Any]) -> Any:
-        """What stands for the value, whatever its letter case. ``None`` if it is left out."""
+        """Return what a key's value stands for, in any letter case, or ``None`` without one."""
         if (value := self.take(key, str)) is None:
             return None
         for name, result in choices.items():
@@ -94,8 +132,8 @@ class Section:
             for index, item in enumerate(self.take(key, list, []))
         ]
 
-    def script(self, key: str = "user_script") -> Call | None:
-        """The call that runs the script which this section names."""
+    def script(self, key: str = "user_script") -> BridgeCall | None:
+        """Return the call that runs the script which this section names."""
         path, folder = self.location(key), self.location("script_dir")
         if path is None:
             return None
@@ -105,10 +143,10 @@ class Section:
                 f"there is no file {path}. The paths in an Olive recipe are relative to the "
                 "working directory.",
             )
-        return Call("script", (path,), {"script_dir": folder} if folder else {})
+        return BridgeCall("script", (path,), {"script_dir": folder} if folder else {})
 
     def only(self, key: str, *allowed: Any) -> None:
-        """For an option that can be honoured with these values alone."""
+        """Take an option, and refuse any value but those allowed."""
         if (value := self.take(key)) not in (None, *allowed):
             given, *choices = (json.dumps(item, default=str) for item in (value, *allowed))
             raise self.refusal(key, f"{given:.80} is not supported, only {' or '.join(choices)}")
@@ -131,13 +169,13 @@ class Section:
             raise self.refusal(key, _unknown(nearest(key, self._known)))
 
     def refuse_misspelt(self, *keys: str) -> None:
-        """For a section whose other keys are passed on. ``keys`` are valid too."""
+        """Refuse keys that are nearly a known one or one of ``keys``. Others may be passed on."""
         self._known.update(keys)
         if error := self._slip():
             raise error
 
     def refusal(self, key: str, reason: str) -> PipelineError:
-        """A misspelt key is named instead: it is the likely cause of whatever else is wrong."""
+        """Return an error for a key, or for a misspelt one, which is then the likely cause."""
         return self._slip() or PipelineError(f"{self.path(key)}: {reason}")
 
     def _slip(self) -> PipelineError | None:
@@ -147,7 +185,7 @@ class Section:
         return None
 
     def leave_out(self, key: str, what: str, instead: str = "It was left out") -> None:
-        """For what only a vendor's hardware or tools can do."""
+        """Refuse what only a vendor's tools can do, or leave it out under ``--provider``."""
         if self.draft.provider is None:
             raise self.refusal(
                 key, f"{what} is not supported. Use --provider cpu to run the recipe without it."
@@ -157,3 +195,11 @@ class Section:
 
 def _unknown(meant: str | None) -> str:
     return "this option is not supported." + (f" Did you mean {meant!r}?" if meant else "")
+
+
+def is_of_kind(value: Any, kind: Any) -> bool:
+    try:
+        _adapter(kind).validate_python(value, strict=True)
+    except ValidationError:
+        return False
+    return True

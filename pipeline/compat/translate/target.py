@@ -11,7 +11,7 @@ _BY_DEVICE = {"cpu": "CPUExecutionProvider", "gpu": "CUDAExecutionProvider"}
 
 
 def named(top: Section, key: str, table: str) -> Section:
-    """What ``key`` holds, or the entry of ``table`` that it names."""
+    """Return the section that ``key`` holds, or the entry of ``table`` that it names."""
     entries, value = top.inner(table).rest(), top.take(key, str | dict)
     if entries and value is None:
         top.draft.notes.append(f"{table}: none is used, as the recipe names no {key}.")

@@ -94,7 +94,7 @@ class Cache:
             yield
 
     def _is_whole(self, folder: Path) -> bool:
-        """The content is read once in a run."""
+        """Check an entry against its checksums, once in a run, and mark it as used."""
         if folder not in self._verified and manifest.matches(folder):
             self._verified.add(folder)
         return folder in self._verified and manifest.mark_used(folder)

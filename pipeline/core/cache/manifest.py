@@ -25,7 +25,10 @@ def write(folder: Path) -> dict[str, str]:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """None unless the manifest is ours. It comes last, so that a removal can be taken up again."""
+    """Return the files that an entry's manifest lists, or none if the manifest is not ours.
+
+    The manifest itself comes last, so that an interrupted removal can be taken up again.
+    """
     listed, is_signed = _read(folder)
     files = [file for file in folder.iterdir() if file.name in listed]
     return [*files, folder / FILE] if is_signed else []
@@ -48,7 +51,7 @@ def _read(folder: Path) -> tuple[dict[str, str], bool]:
 
 
 def mark_used(folder: Path) -> bool:
-    """Whether the entry is still there."""
+    """Record that an entry was used now, and return whether it is still there."""
     try:
         # The file system's own clock is coarser than the one that dates a run's start.
         os.utime(folder / FILE, ns=(time.time_ns(),) * 2)

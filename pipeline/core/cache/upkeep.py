@@ -35,7 +35,7 @@ class Entry:
 
 @contextmanager
 def in_use(root: Path, since_ns: int) -> Iterator[None]:
-    """Until the block ends, pruning leaves alone whatever has been used since then."""
+    """Until the block ends, keep pruning away from the entries used since ``since_ns``."""
     with ExitStack() as stack:
         mark = Cache(root).root / f".run-{since_ns}-{os.getpid()}.lock"
         with writing_to(root):
@@ -44,7 +44,7 @@ def in_use(root: Path, since_ns: int) -> Iterator[None]:
 
 
 def list_entries(root: Path) -> list[Entry]:
-    """Most recently used first. Links and folders that are not entries are left out."""
+    """List the entries, most recently used first. Links and other folders are left out."""
     entries = []
     for folder in root.glob("*/*/"):
         if manifest.KEY.fullmatch(folder.stem) and not folder.is_symlink():
@@ -65,7 +65,7 @@ def _entry(folder: Path) -> list[Entry]:
 
 
 def unlisted_bytes(root: Path) -> int:
-    """What lies in entries' places but in no manifest: someone else's, or past recognition."""
+    """Return the size of the files that lie in entries' folders but in no manifest."""
     total = 0
     for folder in root.glob("*/*/"):
         if manifest.KEY.fullmatch(folder.name) and not folder.is_symlink():
@@ -78,7 +78,7 @@ def unlisted_bytes(root: Path) -> int:
 def prune(
     root: Path, older_than_days: float | None, max_bytes: float | None
 ) -> tuple[list[Entry], list[Entry]]:
-    """The entries that were removed, and those that were spared because a run needs them."""
+    """Remove entries, and return those removed and those spared because a run needs them."""
     if older_than_days is None and max_bytes is None:
         max_bytes = 0
     removed: list[Entry] = []
@@ -113,7 +113,7 @@ def _remove(entry: Entry, root: Path) -> bool:
 
 
 def _run_starts(root: Path) -> Iterator[int]:
-    """Also clears the marks of runs that were killed."""
+    """Yield the start time of each run under way, and clear the marks of runs that were killed."""
     for mark in root.glob(".run-*"):
         if match := _RUN_MARK.fullmatch(mark.name):
             try:

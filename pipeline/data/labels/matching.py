@@ -36,7 +36,7 @@ class Labels:
 
 
 def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tuple[Labels, str]:
-    """The model's class for each row (``None`` if unlabelled), and how they were matched."""
+    """Return the model's class for each row, or ``None`` if unlabelled, and the method used."""
     if any(isinstance(value, list | dict) for value in labels.values):
         raise PipelineError(
             "data: each label must be one class, but the source holds lists. If the model gives "
@@ -68,7 +68,7 @@ def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tupl
 
 
 def are_classes(labels: Labels, model: Signature, options: DataOptions) -> bool:
-    """Whether a column holds the model's class names, or else most of its class numbers."""
+    """Tell whether a column holds the model's class names, or else most of its class numbers."""
     count, distinct = model.class_count or 0, set(labels.values)
     # A class has a few spellings at most.
     if len(distinct) > 4 * count + len(options.label_map):
@@ -104,7 +104,7 @@ def _key(value: Any, names: Sequence[str] | None) -> str | None:
 
 
 def _composed(name: str) -> str:
-    """macOS stores the accents in a folder's name as characters of their own."""
+    """Join accents to their letters, which macOS stores apart in a folder's name."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -144,7 +144,7 @@ def _match(
 
 
 def _by_numeric_name(keys: list[str], model: Signature) -> dict[str, int] | None:
-    """Where every label is also the name of a class, and that differs from its position."""
+    """Match numeric labels to the classes of that name, if a name differs from its position."""
     names = model.class_names or ()
     places = {float(name): index for index, name in enumerate(names) if _NUMBER.fullmatch(name)}
     called = {key: places[float(key)] for key in keys if float(key) in places}
@@ -204,21 +204,21 @@ def _by_synset(synsets: dict[str, str], model: Signature, options: DataOptions) 
 
 
 def imagenet_names(model: Signature, options: DataOptions) -> tuple[str, ...] | None:
-    """For a head that names no classes, and whose labels were matched by synset."""
+    """Return ImageNet's class names in the order of the model's head, if it is such a head."""
     if (offset := _imagenet_offset(model, options)) is None:
         return None
     return (*["background"] * offset, *_imagenet().values())
 
 
 def names_in_the_data(own: Labels, matched: Labels) -> dict[int, str]:
-    """What the data calls each class, where that is more than a number."""
+    """Return what the data calls each class, where that is more than a number."""
     pairs = set(zip(matched.values, own.values, strict=True))
     names = sorted((i, _key(value, own.names) or "") for i, value in pairs if i is not None)
     return {index: name for index, name in names if not _NUMBER.fullmatch(name)}
 
 
 def _imagenet_offset(model: Signature, options: DataOptions) -> int | None:
-    """Where ImageNet's classes start in the model's head; ``None`` if it is not such a head."""
+    """Return where ImageNet's classes start in the model's head, or ``None`` for another head."""
     if model.class_count not in (_IMAGENET_CLASSES, _IMAGENET_CLASSES + 1):
         return None
     if options.label_offset is not None:
@@ -247,7 +247,7 @@ def _in_imagenet_order(names: Sequence[str]) -> bool:
 
 @cache
 def _imagenet() -> dict[str, str]:
-    """Each ImageNet-1k synset's description, in class order."""
+    """Return each ImageNet-1k synset's description, in class order."""
     from timm.data import ImageNetInfo
 
     info = ImageNetInfo()

@@ -106,7 +106,7 @@ def draw(
 
 
 def _image_columns(config: DataConfig) -> ImageColumns:
-    """A model with other channels may need what a conversion would lose."""
+    """Choose how images are read. Only a model with one or three channels gets them converted."""
     shape = config.model.inputs[0].shape
     channels = {axis for axis in (*shape[1:2], *shape[-1:]) if isinstance(axis, int)}
     is_usual = config.model.inputs[0].role == "image" and bool(channels & {1, 3} or not channels)
@@ -115,7 +115,7 @@ def _image_columns(config: DataConfig) -> ImageColumns:
 
 @contextmanager
 def _reading(source: Source) -> Iterator[None]:
-    """Whatever goes wrong names the source."""
+    """Add the source's name to any error that is raised in the block."""
     try:
         with source.hook.locating_errors() if source.hook else nullcontext():
             yield

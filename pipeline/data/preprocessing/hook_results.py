@@ -34,7 +34,10 @@ def one_by_one(batches: Iterable[Batch]) -> Iterator[Batch]:
 def checked_samples(
     hook: Hook, result: Any, model: Signature, rule: LabelRule | None, batched: bool = False
 ) -> Iterator[Batch]:
-    """A hook's ``(inputs, label)`` items, a batch each. Without a rule, labels are ignored."""
+    """Check a hook's ``(inputs, label)`` items, and yield each as a batch.
+
+    Without a rule, labels are ignored.
+    """
     batch = None
     for item in hook.items(result):
         with user_code(hook.title, hook.function):

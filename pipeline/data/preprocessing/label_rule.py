@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LabelRule:
-    """What a task takes as the label of one sample."""
+    """Describes what a task takes as the label of one sample."""
 
     expected: str = "a class index"
     fits: Callable[[Any, Arrays, Signature], bool] | None = None
@@ -31,17 +31,17 @@ class LabelRule:
     """Whether every label is drawn once before any is drawn again."""
 
     def is_document(self, label: Any) -> bool:
-        """Such a sample is no evidence by itself, so it stays where a copy would be left out."""
+        """Tell whether a sample is a corpus document, which is kept even if it is a copy."""
         return self.has_corpus and label is not None and self.case_field not in label
 
     def count(self, labels: Sequence[Any]) -> int:
-        """Of these samples, in the unit of the recipe's sizes."""
+        """Count samples as the recipe's sizes do: by query where there is a corpus."""
         cases = {x.get(self.case_field) for x in labels if x and self.has_corpus} - {None}
         return len(cases) or len(labels)
 
     @property
     def missing(self) -> float:
-        """What stands for no label where ``None`` cannot, as torch cannot collate it."""
+        """Return the value that stands for no label, since torch cannot collate ``None``."""
         return math.nan if self.read else -1
 
     @property

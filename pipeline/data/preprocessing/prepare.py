@@ -1,19 +1,22 @@
 """Cached calibration and evaluation data that share no sample."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from pipeline.core.cache import Cache, read_json
-from pipeline.data.batches import Data, Samples
+from pipeline.data.batches import Data, SamplePairs
 from pipeline.data.origins import read_origins
 from pipeline.data.preprocessing.hook_results import checked_batches, one_by_one
+from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.preprocessing.preprocessor import FACTS_FILE, Preprocessor
-from pipeline.data.preprocessing.repeats import first_of_each, without_copies
 from pipeline.data.sampling import Subset
-from pipeline.data.store import Store, write_batches
-from pipeline_runtime.batching import MASK
+from pipeline.data.store import Store, arrays_digest, write_batches
+from pipeline_runtime.batching import MASK, Batch, join, sample_at, unpadded
 from pipeline_runtime.errors import PipelineError
 
 
@@ -49,7 +52,7 @@ class DataPlan:
     cache: Cache
 
     def prepare(self, calibrate: bool) -> tuple[Prepared | None, Prepared]:
-        """The calibration data, if it is needed, and evaluation data that shares none of it."""
+        """Return the calibration data, if needed, and evaluation data that shares none of it."""
         config, other = self.evaluation, self.calibration
         evaluation = self._samples(config, "evaluation")
         if not calibrate:
@@ -62,7 +65,10 @@ class DataPlan:
         return calibration, self._batches(config, "evaluation", evaluation, seen)
 
     def prepare_search(self, size: int, others: Collection[Prepared]) -> Prepared | None:
-        """More of the calibration split, less any row that ``others`` hold. ``None`` if too few."""
+        """Draw more of the calibration split for tuning, without any row that ``others`` hold.
+
+        Return ``None`` if too few are left.
+        """
         options = self.calibration.options
         larger = options.calibration.model_copy(update={"size": options.calibration.size + size})
         config = replace(
@@ -95,7 +101,7 @@ class DataPlan:
             )
         duplicates = len(everything) - len(store)
         if role == "evaluation":
-            store = first_of_each(store, rule)
+            store = _first_of_each(store, rule)
         repeats = len(everything) - duplicates - len(store)
         # Padding would end up in the calibration statistics, or in a recording's transcript.
         is_harmful = role == "calibration" or model.inputs[0].role == "audio"
@@ -106,11 +112,11 @@ class DataPlan:
         if hook := config.batcher:
 
             def build(folder: Path) -> None:
-                batches = hook(Samples(store, rule.missing), batch_size=size)
+                batches = hook(SamplePairs(store, rule.missing), batch_size=size)
                 checked = checked_batches(hook, batches, model, rule)
                 checked = one_by_one(checked) if model.runs_singly else checked
                 is_counted = role == "evaluation" and not rule.case_field
-                write_batches(folder, without_copies(checked) if is_counted else checked)
+                write_batches(folder, _without_copies(checked) if is_counted else checked)
 
             key = [samples.name, data.fingerprint, hook.fingerprint, size, role]
             data = Data(Store(self.cache.entry("batches", key, build)), maker=str(hook))
@@ -120,6 +126,44 @@ class DataPlan:
 
 
 def _samples_of_rows(samples: Path, others: Collection[Prepared]) -> set[str]:
-    """The digests of the stored samples whose row is in one of ``others``."""
+    """Return the digests of the stored samples whose row is in one of ``others``."""
     rows = {origin.row for part in others for origin in read_origins(part.folder)}
     return {origin.sample for origin in read_origins(samples) if origin.row in rows}
+
+
+def _first_of_each(store: Store, rule: LabelRule) -> Store:
+    """Leave out copies of samples, which are no further evidence.
+
+    Where several samples get one prediction, a copy has to repeat them all.
+    """
+    digests, labels, field, documents = store.digests, store.labels, rule.case_field, []
+    cases: dict[Any, list[int]] = defaultdict(list)
+    for index, label in enumerate(labels):
+        if rule.is_document(label):
+            documents.append(index)
+        else:
+            cases[(label[field],) if field and isinstance(label, dict) else index].append(index)
+
+    def content(case: list[int]) -> tuple[str, ...]:
+        """Identify a case. The same query with other judgements is another case."""
+        label = labels[case[0]] if rule.has_corpus else None
+        return str(label and label | {field: None}), *(digests[index] for index in case)
+
+    firsts = {content(case): case for case in reversed(cases.values())}
+    return store.part(sorted(chain(documents, *firsts.values())))
+
+
+def _without_copies(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Leave out the samples that a dataloader hook's batches repeat."""
+    seen = set()
+    for batch in batches:
+        fresh = []
+        for index in range(len(batch.labels)):
+            if (content := arrays_digest(unpadded(sample_at(batch.arrays, index)))) not in seen:
+                seen.add(content)
+                fresh.append(index)
+        if len(fresh) == len(batch.labels):
+            yield batch
+        elif fresh:
+            arrays = join([sample_at(batch.arrays, index) for index in fresh])
+            yield Batch(arrays, [batch.labels[index] for index in fresh])

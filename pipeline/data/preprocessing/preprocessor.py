@@ -50,17 +50,17 @@ _SELECTION_OPTIONS = {
 class Preprocessor(DataConfig):
     @property
     def batcher(self) -> Hook | None:
-        """The hook that makes batches of the stored samples."""
+        """Return the hook that makes batches of the stored samples, if there is one."""
         return self.dataloader
 
     @property
     def last_hook(self) -> Hook:
-        """The one that the stored samples come from."""
+        """Return the hook that the stored samples come from."""
         return self.pre_process
 
     @property
     def maker(self) -> str:
-        """What a faulty sample is put down to."""
+        """Name the hook or the source that is to blame for a faulty sample."""
         return str(self.last_hook if self.last_hook.place else self.source)
 
     def key(self, role: Subset) -> list[Any]:
@@ -121,7 +121,7 @@ class Preprocessor(DataConfig):
             yield from tracer.noted(self.samples_in(result))
 
     def match(self, own: Labels, split: Split) -> tuple[Labels | None, str]:
-        """The labels that replace the rows' own, if any do, and how they were matched."""
+        """Return the labels that replace the rows' own, if any do, and how they were matched."""
         if self.label_rule.read:
             if self.options.labels == "none":
                 return Labels([None] * len(own.values)), "none"
@@ -137,11 +137,11 @@ class Preprocessor(DataConfig):
         return drawn.rows
 
     def samples_in(self, result: Any) -> Iterator[Batch]:
-        """``result`` is the pre-process hook's."""
+        """Check what the pre-process hook returned, and yield its samples."""
         return checked_samples(self.pre_process, result, self.model, self.label_rule)
 
     def settle_labels(self, drawn: Drawn, tracer: Tracer, folder: Path) -> str:
-        """How the stored samples' labels were matched."""
+        """Finish the stored samples' labels, and return how they were matched."""
         return drawn.label_match
 
     def hook_warnings(self, drawn: Drawn, tracer: Tracer, folder: Path) -> Iterator[str]:

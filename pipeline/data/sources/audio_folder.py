@@ -36,7 +36,7 @@ Row = dict[str, Any]
 def audio_splits(
     root: Path, files: Iterable[Path], tables: Sequence[Path], named: set[str], options: DataOptions
 ) -> dict[str, Split]:
-    """``named`` holds the split names that the recipe uses."""
+    """Read a folder of recordings. ``named`` holds the split names that the recipe uses."""
     files, by_name = list(files), defaultdict(list)
     for file in files:
         for name in {file.name.casefold(), file.stem.casefold()}:
@@ -69,10 +69,10 @@ def audio_splits(
 def _listed(
     table: Path, by_name: Mapping[str, list[Path]], options: DataOptions, notes: list[str]
 ) -> list[Row]:
-    """A table's rows with their files under ``audio``. None, if it is about something else."""
+    """Return a table's rows with their files under ``audio``, or none if it lists no recording."""
 
     def located(cell: Any) -> Path | None:
-        """By its path from the table, or else by its name, with or without the suffix."""
+        """Find a recording by its path from the table, or by its name with or without a suffix."""
         path = table.parent / PurePath(str(cell).replace("\\", "/"))
         if path.suffix.lower() in AUDIO_SUFFIXES and len(path.name) < 256 and path.is_file():
             return path
@@ -152,7 +152,10 @@ def _with_segments(rows: list[Row], files: str, table: Path) -> list[Row]:
 
 
 def _lie_inside(rows: list[Row], span: Callable[[Row], tuple[float, float | None]]) -> bool:
-    """Beside clips that are cut already, a start and an end only say where each came from."""
+    """Tell whether the rows' times mark parts of their recordings.
+
+    Beside clips that are cut already, a start and an end only say where each came from.
+    """
     try:
         spans = [(*span(row), soundfile.info(row[_AUDIO]).duration) for row in rows]
     except (PipelineError, soundfile.LibsndfileError):

@@ -30,7 +30,7 @@ _FIELDS = {
 
 
 def with_annotations(source: Source, ignored: set[Path]) -> Source:
-    """Unchanged, unless it is a local folder with such files, or one of those."""
+    """Read a local source as COCO data if it has annotation files, and else return it unchanged."""
     path = Path(source.name)
     if source.hook or not path.is_absolute():
         return source
@@ -55,7 +55,7 @@ def _images(root: Path, ignored: set[Path]) -> list[Path]:
 
 
 def _annotation_files(root: Path, ignored: set[Path]) -> list[Path]:
-    """A file with a usual name is one even if it is damaged, which must not go unnoticed."""
+    """Find the annotation files. One with a usual name counts even if it is damaged."""
     files = [file for file in visible_files(root, ignored) if file.suffix.lower() == ".json"]
     files = [file for file in files if not _OTHER_TASKS.match(file.name)]
     return [
@@ -69,7 +69,7 @@ def _annotation_files(root: Path, ignored: set[Path]) -> list[Path]:
 
 
 class _Splits(Mapping[str, Split]):
-    """Each is read when it is asked for: COCO's training file has 450 MB."""
+    """Reads each split only when it is asked for, because COCO's training file has 450 MB."""
 
     def __init__(self, files: Sequence[Path], images: Sequence[Path]) -> None:
         self._images, self._files = images, defaultdict[str, list[Path]](list)
@@ -166,7 +166,7 @@ def _size(image: Mapping[str, Any], path: Path) -> tuple[float, float]:
 
 
 def _locate(names: Sequence[str], on_disk: Sequence[Path], file: Path) -> list[Path]:
-    """All in one folder, so that a missing image is never made up for by another split's."""
+    """Find a split's images, all in one folder, so that no other split's replaces a missing one."""
     by_name = defaultdict(list)
     for path in on_disk:
         by_name[path.name].append(path)

@@ -77,7 +77,10 @@ class Delimited:
         return len(names) > 1 and not any(map(_is_data, set(row) - names))
 
     def _separator(self, text: str, usual: str) -> str:
-        """The one that makes most rows equally wide. ``csv.Sniffer`` is misled by prose."""
+        """Choose the separator that makes most rows equally wide.
+
+        Prose misleads ``csv.Sniffer``.
+        """
         top = text.lstrip().partition("\n")[0].strip()
         if re.search(r";-?\d+,\d+(;|$)|^-?\d+,\d+;", top):
             usual = ";"  # with decimal commas, both fit
@@ -100,7 +103,7 @@ class Delimited:
         return "\t" if is_lone_name and not has_names(best) else best
 
     def _table(self, lines: Lines) -> list[Row]:
-        """From the first row of known names, or else the first with more than a title's cell."""
+        """Return the rows from the first with known names, or else the first that is no title."""
         width = Counter(map(len, lines.values())).most_common(1)[0][0]
         while width > 1 and not any(any(row[width - 1 :]) for row in lines.values()):
             width -= 1  # a separator ends every line
@@ -113,7 +116,10 @@ class Delimited:
         return [row[:width] for row in table.values()]
 
     def _is_header(self, first: Row, below: list[Row]) -> bool:
-        """A sample's cell is like those below it. A name is known, or stands out from them."""
+        """Tell whether the first row is a header, and note any doubt.
+
+        A sample's cell is like those below it. A name is known, or stands out from them.
+        """
         if len(first) == 1 and self._is_name(first[0]):
             return True
         columns = [(cell, cells) for cell, *cells in zip(first, *below[:2000], strict=True)]
@@ -138,7 +144,7 @@ class Delimited:
         return is_header
 
     def _typed(self, names: Row, index: int, rows: list[Row], separator: str) -> list[Any]:
-        """Numbers, unless the column is text by its name or holds codes such as 007."""
+        """Return a column as numbers, unless it is text by its name or holds codes such as 007."""
         name, cells = names[index], [row[index] for row in rows]
         labels = {plain(self.label_column)} if self.label_column else set(_LABEL_NAMES)
         is_label = plain(name) in labels
@@ -161,7 +167,7 @@ class Delimited:
 
 
 def _split(text: str, separator: str, most: int | None, **dialect: Any) -> Lines:
-    """The rows that are not empty, by the number of their first line."""
+    """Split a text into the rows that are not empty, under the number of their first line."""
     top = text.lstrip().partition("\n")[0]
     is_spaced = top.count(separator) == top.count(f"{separator} ") > 0
     file, lines, number = io.StringIO(text), {}, 1
@@ -179,7 +185,10 @@ def _split(text: str, separator: str, most: int | None, **dialect: Any) -> Lines
 
 
 def _lines(text: str, separator: str, most: int | None = None) -> Lines:
-    """A stray quote may swallow no rows. Most files with tabs or bars leave quotes as they are."""
+    """Split a text into rows without letting a stray quote swallow any.
+
+    Most files with tabs or bars leave quotes as they are.
+    """
     quoting = csv.QUOTE_NONE if separator in "\t|" else csv.QUOTE_MINIMAL
     lenient = _split(text, separator, most, quoting=quoting)
     try:
@@ -194,7 +203,7 @@ def _lines(text: str, separator: str, most: int | None = None) -> Lines:
 
 
 def _numbers(cells: Sequence[str]) -> list[Any]:
-    """With ``None`` for a missing one. Empty unless there are numbers and nothing else."""
+    """Convert cells to numbers, or ``None`` where missing. Return nothing if any cell is text."""
     given = [None if cell.lower() in _MISSING else cell for cell in cells]
     # pyarrow would also take "inf", and hashes such as 0x1f or 12e45678.
     if any(given) and not any(cell and re.search(r"(?i)[xn]|e\d{3}|^,", cell) for cell in given):
@@ -206,18 +215,18 @@ def _numbers(cells: Sequence[str]) -> list[Any]:
 
 
 def _in_ascii(number: str) -> str:
-    """pyarrow takes no digits of other scripts, no decimal comma and no plus before an integer."""
+    """Spell a number for pyarrow, which takes no other scripts, decimal comma or leading plus."""
     number = re.sub(r"[^\D0-9]", lambda digit: str(int(digit[0])), number)
     return number.replace(",", ".").removeprefix("+")
 
 
 def _is_data(cell: str) -> bool:
-    """A number or a sentence, which few column names are."""
+    """Tell whether a cell is a number or a sentence, which few column names are."""
     return bool(_numbers([cell])) or len(cell.split()) > 3
 
 
 def _is_like(cell: str, below: Row) -> bool:
-    """It recurs, is a number above numbers, or is a sentence with a full stop."""
+    """Tell whether a cell recurs below, or is a number or a sentence like those below."""
     if cell.lower() in _MISSING:
         return False
     is_sentence = _is_data(cell) and cell.endswith(".") and any(c.endswith(".") for c in below)
@@ -225,20 +234,23 @@ def _is_like(cell: str, below: Row) -> bool:
 
 
 def _are_labels(cells: Row) -> bool:
-    """Numbers, or classes that all recur."""
+    """Tell whether cells are numbers, or classes that all recur."""
     counts = Counter(cell for cell in cells if cell.lower() not in _MISSING)
     return bool(_numbers(cells)) or min(counts.values(), default=0) > 1
 
 
 def _starts_with_units(rows: list[Row]) -> bool:
-    """Words above columns of numbers, and no text of its own."""
+    """Tell whether the first row only has units above the columns of numbers."""
     columns = [(cell, below) for cell, *below in zip(*rows, strict=True)]
     units = [cell for cell, below in columns if cell and not _is_data(cell) and _numbers(below)]
     return bool(units) and all(cell in units or _UNIT.fullmatch(cell) for cell, _ in columns)
 
 
 def _ends_with_total(rows: list[Row]) -> bool:
-    """The word could be a sample's text, so its figures must add up and look like no label."""
+    """Tell whether the last row sums up the others.
+
+    Its word could be a sample's text, so its figures must add up and look like no label.
+    """
     words = [cell for cell in rows[-1] if not _numbers([cell]) and not _UNIT.fullmatch(cell)]
     if len(words) != 1 or not _TOTAL.fullmatch(words[0]):
         return False
@@ -249,14 +261,14 @@ def _ends_with_total(rows: list[Row]) -> bool:
 
 
 def _sums_up(figure: float, above: list[Any]) -> bool:
-    """As their count, sum or mean."""
+    """Tell whether a figure is the count, the sum or the mean of the numbers above it."""
     given = [number for number in above if number is not None]
     results = [sum(given), sum(given) / len(given)] if any(given) else []
     return figure == len(above) > 1 or any(isclose(figure, x, rel_tol=0.01) for x in results)
 
 
 def _with_label(names: Row, columns: list[list[Any]]) -> Row:
-    """Without a header, the only column of numbers is the label, as is a leading one of 0 and 1."""
+    """Name a headerless table's label: its only numeric column, or a first one of 0 and 1."""
     numeric = [i for i, column in enumerate(columns) if not any(type(c) is str for c in column)]
     if len(numeric) == 1:
         is_score = any(isinstance(cell, float) for cell in columns[numeric[0]])

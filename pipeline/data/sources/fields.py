@@ -13,7 +13,10 @@ Fields = dict[str, Any]
 
 
 def fields_of(item: Any, place: str = "") -> Fields:
-    """``({"ids": a}, b)`` gives ``ids`` and ``1``; ``((a, b),)`` gives ``0.0`` and ``0.1``."""
+    """Flatten what a loader gives into named fields.
+
+    ``({"ids": a}, b)`` gives ``ids`` and ``1``; ``((a, b),)`` gives ``0.0`` and ``0.1``.
+    """
     if is_dataclass(item) and not isinstance(item, Mapping):
         item = vars(item)
     if isinstance(item, Mapping):
@@ -38,7 +41,7 @@ def _plain(value: Any) -> Any:
 
 
 def as_numbers(value: Any) -> np.ndarray | None:
-    """``None`` for a text, a picture or a ragged list."""
+    """Return a value as an array of numbers, or ``None`` for a text, a picture or a ragged list."""
     if not isinstance(value, np.ndarray | np.generic | list | tuple | int | float):
         return None
     try:
@@ -61,14 +64,14 @@ def length_of(value: Any) -> int | None:
 
 
 def samples_in(batch: Fields) -> list[Fields]:
-    """Without what belongs to the batch as a whole."""
+    """Split a batch into samples, and drop the fields that belong to the batch as a whole."""
     size = next(filter(None, map(length_of, batch.values())), 0)
     columns = {name: value for name, value in batch.items() if length_of(value) == size}
     return [{name: value[index] for name, value in columns.items()} for index in range(size)]
 
 
 def shown(fields: Fields) -> str:
-    """For messages."""
+    """Describe a sample's fields for a message."""
     arrays = arrays_in(fields)
     return ", ".join(
         f"{name!r} ({arrays[name].dtype} {list(arrays[name].shape)})"

@@ -14,7 +14,7 @@ _SYSTEM_FOLDERS = ("__", "lost+found", "System Volume Information", "$RECYCLE.BI
 
 
 def visible_files(path: Path, ignored: Collection[Path]) -> Iterator[Path]:
-    """In order, without hidden ones. Links are followed, unless they lead back up."""
+    """Yield the files that are not hidden, in order. Links are followed unless they lead up."""
     return _files_in(path, ignored, [path.resolve()]) if path.is_dir() else iter([path])
 
 
@@ -42,7 +42,7 @@ def _files_in(folder: Path, ignored: Collection[Path], above: list[Path]) -> Ite
 
 
 def _is_a_runs(folder: Path, names: set[str]) -> bool:
-    """An output folder or a cache entry, which any recipe may have left among the data."""
+    """Tell whether a folder is a run's output or a cache entry that lies among the data."""
     if manifest.KEY.fullmatch(folder.stem):
         return manifest.FILE in names or folder.suffix == ".draft"
     return {"report.md", "report.html"} <= names and bool(

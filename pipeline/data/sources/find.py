@@ -25,7 +25,6 @@ from pipeline.data.sources.hook import RowsMaker, hook_source
 from pipeline.data.sources.image_folder import image_splits, image_suffixes, left_out
 from pipeline.data.sources.npz import NpzSplit
 from pipeline.data.sources.passages import PassageSplit
-from pipeline.data.sources.sample import sample_splits
 from pipeline.data.sources.source import (
     MissingSourceError,
     Source,
@@ -35,7 +34,7 @@ from pipeline.data.sources.source import (
     hub_refusal,
 )
 from pipeline.data.sources.splits import ParquetSplit
-from pipeline.data.sources.synthetic import SyntheticRows
+from pipeline.data.sources.synthetic import SyntheticRows, sample_splits
 from pipeline.data.sources.tables import TABLE_SUFFIXES, table_splits
 from pipeline.hooks.hook import Hook
 from pipeline_runtime.errors import PipelineError, listing, summary
@@ -59,7 +58,7 @@ def synthetic_source(shapes: Mapping[str, tuple[int, ...]], model: Signature) ->
 def find_source(
     options: DataOptions, hook: Hook | None, ignored: set[Path], rows_maker: RowsMaker | None = None
 ) -> Source:
-    """``ignored`` holds folders that the run itself writes in."""
+    """Find the source that the options name. ``ignored`` holds the folders that the run writes."""
     if hook:
         return hook_source(options, hook, ignored, rows_maker)
     path = Path(options.source or "")
@@ -95,7 +94,7 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
     suffixes["audio"] = AUDIO_SUFFIXES if path.is_dir() else set()
 
     def files(kind: str) -> Iterator[Path]:
-        """Listed anew each time: a dataset's million paths would fill the memory."""
+        """List the files of one kind anew, because a million paths would fill the memory."""
         return (f for f in visible_files(path, ignored) if f.suffix.lower() in suffixes[kind])
 
     found = Counter(file.suffix.lower() for file in visible_files(path, ignored))
@@ -140,9 +139,10 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
 
 
 def _by_split(files: list[Path], named: set[str], are_splits: bool = True) -> dict[str, list[Path]]:
-    """A JSON file that no split is named after is taken for notes, if other files are.
+    """Group files by the split that they are named after.
 
-    Unless the others ``are_splits`` under their own names, they make one together.
+    A JSON file that is named after none is taken for notes, if other files are. With
+    ``are_splits``, each remaining file is a split of its own; otherwise they make one together.
     """
     found: dict[str, list[Path]] = {}
     has_names = any(map(split_in_name, files))

@@ -23,7 +23,7 @@ _EXPECTED = "a dataset, a sequence or iterable of rows, or a dict of those by sp
 def hook_source(
     options: DataOptions, hook: Hook, ignored: Collection[Path], rows_maker: RowsMaker | None
 ) -> Source:
-    """The hook runs every time, because only its result shows whether the data changed."""
+    """Call a dataset hook. It runs every time, because only its result shows a change of data."""
     maker = hook
     if hook.asks_for("split") and "split" not in hook.options:
         names = (options.calibration.split or "train", options.evaluation.split or "validation")
@@ -63,7 +63,7 @@ def _indexable(rows: Any, hook: Hook) -> Any:
 
 
 def _locating_errors(rows: Any, hook: Hook) -> Any:
-    """A user's class computes its rows late, while another hook is reading them."""
+    """Blame the dataset hook for errors in rows that it computes while another hook reads them."""
     return rows if isinstance(rows, _TABLES) else RowsView(rows, partial(_row, rows, hook))
 
 

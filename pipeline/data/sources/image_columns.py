@@ -33,7 +33,7 @@ class _Plain(_Named):
 
 
 class _Recordings(datasets.Audio):
-    """datasets would decode with FFmpeg, and the whole file at once."""
+    """Replaces the decoder of ``datasets``, which needs FFmpeg and reads a whole file at once."""
 
     def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
         return Recording.of(value)
@@ -59,7 +59,10 @@ class ImageColumns:
     def readable(
         self, table: pa.Table, features: Mapping[str, Any], numbers: Sequence[int]
     ) -> list[bool]:
-        """For each row. Inside a hook it would be too late to skip one."""
+        """Tell for each row whether it can be read.
+
+        Inside a hook it would be too late to skip one.
+        """
         for media, check in ((datasets.Image, self._is_readable), (_Recordings, self._is_audible)):
             if columns := [name for name, kind in features.items() if isinstance(kind, media)]:
                 rows = zip(numbers, table.select(columns).to_pylist(), strict=True)

@@ -26,7 +26,7 @@ def image_suffixes() -> set[str]:
 
 
 def left_out(root: Path, files: Iterable[Path], may_skip: bool) -> list[str]:
-    """Names pictures in other formats, and folders beside the classes that hold no image."""
+    """Return warnings about pictures in other formats, and about folders that hold no image."""
     readable = image_suffixes()
     found = Counter((file.parent.relative_to(root), file.suffix.lower()) for file in files)
     used = {up for at, suffix in found if suffix in readable for up in (at, *at.parents)}
@@ -49,10 +49,10 @@ def left_out(root: Path, files: Iterable[Path], may_skip: bool) -> list[str]:
 def image_splits(
     root: Path, images: Iterable[Path], named: set[str], notes: Sequence[str] = ()
 ) -> dict[str, Split]:
-    """``named`` holds the split names that the recipe uses.
+    """Read a folder of images. ``named`` holds the split names that the recipe uses.
 
-    The ``imagefolder`` loader is not used because it guesses splits from any part of a path, and
-    so takes the class ``bullet_train`` for training data.
+    The ``imagefolder`` loader is not used because it guesses splits from any part of a path, and so
+    takes the class ``bullet_train`` for training data.
     """
     # Runs of images in one folder. As text, a path takes a fifth of the memory.
     runs = groupby(images, lambda image: image.parts[len(root.parts) : -1])

@@ -41,7 +41,7 @@ def is_place(field: str) -> bool:
 
 
 def label_field(sample: Fields, named: str | None, needed: Sequence[str] = ()) -> str | None:
-    """The one whose name says so, unless the model needs it."""
+    """Find the field that is named as a label, unless the model needs it as an input."""
     if named:
         return require_column(sample, named, "label_column")
     return find_column([field for field in sample if field not in needed], _LABEL_NAMES)
@@ -50,7 +50,10 @@ def label_field(sample: Fields, named: str | None, needed: Sequence[str] = ()) -
 def layouts(
     sample: Fields, parameters: Sequence[str], required: int, named_label: str | None
 ) -> Iterator[SampleLayout]:
-    """The ways to fill the parameters, likeliest first. The first ``required`` have no default."""
+    """Yield the ways to fill a model's parameters from a sample, the likeliest first.
+
+    The first ``required`` parameters have no default.
+    """
     label = label_field(sample, named_label, parameters[:required])
     arrays = {field: array for field, array in arrays_in(sample).items() if field != label}
     optional = [name for name in parameters[required:] if not find_column([name], _LABEL_NAMES)]
@@ -74,7 +77,7 @@ def layouts(
 def _by_place(
     sample: Fields, arrays: Fields, parameters: Sequence[str], fewest: int, label: str | None
 ) -> Iterator[SampleLayout]:
-    """Inputs, then the label, then anything else; or else the label first."""
+    """Yield the layouts of a tuple: inputs followed by the label, or else the label first."""
     if not (fields := list(arrays)):
         return
     last, names = fields[-1], dict(zip(fields, parameters, strict=False))
@@ -92,7 +95,7 @@ def _by_place(
 
 
 def raw_row(sample: Fields, named_label: str | None) -> Fields:
-    """Texts and pictures, under the names that a table would give them."""
+    """Give a sample's texts or picture the names that a table would give them."""
     if not all(map(is_place, sample)):
         return sample
     label = label_field(sample, named_label) or next(iter(arrays_in(sample)), None)

@@ -34,7 +34,7 @@ _SHUFFLED_ROWS = 1_000_000
 
 
 class StoredRows(Sequence[Fields]):
-    """On disk, so that memory stays flat."""
+    """Keeps each row in a file, so that memory stays flat."""
 
     def __init__(self, files: list[Path]) -> None:
         self.files = files
@@ -48,7 +48,7 @@ class StoredRows(Sequence[Fields]):
 
 @dataclass(frozen=True)
 class LoaderRows:
-    """The rows that a run needs from its loaders. They are read once, as a generator must be."""
+    """Holds the rows that a run needs from its loaders, which may be readable only once."""
 
     splits: Mapping[Subset, StoredRows]
     layout: SampleLayout | None
@@ -105,7 +105,7 @@ def _has_splits(data: Any) -> bool:
 
 
 def _is_one_batch(data: Any) -> bool:
-    """Such as ``(inputs, labels)``, or what a tokenizer returns."""
+    """Tell whether the data is one batch, such as ``(inputs, labels)`` or a tokenizer's result."""
     parts = data.values() if isinstance(data, Mapping) else data if type(data) is tuple else ()
     return bool(parts) and all(hasattr(part, "dtype") and part.ndim > 0 for part in parts)
 
@@ -157,7 +157,7 @@ class _LoaderReader:
 
     @property
     def class_names(self) -> dict[str, list[str]]:
-        """What the numbers in a field stand for, where the dataset says."""
+        """Return the names that each field's numbers stand for, where the dataset says."""
         import torch
 
         dataset = self._dataset
@@ -226,7 +226,7 @@ class _LoaderReader:
         return [file for _, file in sorted(kept, reverse=True)]
 
     def _numbered_items(self) -> Iterator[Fields]:
-        """Each row is collated by itself, so its padding does not depend on its neighbours."""
+        """Yield rows in a seeded order, each collated alone so that no other sets its padding."""
         numbers = self._numbers()
         for index in _shuffled(len(numbers), self._seed):
             number = numbers[index]
@@ -241,7 +241,10 @@ class _LoaderReader:
             yield from samples
 
     def _numbers(self) -> Sequence[Any]:
-        """Only the rows that the sampler gives: the others may be the training data."""
+        """Return the numbers of the rows that the sampler gives.
+
+        The others may be training data.
+        """
         from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
         if self._data is self._dataset:

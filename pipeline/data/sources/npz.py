@@ -1,5 +1,6 @@
 """``.npz`` files as rows, read one at a time."""
 
+import pickle
 import re
 import zipfile
 from collections import defaultdict
@@ -10,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.sources.pickled import read_objects
-from pipeline.data.sources.sequences import SequenceSplit
+from pipeline.data.sources.splits import SequenceSplit
 from pipeline_runtime.errors import PipelineError, failing_as, listing
 from pipeline_runtime.signature import Signature, TensorSpec
 
 _NUMBERED = re.compile(r"(?P<name>.+)[_/.-](?P<number>\d+)|\D*(?P<first>\d+)[_/.-](?P<last>.+)")
 _UNNAMED = "arr"
+_ARRAY_PARTS = ("_reconstruct", "ndarray", "dtype", "scalar")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class _Array:
 
 
 class NpzSplit(SequenceSplit):
-    """One file with all the samples, or several with one each."""
+    """Reads one file with all the samples, or several files with one each."""
 
     def __init__(self, path: Path, scratch: Path, more: Sequence[Path] = ()) -> None:
         self._paths, self._scratch = [path, *more], scratch
@@ -56,12 +57,12 @@ class NpzSplit(SequenceSplit):
 
 
 def _extract(path: Path, folder: Path) -> dict[str, _Array]:
-    """NumPy can map a .npy file into memory, but not a member of an archive."""
+    """Unpack an archive, because NumPy can map a .npy file into memory but not a member of one."""
     with failing_as(f"data: cannot read {path} as arrays"), zipfile.ZipFile(path) as archive:
         files = {
             m.removesuffix(".npy"): Path(archive.extract(m, folder)) for m in archive.namelist()
         }
-        return {name: _Array(file, read_objects(file)) for name, file in files.items()}
+        return {name: _Array(file, _read_objects(file)) for name, file in files.items()}
 
 
 def _plain(cell: Any) -> np.ndarray:
@@ -70,7 +71,10 @@ def _plain(cell: Any) -> np.ndarray:
 
 
 def _numbered(arrays: Mapping[str, _Array], model: Signature) -> list[dict[str, _Array]]:
-    """From names such as ``x_0``, ``0/x`` or ``arr_0``. An array without a number is in all."""
+    """Group arrays with names such as ``x_0``, ``0/x`` or ``arr_0`` into samples.
+
+    An array without a number belongs to every sample.
+    """
     samples: dict[int, dict[str, _Array]] = defaultdict(dict)
     shared = {}
     for key, array in arrays.items():
@@ -106,7 +110,7 @@ class _Samples(Sequence[dict[str, np.ndarray]]):
 
 
 class _Columns(Sequence[dict[str, np.ndarray]]):
-    """Each array has the samples on one of its axes, or is the same for them all."""
+    """Reads rows from arrays that have the samples on one axis, or are the same for them all."""
 
     def __init__(self, arrays: Mapping[str, _Array], model: Signature, path: Path) -> None:
         specs = {spec.name: spec for spec in model.inputs}
@@ -161,7 +165,10 @@ class _Columns(Sequence[dict[str, np.ndarray]]):
 def _sample_axes(
     shape: tuple[int, ...], spec: TensorSpec | None, main: TensorSpec
 ) -> list[int | None]:
-    """Where an array may have its samples, likeliest first. ``None`` if they all share it."""
+    """Return the axes that may hold an array's samples, the likeliest first.
+
+    ``None`` means that all samples share the whole array.
+    """
     if not shape:
         return [None]
     if spec is None:
@@ -182,3 +189,49 @@ def _sample_axes(
     axes: list[int | None] = [axis] if others.fits(shape[:axis] + shape[axis + 1 :]) else []
     axes += [0] if others.fits(shape[1:]) or not axes else []
     return [*axes, None] if shape[axis] == 1 and spec.fits(shape) else axes
+
+
+class _Described:
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] != "numpy" or name not in _ARRAY_PARTS:
+            raise ValueError(f"it holds a {module}.{name}; save arrays, lists or texts")
+        return lambda *arguments: _Described(*arguments)
+
+
+def _read_objects(path: Path) -> np.ndarray | None:
+    """Read a ``.npy`` file of objects, or return ``None`` for one of plain values.
+
+    NumPy saves samples of unlike lengths so. The file is a pickle, which could run any code, so
+    nothing that it names is called: it may only describe arrays, which are built from their bytes.
+    """
+    with path.open("rb") as file:
+        formats = np.lib.format
+        is_first = formats.read_magic(file) == (1, 0)
+        header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        return _built(_ArrayUnpickler(file).load()) if header(file)[2].hasobject else None
+
+
+def _built(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return [*map(_built, item)]
+    if not isinstance(item, _Described):
+        return item
+    _, shape, kind, is_fortran, content = item.state or (1, (), *_number(*item.arguments))
+    if isinstance(content, list):
+        return np.fromiter(map(_built, content), object, len(content)).reshape(shape)
+    dtype = np.dtype(str(kind.arguments[0])).newbyteorder(kind.state[1])
+    return np.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C")
+
+
+def _number(kind: _Described, content: bytes) -> tuple[_Described, bool, bytes]:
+    return kind, False, content

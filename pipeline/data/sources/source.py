@@ -9,8 +9,7 @@ import datasets
 from huggingface_hub.errors import HfHubHTTPError
 
 from pipeline.data.sampling import PREFERRED_SPLITS, Subset
-from pipeline.data.sources.sequences import SequenceSplit
-from pipeline.data.sources.splits import DatasetSplit, Split, StreamSplit
+from pipeline.data.sources.splits import DatasetSplit, SequenceSplit, Split, StreamSplit
 from pipeline.hooks.hook import Hook
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.signature import OutputKind, Signature
@@ -55,7 +54,7 @@ class Source:
 
 
 def hub_refusal(error: BaseException | None) -> str | None:
-    """What the hub's answer means and what to do, if that is behind the error."""
+    """Explain the hub's answer and what to do about it, if one is behind the error."""
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__ or error.__context__
     if not isinstance(error, HfHubHTTPError):

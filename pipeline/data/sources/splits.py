@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from pipeline.data.labels.matching import Labels, are_classes
 from pipeline.data.options import DataOptions
+from pipeline.data.rows import RowsView, is_pair
 from pipeline.data.sampling import Subset
 from pipeline.data.sources.image_columns import ImageColumns
 from pipeline_runtime.errors import PipelineError, listing
@@ -32,11 +33,11 @@ class Split(ABC):
     @property
     @abstractmethod
     def columns(self) -> Mapping[str, Any]:
-        """Each column's ``datasets`` feature, or ``None`` where it has none."""
+        """Return each column's ``datasets`` feature, or ``None`` where it has none."""
 
     @abstractmethod
     def _values(self, column: str | None) -> list[Any]:
-        """A whole column, or ``None`` for each row."""
+        """Return a whole column, or ``None`` for each row if no column is named."""
 
     @abstractmethod
     def take(
@@ -47,15 +48,21 @@ class Split(ABC):
         images: ImageColumns,
         scratch: Path,
     ) -> Any:
-        """The rows in the given order, with any ``labels`` under ``label`` and ``column``."""
+        """Return the rows in this order, with any ``labels`` under ``label`` and ``column``."""
 
     def fit_to(self, model: Signature, is_for_hook: bool) -> None:  # noqa: B027
-        """Called first, for a layout that only the model's inputs explain."""
+        """Prepare the rows for a model, before any other call.
+
+        Some layouts depend on its inputs.
+        """
 
     def with_context(
         self, rows: list[int], role: Subset, model: Signature
     ) -> tuple["Split", list[int]]:
-        """Which rows of what to take for the drawn ones: a query brings documents with it."""
+        """Return the split and the rows to take for the drawn ones.
+
+        A query brings its documents.
+        """
         return self, rows
 
     def label_column(
@@ -73,7 +80,7 @@ class Split(ABC):
         return typed[0] if typed else None
 
     def column_of_classes(self, model: Signature, options: DataOptions) -> str | None:
-        """The only column that plainly holds the model's classes, whatever its name."""
+        """Find the only column that plainly holds the model's classes, whatever its name."""
         inputs = [*model.names, *(options.text_columns or ())]
         found = [
             name
@@ -88,11 +95,11 @@ class Split(ABC):
 
 
 class _TableSplit(Split):
-    """Hooks get its rows as a ``datasets.Dataset``."""
+    """A split whose rows reach hooks as a ``datasets.Dataset``."""
 
     @abstractmethod
     def _tables(self, rows: np.ndarray) -> Iterator[pa.Table]:
-        """The rows, which are in ascending order, a few at a time."""
+        """Yield the rows, which are in ascending order, a few at a time."""
 
     def take(
         self,
@@ -164,7 +171,7 @@ class StreamSplit(_TableSplit):
         )
 
     def column_of_classes(self, model: Signature, options: DataOptions) -> None:
-        """Each column would take a pass over the whole stream."""
+        """Look for no such column, since each would take a pass over the whole stream."""
 
     def _chunks(self) -> Iterator[pa.Table]:
         return self._stream.iter(_ROWS_AT_ONCE)
@@ -236,3 +243,40 @@ def _pick(chunks: Iterable[pa.Table], rows: np.ndarray) -> Iterator[pa.Table]:
         start += len(chunk)
         if start > rows[-1]:
             return
+
+
+class SequenceSplit(Split):
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        first = self._rows[0] if len(self._rows) else None
+        if isinstance(first, Mapping):
+            return dict.fromkeys(first)
+        return {"label": None} if is_pair(first) else {}
+
+    def _values(self, column: str | None) -> list[Any]:
+        if column is None:
+            return [None] * len(self._rows)
+        rows = (self._rows[index] for index in range(len(self._rows)))
+        return [np.squeeze(row[1] if is_pair(row) else row[column]).tolist() for row in rows]
+
+    def take(
+        self,
+        rows: list[int],
+        labels: Labels | None,
+        column: str | None,
+        images: ImageColumns,
+        scratch: Path,
+    ) -> Sequence[Any]:
+        def chosen(number: int) -> Any:
+            row = self._rows[number]
+            if labels is None:
+                return row
+            label = labels.values[number]
+            if isinstance(row, Mapping):
+                return {**row, column or "label": label, "label": label}
+            return (row[0], label) if is_pair(row) else row
+
+        return RowsView(self._rows, chosen, rows)

@@ -46,7 +46,7 @@ def as_columns(rows: list[dict[str, Any]], files: Sequence[Path]) -> dict[str, p
 
 
 def _spelled_alike(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """``Text`` in one file and ``text`` in the next are one column."""
+    """Spell each column's name in one way, so that ``Text`` and ``text`` are one column."""
     spellings: dict[str, str] = {}
     for row in rows:
         for name in list(row):

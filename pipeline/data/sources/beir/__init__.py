@@ -14,9 +14,8 @@ from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, Subset
 from pipeline.data.sources.beir.bm25 import bm25_scores
 from pipeline.data.sources.beir.files import qrels_files, read_judgements, read_texts, texts_file
-from pipeline.data.sources.sequences import SequenceSplit
 from pipeline.data.sources.source import Source, Splits
-from pipeline.data.sources.splits import Split
+from pipeline.data.sources.splits import SequenceSplit, Split
 from pipeline_runtime.errors import PipelineError, listing
 from pipeline_runtime.signature import Signature
 
@@ -39,7 +38,7 @@ class _Query:
 
     @property
     def relevant(self) -> list[str]:
-        """The best first."""
+        """Return the ids of the relevant documents, the best first."""
         return sorted((d for d in self.grades if self.grades[d] > 0), key=lambda d: -self.grades[d])
 
     def label(self, documents: Mapping[str, str]) -> Row:
@@ -118,7 +117,7 @@ class _Queries(SequenceSplit):
         return split, list(range(len(found)))
 
     def _documents(self, queries: list[_Query]) -> dict[str, str]:
-        """The relevant ones, and others up to the limit, in a seeded order. No more are held."""
+        """Read the relevant documents, and others up to the corpus size, in a seeded order."""
         needed, count = {name for query in queries for name in query.relevant}, 0
 
         def shuffled(document: tuple[str, str]) -> int:
@@ -155,7 +154,7 @@ class _Queries(SequenceSplit):
 
 
 def _texts(queries: list[_Query], documents: Mapping[str, str], role: Subset) -> Iterator[Row]:
-    """For an embedder."""
+    """Yield the queries and the documents as the rows that an embedder takes."""
 
     def document(name: str) -> Row:
         return {"text": documents[name], "label": {"document": name}}
@@ -174,7 +173,7 @@ def _texts(queries: list[_Query], documents: Mapping[str, str], role: Subset) ->
 def _pairs(
     queries: list[_Query], documents: Mapping[str, str], count: int, role: Subset
 ) -> Iterator[Row]:
-    """For a reranker: each query with relevant documents, and with those that BM25 ranks best."""
+    """Pair each query with relevant documents and those that BM25 ranks best, for a reranker."""
     names = list(documents)
     scores = bm25_scores([query.text for query in queries], documents.values())
     for index, (query, row) in enumerate(zip(queries, scores, strict=True)):

@@ -17,7 +17,7 @@ _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 
 
 def bm25_scores(queries: Sequence[str], documents: Iterable[str]) -> Iterator[np.ndarray]:
-    """For each query, every document's score. Only the queries' words are indexed."""
+    """Yield every document's score for each query. Only the queries' words are indexed."""
     asked = [_WORD.findall(query.casefold()) for query in queries]
     postings = {word: array("i") for words in asked for word in words}
     lengths = []

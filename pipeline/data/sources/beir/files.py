@@ -38,7 +38,7 @@ def texts_file(folder: Path, stem: str) -> Path | None:
 
 
 def qrels_files(folder: Path) -> dict[str, Path]:
-    """By split. A lone file beside the corpus is the test split."""
+    """Return the qrels files by split. A lone file beside the corpus is the test split."""
     lone = [("test", folder / found[0]) for found in _named(folder, r"qrels\.(tsv|csv|txt|jsonl)")]
     inner = (folder / found[0] for found in _named(folder, "qrels"))
     return dict(lone) | {
@@ -47,7 +47,7 @@ def qrels_files(folder: Path) -> dict[str, Path]:
 
 
 def read_texts(file: Path) -> Iterator[tuple[str, str]]:
-    """Each id, with its title and text joined as BEIR joins them."""
+    """Yield each id, with its title and text joined as BEIR joins them."""
     for place, line in _lines(file):
         row = {plain(key): value for key, value in _object(line, place).items()}
         ids = (row[key] for key in ("id", "docid", "corpusid", "queryid", "qid") if key in row)
@@ -109,7 +109,7 @@ def _known(value: Any, ids: Callable[[], Container[str]]) -> str:
 
 
 def _lines(file: Path) -> Iterator[tuple[str, str]]:
-    """Those that are not empty, one at a time, each after its place for a message."""
+    """Yield each line that is not empty, after its file and number for a message."""
     with (
         failing_as(f"data: cannot read {file} as UTF-8 text", (OSError, ValueError, EOFError)),
         file.open("rb") as raw,
@@ -135,7 +135,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _header(cells: list[str]) -> list[int]:
-    """The places of the query, the document and any grade. Nothing unless they are all names."""
+    """Return the columns of the query, the document and any grade, or none for another row."""
     found = [
         next((index for index, cell in enumerate(cells) if re.fullmatch(name, plain(cell))), None)
         for name in _HEADER
