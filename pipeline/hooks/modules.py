@@ -133,8 +133,8 @@ def file_of(module: object) -> Path | None:
 
 
 def _own_modules() -> dict[str, Path]:
-    files = ((name, file_of(module)) for name, module in sys.modules.copy().items())
-    return {name: file for name, file in files if file and is_own(str(file))}
+    files = ((name, _attribute(module, "__file__")) for name, module in sys.modules.copy().items())
+    return {name: Path(file) for name, file in files if isinstance(file, str) and is_own(file)}
 
 
 def _attribute(module: object, name: str) -> object:

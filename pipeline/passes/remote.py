@@ -28,8 +28,7 @@ def start_passes(
     """Exports here, where the model's code is. The result waits for the rest, and caches it."""
     cache = context.cache
     apply_passes(passes[:1], context)
-    cached = _ReadOnly(cache.root)
-    cached.completed = dict(cache.completed)
+    cached = _ReadOnly(cache.root, cache.completed)
     with suppress(_Missing):
         apply_passes(passes, replace(context, cache=cached))
         return lambda: None
@@ -41,11 +40,13 @@ def start_passes(
     model: Any = SimpleNamespace(
         name=own.name, fingerprint=own.fingerprint, signature=lambda cache: signature
     )
-    task = workers.submit(_apply, passes, replace(context, model=model), entries, cached.completed)
+    task = workers.submit(_apply, passes, replace(context, model=model), entries, cache.completed)
 
     def finish() -> None:
-        for place, files in workers.result(task).items():
+        made, completed = workers.result(task)
+        for place, files in made.items():
             cache.entry_at(cache.root / place, partial(write_files, files))
+        cache.completed.update(completed | cache.completed)
 
     return finish
 
@@ -66,13 +67,12 @@ def _apply(
     context: Context,
     entries: dict[Path, Files],
     completed: dict[str, str],
-) -> dict[Path, Files]:
+) -> tuple[dict[Path, Files], dict[str, str]]:
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        cache, data = Cache(Path(folder)), context.calibration
-        cache.completed = completed
+        cache, data = Cache(Path(folder), completed), context.calibration
         for place, files in entries.items():
             write_files(files, cache.root / place)
         data = data and replace(data, store=data.store.moved(context.cache.root, cache.root))
         apply_passes(passes, replace(context, calibration=data, cache=cache))
         made = {entry.relative_to(cache.root) for entry in cache.used} - entries.keys()
-        return {place: read_files(cache.root / place) for place in made}
+        return {place: read_files(cache.root / place) for place in made}, completed

@@ -52,7 +52,7 @@ class Job:
 
 def prepare_job(checked: Checked, hooks: Hooks) -> Job:
     """Refuses whatever would otherwise fail only after the long steps."""
-    recipe, cache = checked.recipe, Cache(Path(str(checked.recipe.cache)))
+    recipe, cache = checked.recipe, Cache(Path(str(checked.recipe.cache)), checked.completed)
     builds = plan_builds(recipe, hooks.passes)
     for build in builds[1:]:
         check_output_folder(build.folder, Path(recipe.model))

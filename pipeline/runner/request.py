@@ -71,6 +71,8 @@ class Checked:
     requested_ns: int
     """Checking may have put a script in the cache, so the cache has been in use since then."""
     live: Live
+    completed: dict[str, str] = field(default_factory=dict)
+    """The unkeyed cache entries built for this run so far, which a cluster may build ahead."""
 
     @contextmanager
     def hooks(self) -> Iterator[Hooks]:

@@ -19,7 +19,7 @@ _MAKE_ROOM = "Free some space, as `pipeline cache prune --cache DIR` does, or us
 
 
 class Cache:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, completed: dict[str, str] | None = None) -> None:
         try:
             root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -29,7 +29,7 @@ class Cache:
         self.root = root
         self.used: set[Path] = set()
         """The entries that have been asked for."""
-        self.completed: dict[str, str] = {}
+        self.completed = {} if completed is None else completed
         """The names of the entries that this run built for unkeyed ingredients, by their digest."""
         self._verified: set[Path] = set()
 
