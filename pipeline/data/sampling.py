@@ -21,13 +21,13 @@ SPLIT_NAMES = {name for names in PREFERRED_SPLITS.values() for name in names}
 
 
 def split_in_name(file: Path) -> str | None:
-    """The split word in a file's name or its folder's, such as ``dev`` in ``stsb-en-dev.csv``."""
+    """Find a split's name in a file's name or its folder's, such as ``dev`` in ``en-dev.csv``."""
     words = re.split(r"[^a-z]+", f"{file.parent.name} {file.stem}".lower())
     return next((word for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def covering_order(classes: Sequence[Hashable], seed: Sequence[int]) -> list[int]:
-    """All rows, ordered so that a prefix has one of each class, then each in proportion."""
+    """Order all rows so that a prefix has one of each class, and then each in proportion."""
     random = np.random.default_rng(seed)
     members = defaultdict(list)
     for row in random.permutation(len(classes)):
@@ -39,15 +39,18 @@ def covering_order(classes: Sequence[Hashable], seed: Sequence[int]) -> list[int
     return np.argsort(position, kind="stable").tolist()
 
 
+def calibration_share(count: int, options: DataOptions) -> int:
+    """Return how many rows calibration takes of a split that it shares: at most half."""
+    if count < 2:
+        raise PipelineError("data: calibration and evaluation need at least one row each")
+    return min(options.calibration.size, count // 2)
+
+
 def select_rows(
     classes: Sequence[Hashable], role: Subset, options: DataOptions, shared_split: bool
 ) -> list[int]:
-    """In a shared split, calibration takes at most half and evaluation draws from the rest."""
-    size = options.calibration.size
-    if shared_split:
-        if len(classes) < 2:
-            raise PipelineError("data: calibration and evaluation need at least one row each")
-        size = min(size, len(classes) // 2)
+    """Draw the rows for a role. In a shared split, evaluation draws from what calibration left."""
+    size = calibration_share(len(classes), options) if shared_split else options.calibration.size
     calibration = covering_order(classes, [options.seed, 0])[:size]
     if role == "calibration":
         return calibration
@@ -63,9 +66,10 @@ def choose_splits(
     only: Subset | None = None,
     usual: Mapping[Subset, tuple[str, ...]] = PREFERRED_SPLITS,
 ) -> dict[Subset, str]:
-    """``lenient`` drops the recipe's split names when a replacement source lacks them.
+    """Choose the splits to calibrate and to evaluate on.
 
-    ``only`` is the one role that this source serves, if the other has its own.
+    ``lenient`` drops the recipe's split names when a replacement source lacks them. ``only`` is the
+    one role that this source serves, if the other has its own.
     """
     by_lower_case = {name.lower(): name for name in names}
     chosen: dict[Subset, str] = {}

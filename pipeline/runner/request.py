@@ -26,8 +26,8 @@ Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Request:
-    """What is asked for beside a recipe."""
+class RunRequest:
+    """Holds what the caller asks for beside a recipe."""
 
     data: Any
     """A path or a hub id; or a loader, a dataset or an iterable."""
@@ -71,6 +71,8 @@ class Checked:
     requested_ns: int
     """Checking may have put a script in the cache, so the cache has been in use since then."""
     live: Live
+    completed: dict[str, str] = field(default_factory=dict)
+    """The unkeyed cache entries built for this run so far, which a cluster may build ahead."""
 
     @contextmanager
     def hooks(self) -> Iterator[Hooks]:

@@ -13,22 +13,25 @@ from pydantic import TypeAdapter
 FILE = "manifest.json"
 KEY = re.compile("[0-9a-f]{32}")
 
-# Earlier releases listed sizes. Their entries are built again, and can still be pruned.
-_CONTENT = TypeAdapter(dict[str, str | int])
+_CONTENT = TypeAdapter(dict[str, str])
 
 
-def write(folder: Path) -> None:
+def write(folder: Path) -> dict[str, str]:
+    """Write the manifest of a folder, and return the checksums of its files."""
     files = {x.name: _checksum(x) for x in folder.iterdir() if x.is_file() and x.name != FILE}
     # A checksum of its own, so that a lost line does not hide a damaged file.
     (folder / FILE).write_text(json.dumps({**files, FILE: _list_checksum(files)}), "utf-8")
+    return files
 
 
 def own_files(folder: Path) -> list[Path]:
-    """None unless the manifest is ours. It comes last, so that a removal can be taken up again."""
+    """Return the files that an entry's manifest lists, or none if the manifest is not ours.
+
+    The manifest itself comes last, so that an interrupted removal can be taken up again.
+    """
     listed, is_signed = _read(folder)
     files = [file for file in folder.iterdir() if file.name in listed]
-    has_sizes = files and all(file.lstat().st_size == listed[file.name] for file in files)
-    return [*files, folder / FILE] if is_signed or has_sizes else []
+    return [*files, folder / FILE] if is_signed else []
 
 
 def matches(folder: Path) -> bool:
@@ -39,7 +42,7 @@ def matches(folder: Path) -> bool:
         return False
 
 
-def _read(folder: Path) -> tuple[dict[str, str | int], bool]:
+def _read(folder: Path) -> tuple[dict[str, str], bool]:
     try:
         listed = _CONTENT.validate_json((folder / FILE).read_bytes())
     except (OSError, ValueError):
@@ -48,7 +51,7 @@ def _read(folder: Path) -> tuple[dict[str, str | int], bool]:
 
 
 def mark_used(folder: Path) -> bool:
-    """Whether the entry is still there."""
+    """Record that an entry was used now, and return whether it is still there."""
     try:
         # The file system's own clock is coarser than the one that dates a run's start.
         os.utime(folder / FILE, ns=(time.time_ns(),) * 2)

@@ -5,12 +5,18 @@ from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
+
+from pipeline_runtime.preprocessing.sound import Recording
 
 Fields = dict[str, Any]
 
 
 def fields_of(item: Any, place: str = "") -> Fields:
-    """``({"ids": a}, b)`` gives ``ids`` and ``1``; ``((a, b),)`` gives ``0.0`` and ``0.1``."""
+    """Flatten what a loader gives into named fields.
+
+    ``({"ids": a}, b)`` gives ``ids`` and ``1``; ``((a, b),)`` gives ``0.0`` and ``0.1``.
+    """
     if is_dataclass(item) and not isinstance(item, Mapping):
         item = vars(item)
     if isinstance(item, Mapping):
@@ -35,7 +41,7 @@ def _plain(value: Any) -> Any:
 
 
 def as_numbers(value: Any) -> np.ndarray | None:
-    """``None`` for a text, a picture or a ragged list."""
+    """Return a value as an array of numbers, or ``None`` for a text, a picture or a ragged list."""
     if not isinstance(value, np.ndarray | np.generic | list | tuple | int | float):
         return None
     try:
@@ -58,18 +64,30 @@ def length_of(value: Any) -> int | None:
 
 
 def samples_in(batch: Fields) -> list[Fields]:
-    """Without what belongs to the batch as a whole."""
+    """Split a batch into samples, and drop the fields that belong to the batch as a whole."""
     size = next(filter(None, map(length_of, batch.values())), 0)
     columns = {name: value for name, value in batch.items() if length_of(value) == size}
     return [{name: value[index] for name, value in columns.items()} for index in range(size)]
 
 
 def shown(fields: Fields) -> str:
-    """For messages."""
+    """Describe a sample's fields for a message."""
     arrays = arrays_in(fields)
     return ", ".join(
         f"{name!r} ({arrays[name].dtype} {list(arrays[name].shape)})"
         if name in arrays
         else f"{name!r} ({type(value).__name__})"
         for name, value in fields.items()
+    )
+
+
+def is_raw(sample: Fields) -> bool:
+    """Tell whether a sample is a text, a picture or a recording that still needs preparing.
+
+    Beside a tensor, a text is only a note, such as a file's name.
+    """
+    cells = (x[0] if isinstance(x, list) and x else x for x in sample.values())
+    has_tensors = any(np.size(x) > 1 for x in sample.values() if isinstance(x, np.ndarray))
+    return (
+        any(isinstance(cell, str | Image.Image | Recording) for cell in cells) and not has_tensors
     )

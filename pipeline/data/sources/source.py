@@ -9,10 +9,10 @@ import datasets
 from huggingface_hub.errors import HfHubHTTPError
 
 from pipeline.data.sampling import PREFERRED_SPLITS, Subset
-from pipeline.data.sources.sequences import SequenceSplit
-from pipeline.data.sources.splits import DatasetSplit, Split, StreamSplit
+from pipeline.data.sources.splits import DatasetSplit, SequenceSplit, Split, StreamSplit
 from pipeline.hooks.hook import Hook
 from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.signature import OutputKind, Signature
 
 Splits = Mapping[str, Split]
 
@@ -44,13 +44,17 @@ class Source:
     usual_splits: Mapping[Subset, tuple[str, ...]] = field(default_factory=PREFERRED_SPLITS.copy)
     corpus: "Source | None" = None
     """The same files as queries and documents, if they are a BEIR folder."""
+    holds_inputs: bool = False
+    """Whether the rows are the model's inputs already, so that no pre-process hook applies."""
+    output_kind: Callable[[Signature], OutputKind] | None = None
+    """Infers what the model's first output is from the labels, if the source can."""
 
     def __str__(self) -> str:
         return str(self.hook or self.name)
 
 
 def hub_refusal(error: BaseException | None) -> str | None:
-    """What the hub's answer means and what to do, if that is behind the error."""
+    """Explain the hub's answer and what to do about it, if one is behind the error."""
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__ or error.__context__
     if not isinstance(error, HfHubHTTPError):
