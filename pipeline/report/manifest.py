@@ -71,8 +71,12 @@ def assembled(
     task = TASKS.find(signature.task, "task")
     chosen = {kind: data[kind] for kind in HOOK_KINDS if data.get(kind) and serving.needs_hooks}
     digests = {name: digest for name, digest in hooks.items() if name.startswith(HOOK_KINDS)}
+    needs_script = bool(chosen) or not task.is_built_in
     code = UserCode(
-        script=script, is_shipped=serving.is_script_shipped, hooks=chosen, digests=digests
+        script=script if needs_script else None,
+        is_shipped=serving.is_script_shipped,
+        hooks=chosen,
+        digests=digests,
     )
     return Manifest(
         runner=signature.runner,
