@@ -1,4 +1,4 @@
-"""``cache list`` and ``cache prune``."""
+"""The ``cache list`` and ``cache prune`` commands."""
 
 from collections.abc import Sequence
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""``package``."""
+"""The ``package`` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""``init``, ``convert`` and ``schema``."""
+"""The ``init``, ``convert`` and ``schema`` commands."""
 
 import json
 import shlex

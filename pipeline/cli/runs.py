@@ -1,4 +1,4 @@
-"""``run`` and ``compare``."""
+"""The ``run`` and ``compare`` commands."""
 
 from collections.abc import Collection
 from pathlib import Path

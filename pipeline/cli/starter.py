@@ -44,7 +44,7 @@ def write_starter(model: str, data: str | None, task: str | None, target: Path |
 
 @quiet_libraries()
 def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
-    """The recipe's fields, and what its reader should do next."""
+    """Return the recipe's fields, and advice on what to do next."""
     from pipeline.data.sources.find import find_source
     from pipeline.models.architectures import with_exact_task
     from pipeline.models.find import find_model
@@ -99,6 +99,6 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
 
 
 def _relative(location: str, folder: Path) -> str:
-    """A name stays as it is. A path starts with a dot, so that it cannot pass for a name."""
+    """Return a path inside the folder as ``./path``, so that it cannot pass for a model's name."""
     path = Path(location)
     return f"./{path.relative_to(folder).as_posix()}" if path.is_relative_to(folder) else location

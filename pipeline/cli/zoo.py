@@ -1,4 +1,4 @@
-"""``zoo list`` and ``zoo check``."""
+"""The ``zoo list`` and ``zoo check`` commands."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -36,7 +36,7 @@ _UNTRACED = ((1, 5), (5, 2), (7, 0))
 
 
 def check_rows(pattern: str | None) -> Iterator[tuple[str, bool]]:
-    """A line for each matching model, and whether nothing was wrong with it."""
+    """Yield a line for each matching model, and whether nothing was wrong with it."""
     if pattern:
         names = [name for name in model_zoo if pattern in name or fnmatchcase(name, pattern)]
     else:
@@ -62,7 +62,7 @@ def check_rows(pattern: str | None) -> Iterator[tuple[str, bool]]:
 
 
 def _check_model(name: str) -> tuple[float, float, float]:
-    """The relative errors of the export and of the optimized model, and int8's SNR in dB."""
+    """Return the relative errors of the export and the optimized model, and int8's SNR in dB."""
     import torch
 
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

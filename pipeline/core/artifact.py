@@ -27,28 +27,28 @@ class PassResult(BaseModel, frozen=True):
         return before
 
     def steps(self) -> Iterator[tuple[str, str]]:
-        """For the report: a step, and what came of it."""
+        """Yield each step and its outcome, for the report."""
         if self.declined:
             yield "declined", self.declined
 
     def warnings(self, name: str) -> Iterator[str]:
-        """``name`` is the pass's."""
+        """Yield the warnings about this result. ``name`` is the name of the pass."""
         if self.declined:
             yield f"{name} left the model as it was: {self.declined}."
 
     @property
     def output_specs(self) -> Sequence[TensorSpec]:
-        """Of the first pass: the outputs, with the roles that the graph shows."""
+        """The outputs, with the roles that the graph shows. Only the first pass sets them."""
         return ()
 
     @property
     def may_miss_branches(self) -> bool:
-        """Of the first pass: whether any real sample could take a path that the graph lacks."""
+        """Whether a real sample could take a path that the first pass's graph lacks."""
         return False
 
     @property
     def schemes(self) -> dict[str, str]:
-        """For each layer that it quantized, how the layer's input is."""
+        """The scheme of the input of each layer that the pass quantized."""
         return {}
 
     @property
@@ -65,9 +65,9 @@ class Artifact:
     result: PassResult = field(default_factory=PassResult, compare=False)
     precision: Precision = "fp32"
     graph: str = MAIN_GRAPH
-    """The one that samples are fed to, or that a pass is working on."""
+    """The graph that samples are fed to, or that a pass is working on."""
     export: "Artifact | None" = field(default=None, compare=False)
-    """The first stage, unless this is it."""
+    """The artifact of the first stage, or ``None`` if this is that one."""
 
     @property
     def key(self) -> str:
@@ -82,7 +82,7 @@ class Artifact:
         return self.folder / f"{self.graph}.onnx"
 
     def files_of(self, graph: str) -> list[Path]:
-        """The graph and, for a large one, its weights."""
+        """Return the graph's file and, for a large graph, the file of its weights."""
         files = (self.folder / f"{graph}.onnx", self.folder / f"{graph}.onnx.data")
         return [file for file in files if file.exists()]
 

@@ -22,6 +22,6 @@ def run_over_data(model: Runnable, scorer: Scorer) -> Iterator[Batch]:
 
 
 def counted_outputs(model: Runnable, scorer: Scorer) -> Iterator[np.ndarray]:
-    """Batch by batch, the array on which fidelity is measured, before any post-process hook."""
+    """Yield for each batch the array that fidelity is measured on, before any post-process."""
     for batch in scorer.data:
         yield first(stored_form(scorer.task, run_batch(model, batch, scorer.model), batch))

@@ -58,7 +58,7 @@ def _repeatable(path: Path, settings: Settings) -> Session:
 def cached_outputs(
     start: Callable[[], Runnable], model_key: Any, title: str, scorer: Scorer, cache: Cache
 ) -> Store:
-    """Shard by shard, so that an interrupted evaluation resumes."""
+    """Return a model's outputs, cached shard by shard so that an interrupted run resumes."""
     shards = [replace(scorer, data=shard) for shard in scorer.data.shards()]
     keys = [_key(model_key, shard) for shard in shards]
     # A seeded operator's numbers depend on how many its session has drawn before.

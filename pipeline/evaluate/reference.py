@@ -23,14 +23,14 @@ _TOLERANCE = 1e-2
 class Reference:
     outputs: Store
     export_error: float | None
-    """``None`` for a model that came as an ONNX file."""
+    """The export's error against PyTorch, or ``None`` for a model that came as an ONNX file."""
     is_pytorch: bool = False
 
 
 def find_reference(
     model: ModelSpec, export: Artifact, scorer: Scorer, threads: int, cache: Cache
 ) -> Reference:
-    """The export's outputs, unless real samples show that it differs from PyTorch.
+    """Return the export's outputs, or PyTorch's if real samples show that the two differ.
 
     The export was checked on synthetic inputs, which may miss the branches that real ones take.
     The first few real ones are tried and the longest, or all where the exporter sees no branches.

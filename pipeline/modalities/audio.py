@@ -24,7 +24,7 @@ class Audio(AudioReader, Modality):
         return {name: torch.tensor(array) for name, array in arrays.items()}
 
     def input_specs(self, specs: Sequence[TensorSpec], model: ModelParts) -> tuple[TensorSpec, ...]:
-        """An axis is free if it follows the recording's length."""
+        """Return the specs, with each axis that follows the recording's length made dynamic."""
         short, long = (noise(model.audio_processor, seconds) for seconds in (1, 2))
 
         def freed(spec: TensorSpec) -> TensorSpec:

@@ -42,11 +42,11 @@ class ProcessorCall:
 
 class Modality(Reader):
     input_role: Role = "unknown"
-    """That of the model's first input."""
+    """The role of the model's first input."""
     has_builtin_sample = False
 
     def example(self, model: ModelParts, random: Any) -> dict[str, Any]:
-        """Tensors to trace the model with. ``random`` is a ``torch.Generator``."""
+        """Return tensors to trace the model with. ``random`` is a ``torch.Generator``."""
         raise PipelineError(
             f"model: the inputs of {model.name} are unknown; register it in the zoo"
         )
@@ -54,13 +54,13 @@ class Modality(Reader):
     def input_specs(
         self, specs: tuple[TensorSpec, ...], model: ModelParts
     ) -> tuple[TensorSpec, ...]:
-        """Those of ``example``, with the further axes that may vary named."""
+        """Return the specs of ``example``, with names for any further axes that may vary."""
         return specs
 
     def thumbnail(self, sample: np.ndarray) -> str:
-        """For the gallery: a JPEG in base64, or nothing."""
+        """Return a JPEG in base64 for the gallery, or an empty string."""
         return ""
 
     def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:
-        """``None`` unless ``files`` hold a transformers processor that fits the model."""
+        """Return code that calls the model's transformers processor, if ``files`` hold one."""
         return None

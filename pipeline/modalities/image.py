@@ -37,7 +37,7 @@ class Images(ImageReader, Modality):
         return ProcessorCall("AutoImageProcessor", samples, ("from PIL import Image",))
 
     def thumbnail(self, sample: np.ndarray) -> str:
-        """The image as the model saw it, stretched to the full range; empty if it is no image."""
+        """Return the image as the model saw it, at full contrast, or "" if it is no image."""
         if sample.ndim != 3 or not {sample.shape[0], sample.shape[2]} & {1, 3}:
             return ""
         pixels = np.moveaxis(sample, 0, -1) if sample.shape[0] in (1, 3) else sample

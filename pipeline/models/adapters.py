@@ -43,7 +43,7 @@ class Adapter:
         return [self.folder / ADAPTER_FILE, *sorted(self.folder.glob("adapter_model.*"))]
 
     def trained_class(self, base: Mapping[str, Any]) -> str:
-        """The base is often a bare or a masked model, and the head is the adapter's."""
+        """Return the class that the adapter was trained in. The base often lacks that head."""
         named = (self.config.get("auto_mapping") or {}).get("base_model_class")
         head, own = _HEADS.get(self.config.get("task_type") or ""), architecture(base)
         if head and "vocab_size" in base and not own.endswith("EncoderModel"):
@@ -51,7 +51,7 @@ class Adapter:
         return named or own
 
     def find_base(self, with_weights: bool, trusts_code: bool) -> Path:
-        """Where peft would look, and then where the folders may have been moved."""
+        """Find the base model where peft would look, or where it may have been moved to."""
         name = str(self.config.get("base_model_name_or_path") or "")
         if not name:
             raise self._lost("does not name its base model")
@@ -84,7 +84,7 @@ class Adapter:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of what it stores, under the base model's names."""
+        """The shapes of the stored tensors, under the base model's names."""
         from peft import load_peft_weights
 
         with loading(f"the adapter in {self.folder}"):
@@ -93,7 +93,7 @@ class Adapter:
         return {wrapping.sub("", name): tuple(item.shape) for name, item in tensors.items()}
 
     def stored_size(self, build: Callable[[int], Any], usual: int) -> int:
-        """The size, such as a class count, at which ``build`` fits the layers stored whole."""
+        """Return the size, such as a class count, at which ``build`` fits the stored layers."""
         import torch
 
         with torch.device("meta"):
@@ -125,6 +125,6 @@ def _holds_a_model(folder: Path) -> bool:
 
 
 def _moved(parts: tuple[str, ...], places: list[Path]) -> Iterator[Path]:
-    """Each end of the path, longest first, in each of the places."""
+    """Yield each tail of the path, longest first, inside each of the places."""
     for start in range(1, len(parts)):
         yield from (place.joinpath(*parts[start:]) for place in places)

@@ -17,7 +17,7 @@ _IMAGE_TOWER = "VisionModelWithProjection"
 
 
 def auto_class(hub_task: str, config: Any) -> Any:
-    """The transformers class that loads a model of this config for the task."""
+    """Return the transformers class that loads a model of this config for the task."""
     import transformers
     from optimum.exporters.tasks import TasksManager
 
@@ -36,7 +36,7 @@ def auto_class(hub_task: str, config: Any) -> Any:
 
 
 def hub_task_of(class_name: str) -> str | None:
-    """A class that Optimum does not know, such as a user's own, is judged by its name."""
+    """Return a class's hub task. One that Optimum does not know is judged by its name."""
     import transformers
     from optimum.exporters.tasks import TasksManager
     from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
@@ -83,7 +83,7 @@ def task_of_folder(name: str, saved: SavedModel, named: Task | None) -> Task:
 def infer_task(
     inputs: Sequence[TensorSpec], output: Sequence[object], class_name: str, parts: Any
 ) -> str:
-    """``output`` is the shape of the first, and ``parts`` has the model's processors."""
+    """Infer a model's task from its first ``output``'s shape and the processors in ``parts``."""
     width = output[1] if len(output) == 2 and isinstance(output[1], int) else None
     reads_text = any(spec.name == "input_ids" for spec in inputs)
     hub_task = hub_task_of(class_name) if reads_text and class_name else None
@@ -100,7 +100,7 @@ def infer_task(
 
 
 def output_kind(shape: Sequence[Any], is_float: bool, problem_type: str | None) -> OutputKind:
-    """``shape`` is that of one sample's first output, and ``problem_type`` the config's."""
+    """Classify the first output by one sample's ``shape`` and the config's ``problem_type``."""
     if tuple(shape) in ((), (1,)):
         return "number" if is_float else "label"
     kinds: dict[Any, OutputKind] = {
@@ -111,7 +111,7 @@ def output_kind(shape: Sequence[Any], is_float: bool, problem_type: str | None) 
 
 
 def with_exact_task(model: Signature) -> Signature:
-    """transformers has one class for classifiers, regressors and multi-label heads."""
+    """Tell classifiers from regressors and multi-label heads, which share a transformers class."""
     if not TASKS[model.task].is_classifier:
         return model
     fitting = (name for name, task in TASKS.items() if task.fits_output(model.first_output))

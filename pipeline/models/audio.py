@@ -7,7 +7,7 @@ from pipeline.models.configs import loading, read_config
 
 
 def extractor_in_folder(folder: Path, trusts_code: bool = False) -> Any:
-    """``None`` if there is none for audio."""
+    """Return the folder's audio feature extractor, or ``None`` if it has none."""
     nested = read_config(folder / "processor_config.json")
     configs = [read_config(folder / "preprocessor_config.json"), *nested.values()]
     if not any(isinstance(config, dict) and "sampling_rate" in config for config in configs):

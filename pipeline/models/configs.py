@@ -33,7 +33,7 @@ def loading(what: str) -> Iterator[None]:
 
 
 def read_config(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Read a JSON config, or return an empty one if there is no such file."""
     with loading(str(file)):
         return {**read_json(file)} if file.is_file() else {}
 
@@ -43,5 +43,5 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def architecture(config: Mapping[str, Any]) -> str:
-    """The name of the class that was saved, or nothing."""
+    """Return the name of the class that was saved, or an empty string."""
     return str(next(iter(config.get("architectures") or ()), ""))

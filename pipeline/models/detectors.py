@@ -23,13 +23,13 @@ _OTHER_TASKS = ("segment", "pose", "obb", "classify")
 
 @dataclass(frozen=True)
 class Detector:
-    """Whether the file is one, and what holds if it is."""
+    """Whether an ONNX file is a detector, and what is known of it if it is."""
 
     is_recognized: bool
     class_count: int | None
     class_names: tuple[str, ...] | None
     letterbox: ImageProcessor | None
-    """For a YOLO file, which comes without a preprocessing config."""
+    """The preprocessing of a YOLO file, which comes without a config for it."""
     head: str | None
 
     @classmethod
@@ -60,7 +60,7 @@ class Detector:
 
 
 def _may_hold(classes: int, shape: tuple[object, ...]) -> bool:
-    """Boxes with a score for each class, or final detections. Metadata may outlive a head."""
+    """Tell whether the output can hold this many classes, since metadata may outlive a head."""
     is_open = not isinstance(shape[1], int)
     return is_open or shape[2] == CLASS + 1 or not {4 + classes, 5 + classes}.isdisjoint(shape[1:])
 

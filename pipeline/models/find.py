@@ -25,7 +25,7 @@ def find_model(
     checkpoint: Checkpoint | None = None,
     trusts_code: bool = False,
 ) -> ModelSpec:
-    """``name`` is a zoo name, a hub id, or the absolute path of a folder or an ONNX file."""
+    """Find a model by its zoo name, its hub id, or the absolute path of a folder or ONNX file."""
     if task:
         TASKS.find(task, "task")
     path, entry = Path(name), model_zoo.get(name)
@@ -64,7 +64,7 @@ def find_model(
 
 
 def _onnx_file(path: Path, checkpoint: Checkpoint | None) -> Path | None:
-    """``None`` for a folder that holds a PyTorch model."""
+    """Return the ONNX file at this path, or ``None`` for a folder with a PyTorch model."""
     if not path.exists():
         raise PipelineError(f"model: {path} does not exist")
     if path.is_dir():

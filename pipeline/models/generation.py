@@ -78,7 +78,7 @@ def generation_of(
 
 
 def _saved_settings(config: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """As in transformers, config.json counts only where there is no generation_config.json."""
+    """Return the saved settings. As in transformers, generation_config.json hides config.json."""
     parts = [own] if own else [config.get("decoder"), config.get("text_config"), config]
     saved = {key: x for part in parts if part for key, x in part.items() if x is not None}
     if saved.get("force_bos_token_to_be_generated") and (not own or own.get("_from_model_config")):

@@ -23,7 +23,7 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from \.(\w*) import (\w*)", re.MULTILINE)
 def download(
     hub_id: str, with_weights: bool = True, revision: str | None = None, with_code: bool = False
 ) -> Path:
-    """While the hub is out of reach, an earlier download serves."""
+    """Download a model and return its folder. If the hub is unreachable, use an earlier copy."""
     from huggingface_hub.utils import disable_progress_bars
 
     with nullcontext() if is_verbose() else disable_progress_bars():
@@ -119,7 +119,7 @@ class _Download:
         self._weights(path)
 
     def _code(self) -> None:
-        """The files that the configs name, and those that these import."""
+        """Download the Python files that the configs name, and those that they import."""
         configs = [self.folder / MODULES_FILE, *self.folder.glob("*config.json")]
         texts = (file.read_text("utf-8") for file in configs if file.is_file())
         names = [name for text in texts for name in _CLASS_IN_FILE.findall(text)]

@@ -21,7 +21,7 @@ TIMM_KEYS = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mod
 def processor_in_folder(
     folder: Path, trusts_code: bool = False, config: dict[str, Any] | None = None
 ) -> ImageProcessor | None:
-    """``config`` is the model's, if that lies elsewhere."""
+    """Return the folder's image processor, if any. Give ``config`` if that lies elsewhere."""
     config = config or read_config(folder / "config.json")
     if "pretrained_cfg" in config:
         return timm_processor(_as_built(config["pretrained_cfg"], config.get("model_args") or {}))
@@ -35,7 +35,7 @@ def processor_in_folder(
 
 
 def _as_built(pretrained_cfg: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Older releases of timm saved the architecture's usual input size, whatever the model's."""
+    """Correct the input size, for which older releases of timm saved the architecture's usual."""
     channels, *sides = pretrained_cfg.get("input_size") or (3, 224, 224)
     if pretrained_cfg.get("fixed_input_size") and (size := arguments.get("img_size")):
         sides = [size, size] if isinstance(size, int) else size
@@ -62,7 +62,7 @@ def timm_processor(pretrained_cfg: dict[str, Any]) -> ImageProcessor:
 
 
 def torchvision_config(preset: Any, side: int) -> dict[str, Any]:
-    """In timm's form, which can be saved. Without a preset, the usual one for ImageNet."""
+    """Return a preset as a timm config, which can be saved. The default is ImageNet's."""
     from torchvision.models import ResNet18_Weights
 
     usual = ResNet18_Weights.IMAGENET1K_V1.transforms

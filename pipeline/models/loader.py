@@ -46,7 +46,7 @@ class Loader:
 
     @cached_property
     def _adapter_sizes(self) -> dict[str, int]:
-        """An adapter that stores its head or its embeddings whole may have resized them."""
+        """The sizes that an adapter changed by storing its head or its embeddings whole."""
         stored, adapter = self._stored_config, self.saved.adapter
         sizes: dict[str, int] = {}
         for key in ("num_labels", "vocab_size"):
@@ -85,7 +85,7 @@ class Loader:
             return auto_class(str(hub_task), self._stored_config)
 
     def whole(self, tokenizer: Callable[[], Any]) -> tuple[Any, Callable[[Any], dict[str, Any]]]:
-        """The module to export, and what makes the graph's outputs of its result."""
+        """Return the module to export, and a function from its result to the graph's outputs."""
         from pipeline.models.sentence import modules
 
         sentence = self.saved.sentence
@@ -153,7 +153,7 @@ class Loader:
 
 @contextmanager
 def _without_adapter(folder: Path) -> Iterator[Path]:
-    """transformers would attach one that lies beside the weights, and we would merge it again."""
+    """Yield a view of the folder without its adapter, which would otherwise be applied twice."""
     if not (folder / ADAPTER_FILE).is_file():
         yield folder
         return

@@ -25,7 +25,7 @@ class OnnxModel(ModelSpec):
     def __init__(
         self, path: Path, task: str | None, trusts_code: bool, folder: Path | None = None
     ) -> None:
-        """``folder`` holds its config and processor files, if they are not beside it."""
+        """Read the file. Give ``folder`` if its config and processor files are not beside it."""
         self.name, self.task, self._path = str(path), task, path
         self.folder, self.trusts_code = folder or path.parent, trusts_code
         with failing_as(f"model: {path} is not an ONNX file"):

@@ -52,7 +52,7 @@ class PretrainedModel(ModelSpec):
 
     @cached_property
     def _task(self) -> Task:
-        """The one that loads it. Finding it imports torch, so a repeated run must not ask."""
+        """The task that loads the model. This imports torch, so a repeated run must not ask."""
         return task_of_folder(self.name, self._saved, self._named)
 
     @cached_property

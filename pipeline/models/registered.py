@@ -51,11 +51,11 @@ class ModuleModel(ModelSpec):
 
     @abstractmethod
     def _recipe(self) -> Any:
-        """What shapes the graph, besides the module."""
+        """Return what shapes the graph, besides the module."""
 
     @abstractmethod
     def _find_origin(self) -> Path | None:
-        """The folder of the transformers model that this one was loaded from."""
+        """Return the folder of the transformers model that this one was loaded from."""
 
     @cached_property
     def _origin(self) -> Path | None:
@@ -111,7 +111,7 @@ class ModuleModel(ModelSpec):
         )
 
     def _input_specs(self) -> tuple[TensorSpec, ...]:
-        """An axis only looks like a length unless the module also runs with it shortened."""
+        """Return the input specs. Lengths stay dynamic only if the module runs on shorter ones."""
         import torch
 
         config = getattr(self.module, "config", None)
@@ -152,7 +152,7 @@ class ModuleModel(ModelSpec):
         return images.processor_in_folder(self._origin) if self._origin else None
 
     def output_files(self, cache: Cache) -> dict[str, str | Path]:
-        """Its preprocessing, in the files that a hub model would have."""
+        """Return the model's preprocessing, in the files that a hub model would have."""
         if self.folder:
             return super().output_files(cache)
         if config := self._timm_config:
@@ -204,7 +204,7 @@ class RegisteredModel(ModuleModel):
 
     @property
     def longest_text(self) -> int | None:
-        """A tokenizer that is borrowed from another model says nothing of this one."""
+        """The most tokens that the model takes. A borrowed tokenizer's limit does not count."""
         if not getattr(self._entry.model_fn, "tokenizer", None):
             return super().longest_text
         return getattr(getattr(self.module, "config", None), "max_position_embeddings", None)
@@ -231,14 +231,14 @@ class RegisteredModel(ModuleModel):
 
 
 def use_eager_attention(module: Any, inputs: Collection[str]) -> None:
-    """With SDPA, PyTorch and ONNX Runtime disagree on a fully masked row."""
+    """Turn SDPA off, since with it PyTorch and ONNX Runtime disagree on a fully masked row."""
     for part in module.modules() if "attention_mask" in inputs else ():
         if hasattr(part, "set_attn_implementation"):
             part.set_attn_implementation("eager")
 
 
 def _parameter_names(module: Any, inputs: list[str]) -> list[str]:
-    """Inputs that are not named after the parameters of ``forward`` go to them in order."""
+    """Return the parameter of ``forward`` for each input: by name, or else by position."""
     parameters = inspect.signature(module.forward).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if takes_any or parameters.keys() & set(inputs) or len(parameters) < len(inputs):

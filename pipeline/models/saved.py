@@ -19,12 +19,12 @@ _PROCESSOR_FILES -= {ENCODER_SETTINGS}
 @dataclass(frozen=True)
 class SavedModel:
     base: Path
-    """Holds the transformer's weights."""
+    """The folder with the transformer's weights."""
     config_file: Path
     config: dict[str, Any]
-    """That file's content, naming the class that an adapter was trained in."""
+    """The content of the config file, naming the class that any adapter was trained in."""
     processor: Path
-    """Holds the tokenizer or the image processor, if any folder does."""
+    """The folder with the tokenizer or the image processor, if any folder has one."""
     adapter: Adapter | None
     sentence: SentenceFolder | None
 

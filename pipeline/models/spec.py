@@ -47,7 +47,7 @@ class TorchModel:
     """The transformers model that generates. If it has an encoder, that is the ``module``."""
 
     def call(self, tensors: Tensors) -> Tensors:
-        """The tensors that the module returns, under the names that the ONNX outputs get."""
+        """Run the module, and return its tensors under the names that the ONNX outputs get."""
         output = self.output_transform(self.module(**self.arguments(tensors)))
         if not (results := named_tensors(output, tensors)):
             raise PipelineError("the model returned no tensor; check its output_transform_fn")
@@ -57,7 +57,7 @@ class TorchModel:
 class ModelSpec(ABC):
     name: str
     task: str | None = None
-    """As the recipe names it; the signature has the inferred one."""
+    """The task that the recipe names. The signature has the inferred one."""
     folder: Path | None = None
     """Where the model's Hugging Face config and processor files are, if it has any."""
     is_pytorch = True
@@ -70,14 +70,14 @@ class ModelSpec(ABC):
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Covers the weights, and the code and config that give them meaning."""
+        """A digest of the weights, and of the code and config that give them meaning."""
 
     @abstractmethod
     def _read_signature(self) -> Signature: ...
 
     @abstractmethod
     def load(self) -> TorchModel | Path:
-        """The PyTorch model, or the ONNX file that the user brought."""
+        """Return the PyTorch model, or the path of the user's ONNX file."""
 
     def uncached_signature(self) -> Signature:
         signature = self._read_signature()
@@ -87,7 +87,7 @@ class ModelSpec(ABC):
         return task.complete(signature)
 
     def signature(self, cache: Cache) -> Signature:
-        """Cached, so that a repeated run never imports torch."""
+        """Return the signature, cached so that a repeated run never imports torch."""
 
         def build(folder: Path) -> None:
             text = self.uncached_signature().model_dump_json()
@@ -104,7 +104,7 @@ class ModelSpec(ABC):
         return [path for path in paths if path.is_file()]
 
     def output_files(self, cache: Cache) -> dict[str, str | Path]:
-        """What goes beside the model: under each relative path, its text or the file to copy."""
+        """Return the files that go beside the model: for each path, a text or a file to copy."""
         return {file.name: file for file in self.companion_files}
 
     @cached_property
@@ -128,7 +128,7 @@ class ModelSpec(ABC):
         return limit if isinstance(limit, int) and limit > 0 else None
 
     def library_processors(self, signature: Signature, task: Task | None = None) -> Processors:
-        """Return those that hooks get. Only the ones that the model uses are loaded."""
+        """Return the library's own processors, for hooks. Load only those that the model uses."""
         is_text, task = signature.takes_text, task or TASKS[signature.task]
         tokenizer = self.tokenizer if is_text or task.decodes_tokens else None
         if tokenizer is not None and (length := signature.longest_text):
@@ -141,7 +141,7 @@ class ModelSpec(ABC):
         return describe(self.library_processors(signature), TASKS[signature.task].decodes_tokens)
 
     def description(self, signature: Signature, cache: Cache) -> Description:
-        """Cached, so that a repeated run never imports transformers."""
+        """Describe the preprocessing, cached so that a repeated run never imports transformers."""
 
         def build(folder: Path) -> None:
             (folder / "description.json").write_text(
@@ -156,7 +156,7 @@ class ModelSpec(ABC):
         return Description.model_validate_json((entry / "description.json").read_bytes())
 
     def processors(self, signature: Signature, cache: Cache) -> Processors:
-        """Return those that the finished model will have, which the run therefore uses too."""
+        """Return the processors that the finished model will have, which the run uses too."""
         found = self.description(signature, cache)
         if found.spec.needs_transformers:
             return self.library_processors(signature)
@@ -173,7 +173,7 @@ class ModelSpec(ABC):
 def input_specs(
     example: Tensors, config: Any, embedding_rows: Mapping[str, tuple[int, ...]] | None = None
 ) -> tuple[TensorSpec, ...]:
-    """The batch axis is dynamic, and so is the length of token ids, sequences and id lists."""
+    """Return the example's specs, with a dynamic batch axis and dynamic sequence lengths."""
     jagged, specs = jagged_pairs(example), []
     for name, tensor in example.items():
         array = tensor.detach().numpy()
@@ -192,6 +192,6 @@ def input_specs(
 
 
 def class_names(id2label: dict[Any, str] | None) -> tuple[str, ...] | None:
-    """The names in class order, unless they are the placeholders of an unnamed head."""
+    """Return the names in class order, or ``None`` for the placeholders of an unnamed head."""
     names = [str(name) for _, name in sorted((int(k), v) for k, v in (id2label or {}).items())]
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else tuple(names)

@@ -46,7 +46,7 @@ class StaticEmbeddings(ModelSpec):
 
     @cached_property
     def _bare_tokenizer(self) -> str:
-        """The model sees no special tokens."""
+        """The tokenizer's file without special tokens or padding, which the model never sees."""
         stored = read_config(self.folder / "tokenizer.json")
         return json.dumps(stored | {"post_processor": None, "padding": None}, ensure_ascii=False)
 
@@ -61,7 +61,7 @@ class StaticEmbeddings(ModelSpec):
         return fitted(PreTrainedTokenizerFast(tokenizer_object=core, **length), {}, self._sentence)
 
     def output_files(self, cache: Cache) -> Files:
-        """No modules: the library runs no static model on ONNX Runtime."""
+        """Return the files, without modules: the library runs no static model on ONNX Runtime."""
         # The mask hides the padding, so any token will do.
         vocabulary = json.loads(self._bare_tokenizer)["model"]["vocab"]
         pad = vocabulary[0][0] if isinstance(vocabulary, list) else next(iter(vocabulary))

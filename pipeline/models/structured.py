@@ -13,7 +13,7 @@ _DEEPEST = 8
 
 
 def flatten(example: Mapping[str, Any]) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
-    """The example as tensors, and a function that turns those into the module's arguments."""
+    """Return the example as tensors, and a function from those to the module's arguments."""
     import torch
 
     flat = {}
@@ -94,7 +94,7 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
 
 
 def embedding_rows(module: Any, example: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """For each jagged input's values, the size of each feature's embedding table."""
+    """Return the size of each feature's embedding table, for each jagged input's values."""
     rows = {
         feature: table.num_embeddings
         for part in module.modules()

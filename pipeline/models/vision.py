@@ -8,7 +8,7 @@ from pipeline_runtime.errors import PipelineError, suggestion
 
 
 def torchvision_entry(name: str, checkpoint: Checkpoint | None) -> ZooEntry:
-    """With its default weights or the checkpoint's shape, and the default preprocessing."""
+    """Return a zoo entry with default preprocessing, and default weights unless given others."""
     import torch
     from torchvision import models
 
@@ -32,7 +32,7 @@ def torchvision_entry(name: str, checkpoint: Checkpoint | None) -> ZooEntry:
 
 
 def _fit_heads(module: Any, shapes: dict[str, tuple[int, ...]], usual_classes: int) -> None:
-    """Each head by itself: fine-tuning often leaves an auxiliary one as it was, or drops it."""
+    """Fit each head to the checkpoint, since fine-tuning may drop or ignore an auxiliary one."""
     import torch
 
     for name, _ in list(module.named_children()):

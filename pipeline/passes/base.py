@@ -1,4 +1,4 @@
-"""What a run asks of a pass."""
+"""The interface that every pass implements."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -45,7 +45,7 @@ class PassRun:
     context: Context
     earlier: Sequence[Artifact]
     folder: Path
-    """For the graphs that the pass writes. The parent's other graphs are carried over."""
+    """The folder for the graphs that the pass writes. The parent's others are carried over."""
 
     @property
     def parent(self) -> Artifact:
@@ -80,7 +80,7 @@ class Pass(Options, Named):
     """The cache's stages in which it keeps work that other options can share."""
 
     def apply(self, run: PassRun) -> PassResult:
-        """Reads ``run.source``, and writes ``run.output``."""
+        """Read ``run.source``, and write ``run.output``."""
         raise PipelineError(f"passes.{self.name}: the class has no apply method")
 
     @property
@@ -93,25 +93,25 @@ class Pass(Options, Named):
 
     @property
     def options(self) -> dict[str, Any]:
-        """As a user would write them, without their defaults."""
+        """The options as a user would write them, without the defaults."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def key(self, context: Context) -> Any:
-        """What its result depends on, besides its parent and the calibration data."""
+        """Return what the result depends on, besides the parent and the calibration data."""
         return [self.model_dump(), user_code_digest(type(self))]
 
     def for_target(self, target: Target) -> tuple["Pass", list[str]]:
-        """Its form for a target other than the default one, and what to warn of."""
+        """Adapt the pass to a target other than the default, and return it with any warnings."""
         return self, []
 
     def signature_after(self, before: Signature) -> Signature:
-        """What the model takes once it has been applied."""
+        """Return the model's signature once the pass has been applied."""
         return before
 
     def tune_session(
         self, final: Artifact, start: Settings, batches: Sequence[Arrays], vary_threads: bool
     ) -> tuple[Settings, list[SettingsTrial]]:
-        """For one that changes no model: the settings to run it with, and those that it tried."""
+        """Return the session settings to use, and those tried, if the pass changes no model."""
         return start, []
 
 
@@ -145,10 +145,10 @@ class Quantizer(Pass):
         scorer: Scorer,
         only: Mapping[str, str] | None = None,
     ) -> dict[tuple[str, str], float]:
-        """The output's error with one layer quantized, by layer and scheme."""
+        """Return the output's error with one layer quantized, by layer and scheme."""
 
     def unchecked(self) -> Self:
-        """In the form that keeps no layer in float of its own accord."""
+        """Return the form of the pass that keeps no layer in float of its own accord."""
         return self
 
     def stricter(self) -> Self | None:
@@ -157,14 +157,14 @@ class Quantizer(Pass):
 
     @abstractmethod
     def with_schemes(self, schemes: Mapping[str, str]) -> Self:
-        """With these layers' schemes fixed. ``float`` leaves a layer alone."""
+        """Return the pass with these layers' schemes fixed. ``float`` leaves a layer alone."""
 
 
 def find_quantizer(passes: Sequence[Pass]) -> tuple[int, Quantizer] | None:
-    """With its place."""
+    """Return the index of the first quantizer and that quantizer, or ``None``."""
     return next(((i, item.quantizer) for i, item in enumerate(passes) if item.quantizer), None)
 
 
 def plain_passes(passes: Sequence[Pass]) -> list[Any]:
-    """As a user would write them in a recipe."""
+    """Return the passes as a user would write them in a recipe."""
     return [{item.name: item.options} if item.options else item.name for item in passes]

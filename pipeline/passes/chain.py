@@ -18,7 +18,7 @@ _LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnxscript")
 
 
 def apply_passes(passes: Sequence[Pass], context: Context) -> list[Artifact]:
-    """An artifact for each pass that changes the model."""
+    """Apply the passes, and return an artifact for each one that changes the model."""
     artifacts: list[Artifact] = []
     for item in passes:
         if item.changes_model:

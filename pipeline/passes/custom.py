@@ -79,6 +79,6 @@ def _interface(model: Any) -> list[Shapes]:
 
 
 def _agree(old: list[int | None], new: list[int | None]) -> bool:
-    """A pass may fix an open axis, open a fixed one, or leave a shape unsaid."""
+    """Tell whether two shapes agree. A pass may fix or open an axis, or leave a shape unknown."""
     same = (a == b or None in (a, b) for a, b in zip(old, new, strict=False))
     return not old or not new or (len(old) == len(new) and all(same))

@@ -30,7 +30,7 @@ def merged(*results: PassResult) -> PassResult:
 
 
 def _joined(first: Any, second: Any) -> Any:
-    """Lists and counts add up, and of two errors the larger stands."""
+    """Merge two results' fields. Lists and counts add up, and of two errors the larger is kept."""
     if isinstance(first, dict):
         return first | {k: _joined(first[k], v) if k in first else v for k, v in second.items()}
     if type(first) is type(second) and type(first) in (list, int, float):

@@ -9,7 +9,7 @@ from pipeline.targets.base import Target
 
 
 def in_order(listed: Sequence[tuple[str, type[Pass]]]) -> list[int]:
-    """The places of the named passes, as they run. Raises ``ValueError`` where they cannot."""
+    """Return the passes' indices in running order. Raise ``ValueError`` for an invalid list."""
     for index, (name, kind) in enumerate(listed):
         if name in dict(listed[:index]) and not kind.is_repeatable:
             raise ValueError(f"{name!r} is listed twice")
@@ -24,7 +24,7 @@ def in_order(listed: Sequence[tuple[str, type[Pass]]]) -> list[int]:
 
 
 def suited_to(target: Target, passes: Sequence[Pass]) -> tuple[list[Pass], list[str]]:
-    """With what to warn of."""
+    """Adapt the passes to the target, and return them with any warnings."""
     forms = [(item, []) if target.is_default else item.for_target(target) for item in passes]
     suited = [item for item, _ in forms]
     # A recipe that asks for no lower precision gets none.

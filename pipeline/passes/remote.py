@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 def start_passes(
     workers: "Workers", passes: Sequence[Pass], context: Context
 ) -> Callable[[], None]:
-    """Exports here, where the model's code is. The result waits for the rest, and caches it."""
+    """Start the passes on a worker, and return a function that waits and caches their results.
+
+    The export is done here, where the model's code is.
+    """
     cache = context.cache
     apply_passes(passes[:1], context)
     cached = _ReadOnly(cache.root)

@@ -37,7 +37,7 @@ class Layout:
     graphs: Mapping[str, str]
     """Each file's name, under the one that it had in the output folder."""
     dtype: str
-    """The precision, in transformers.js's word."""
+    """The precision, as transformers.js names it."""
     requirements: Requirements
     suits_web: bool = True
     """Whether transformers.js can read the processor's files."""
@@ -131,12 +131,12 @@ def _results(report: Report) -> Iterator[str]:
 
 
 def _summary(goal: Goal) -> str:
-    """The reason why a goal is in doubt may name the user's columns and classes."""
+    """Return a goal's summary, without any doubt, which may name the user's columns and classes."""
     return goal.summary if goal.measured and not goal.doubt else "These samples cannot prove it."
 
 
 def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]:
-    """The report's own lines, with the files in their new places."""
+    """Yield the report's usage examples, with the files in their new places."""
     path = json.dumps(f"{layout.subfolder}/{layout.graphs.get(MODEL_FILE)}")
     named = ((key, layout.graphs.get(old)) for old, key in _OPTIMUM_FILES.items())
     files = "".join(f'{key}="{new}", ' for key, new in named if new)

@@ -56,7 +56,7 @@ class _OwnPaths(Container[str]):
 
     root: Path
     subfolders: Collection[str] = ()
-    """Beside those of the targets that are known now."""
+    """The providers' subfolders, besides those of the targets that are known now."""
 
     def __contains__(self, path: Any) -> bool:
         if str(path).startswith(f"{PREVIOUS}/"):
@@ -71,7 +71,7 @@ class _OwnPaths(Container[str]):
 
 
 def _in_the_way(root: Path, path: str) -> Path | None:
-    """A file or a link where a module's folder belongs. What a link leads to is the user's."""
+    """Return any file or link where a module's folder belongs. A link's target is the user's."""
     module = _IN_MODULE.fullmatch(path)
     folders = (root / path).parents[: module["inside"].count("/")] if module else ()
     return next((f for f in folders if f.is_symlink() or f.is_file()), None)
@@ -122,7 +122,7 @@ class Output:
     serving: Serving
 
     def contents(self) -> dict[str, str | Path]:
-        """The files that the report lists."""
+        """Return the files that the report lists: for each name, a text or a file to copy."""
         report, previews = cleaned((with_short_paths(self.report), self.previews))
         tuned = json.loads(json.dumps(self.tuned_recipe, default=repr))
         assert report.signature
@@ -145,7 +145,10 @@ def _size(content: str | Path) -> int:
 
 
 def _copy_of(file: str | Path, name: str = "config.json") -> str | Path:
-    """A config says where it was loaded from. A class's name may only look as if it did."""
+    """Return a file, with home folders hidden in the path fields of a config.
+
+    Other fields stay as they are, since a class's name may only look like a path.
+    """
     if not name.endswith("config.json"):
         return file
     text = file.read_bytes().decode(errors="replace") if isinstance(file, Path) else file
@@ -154,7 +157,7 @@ def _copy_of(file: str | Path, name: str = "config.json") -> str | Path:
 
 
 def write_output_folder(main: Output, others: Sequence[Output]) -> None:
-    """The other providers' folders lie inside the main one. All change at once."""
+    """Write the main folder, with the other providers' folders inside it, all at once."""
     root = main.folder
     new = {
         (output.folder.relative_to(root) / name).as_posix(): content
@@ -169,7 +172,7 @@ def write_output_folder(main: Output, others: Sequence[Output]) -> None:
             old |= {f"{PREVIOUS}/{name}" for name in _whole_run(root / PREVIOUS)}
         # The user may have put a file here while the run was under way.
         _refuse_to_overwrite(root, new.keys() - old, "run")
-        # The recipe that a search found may be the one that is running.
+        # The recipe that tuning found may be the one that is running.
         replace({**dict.fromkeys(old - new.keys() - {TUNED_FILE}), **new})
     if is_kept:
         say(f"The earlier model fared better, and is kept in {root / PREVIOUS}.", "yellow")
@@ -220,7 +223,7 @@ def _holds_a_comparison(folder: Path) -> bool:
 
 
 def report_json(report: Report) -> str:
-    """Indented. The innermost lists and objects, and the samples' columns, take one line each."""
+    """Return indented JSON, with one line for each innermost list, object and column of samples."""
     columns = report.samples.model_dump(mode="json") if report.samples else {}
     sections = {
         "other_providers": {k: report_json(v).strip() for k, v in report.other_providers.items()},
@@ -244,13 +247,13 @@ def _written_earlier(folder: Path) -> set[str]:
 
 
 def model_files(folder: Path, report: Report) -> list[str]:
-    """Those that the report lists, so far as a run could have written them."""
+    """Return the files that the report lists, as far as a run could have written them."""
     own = (name for name in report.files if name in _OwnPaths(folder))
     return [name for name in own if "/" not in name or _IN_MODULE.fullmatch(name)]
 
 
 def _subfolders(folder: Path) -> set[str]:
-    """An earlier run's. Its script may have added a target that this run does not know."""
+    """Return an earlier run's subfolders. Its script may have added a target unknown here."""
     return {
         name
         for name in _listed(folder, "other_providers")
@@ -259,7 +262,7 @@ def _subfolders(folder: Path) -> set[str]:
 
 
 def _listed(folder: Path, key: str) -> set[str]:
-    """The names that an earlier run's report lists under the key."""
+    """Return the names that an earlier run's report lists under the key."""
     try:
         return {name for name in read_json(folder / "report.json")[key] if isinstance(name, str)}
     except (OSError, ValueError, KeyError, TypeError):
@@ -267,14 +270,14 @@ def _listed(folder: Path, key: str) -> set[str]:
 
 
 def read_report(path: Path) -> Report:
-    """From an output folder, or from its report.json under any name."""
+    """Read the report of an output folder, or a report.json under any name."""
     path = from_home(path)
     _finish_replacing(path if path.is_dir() else path.parent)
     return load_report(path)
 
 
 def read_previews(path: Path) -> Previews:
-    """A baseline need not keep them."""
+    """Read a run's previews, or return none, since a baseline need not keep them."""
     try:
         file = (path if path.is_dir() else path.parent) / PREVIEWS_FILE
         return _PREVIEWS.validate_json(file.read_bytes())

@@ -51,7 +51,7 @@ class Generating(Libraries):
 
     @property
     def notes(self) -> list[str]:
-        """Say what a library cannot do with this folder, and what can."""
+        """Notes on what a library cannot do with this folder, and which one can."""
         rules = self.rules
         if rules.start:
             return ["onnxruntime-genai cannot load these two graphs. Optimum and pipeline can."]

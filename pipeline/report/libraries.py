@@ -25,7 +25,7 @@ class Libraries:
 
     @property
     def notes(self) -> list[str]:
-        """Say where a library would not do what was judged."""
+        """Notes on where a library would not do what was judged."""
         return []
 
     def files(self, others: Mapping[str, str | Path], model: ModelSpec) -> Files:

@@ -28,7 +28,7 @@ class Serving:
     batching: Batching = "alone"
     is_script_shipped: bool = False
     needs_hooks: bool = True
-    """Whether the recipe's hooks, if it has any, may do other than what is done without them."""
+    """Whether the recipe's hooks, if it has any, may differ from the default behaviour."""
 
 
 def graphs_of(report: Report) -> dict[str, str]:

@@ -28,13 +28,16 @@ class Build:
         return self.target if self.is_present else TARGETS[DEFAULT_TARGET]
 
     def stand_in(self, own: Settings) -> Settings:
-        """The CPU does so at the target's optimization level, so QDQ is computed as written."""
+        """Return the settings to run with, which name the CPU if the target is absent.
+
+        The CPU keeps the target's optimization level, so that QDQ is computed as written.
+        """
         changes = {"provider": self.runs_on.name, "provider_options": {}}
         return own if self.is_present else own.model_copy(update=changes)
 
 
 def plan_builds(recipe: Recipe, passes: Sequence[Pass]) -> list[Build]:
-    """The main one first, which is the default target's if there is one."""
+    """Return a build for each target, the main one first: the default target's, if it has one."""
     timed = [TARGETS.find(name, "providers") for name in recipe.providers]
     others = [TARGETS.find(name, "build_for") for name in recipe.build_for]
     for target in timed:

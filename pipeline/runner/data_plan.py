@@ -30,7 +30,7 @@ class Rows:
     source_replaced: bool
     ignored: set[Path]
     source: Source | None = None
-    """``None`` for synthetic inputs."""
+    """The data's source, or ``None`` for synthetic inputs."""
     unreachable: str | None = None
 
     def find(self, dataset: Hook | None, pre_process: Hook | None, field: str) -> Source | None:
@@ -73,7 +73,7 @@ def find_rows(
 
 
 def with_search_task(model: Signature, rows: Rows) -> Signature:
-    """A BEIR folder asks for retrieval or reranking, unless the recipe reads it as tables."""
+    """Choose retrieval or reranking for a BEIR folder, unless the recipe reads it as tables."""
     options, source = rows.options, rows.source
     names_a_table = options.evaluation.split in ("corpus", "queries")
     is_own = names_a_table or options.text_columns or options.label_column or options.pre_process
@@ -91,14 +91,14 @@ def with_search_task(model: Signature, rows: Rows) -> Signature:
 def plan_data(
     rows: Rows, model: ModelSpec, fed: Signature, hooks: Hooks, calibrate: bool, cache: Cache
 ) -> DataPlan:
-    """``fed`` has the shapes that the samples must have."""
+    """Plan the evaluation and calibration data. ``fed`` has the shapes that samples must have."""
     options, task = rows.options, TASKS[fed.task]
     has_classes = fed.has_classes or hooks.post_process
     if not model.trained or (task.class_labels and not has_classes):
         options = options.model_copy(update={"labels": "none"})
 
     def processor(is_for_user: bool) -> Any:
-        """A user's code may call anything that the library's own processor has."""
+        """Return the processor. A user's code gets the library's own, to call anything it has."""
         found = model.library_processors(fed) if is_for_user else model.processors(fed, cache)
         return found.for_inputs(fed)
 

@@ -41,7 +41,7 @@ _FEWEST_TO_CALIBRATE = 16
 class Inputs:
     model: ModelSpec
     signature: Signature
-    """With any shapes that the passes fix: every stage, fp32 too, is fed those."""
+    """The signature, with any shapes that the passes fix. Every stage, fp32 too, is fed those."""
     unreachable: str | None
     """Why the built-in sample stands in for the recipe's source, if it does."""
     calibration: Prepared | None
@@ -105,7 +105,7 @@ class Inputs:
         )
 
     def batch_sizes(self, options: LatencyOptions) -> tuple[int, ...]:
-        """Those to time."""
+        """Return the batch sizes to time."""
         fixed = self.signature.fixed_batch
         sizes = options.batch_sizes or (fixed or 1,)
         if fixed and set(sizes) != {fixed}:

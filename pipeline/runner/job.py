@@ -51,7 +51,7 @@ class Job:
 
 
 def prepare_job(checked: Checked, hooks: Hooks) -> Job:
-    """Refuses whatever would otherwise fail only after the long steps."""
+    """Prepare a run, and refuse now whatever would otherwise fail only after the long steps."""
     recipe, cache = checked.recipe, Cache(Path(str(checked.recipe.cache)))
     builds = plan_builds(recipe, hooks.passes)
     for build in builds[1:]:

@@ -165,7 +165,7 @@ class Measurement:
             self.warnings.append(f"{opening}: {summary(error)}")
 
     def stages(self) -> list[Stage]:
-        """Those whose accuracy has been measured are timed too."""
+        """Return the stages, timing those whose accuracy has been measured."""
         job, latency = self.job, {}
         if self.build.is_present:
             timed = {a: settings for a, settings in self._settings.items() if a in self._metrics}
@@ -190,6 +190,6 @@ class Measurement:
         ]
 
     def _model_metrics(self, artifact: Artifact) -> Metrics:
-        """Of the hooks that run the model themselves. They give one number, and no interval."""
+        """Return the metrics of hooks that run the model themselves, which have no interval."""
         arguments = artifact.model_path, self.build.runs_on.name
         return {h.name: Estimate.exact(h(*arguments)) for h in self.job.hooks.model_metrics}

@@ -43,7 +43,7 @@ def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: C
 
 
 def _weight_digests(export: Artifact) -> dict[str, str]:
-    """Under the name of its layer, since exporters give a transposed weight a number."""
+    """Return the weights' digests by layer, since exporters only number a transposed weight."""
     from pipeline.graph.edit import is_op
     from pipeline.graph.files import load_model
 

@@ -35,7 +35,7 @@ def check_baseline(baseline: Report, inputs: Inputs) -> None:
 
 
 def _rows(inputs: Inputs) -> dict[str, str]:
-    """The digest of each sample's row, under the sample's own."""
+    """Return the digest of each sample's row, under the sample's own digest."""
     return {o.sample: o.row[:KEY_LENGTH] for o in read_origins(inputs.evaluation.folder)}
 
 
@@ -68,7 +68,7 @@ def make_previews(
 
 
 def _captions(cases: Collection[tuple[int, ...]], inputs: Inputs) -> list[str]:
-    """Each from a row that gave all of the case's samples: one text can be in several pairs."""
+    """Return each case's caption, from a row that gave all its samples: pairs can share a text."""
     digests = sample_digests(inputs.evaluation.data)
     found: dict[str, set[str]] = {digests[index]: set() for case in cases for index in case}
     for origin in read_origins(inputs.evaluation.folder):

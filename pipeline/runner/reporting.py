@@ -95,7 +95,7 @@ def _libraries(measured: Measurement) -> Libraries:
 
 
 def _with_class_names(model: Signature, data: Prepared) -> Signature:
-    """The data's, for a model that has none. ImageNet's are looked up when it is loaded."""
+    """Give a model without class names those of the data. ImageNet's are looked up on loading."""
     if model.class_names or not data.class_names or data.label_match not in ("index", "label_map"):
         return model
     numbers = map(str, range(model.class_count or 0))
@@ -120,7 +120,7 @@ def _warnings(measured: Measurement, final: Stage) -> Iterator[str]:
 
 
 def _own_recipe(recipe: Recipe, build: Build) -> Recipe:
-    """As a subfolder's report records it."""
+    """Return the recipe as this build's report records it."""
     unmeasured = () if build.is_present else (build.target.name,)
     own = {"providers": (build.runs_on.name,), "build_for": unmeasured, "output": str(build.folder)}
     return recipe if build.is_main else recipe.model_copy(update=own)
@@ -152,7 +152,7 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
 
 
 def _is_shipped(script: str | None) -> bool:
-    """Tell whether it is one of ours, unchanged. Their hooks only spell out the defaults."""
+    """Tell whether a script is an unchanged shipped one, whose hooks only repeat the defaults."""
     return bool(script) and any(
         filecmp.cmp(str(script), own, shallow=False) for own in shipped_scripts().values()
     )

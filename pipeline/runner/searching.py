@@ -1,4 +1,4 @@
-"""Running a recipe's search, and writing down what it found."""
+"""Tuning a recipe's passes, and writing down what was found."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ class Tuned:
     passes: Sequence[Pass]
     search: Search | None = None
     recipe: dict[str, Any] | None = None
-    """Rebuilds the chosen model without searching."""
+    """A recipe that rebuilds the chosen model without tuning."""
     warnings: Sequence[str] = ()
 
 

@@ -12,7 +12,7 @@ from pipeline.targets.base import Shapes
 def shape_range(
     inputs: Inputs, batch_sizes: Sequence[int], max_length: int | None
 ) -> tuple[Shapes, Shapes, Shapes]:
-    """The least, the usual and the most, of the inputs that have a free axis."""
+    """Return the smallest, usual and largest shapes of the inputs that have a dynamic axis."""
     least, usual, most = Shapes(), Shapes(), Shapes()
     data = inputs.evaluation.data
     seen = list(data.store.shapes())

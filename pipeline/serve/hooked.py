@@ -27,7 +27,7 @@ from pipeline_runtime.modalities.columns import input_columns
 from pipeline_runtime.preprocessing.processors import Processors
 
 _ANY_LABEL = LabelRule("anything", lambda *_: True)
-"""Labels are not scored here, but some say how to read the outputs."""
+"""A rule that accepts any label. None is scored here, but some say how to read the outputs."""
 
 
 class HookedAdapter(Adapter):
@@ -122,7 +122,7 @@ class HookedAdapter(Adapter):
         return {name: x[0] for name, x in self.samples(request, False)[0].arrays.items()}
 
     def _cut_by_hook(self, row: Mapping[str, Any], sample: Batch) -> Iterator[str]:
-        """Notice a sample that holds only the first of its text's tokens."""
+        """Yield a warning if the hook truncated the text."""
         texts = [cell for cell in row.values() if isinstance(cell, str)]
         tokenizer, arrays = self.processors.tokenizer, unpadded(sample.arrays)
         if tokenizer is None or "input_ids" not in arrays or len(texts) not in (1, 2):

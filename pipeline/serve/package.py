@@ -28,7 +28,7 @@ from pipeline_runtime.errors import PipelineError, listing
 from pipeline_runtime.manifest import MANIFEST_FILE, UNFIT, Bundle
 
 _GRAPHS = "onnx"
-# Not a run's, whose readers would discard the files that no run writes.
+# This differs from a run's staging folder, whose readers discard files that no run writes.
 _STAGING = ".pipeline-package"
 # Libraries need these to load a model, and prepare no input by them.
 _OF_THE_MODEL = ("config.json", "generation_config.json")
@@ -189,10 +189,10 @@ def _set_processor_aside(folder: Path, aside: Path) -> None:
 
 
 def _without_paths(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A config says where it and its parts were loaded from."""
+    """Return a config's entries without the paths that it and its parts were loaded from."""
     return {k: x for k, x in pairs if not (k.endswith(_ORIGINS) and _is_path(k, x))}
 
 
 def _is_path(key: str, value: Any) -> bool:
-    """A class may be named ``log_file`` too, but then it has a number."""
+    """Tell whether an entry is a path. A class named ``log_file`` has a number, and is not."""
     return isinstance(value, str) and ("name_or_path" in key or "/" in value or "\\" in value)

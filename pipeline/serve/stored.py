@@ -40,7 +40,7 @@ class StoredRun:
 
     @classmethod
     def read(cls, folder: Path, provider: str | None) -> Self:
-        """Another provider's own model is in its subfolder."""
+        """Read a run, or the run in its subfolder if the provider has a model of its own."""
         if not folder.is_dir():
             raise PipelineError(f"{folder} is not a folder. Name an output folder.")
         report = read_report(folder)

@@ -18,7 +18,7 @@ _PROCESSOR_FILE = "preprocessor_config.json"
 
 
 def name_the_batch_axis(model: ir.Model) -> None:
-    """transformers.js gives an empty cache the size 0 on each axis that has another name."""
+    """Rename the cache's batch axis: transformers.js gives size 0 to an axis of any other name."""
     names = {str(x.shape[0]) for x in model.graph.inputs if is_cache(str(x.name)) and x.shape}
     made = (value for node in model.graph.all_nodes() for value in node.outputs)
     for value in (*model.graph.inputs, *made) if names else ():

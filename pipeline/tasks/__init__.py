@@ -1,4 +1,4 @@
-"""One module a task."""
+"""The tasks, one in each module."""
 
 from typing import TYPE_CHECKING
 

@@ -14,7 +14,7 @@ _NO_CLASS = -1
 
 
 class _Cases(Sequence[Case]):
-    """Made when they are asked for: an object for each sample would outweigh its two numbers."""
+    """Cases made on demand, since an object for each sample would outweigh its two numbers."""
 
     def __init__(self, predictions: np.ndarray, labels: np.ndarray) -> None:
         self._predictions, self._labels = predictions, labels
@@ -28,7 +28,7 @@ class _Cases(Sequence[Case]):
 
 
 def score_classes(batches: Iterable[Batch], model: Signature, name: str) -> Scores:
-    """``name`` is what the share of right answers is called."""
+    """Score the predicted classes. ``name`` is what the share of right answers is called."""
     predicted, best_five, labels = [], [], []
     for batch in batches:
         scores = first(batch.arrays)

@@ -73,5 +73,5 @@ class ClickPrediction(ClickPredictor, Task):
         return label_error(table)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Each row holds a score, and 1 for a click."""
+        """Return the AUC of rows that each hold a score, and 1 for a click."""
         return Statistic(area_under_curve, table, "smooth")

@@ -97,5 +97,5 @@ class Embeddings(TextEmbedder, Task):
         )
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Each row holds a pair's cosine and its known similarity."""
+        """Return the Spearman correlation of rows that hold a cosine and a known similarity."""
         return Statistic(spearman, table, "smooth")

@@ -41,7 +41,7 @@ class FillMask(MaskFiller, Task):
         return dict(zip(used, parts.tokenizer.convert_ids_to_tokens(used), strict=True))
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
-        """Also from transformers' row of labels, with -100 for each token that is not hidden."""
+        """Return a row's label, also from transformers' labels, with -100 where none is hidden."""
         label: Any = row.get("label")
         if np.ndim(label) != 1:
             return label if isinstance(label, Mapping) else None

@@ -52,5 +52,5 @@ class GenerativeTask(TextWriter, Task):
     predicts_class = False
 
     def outputs(self, result: Any) -> dict[str, Any]:
-        """Name the encoder's output. A decoder is exported in a way of its own."""
+        """Return the encoder's output by name. A decoder is exported in a way of its own."""
         return {"last_hidden_state": result[0]}

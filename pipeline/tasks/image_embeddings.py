@@ -31,7 +31,7 @@ _ACCURACY = Metric(
 
 
 def _read_labels(split: "Split", model: Signature, options: DataOptions) -> Labels:
-    """Any names will do, as the model has no classes to match them to."""
+    """Read the labels. Any names will do, since the model has no classes to match them to."""
     own = split.labels(column := split.label_column(options.label_column))
     cells = [None if cell in (None, -1, "") or cell != cell else str(cell) for cell in own.values]
     names = [own.names[int(x)] if own.names and x else x for x in cells]
@@ -44,7 +44,7 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
 
 
 def _nearest(vectors: np.ndarray, count: int) -> np.ndarray:
-    """For each row, the others that have the largest cosines to it, in no order."""
+    """Return for each row the indices of its nearest other rows by cosine, in no order."""
     vectors = np.nan_to_num(vectors, posinf=0, neginf=0)
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)
     found = []

@@ -9,7 +9,7 @@ class Metric(BaseModel, frozen=True):
     name: str
     title: str
     is_percentage: bool = False
-    """It runs from 0 to 1, and is shown from 0 to 100."""
+    """Whether it runs from 0 to 1, and is shown from 0 to 100."""
     style: str = ".4g"
     higher_is_better: bool = True
     is_relative: bool = False
@@ -43,9 +43,9 @@ FIDELITY = (
     Metric(name="cosine", title="Cosine to fp32", style=".4f"),
     Metric(name="snr_db", title="Output SNR, dB", style=".1f"),
 )
-"""These need no labels."""
+"""The metrics that need no labels."""
 
 
 def find_metric(name: str, own: Iterable[Metric] = ()) -> Metric:
-    """``own`` are the task's. A hook's metric has only its name."""
+    """Find a metric among the task's ``own`` and those of fidelity. A hook's has only a name."""
     return next((m for m in (*own, *FIDELITY) if m.name == name), Metric(name=name, title=name))

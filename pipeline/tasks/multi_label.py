@@ -56,7 +56,7 @@ def _read_labels(split: "Split", model: Signature, options: DataOptions) -> Labe
 
 
 def _decisions(cells: Iterable[Any]) -> list[int] | None:
-    """An empty cell is a no, and -1 marks a row that nobody labelled."""
+    """Read a 0 or 1 for each class. An empty cell is 0, and -1 marks a row without a label."""
     words = [str(cell).strip().lower().removesuffix(".0") for cell in cells]
     if "-1" in words:
         return None
@@ -66,7 +66,7 @@ def _decisions(cells: Iterable[Any]) -> list[int] | None:
 
 
 def _items(cell: Any, model: Signature) -> list[Any]:
-    """A table's cell spells a list as ``a, b``, ``a|b``, ``['a', 'b']`` or ``0 1 0``."""
+    """Return a cell's items, which it spells as ``a, b``, ``a|b``, ``['a', 'b']`` or ``0 1 0``."""
     if isinstance(cell, dict):
         return [name for name, applies in cell.items() if applies]
     if not isinstance(cell, str) or cell in (model.class_names or ()):
@@ -83,7 +83,7 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
 
 
 def _f1_of_always_the_same(truth: np.ndarray) -> float:
-    """The best such answer holds the commonest few classes."""
+    """Return the F1 of the best constant answer, which holds the commonest few classes."""
     right = np.sort(truth.sum(axis=0))[::-1].cumsum()
     return float((2 * right / (len(truth) * np.arange(1, len(right) + 1) + truth.sum())).max())
 

@@ -104,5 +104,5 @@ class QuestionAnswering(AnswerFinder, Task):
         return Scores(predictions, statistics, (objects(said), objects(meant)), cases)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Each row holds one answer's F1."""
+        """Return the mean of rows that each hold one answer's F1."""
         return Statistic(np.mean, table)

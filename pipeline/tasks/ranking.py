@@ -9,7 +9,7 @@ _FEWEST = 20
 
 
 def area_under_curve(table: np.ndarray) -> float:
-    """The chance that a 1 outranks a 0, with ties counted as half."""
+    """Return the probability that a 1 outranks a 0, with ties counted as half."""
     scores, is_one = table[:, 0], table[:, 1] == 1
     others = np.sort(scores[~is_one])
     if not len(others) or not is_one.any():
@@ -19,7 +19,7 @@ def area_under_curve(table: np.ndarray) -> float:
 
 
 def spearman(table: np.ndarray) -> float:
-    """With several targets, the scores' columns come first, and it is their mean."""
+    """Return the mean Spearman correlation over the targets. The scores' columns come first."""
     ranks = np.stack([_ranks(column) for column in table.T]) - (len(table) + 1) / 2
     scores, labels = np.split(ranks, 2)
     lengths = np.sqrt((scores**2).sum(axis=1) * (labels**2).sum(axis=1))
@@ -29,13 +29,13 @@ def spearman(table: np.ndarray) -> float:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share their mean. SciPy's ``rankdata`` would take most of a bootstrap's time."""
+    """Return ranks, with ties averaged. SciPy's ``rankdata`` would dominate a bootstrap's time."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[places]
 
 
 def too_few_of_a_class(is_one: np.ndarray) -> str | None:
-    """A resample cannot show how a handful of them might have ranked otherwise."""
+    """Return a doubt if one label is so rare that resampling cannot show its uncertainty."""
     count = int(min(is_one.sum(), (is_one == 0).sum()))
     return (
         f"the rarer label has only {count} samples, of the {_FEWEST} it takes"
@@ -45,7 +45,7 @@ def too_few_of_a_class(is_one: np.ndarray) -> str | None:
 
 
 def label_error(table: np.ndarray) -> Statistic:
-    """The absolute error, as a share of that of always giving the mean label."""
+    """Return the absolute error, as a share of that of always giving the mean label."""
     scores, truth = np.split(table, 2, axis=1)
     scores = as_chances(scores) if np.isin(truth, (0, 1)).all() else scores
     spread = np.abs(truth - truth.mean(axis=0)).mean(axis=0)

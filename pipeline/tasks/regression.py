@@ -52,7 +52,7 @@ def _read_labels(split: "Split", model: Signature, options: DataOptions) -> Labe
 
 
 def _number(cell: Any) -> Any:
-    """``None`` for an empty cell. A word stays as it is."""
+    """Return a cell as a number or a list of them, or ``None`` if empty. A word stays a word."""
     if isinstance(cell, list):
         numbers = [math.nan if item is None else float(item) for item in cell]
         return None if any(map(math.isnan, numbers)) else numbers
@@ -118,7 +118,7 @@ class Regression(Regressor, AnyInputTask):
         return Scores(None, statistics, labelled, cases, doubt=doubt)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Each row holds a sample's outputs, and then its labels."""
+        """Return the Spearman correlation of rows that hold a sample's outputs, then labels."""
         return Statistic(spearman, table, "smooth")
 
     def label_error(self, table: np.ndarray) -> Statistic:

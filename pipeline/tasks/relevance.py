@@ -32,7 +32,7 @@ def is_query(label: Any) -> bool:
 
 
 def best_first(scores: np.ndarray, names: np.ndarray) -> list[str]:
-    """As many as any metric reads. Of two with one score, trec_eval prefers the later name."""
+    """Return as many of the best names as metrics read. As in trec_eval, later ones win ties."""
     scores = np.nan_to_num(scores, nan=-np.inf)
     count = min(max(RECALLS), len(scores))
     near = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
@@ -44,9 +44,9 @@ class Ranking:
     samples: tuple[int, ...]
     grades: Mapping[str, float]
     documents: Sequence[str]
-    """The best first."""
+    """The ranked documents, the best first."""
     mean_grade: float
-    """Of all the documents that were ranked."""
+    """The mean grade of all the documents that were ranked."""
 
     @property
     def relevant(self) -> list[str]:
@@ -80,7 +80,7 @@ def mean_over_queries(values: Any) -> Statistic:
 
 
 def score_rankings(rankings: Sequence[Ranking], depths: Sequence[int]) -> Scores:
-    """Agreement is that on the first document."""
+    """Score the rankings. Agreement compares only the first document of each."""
     if not rankings:
         return Scores()
     firsts = objects([ranking.documents[0] for ranking in rankings])

@@ -71,5 +71,5 @@ class Reranking(Reranker, AnyInputTask):
         return score_rankings(rankings, [10])
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Each row holds one query's nDCG."""
+        """Return the mean of rows that each hold one query's nDCG."""
         return mean_over_queries(table)

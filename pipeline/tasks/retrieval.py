@@ -62,7 +62,7 @@ class _Vectors:
 
     @classmethod
     def read(cls, batches: Iterable[Batch]) -> tuple["_Vectors", "_Vectors"]:
-        """The queries and the documents."""
+        """Return the vectors of the queries, and those of the documents."""
         sides: tuple[list[Any], list[Any]] = [], []
         samples = (row for b in batches for row in zip(b.labels, first(b.arrays), strict=True))
         for place, (label, vector) in enumerate(samples):
@@ -109,13 +109,13 @@ class Retrieval(Retriever, Embeddings):
     stored_values = 2**11
 
     def searches_with(self, model: Signature) -> bool:
-        """An ONNX file with a wide output of no named classes passes for a classifier."""
+        """Tell whether the model embeds texts, as a wide classifier of unnamed classes may."""
         task, is_wide = TASKS[model.task], (model.class_count or _NARROWEST) >= _NARROWEST
         is_guessed = task.is_classifier and is_wide and not model.class_names
         return "input_ids" in model.names and (task.pools_tokens or is_guessed)
 
     def pre_process(self, rows: Any, tokenizer: Any, setting: Setting) -> Iterator[Any]:
-        """The texts of a plain table are documents."""
+        """Yield the tokenized queries and documents. The texts of a plain table are documents."""
         column = text_columns(rows, setting.options)[-1]
         for row in rows:
             label = row["label"] if isinstance(row.get("label"), dict) else None
@@ -132,10 +132,10 @@ class Retrieval(Retriever, Embeddings):
     def score_together(
         self, reference: Iterable[Batch], final: Iterable[Batch]
     ) -> dict[str, Statistic]:
-        """The final model's queries, among fp32's documents."""
+        """Score the final model's queries against fp32's documents."""
         rankings = list(_search(_Vectors.read(final)[0], _Vectors.read(reference)[1]))
         return _in_old_index(score_rankings(rankings, ()))
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Each row holds one query's nDCG."""
+        """Return the mean of rows that each hold one query's nDCG."""
         return mean_over_queries(table)

@@ -25,7 +25,7 @@ class Statistic:
 
     @classmethod
     def micro_f1(cls, counts: np.ndarray) -> "Statistic":
-        """A row holds twice a case's right answers, and its predicted plus its true ones."""
+        """Return micro F1 from rows of twice a case's hits, and its predicted plus true items."""
         return cls(lambda rows: rows[:, 0].sum() / max(rows[:, 1].sum(), 1), counts)
 
     @property
@@ -53,7 +53,7 @@ class Scores:
     labelled: tuple[np.ndarray, np.ndarray] | None = None
     """The predictions and labels that metric hooks get."""
     cases: Sequence[Case] = ()
-    """Those with a label match the rows of the main metric's table, in order."""
+    """The cases. Those with a label match the rows of the main metric's table, in order."""
     chance: float = 0
     """The main metric of the best answer that ignores the input."""
     doubt: str | None = None
@@ -61,16 +61,16 @@ class Scores:
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:
-    """An array of lists or texts that NumPy does not try to stack."""
+    """Return an array of lists or texts that NumPy does not try to stack."""
     return np.fromiter(items, dtype=object, count=len(items))
 
 
 def as_table(rows: Sequence[Sequence[float]]) -> np.ndarray:
-    """From a report's rows, which may differ in length."""
+    """Return a report's rows as an array. They may differ in length."""
     arrays = [np.array(row, np.float64) for row in rows]
     return np.array(arrays) if len(set(map(len, rows))) == 1 else objects(arrays)
 
 
 def evidence_row(width: int, item: Any = FiniteFloat) -> Any:
-    """The type of a row in a ``Statistic``'s table, as ``report.json`` stores it."""
+    """Return the type of a row in a ``Statistic``'s table, as ``report.json`` stores it."""
     return Annotated[list[item], Field(min_length=width, max_length=width)]

@@ -15,7 +15,7 @@ _SPARE_SYMBOLS = 8
 
 
 def _symbols(tokenizer: Any) -> tuple[str, ...]:
-    """The text that each id adds. Decoding it between two letters shows its spaces too."""
+    """Return the text that each id adds. Decoding it between two letters shows its spaces too."""
     blank, count = tokenizer.pad_token_id, len(tokenizer)
     silent = {blank, tokenizer.unk_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id}
 

@@ -62,5 +62,5 @@ class TextGeneration(LanguageModel, GenerativeTask):
         return Scores(choices_in(light), statistics, (table[:, 0], table[:, 1]), cases)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Each row holds the log of a text's probability, and its count of tokens."""
+        """Return the perplexity of rows that hold a text's log probability and token count."""
         return Statistic(lambda rows: np.exp(-rows[:, 0].sum() / rows[:, 1].sum()), table, "smooth")

@@ -34,7 +34,7 @@ _CONTEXT_WORDS = 6
 
 
 def normalized(text: str) -> str:
-    """In lower case and without punctuation. An apostrophe inside a word is part of it."""
+    """Return the text in lower case and without punctuation, except apostrophes inside words."""
     text = unicodedata.normalize("NFKC", text.translate(_APOSTROPHES)).casefold()
     kept = (c if c == "'" or unicodedata.category(c)[0] != "P" else " " for c in text)
     # Turkish dotted I folds into i and a dot, and invisible characters belong to no word.
@@ -43,13 +43,13 @@ def normalized(text: str) -> str:
 
 
 def edit_counts(said: Iterable[Sequence[Any]], meant: Iterable[Sequence[Any]]) -> np.ndarray:
-    """For each pair: the reference's length less the edits between them, and that length."""
+    """Return for each pair the reference's length less the edit distance, and that length."""
     pairs = zip(said, meant, strict=True)
     return np.array([(len(b) - Levenshtein.distance(a, b), len(b)) for a, b in pairs])
 
 
 def error_rate(counts: np.ndarray) -> Statistic:
-    """All edits over all references' lengths, as jiwer has it."""
+    """Return the total edits over the references' total length, as jiwer does."""
     return Statistic(lambda rows: np.diff(rows).sum() / max(rows[:, 1].sum(), 1), counts)
 
 
@@ -58,7 +58,7 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
 
 
 class Transcription(Task):
-    """A task adds ``score``, which decodes each sample and calls ``score_texts``."""
+    """The base of speech tasks. Each adds ``score``, which decodes and calls ``score_texts``."""
 
     modality: Audio = Audio()
     metrics = (WER, CER)
@@ -87,7 +87,7 @@ class Transcription(Task):
             yield from ((inputs, label) for inputs in chain(head, samples))
 
     def score_texts(self, texts: Iterable[tuple[str, Any]]) -> Scores:
-        """Takes what the model wrote for each sample, and the sample's label."""
+        """Score pairs of what the model wrote for a sample and that sample's label."""
         clips: dict[Any, list[tuple[int, str, str]]] = {}
         for index, (text, label) in enumerate(texts):
             clip, meant = (label["clip"], label["text"]) if type(label) is dict else ((), label)
@@ -112,7 +112,7 @@ class Transcription(Task):
         return error_rate(table)
 
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> np.ndarray:
-        """The words that were kept. An added one counts as one that was not."""
+        """Count each text's unchanged words and all its words. An added word counts as changed."""
         counts = edit_counts(map(str.split, after), map(str.split, before))
         return counts - np.minimum(counts[:, :1], 0)
 

@@ -86,5 +86,5 @@ class Translation(Translator, GenerativeTask):
         return Scores(choices_in(light), statistics, (said, meant), cases, unrelated)
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
-        """Each row holds a text's own chrF as a fraction, and then its counts."""
+        """Return the corpus chrF of rows that hold a text's own as a fraction, then its counts."""
         return Statistic(lambda rows: _chrf(rows[:, 2:].sum(axis=0)), table, "smooth")

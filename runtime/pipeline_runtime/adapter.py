@@ -1,4 +1,4 @@
-"""From what a user holds to the model's samples, and from their outputs to a result."""
+"""Turning a user's input into the model's samples, and their outputs into a result."""
 
 import io
 import os
@@ -40,9 +40,9 @@ class Request:
     samples: list[Batch] = field(default_factory=list)
     """Batches of one. A long input may give several."""
     outputs: dict[int, Arrays] = field(default_factory=dict)
-    """What is kept of each sample's outputs, under its index."""
+    """The kept outputs of each sample, by the sample's index."""
     doubts: list[str] = field(default_factory=list)
-    """Whatever may spoil its result."""
+    """Warnings that its result may be wrong."""
 
     def name(self) -> str:
         return f"input {self.number}"
@@ -54,7 +54,7 @@ class Adapter:
     can_prepare_in_threads = True
     has_pre_process_hook = False
     doubts: Sequence[str] = ()
-    """What ``load`` warns of."""
+    """The warnings that ``load`` gives."""
 
     def __init__(self, bundle: Bundle, predictor: Predictor) -> None:
         self.bundle, self.manifest, self.predictor = bundle, bundle.manifest, predictor
@@ -79,7 +79,7 @@ class Adapter:
         return self.processors.decode(tokens, is_raw)
 
     def detached(self, item: Any) -> Any:
-        """Copy what its owner may change or close before it is read, such as a video's frame."""
+        """Copy an input that its owner may change or close before it is read."""
         if isinstance(item, str | bytes | os.PathLike):
             return item
         if isinstance(item, Mapping):
@@ -98,7 +98,7 @@ class Adapter:
         return self.reader.detached(item)
 
     def read(self, request: Request) -> None:
-        """Decode the input, as a row of the data would hold it."""
+        """Decode the input into ``request.row``, in the form of a row of the data."""
         item, main, reads_text = request.item, self.signature.inputs[0], self.reader.is_padded
         is_path = isinstance(item, os.PathLike) or (isinstance(item, str) and not reads_text)
         if is_path and Path(item).suffix.lower() == ".npz":
@@ -167,7 +167,7 @@ class Adapter:
         return Answer(request.row, request.samples, outputs, *known, request.image_size)
 
     def _outside_range(self, sample: Batch, is_given: bool) -> Iterator[str]:
-        """Scales that were fixed on the run's samples clip larger values, and lose fainter ones."""
+        """Warn of values outside the run's range: fixed scales clip them or round them away."""
         if not is_given and self.manifest.precision == "fp32":
             return
         for name, judged in self.signature.ranges.items():
@@ -180,7 +180,7 @@ class Adapter:
                 )
 
     def _raw_in(self, row: Mapping[str, Any]) -> Any:
-        """Return the picture or the sound that a lone array is, unless it is the model's input."""
+        """Return the image or recording in a row of one array, or ``None`` if it is prepared."""
         main, (name, values) = self.signature.inputs[0], next(iter(row.items()), ("", None))
         if len(row) != 1 or not isinstance(values, np.ndarray) or "float" not in main.dtype:
             return None

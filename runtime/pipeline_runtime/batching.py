@@ -17,11 +17,11 @@ Batching = Literal["alone", "same_shape", "padded"]
 
 MASK = "attention_mask"
 LOGITS, BOXES = "logits", "pred_boxes"
-"""What transformers calls a detector's outputs."""
+"""The names that transformers gives a detector's outputs."""
 
 
 PREDICTION = "post_process/prediction"
-"""Where a classifier's outputs hold what the post-process hook returned."""
+"""The key under which a classifier's outputs hold the post-process hook's result."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def batch_size(batch: Arrays) -> int:
 
 
 def can_join(first: Arrays, second: Arrays) -> bool:
-    """Sequences of different lengths can share a batch only if a mask hides the padding."""
+    """Tell whether two batches can be joined. Unequal lengths need a mask to hide the padding."""
     lengths = jagged_pairs(first).values()
     return all(
         first[name].shape[1:] == second[name].shape[1:] or _is_padded(name, first)
@@ -67,7 +67,7 @@ def _is_padded(name: str, batch: Arrays) -> bool:
 
 
 def join(batches: Sequence[Arrays], padding: Mapping[str, int] | None = None) -> Arrays:
-    """``padding`` holds the fill of the inputs that are not padded with 0."""
+    """Join batches into one. ``padding`` holds the fill of inputs that are not padded with 0."""
     joined: Arrays = {}
     for values, lengths in jagged_pairs(batches[0]).items():
         features = [np.split(b[values], b[lengths].sum(axis=1).cumsum()[:-1]) for b in batches]
@@ -95,13 +95,13 @@ def sample_at(batch: Arrays, index: int) -> Arrays:
 
 
 def repeat_to(batch: Arrays, size: int) -> Arrays:
-    """The batch, cut or repeated to ``size`` samples."""
+    """Return the batch, cut or repeated to ``size`` samples."""
     count = batch_size(batch)
     return batch if count == size else join([sample_at(batch, i % count) for i in range(size)])
 
 
 def zero_padding(output: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """An output for each token, with zeros at the padded positions, where it means nothing."""
+    """Return a per-token output with zeros at the padded positions, where it means nothing."""
     return np.where(np.expand_dims(mask != 0, tuple(range(mask.ndim, output.ndim))), output, 0)
 
 

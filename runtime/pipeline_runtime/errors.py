@@ -23,7 +23,7 @@ def nearest(name: str, choices: Iterable[str]) -> str | None:
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
-    """A sentence with the nearest valid name, or all of them when none is near."""
+    """Return a sentence that suggests the nearest valid name, or lists them if none is near."""
     choices = sorted(choices)
     if match := nearest(name, choices):
         return f"Did you mean {match!r}?"
@@ -31,14 +31,14 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
 
 
 def summary(error: BaseException) -> str:
-    """The first line of a library's error, which is all that fits in one message."""
+    """Return an error's type and first line, which is all that fits in one message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
 @contextmanager
 def failing_as(problem: str, kinds: Any = Exception) -> Iterator[None]:
-    """A library's error, if it is of these ``kinds``, becomes ours. Ours passes unchanged."""
+    """Raise a library's error of these ``kinds`` as a ``PipelineError`` about ``problem``."""
     try:
         yield
     except PipelineError:
@@ -49,7 +49,7 @@ def failing_as(problem: str, kinds: Any = Exception) -> Iterator[None]:
 
 @contextmanager
 def noting(sample: Callable[[], str]) -> Iterator[None]:
-    """Add to a message what was being worked on."""
+    """Add the name of the sample being worked on to the message of an error."""
     try:
         yield
     except PipelineError as error:
@@ -58,7 +58,7 @@ def noting(sample: Callable[[], str]) -> Iterator[None]:
 
 
 def kind_of(value: Any) -> str:
-    """What a hook returned, in a few words."""
+    """Describe a value, such as a hook's result, in a few words for a message."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{value.dtype} of shape {list(value.shape)}"
     if isinstance(value, list | tuple):

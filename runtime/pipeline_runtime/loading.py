@@ -67,7 +67,7 @@ def _adapter(bundle: Bundle, script: Path | None, trusts_code: bool) -> Adapter:
 
 
 def _from_pipeline(module: str, need: str, advice: str = "") -> Any:
-    """Import a part of the full package. Without that, ``pipeline`` may be anyone's module."""
+    """Import a module of the full package, if installed: ``pipeline`` could be anyone's module."""
     from importlib.metadata import distributions
 
     if not any(distributions(name=_FULL_PACKAGE)):

@@ -1,4 +1,4 @@
-"""``pipeline.json``, which says all that it takes to run a finished model."""
+"""The manifest, ``pipeline.json``, which holds all that is needed to run a finished model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from pipeline_runtime.signature import RunnerName, Signature
 MANIFEST_FILE = "pipeline.json"
 VERSION = 2
 UNFINISHED_PLAN = ".pipeline-staging/plan.json"
-"""Exists while a run moves its files into the folder, and after one that was killed then."""
+"""A file that exists while a run moves its files into place, and stays if it is killed then."""
 
 GraphPath = Annotated[str, Field(pattern=r"^(\w+/)?\w[\w.]*$")]
 
@@ -47,9 +47,9 @@ class UserCode(Record, frozen=True):
     """The hooks or the task of a user script, without which the model cannot be run."""
 
     script: str | None
-    """Its path, for messages. It is never run because of this."""
+    """The script's path, for messages only. A script is never run because it is named here."""
     is_shipped: bool
-    """Whether it is the script of that name which comes with pipeline, and so needs no naming."""
+    """Whether the script comes with pipeline, so that the user need not name it."""
     hooks: dict[str, dict[str, Any]]
     """The name and the options of each hook, under its kind."""
     digests: dict[str, str]
@@ -62,7 +62,7 @@ class Manifest(BaseModel, frozen=True):
     """The path of each graph, under its name."""
     runner: RunnerName
     batching: Batching
-    """As the run found it, by trying samples together and alone."""
+    """Which samples can share a call, as the run found by trying them together and alone."""
     modality: ModalityName
     signature: Signature
     preprocessing: Preprocessing
@@ -119,7 +119,7 @@ class Bundle:
 
 
 def read_bundle(folder: Path, provider: str | None) -> Bundle | None:
-    """Return ``None`` for a folder that must be migrated or completed before it can be read."""
+    """Return the folder's bundle, or ``None`` if it must be migrated or completed first."""
     if not folder.is_dir():
         raise PipelineError(f"{folder} is not a folder. Name an output folder or a package.")
     if not (file := folder / MANIFEST_FILE).is_file() or (folder / UNFINISHED_PLAN).exists():

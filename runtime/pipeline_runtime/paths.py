@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def from_home(path: str | os.PathLike[str]) -> Path:
-    """As a shell does it: a ``~name`` that is nobody's stays as it is."""
+    """Expand ``~`` as a shell does, which leaves the ``~name`` of an unknown user as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -20,7 +20,7 @@ _INNOCENT_NAME = re.compile(
     r"|first|last)_token(_id)?|token_id|(label|text|image|input|output|target|sort|data|mask|cache"
     r"|column|feature|id|model|state|dict|group|primary|split|metric)_key|file|path|dir|env|name|type)"
 )
-# As often a column or a piece of a vocabulary, so the value decides.
+# These names often belong to a column or a piece of a vocabulary, so the value decides.
 _DOUBTFUL_NAME = re.compile(
     r"(?!(.*_)?(api|access|o?auth|hf|hub|secret|private|bearer|refresh|license|signing|encryption"
     r"|password|credentials?)s?(_|key|token))(.+_token|(.+_)?key)(_id|_value|_?\d+)?"
@@ -57,7 +57,7 @@ def clean_but_for_home(text: str) -> str:
 
 
 def without_home(text: str, any_home: bool = False) -> str:
-    """``any_home`` takes in the usual places of other people's, for what they wrote."""
+    """Replace the home folder by ``~``. With ``any_home``, replace other people's too."""
     return _homes(home_folder(), any_home).sub("~", text)
 
 
@@ -86,7 +86,10 @@ def _bare_url(url: re.Match[str]) -> str:
 
 
 def _bare_assignment(found: re.Match[str]) -> str:
-    """As in a connection string or an object's repr. In code, ``key=`` is for sorting."""
+    """Hide the secret in a ``name=value``, as in a connection string or an object's repr.
+
+    A plain ``key=`` is left alone, since code uses it for sorting.
+    """
     # Our own usage lines say KEY=VALUE.
     is_hidden = found[1] != "key" and found[3] != "VALUE" and is_secret(found[1], found[3])
     return f"{found[1]}={found[2]}{LEFT_OUT}" if is_hidden else found[0]

@@ -15,7 +15,7 @@ from pipeline_runtime.runners import Runnable, run_together
 
 Item = TypeVar("Item")
 Group = list[tuple[Request, int]]
-"""Samples, each as its request and its index there."""
+"""Samples, each given as its request and its index in that request."""
 
 # More than this in one call no longer fits a CPU's caches, and runs no faster.
 _TOKENS_A_CALL, _VALUES_A_CALL = 1024, 2**18
@@ -25,7 +25,7 @@ _WAITING_INPUTS, _WAITING_BYTES = 2048, 64 * 2**20
 
 
 def in_threads(work: Callable[[Item], Item], items: Iterable[Item], threads: int) -> Iterator[Item]:
-    """Like ``map``, but work on the next few items while the caller has the last."""
+    """Yield what ``map`` would, while threads work ahead on the next few items."""
     from concurrent.futures import Future, ThreadPoolExecutor
 
     ahead: deque[Future[Item]] = deque()
@@ -113,7 +113,7 @@ class Batcher:
         except PipelineError:
             if len(group) == 1:
                 raise
-            # Alone, the input that is at fault gets named.
+            # Running each sample alone lets the error name the input at fault.
             for member in group:
                 self._run([member])
             return

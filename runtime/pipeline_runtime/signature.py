@@ -12,7 +12,7 @@ from pipeline_runtime.generation.rules import Generation
 from pipeline_runtime.records import Record
 
 DEFAULT_TASK = "tensors"
-"""For a model that no other task recognizes."""
+"""The task of a model that no other task recognizes."""
 
 OutputRole = Literal[
     "class_scores",
@@ -40,27 +40,27 @@ class TensorSpec(Record, frozen=True):
     name: str
     dtype: str
     shape: tuple[int | str, ...]
-    """A string names a dynamic axis."""
+    """The size of each axis, or the name of a dynamic one."""
     role: Role = "unknown"
     padding: int = 0
     id_limits: tuple[int, ...] = ()
     """Where known, the rows of the table that its ids index; one for each jagged feature."""
     batch_axis: int | None = 0
-    """Unless that is 0, a sample is the whole tensor of one call, stored under an extra axis 0."""
+    """The batch axis. Unless it is 0, a sample is one call's tensor under an extra axis 0."""
     has_rank: bool = True
-    """If not, ``shape`` has only the batch axis."""
+    """Whether the rank is known. If not, ``shape`` has only the batch axis."""
     default: Any = None
-    """Of an optional input, as nested lists."""
+    """The default value of an optional input, as nested lists."""
     usual_length: int | None = None
-    """Of its free axis in a synthetic input, where a few positions would be too short."""
+    """The length of its dynamic axis in a synthetic input, if a few positions are too few."""
 
     @property
     def is_batch_first(self) -> bool:
-        """Beyond doubt. Another leading axis may count a sample's points or channels."""
+        """Whether axis 0 is surely the batch, and not a sample's points or channels."""
         return self.role == "image" or "batch" in str(self.shape[:1]).lower()
 
     def fits(self, shape: Sequence[int], start: int = 0) -> bool:
-        """On the axes from ``start``."""
+        """Tell whether a shape has this rank, and these fixed sizes from axis ``start`` on."""
         pairs = zip(shape[start:], self.shape[start:], strict=False)
         return len(shape) == len(self.shape) and all(type(a) is not int or a == n for n, a in pairs)
 
@@ -84,13 +84,13 @@ class Signature(Record, frozen=True):
     head: str | None = None
     """The class of an Ultralytics model's head, which says how its output is laid out."""
     outputs: tuple[TensorSpec, ...] = ()
-    """With their roles. Known only once the model has been exported."""
+    """The outputs with their roles, known only once the model has been exported."""
     ranges: dict[str, ValueRange] = Field(default_factory=dict)
-    """For each input of floats. Known only once the model has been judged."""
+    """The range of each float input, known only once the model has been judged."""
     is_random: bool = False
     """Whether its graph draws random numbers."""
     generation: Generation | None = None
-    """Of a model that generates. The inputs are then the prompt's or the encoder's."""
+    """The rules of a model that generates, whose inputs are the prompt's or the encoder's."""
 
     @property
     def names(self) -> list[str]:
@@ -127,7 +127,7 @@ class Signature(Record, frozen=True):
 
     @property
     def gives_one_score(self) -> bool:
-        """As a cross-encoder does: a number, or a choice between two classes."""
+        """Whether the output is a number or two classes, as a cross-encoder's is."""
         return self.class_count in (1, 2) if self.class_count else self.first_output == "number"
 
     @property
@@ -146,7 +146,7 @@ class Signature(Record, frozen=True):
         return next((size for size in sizes if type(size) is int), 1 if self.runs_singly else None)
 
     def fed_with(self, shapes: Iterable[Mapping[str, Sequence[int]]]) -> Self:
-        """Stored samples show which leading axes are no batch axes after all."""
+        """Return the signature without the batch axes that these stored shapes disprove."""
         ranks = {(name, len(shape)) for sample in shapes for name, shape in sample.items()}
         inputs = (
             s.model_copy(update={"batch_axis": None})
@@ -228,7 +228,7 @@ def _shaped(spec: TensorSpec, array: np.ndarray, batched: bool) -> np.ndarray:
 
 
 def _as_one_call(spec: TensorSpec, sample: np.ndarray) -> Iterator[np.ndarray]:
-    """What the model might take for a sample that lacks an axis of one, or has one too many."""
+    """Yield the forms that the model may take of a sample with an axis of one more or less."""
     rank, axis = len(spec.shape), spec.batch_axis
     if sample.size == 1:
         yield sample.reshape([1] * rank)
@@ -247,7 +247,7 @@ def _as_one_call(spec: TensorSpec, sample: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _by_sample(specs: Sequence[TensorSpec], call: Arrays, counts: Sequence[int]) -> Arrays:
-    """For inputs without samples on axis 0: given as the model takes them, or stacked."""
+    """Stack by sample the inputs that are not batch-first. They may already be stacked."""
     parts: dict[str, list[np.ndarray]] = Field(default_factory=dict)
     for spec in specs:
         array = call[spec.name]

@@ -20,5 +20,5 @@ def runner_of(model: Signature) -> Runner:
 
 
 def model_outputs(artifact: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> Store:
-    """Return a model's outputs on the scorer's data, from the cache where they are there."""
+    """Return a model's outputs on the scorer's data, from the cache if possible."""
     return runner_of(scorer.model).outputs(artifact, scorer, settings, cache)

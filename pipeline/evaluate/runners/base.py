@@ -29,7 +29,7 @@ class Place:
     count: int
     """The tokens that were compared."""
     error: float
-    """The mean length of their logits' difference, over that of fp32's. NaN if the model failed."""
+    """The mean norm of the logits' difference, relative to fp32's. NaN if the model failed."""
     kl: float
 
 
@@ -37,7 +37,7 @@ class Runner:
     takes_one_call = True
     """Whether one call of one graph gives a sample's outputs, as many measurements assume."""
     kind = "a model of one graph"
-    """For messages."""
+    """The kind of model, as messages describe it."""
 
     def __init__(self, model: Signature) -> None:
         self.model = model
@@ -53,7 +53,7 @@ class Runner:
 
     @property
     def graphs(self) -> Sequence[str]:
-        """Name the graphs, beginning with the one that samples are fed to."""
+        """The names of the graphs, beginning with the one that samples are fed to."""
         return [MAIN_GRAPH]
 
     def takes_samples(self, graph: str) -> bool:

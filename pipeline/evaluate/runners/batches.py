@@ -28,7 +28,10 @@ _TOLERANCE, _IN_FLOAT16 = 1e-4, 1e-2
 def find_batching(
     final: Artifact, model: Signature, samples: Data, settings: Settings, cache: Cache
 ) -> Batching:
-    """Try it on a few real samples. A model that cannot be tried is run on one at a time."""
+    """Find which samples can share a call, by trying a few real ones.
+
+    A model that cannot be tried is run on one sample at a time.
+    """
     if model.is_random or model.fixed_batch == 1 or samples.has_large_samples:
         return "alone"
     tolerance = _IN_FLOAT16 if "fp16" in final.precision else _TOLERANCE

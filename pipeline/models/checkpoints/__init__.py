@@ -16,10 +16,10 @@ class Checkpoint:
     files: list[Path]
     key_map: dict[str, str | None]
     fingerprint: str
-    """Covers the files' content, the key map and the code that applies it."""
+    """A digest of the files' content, the key map and the code that applies it."""
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Under the keys that the key map gives."""
+        """Return the tensors' shapes, under the keys that the key map gives."""
         from pipeline.models.checkpoints.read import read_tensors
 
         tensors = read_tensors(self.files)

@@ -40,7 +40,7 @@ class _RecordsOnly(pickle.Unpickler):
 
 
 class _Reader(dcp.FileSystemReader):
-    """torch's reader would load the index with an unrestricted unpickler."""
+    """A reader that restricts the index's unpickler, which torch's own does not."""
 
     def __init__(self, index: Path) -> None:
         super().__init__(index.parent)
@@ -72,7 +72,7 @@ def read_distributed(index: Path, shards: list[Path]) -> dict[str, Any]:
 
 
 def _nested_tensor_names(metadata: Any) -> dict[Any, Any]:
-    """The mapping that was saved, with each tensor's stored name in its place."""
+    """Return the mapping that was saved, with each tensor's stored name in its place."""
     root: dict[Any, Any] = {}
     for key, entry in metadata.state_dict_metadata.items():
         if isinstance(entry, dcp.TensorStorageMetadata):

@@ -19,7 +19,7 @@ _CHUNK_BYTES = 2**20
 
 
 def reading(name: object) -> AbstractContextManager[None]:
-    """A damaged file can make a parser raise any kind of error."""
+    """Report any error as an unreadable file, since a parser may raise any kind for one."""
     return failing_as(f"weights: cannot read {name}")
 
 
@@ -44,7 +44,7 @@ def _files_in_folder(folder: Path) -> list[Path]:
 
 
 def require_shards(index: Path, names: list[str], files: list[Path]) -> None:
-    """Matching by name also keeps an index from pointing outside its folder."""
+    """Refuse an index that lists missing shards. Matching by name keeps it inside its folder."""
     if absent := sorted(set(names) - {file.name for file in files}):
         raise PipelineError(f"weights: {index} lists shards not in its folder: {listing(absent)}")
 
@@ -65,7 +65,7 @@ def local_files(path: Path, sha256: str | None) -> tuple[list[Path], str]:
 
 
 def download(url: str, sha256: str, cache: Cache) -> Path:
-    """Kept in the cache under its checksum."""
+    """Download a file into the cache, under its checksum, and return its path."""
     return cache.entry("weights", sha256, lambda draft: _fetch(url, sha256, draft)) / _DOWNLOADED
 
 
@@ -77,7 +77,7 @@ def _fetch(url: str, sha256: str, folder: Path) -> None:
 
 
 def _chunks(url: str, name: str) -> Iterator[bytes]:
-    """Apart from the writing, so that a full disk does not pass for the server's fault."""
+    """Yield the download in chunks. The caller writes them, so a full disk is no server error."""
     failing = failing_as(f"weights: cannot download {name}", (OSError, HTTPException, ValueError))
     with failing, urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
         while chunk := response.read(_CHUNK_BYTES):

@@ -1,4 +1,4 @@
-"""Separate query, key and value projections into one, and Hugging Face's ViT into timm's."""
+"""Fusing query, key and value projections, and converting Hugging Face's ViT keys to timm's."""
 
 import re
 from collections.abc import Collection

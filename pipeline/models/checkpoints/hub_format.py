@@ -1,4 +1,4 @@
-"""A transformers model's files into the layout that it has in memory, by its own rules."""
+"""Converting a transformers checkpoint to the model's layout in memory, by the model's rules."""
 
 from copy import deepcopy
 from typing import Any

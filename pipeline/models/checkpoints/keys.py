@@ -11,7 +11,7 @@ _OPTIMIZER = re.compile(r"optim(izers?)?(_states?(_dict)?)?")
 
 
 def model_state(content: Mapping[Any, Any], kind: type) -> dict[str, Any]:
-    """Of all that a training script saves, the model's entries of this kind, under dotted names."""
+    """Return the model's entries of this type from a training checkpoint, under dotted names."""
     for name in _WRAPPERS:
         if isinstance(content.get(name), Mapping):
             return model_state(content[name], kind)
@@ -28,7 +28,7 @@ def _flatten(content: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any
 
 
 def renamed(tensors: dict[str, Any], rename: Callable[[str], str | None]) -> dict[str, Any]:
-    """``rename`` returns None to drop a key."""
+    """Return the tensors under their new names. ``rename`` returns ``None`` to drop a key."""
     origins: dict[str, str] = {}
     for key in tensors:
         if (name := rename(key)) is not None and origins.setdefault(name, key) != key:

@@ -51,7 +51,7 @@ def _require_values(tensors: dict[str, Any], owner: str) -> None:
 
 
 def _tied(tensors: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
-    """Each tensor under all of its names: safetensors stores a shared one once."""
+    """Return each tied tensor under all of its names, since safetensors stores it only once."""
     aliases = defaultdict(list)
     for key, item in state.items():
         aliases[id(item)].append(key)

@@ -32,7 +32,7 @@ def read_tensors(files: list[Path]) -> dict[str, Any]:
 
 
 def _is_safetensors(path: Path) -> bool:
-    """By content, since a URL need not have a suffix: JSON follows the header's length."""
+    """Tell by the content whether a file is safetensors, since a URL need not have a suffix."""
     with path.open("rb") as file:
         return file.read(9)[8:] == b"{"
 

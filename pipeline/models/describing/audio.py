@@ -12,7 +12,7 @@ _TOLERANCE = 1e-3
 
 
 def audio_spec(extractor: Any) -> AudioSpec | None:
-    """Return ``None`` unless the description gives the extractor's own features."""
+    """Describe an extractor, or return ``None`` if the description gives other features."""
     mel = None
     if window := getattr(extractor, "n_samples", None):
         sizes = {"bands": extractor.feature_size, "frame": extractor.n_fft}

@@ -54,7 +54,7 @@ def described_tokenizer(tokenizer: Any, is_decoded: bool) -> tuple[TokenizerSpec
 
 
 def bare(text: str) -> str:
-    """Return a tokenizer's file in one spelling, and without the settings of its last call."""
+    """Return a tokenizer's file in a canonical form, without the settings of its last call."""
     core = tokenizers.Tokenizer.from_str(text)
     core.no_truncation()
     core.no_padding()
@@ -62,7 +62,7 @@ def bare(text: str) -> str:
 
 
 def _outcome(check: Callable[[Any], Any], tokenizer: Any) -> Any:
-    """Return ``None`` for an error, since two tokenizers that both refuse a call agree."""
+    """Return a check's result, or ``None`` for an error: two tokenizers that both fail agree."""
     try:
         return check(tokenizer)
     except Exception:

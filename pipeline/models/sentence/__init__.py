@@ -17,7 +17,7 @@ _OLDER_FAMILIES = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta"
 _ENCODER_FILES = (ENCODER_SETTINGS, *(f"sentence_{x}_config.json" for x in _OLDER_FAMILIES))
 SETTINGS_FILES = (MODEL_SETTINGS, *_ENCODER_FILES)
 MODULE_FILE = r"(\w[\w -]*/)?\w[\w.-]*\.(json|safetensors|bin)"
-"""Inside a module's folder. A Router has a further folder for each module on its routes."""
+"""A file's path in a module's folder. A Router has a subfolder for each of its modules."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class SentenceFolder:
     first: Module
     later: list[Module]
     settings: dict[str, Any]
-    """The whole model's: its type, prompts and ``truncate_dim``."""
+    """The whole model's settings: its type, prompts and ``truncate_dim``."""
     encoder_settings: dict[str, Any]
-    """The first module's: ``max_seq_length`` and ``do_lower_case``."""
+    """The first module's settings: ``max_seq_length`` and ``do_lower_case``."""
 
     @classmethod
     def read(cls, root: Path) -> "SentenceFolder | None":
@@ -90,7 +90,7 @@ class SentenceFolder:
         return self.prompts.get(self.settings.get("default_prompt_name") or "", "")
 
     def option(self, new_name: str, old_name: str) -> dict[str, Any]:
-        """Keyword arguments that the folder has for transformers. It cannot ask to be trusted."""
+        """Return the folder's keyword arguments for transformers, less ``trust_remote_code``."""
         given = self.encoder_settings.get(old_name) or self.encoder_settings.get(new_name) or {}
         return {key: value for key, value in given.items() if key != "trust_remote_code"}
 
@@ -100,7 +100,7 @@ class SentenceFolder:
         return own or self.encoder_settings.get("max_seq_length")
 
     def files_of(self, module: Module) -> dict[str, Path]:
-        """A later module's configs and weights, under their paths inside its folder."""
+        """Return a later module's configs and weights, under their paths inside its folder."""
         folder = self.root / module.path
         files = sorted(folder.rglob("*")) if module.path else []
         named = {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
@@ -108,7 +108,7 @@ class SentenceFolder:
 
     @property
     def files(self) -> list[Path]:
-        """All but the encoder's."""
+        """All the files but the encoder's own."""
         own = [self.root / MODULES_FILE, self.root / MODEL_SETTINGS]
         own += [self.encoder_folder / name for name in _ENCODER_FILES]
         later = (file for module in self.later for file in self.files_of(module).values())

@@ -16,7 +16,7 @@ _OLDER_NAMES = {f"{_LIBRARY}.base.modules.normalize.Normalize": f"{_LIBRARY}.mod
 
 
 def with_modules(files: Mapping[str, str | Path], folder: SentenceFolder) -> Files:
-    """``files`` are the encoder's, which go at the top whatever the original's layout."""
+    """Add the modules' files to the encoder's, which go at the top whatever the original layout."""
     result: Files = {**files, **_tokenizer_files(files, folder)}
     entries = [{"idx": 0, "name": "0", "path": "", "type": folder.first.type}]
     for index, module in enumerate(folder.later, 1):
@@ -33,7 +33,7 @@ def with_modules(files: Mapping[str, str | Path], folder: SentenceFolder) -> Fil
 
 
 def _tokenizer_files(files: Mapping[str, str | Path], folder: SentenceFolder) -> Files:
-    """With the length and the lower case built in, for those who use the tokenizer by itself."""
+    """Return tokenizer files with the length and lower-casing built in, for standalone use."""
     core, config = (content_of(files.get(x)) for x in ("tokenizer.json", "tokenizer_config.json"))
     if folder.max_length:
         config["model_max_length"] = folder.max_length

@@ -33,7 +33,7 @@ class MeanOfRows(torch.nn.Module):
 
 
 class SentenceEncoder(torch.nn.Module):
-    """Gives what ``encode`` does, or a cross-encoder's logits. With no modules, the mean."""
+    """Computes ``encode``'s vectors or a cross-encoder's logits. With no modules, it mean-pools."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class SentenceEncoder(torch.nn.Module):
 
 
 def build(folder: SentenceFolder, module: Module, trusts_code: bool) -> Any:
-    """By the library, which imports a class from elsewhere only if it is trusted."""
+    """Load a module with sentence-transformers, which imports outside classes only if trusted."""
     from sentence_transformers.util import import_module_class
 
     where, root = f"the module {module.kind} of {folder.root}", str(folder.root)
@@ -113,7 +113,7 @@ def build(folder: SentenceFolder, module: Module, trusts_code: bool) -> Any:
 
 
 def require_plain_text(folder: SentenceFolder) -> None:
-    """Refuses a model that our tokenizer and one forward call would not reproduce."""
+    """Refuse a model that our tokenizer and one forward call would not reproduce."""
     settings = folder.encoder_settings
     modalities = settings.get("modality_config") or {"text": {}}
     text = {"method": "forward", "method_output_name": "logits"} | modalities.get("text", {})
@@ -138,7 +138,7 @@ def require_plain_text(folder: SentenceFolder) -> None:
 def score_activation(
     folder: SentenceFolder | None, config: Any, trusts_code: bool
 ) -> Callable[[Any], Any] | None:
-    """What ``CrossEncoder.predict`` does to the logits, if anything."""
+    """Return the activation that ``CrossEncoder.predict`` applies to the logits, if any."""
     is_declared = folder is not None and folder.is_cross_encoder
     name = (
         (folder and folder.settings.get("activation_fn"))
@@ -160,7 +160,7 @@ def score_activation(
 
 
 def _prompt_tokens(folder: SentenceFolder, tokenizer: Any) -> list[tuple[list[int], int]]:
-    """For each prompt: the ids that a text with it begins with, and how many pooling leaves out.
+    """Return for each prompt the ids that start a text with it, and how many pooling leaves out.
 
     The two differ where the prompt's last space joins the text's first word.
     """
@@ -174,7 +174,7 @@ def _prompt_tokens(folder: SentenceFolder, tokenizer: Any) -> list[tuple[list[in
 
 
 def _without_prompt(ids: Any, mask: Any, prompts: list[tuple[list[int], int]]) -> Any:
-    """The mask without the longest of the prompts that each text begins with."""
+    """Return the mask without the longest of the prompts that each text begins with."""
     place = mask.cumsum(1) * mask
     left_out = torch.zeros_like(mask[:, :1])
     for start, length in prompts:

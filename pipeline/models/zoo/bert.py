@@ -29,7 +29,7 @@ def _blank_sentences() -> dict[str, Any]:
 
 
 def _sentence_pairs(*shape: int) -> dict[str, Any]:
-    """Synthetic ids, so that no tokenizer has to be downloaded."""
+    """Return synthetic ids of sentence pairs, so that no tokenizer has to be downloaded."""
     import torch
 
     ids = torch.randint(1000, 30000, shape)

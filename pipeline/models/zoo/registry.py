@@ -41,7 +41,7 @@ class ModelZooRegistry(dict[str, ZooEntry]):
         exclude: str | Sequence[str] | None = None,
         allow_empty: bool = False,
     ) -> dict[str, ZooEntry]:
-        """The entries whose name contains a keyword and nothing that is excluded."""
+        """Return the entries whose name contains a keyword and nothing that is excluded."""
         found = {
             name: entry
             for name, entry in self.items()

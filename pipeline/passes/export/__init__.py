@@ -22,16 +22,16 @@ from pipeline_runtime.signature import Signature, TensorSpec
 
 class ExportResult(PassResult, frozen=True):
     max_error: float | None = None
-    """Against PyTorch. ``None`` for a model that came as an ONNX file."""
+    """The largest error against PyTorch, or ``None`` for a model that came as an ONNX file."""
     checked_shapes: list[dict[str, list[int]]] = Field(default_factory=list)
     outputs: list[TensorSpec] = Field(default_factory=list)
     way: str | None = None
     failed_ways: dict[str, str] = Field(default_factory=dict)
-    """Those tried before it, and what was wrong with each."""
+    """The ways of exporting that were tried first, and what was wrong with each."""
     sees_branches: bool = True
     padded_length: int | None = None
     fixed_shapes: dict[str, tuple[int | str, ...]] = Field(default_factory=dict)
-    """Of the inputs in which the model's code fixed an axis that was meant to be dynamic."""
+    """The shapes of the inputs in which the model's code fixed an axis meant to be dynamic."""
 
     @property
     def may_miss_branches(self) -> bool:
@@ -67,7 +67,7 @@ class ExportResult(PassResult, frozen=True):
 
 
 def checked_inputs(export: Artifact) -> list[Arrays]:
-    """Those on which it matched PyTorch. The first two differ in every dynamic axis."""
+    """Return the inputs that matched PyTorch. The first two differ in every dynamic axis."""
     found: dict[str, Arrays] = {}
     if (file := export.model_path.with_suffix(".npz")).exists():
         with np.load(file) as saved:

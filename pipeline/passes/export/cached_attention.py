@@ -26,7 +26,7 @@ _HIDDEN = -1e30
 
 
 class _Layer(DynamicLayer):
-    """Leaves what it is given for the attention that comes next."""
+    """A cache layer that only holds the new keys and values for the attention that follows."""
 
     def __init__(self, step: "Step", past: Sequence[Any]) -> None:
         super().__init__()
@@ -137,7 +137,7 @@ class Step(torch.nn.Module):
         return result.transpose(1, 2), None
 
     def _own_mask(self, mask: Any, bias: Any) -> Any:
-        """Padding attends to itself, since kernels disagree on a row that is all masked."""
+        """Return a mask in which padding sees itself: kernels disagree on a fully masked row."""
         if (key := (id(mask), id(bias))) not in self._masks:
             queries, keys = (torch.arange(size) for size in mask.shape[2:])
             is_own = (queries + self.past_length)[:, None] == keys

@@ -19,7 +19,7 @@ _TOLERANCE = 1e-3
 _USUAL_LONGEST = 512
 
 Resize = Callable[[str, int], int]
-"""From a dynamic axis's name and its size in the example, to another size."""
+"""A function from a dynamic axis's name and its size in the example to another size."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Checks:
         }
 
     def inputs(self, batch: int, resize: Resize) -> Arrays:
-        """The example at another shape, as far as the signature leaves that open."""
+        """Return the example at another shape, as far as the signature allows."""
         arrays = dict(repeat_to(self._example, self._signature.fixed_batch or batch))
         mask = arrays.get(MASK)
         for spec in self._signature.dense_inputs:
@@ -82,7 +82,7 @@ class Checks:
         return arrays
 
     def usual(self, longest: int | None) -> list[Check]:
-        """Those that the model itself can run. ``longest`` is the most tokens to try."""
+        """Return the usual checks that the model can run, with at most ``longest`` tokens."""
         others = []
         if length := self._axes.get("sequence"):
             longest = longest or max(length, _USUAL_LONGEST)
@@ -131,7 +131,7 @@ class Checks:
 
 
 def _positions(real: np.ndarray, length: int) -> np.ndarray:
-    """Which positions make a sequence of this length, with the same ends and the same padding.
+    """Return the positions that resize a sequence to this length, keeping its ends and padding.
 
     Many text models look for the token that ends a text, so only the middle is cut or repeated.
     """

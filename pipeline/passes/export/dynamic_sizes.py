@@ -33,7 +33,7 @@ _FOR_SIZES: dict[Any, Any] = {torch.linspace: _linspace, torch.as_tensor: torch.
 
 
 class DynamicStrides(torch.overrides.TorchFunctionMode):
-    """The tracer takes strides for constants. Here they follow from the sizes, which it traces."""
+    """Computes strides from the traced sizes, since the tracer would take them for constants."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _IN_ROW_ORDER.get(func, func)(*args, **kwargs or {})

@@ -19,7 +19,7 @@ _LAYOUT = ("has_gate", "has_bias", "is_transposed", "down_proj")
 
 @contextmanager
 def exportable_experts(model: Any) -> Iterator[None]:
-    """Give the model's experts that form for a while. They share the memory of its weights."""
+    """Swap in the exportable experts for a while. They share the memory of the model's weights."""
     with ExitStack() as stack:
         for module in [*model.modules()]:
             if all(hasattr(module, name) for name in _LAYOUT):
@@ -47,7 +47,7 @@ def _linear(experts: Any, name: str, index: int) -> Any:
 
 
 def _mixed(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-    """The parameters have the names that transformers' models pass them by."""
+    """Run the routed experts and mix their results. transformers passes these arguments by name."""
     activation = experts._apply_gate if experts.has_gate else experts.act_fn
     rows, results = [], []
     for index in range(len(experts.down_proj)):

@@ -78,7 +78,7 @@ def _dynamic_axes(signature: Signature) -> list[dict[int, str]]:
 
 
 def _name_dynamic_axes(graph: ir.Graph, signature: Signature) -> dict[str, str]:
-    """Give the exporter's symbols readable names. Returns the signature's name for each."""
+    """Give the exporter's symbols readable names, and return the signature's name for each."""
     names: dict[str, str] = {}
     axes: dict[str, str] = {}
     for value, free in zip(graph.inputs, _dynamic_axes(signature), strict=True):
@@ -100,7 +100,7 @@ def _name_dynamic_axes(graph: ir.Graph, signature: Signature) -> dict[str, str]:
 
 
 def _edges(program: Any, axes: dict[str, str]) -> Iterator[Edge]:
-    """A branch on a size narrows that size's range, and the ONNX graph forgets it."""
+    """Yield the sizes around each branch on a size, which narrows its range but is not in ONNX."""
     for symbol, bounds in program.range_constraints.items():
         if axis := axes.get(str(symbol)):
             if bounds.lower == bounds.upper and axis in _FAR:
@@ -137,7 +137,7 @@ def _owner_before_folding(node: ir.Node) -> str | None:
 
 
 class TorchScript(Exporter):
-    """It records one call, so it takes code that ``torch.export`` cannot follow."""
+    """The exporter that records one call, and so takes code that ``torch.export`` cannot follow."""
 
     name, sees_branches, longest_check = "TorchScript tracing", False, 4096
     _NEWEST_OPSET = 20

@@ -39,7 +39,7 @@ class Way:
     longest: int | None = None
     """The most tokens that the model takes."""
     pads_to: int | None = None
-    """The graph pads every text to this length, and refuses a longer one."""
+    """The length that the graph pads every text to. It refuses a longer one."""
     note: str = ""
 
     def __str__(self) -> str:
@@ -47,7 +47,7 @@ class Way:
 
 
 def _ways(spec: ModelSpec, example: Tensors, signature: Signature) -> Iterator[Way]:
-    """The best first."""
+    """Yield the ways to export the model, the best first."""
     exporters = _TORCH_EXPORT, TorchScript()
     shapes = {item.name: item.shape[1:] for item in signature.dense_inputs}
     is_text = "input_ids" in shapes
@@ -121,14 +121,14 @@ def _refusal(name: str, signature: Signature, reasons: dict[str, str]) -> str:
 
 
 def export_module(source: TorchModel, signature: Signature, opset: int, target: Path) -> None:
-    """In the usual way, and unchecked."""
+    """Export a module in the usual way, without checking the result."""
     _export(source, Way(signature), opset, target, set())
 
 
 def _export(
     source: TorchModel, way: Way, opset: int, target: Path, edges: set[Edge]
 ) -> list[Check]:
-    """Saves the model, and returns what it must give. ``edges`` gains those that it finds."""
+    """Save the model, and return the checks it must pass. Add any new branches to ``edges``."""
     source.module.eval()
     maker, exporter = Checks(source, way.signature), way.exporter
     checks = maker.usual(way.longest)
@@ -165,7 +165,7 @@ def _export(
 
 
 def _output_shapes(checks: Sequence[Check], signature: Signature) -> dict[str, list[Any]]:
-    """An axis that follows an input's axis in every check has that name."""
+    """Return the outputs' shapes. An axis that always follows an input's axis gets its name."""
     names = {
         tuple(check.inputs[spec.name].shape[index] for check in checks): axis
         for spec in reversed(signature.inputs)

@@ -1,4 +1,4 @@
-"""From the trace of a decoder's first step to a graph for every step, with Optimum's inputs.
+"""Turning a decoder's traced first step into a graph for every step, with Optimum's inputs.
 
 With ``use_cache_branch``, the encoder's result is cut to no tokens, so that projecting it costs
 nothing, and each cross-attention reads the cache instead. Unlike two whole branches under one If,
@@ -65,7 +65,7 @@ def merge_steps(model: ir.Model) -> None:
 
 
 def _spell_out_the_heads(reshape: ir.Node) -> None:
-    """Before 1.29, ONNX Runtime cannot infer a size that is given as -1 for an empty tensor."""
+    """Replace a reshape's -1, which ONNX Runtime before 1.29 cannot infer for an empty tensor."""
     shape = [*(reshape.outputs[0].shape or ())]
     sizes = [size for size in shape[2:] if isinstance(size, int)]
     if len(shape) == 4 and len(sizes) == 2 and "encoder" in str(shape[1]):
@@ -75,7 +75,10 @@ def _spell_out_the_heads(reshape: ir.Node) -> None:
 
 
 def _read_cache_instead(attention: ir.Node, use_cache: ir.Value) -> list[ir.Value]:
-    """Each branch attends by itself: one that only chose the keys would copy them."""
+    """Make a cross-attention read the cache if ``use_cache``, and return the cache's inputs.
+
+    Each branch has its own attention, since one that only chose the keys would copy them.
+    """
     query, key, value, *mask = attention.inputs
     cached = []
     for present in filter(None, (key, value)):

@@ -11,7 +11,7 @@ from pipeline.passes.base import Pass, PassRun
 
 class FactorizeResult(PassResult, frozen=True):
     ranks: dict[str, int] = Field(default_factory=dict)
-    """Of the layers that it changed."""
+    """The rank of each layer that was factorized."""
 
     def steps(self) -> Iterator[tuple[str, str]]:
         yield from super().steps()

@@ -22,15 +22,15 @@ from pipeline.passes.quantize.cost_model import row_nanoseconds
 from pipeline.passes.quantize.layers.linear import LinearLayer
 from pipeline.targets.costs import AVX2, LANES
 
-# Low ranks are found in a model's first layers, so the search ends once they peter out.
+# Low ranks are found in a model's first layers, so later ones are tried only while those last.
 _AT_ONCE = 4
 _ROWS_PER_INPUT = 2
-# Of the layer's time. A smaller gain is not worth a second rounding.
+# As a share of the layer's time. A smaller gain is not worth a second rounding.
 _MOST_TIME = 0.8
 
 
 def factorize(source: Path, data: Data, error: float, target: Path) -> FactorizeResult:
-    """A layer's first half is named ``<layer>.down``."""
+    """Factorize the layers that gain by it. A layer's first half is named ``<layer>.down``."""
     model, ranks = load_model(source), dict[str, int]()
     left = [x for x in find_linears(model.graph) if _pays(x, LANES) and _is_candidate(x)]
     reason = "no wide linear layer reads a normalization"
@@ -73,7 +73,7 @@ def _is_candidate(linear: Linear) -> bool:
 
 
 def _observe(model: ir.Model, linears: list[Linear], data: Data) -> list[Moments]:
-    """On a copy of the model that ends at the last of the layers."""
+    """Measure the moments of the layers' inputs, on a copy of the model that ends after them."""
     front = model.clone()
     copies = dict(zip(model.graph, front.graph, strict=True))
     layers = [LinearLayer(replace(linear, node=copies[linear.node])) for linear in linears]
@@ -85,7 +85,7 @@ def _observe(model: ir.Model, linears: list[Linear], data: Data) -> list[Moments
 
 
 def _write(linear: Linear, down: np.ndarray, up: np.ndarray, mean: np.ndarray) -> None:
-    """The input's mean goes through the whole layer, into the bias."""
+    """Replace a layer by its two factors. The input's mean goes into the bias at full rank."""
     builder, name = Builder(linear.node), linear.name
     linear.node.name = None
     thin = build_linear(builder, linear.input, down, -mean @ down, f"{name}.down")

@@ -10,14 +10,14 @@ from scipy.fft import dct
 from pipeline.passes.quantize.calibration.covariance import Moments
 from pipeline.targets.costs import LANES
 
-# The share of the inputs that are taken to be unlike the calibration data, and to point anywhere.
+# The share of the inputs that are assumed to be isotropic noise, unlike the calibration data.
 _UNSEEN = 0.02
 
 
 def factors(
     matrix: np.ndarray, moments: Moments, gain: np.ndarray, error: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The thinnest that lose only this share of the output's variance.
+    """Return the thinnest factors that lose at most ``error`` of the output's variance.
 
     ``gain`` is that of the normalization which the input comes from.
     """

@@ -63,7 +63,7 @@ class FixedSignature(Signature, frozen=True):
     can_be_cut: bool
 
     def conform(self, inputs: Mapping[str, Any], batched: bool) -> Arrays:
-        """Also pads or cuts masked sequences, which a hook or a file may hold at any length."""
+        """Conform the inputs, first padding or cutting masked sequences to the fixed length."""
         length = next((spec.shape[-1] for spec in self.inputs if spec.name == MASK), None)
         shape = np.shape(inputs.get(MASK, 0))
         if shape and isinstance(length, int) and (shape[-1] < length or self.can_be_cut):
@@ -101,7 +101,7 @@ def _fixed_signature(
 
 
 def _take_sizes(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
-    """An axis has one size in all the inputs that share its name."""
+    """Add the sizes of an input's named axes to ``sizes``. A name has one size in all inputs."""
     wanted = [sizes.get(str(axis), axis) for axis in spec.shape]
     pairs = list(zip(wanted, shape, strict=False))
     if len(shape) != len(wanted) or any(isinstance(a, int) and a != size for a, size in pairs):

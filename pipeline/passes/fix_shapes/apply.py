@@ -19,7 +19,7 @@ _FOLDED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 def fix_shapes(
     source: Path, signature: Signature, sample_shapes: dict[str, tuple[int, ...]], target: Path
 ) -> FixShapesResult:
-    """``signature`` has the shapes that the result takes."""
+    """Give the model the shapes in ``signature``, and check that its outputs stay the same."""
     model = load_model(source)
     inputs = synthetic_inputs(signature.inputs, sample_shapes, signature.fixed_batch or 2)
     try:
@@ -57,7 +57,7 @@ def _set_sizes(graph: ir.Graph, signature: Signature) -> None:
 
 
 def _should_fold(node: ir.Node) -> bool | None:
-    """Folding anything but shapes and indices could turn int8 weights back into floats."""
+    """Allow folding only of shapes and indices, lest int8 weights turn back into floats."""
     is_about_shapes = all(v is None or v.dtype in _FOLDED_TYPES for v in node.inputs)
     return None if is_about_shapes else False
 
@@ -65,7 +65,7 @@ def _should_fold(node: ir.Node) -> bool | None:
 def _set_batch_of_outputs(
     graph: ir.Graph, seen: dict[str, tuple[int, ...]], batch: int | None
 ) -> None:
-    """The first output has an entry for each sample, even where inference loses track of that."""
+    """Give the first output the fixed batch size, even where shape inference lost track of it."""
     first = graph.outputs[0]
     if (
         first.shape

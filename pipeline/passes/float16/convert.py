@@ -32,7 +32,7 @@ def convert(graph: ir.Graph, nodes: Sequence[ir.Node], floats: set[ir.Value]) ->
 
 
 def convert_ends(graph: ir.Graph, ranges: Ranges) -> None:
-    """Makes the model's float32 inputs and outputs float16."""
+    """Make the model's float32 inputs and outputs float16."""
     inputs = [value for value in graph.inputs if value.dtype == _SINGLE]
     outputs = [value for value in graph.outputs if value.dtype == _SINGLE]
     for value in (*inputs, *outputs):
@@ -75,6 +75,6 @@ def _cast(graph: ir.Graph, value: ir.Value, to: ir.DataType) -> ir.Value:
 
 
 def _single_for_others(graph: ir.Graph, value: ir.Value, direct: Sequence[Use]) -> None:
-    """Everything but the ``direct`` uses reads the value through a Cast to float32."""
+    """Make all but the ``direct`` uses read the value through a Cast to float32."""
     cast = _cast(graph, value, _SINGLE)
     replace(value, cast, [*direct, *(use for use in value.uses() if use.node is cast.producer())])

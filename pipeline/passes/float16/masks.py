@@ -21,7 +21,7 @@ _TOLERANCE = 1e-4
 
 
 def with_small_masks(model: ir.Model, data: Data) -> tuple[ir.Model, int]:
-    """The model and the number of constants changed: none, if real samples show a difference."""
+    """Shrink the mask constants unless outputs change. Return the model and how many shrank."""
     changed = model.clone()
     count = sum(_shrink(node) for node in _mask_nodes(changed.graph))
     if not count:

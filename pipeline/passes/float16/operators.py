@@ -32,6 +32,6 @@ def is_matmul_like(node: ir.Node) -> bool:
 
 
 def data_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
-    """With their places. Resize's scales are float32 at any precision."""
+    """Return the data inputs and their indices. Resize's scales are float32 at any precision."""
     inputs = node.inputs[:1] if is_op(node, "Resize") else node.inputs
     return [(index, value) for index, value in enumerate(inputs) if value is not None]

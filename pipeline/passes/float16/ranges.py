@@ -24,9 +24,9 @@ SMALLEST = float(np.finfo(np.float16).smallest_normal)
 @dataclass(frozen=True)
 class Ranges:
     peaks: dict[str, float]
-    """Under the tensors' names."""
+    """The largest magnitude of each tensor, by name."""
     scores: dict[str, float]
-    """Under each fused attention's name, a bound on ``q · k``: the longest q by the longest k."""
+    """A bound on ``q · k`` for each fused attention: the largest norms of q and k, multiplied."""
 
 
 def model_inputs(model: ir.Model, data: Data) -> Iterator[Arrays]:
@@ -35,7 +35,7 @@ def model_inputs(model: ir.Model, data: Data) -> Iterator[Arrays]:
 
 
 def float_values(model: ir.Model) -> set[ir.Value]:
-    """Rewrites leave values without a type, so the runtime is asked."""
+    """Return the float32 values. The runtime is asked, since rewrites leave values untyped."""
     graph = model.graph
     made = [value for node in graph for value in node.outputs if value.name]
     types = open_session(model, made, optimize=False).types
@@ -61,7 +61,7 @@ def measure_ranges(model: ir.Model, floats: set[ir.Value], data: Data) -> Ranges
 
 
 def _watch(model: ir.Model, names: set[str]) -> tuple[dict[str, ir.Value], dict[str, ir.Value]]:
-    """Adds an output for each named tensor's peak, and for each attention's scores."""
+    """Add an output for each named tensor's peak, and for each attention's scores."""
     graph, tensors, scores = model.graph, dict[str, ir.Value](), dict[str, ir.Value]()
     nodes, end = list(graph), ir.node("Identity", [graph.outputs[0]])
     graph.append(end)

@@ -21,7 +21,7 @@ _WHOLE_NUMBERS = (ir.DataType.INT32, ir.DataType.INT64)
 def select_nodes(
     model: ir.Model, floats: set[ir.Value], ranges: Ranges, keep_float: Sequence[str]
 ) -> tuple[list[ir.Node], dict[ir.Node, str]]:
-    """The nodes to convert, and the reason for each other one that gives float32."""
+    """Return the nodes to convert, and why each other node that gives float32 is not converted."""
     graph = model.graph
     nodes = [node for node in graph if floats.intersection(node.outputs)]
     # Where several reasons hold, the later one is reported.
@@ -55,7 +55,7 @@ def _risk(node: ir.Node, floats: set[ir.Value], ranges: Ranges) -> str | None:
 
 
 def _divisions(nodes: list[ir.Node], floats: set[ir.Value]) -> set[ir.Node]:
-    """Each division by a variable, back to the reduction that its divisor comes from.
+    """Return each division by a variable, and the nodes back to its divisor's reduction.
 
     A tensor's peak says nothing of its smallest entry, which float16 may round to zero.
     """
@@ -74,7 +74,7 @@ def _divisions(nodes: list[ir.Node], floats: set[ir.Value]) -> set[ir.Node]:
 
 
 def _counting(graph: ir.Graph, floats: set[ir.Value]) -> set[ir.Node]:
-    """Arithmetic that ends in whole numbers, which float16 holds only up to 2,048."""
+    """Return the arithmetic that ends in whole numbers, which float16 holds only up to 2,048."""
     ends: list[ir.Value | None] = []
     for node in graph:
         is_whole = is_op(node, "Cast") and node.attributes["to"].value in _WHOLE_NUMBERS

@@ -12,7 +12,7 @@ from pipeline.passes.base import Pass, PassRun
 
 class LowerOpsetResult(PassResult, frozen=True):
     spelled_out: dict[str, int] = Field(default_factory=dict)
-    """How many nodes, by operator."""
+    """The number of nodes that were rewritten, by operator."""
     obstacles: list[str] = Field(default_factory=list)
     """Why a graph has a later opset than was asked for."""
 

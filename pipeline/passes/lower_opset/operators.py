@@ -12,12 +12,15 @@ _HEADS_FIRST = [0, 2, 1, 3]
 
 
 def _number(builder: Builder, number: float, like: ir.Value) -> ir.Value:
-    """A value that a rewrite has made has no type, but float16 gives one to all that it changes."""
+    """Return a constant of the type of ``like``, or float32 if that has none.
+
+    A value that a rewrite has made has no type, but float16 gives one to all that it changes.
+    """
     return builder.constant(np.array(number, (like.dtype or ir.DataType.FLOAT).numpy()))
 
 
 def _gelu(node: ir.Node) -> None:
-    """``x (1 + erf(x / √2)) / 2``. Its tanh form only approximates that, and is kept apart."""
+    """Rewrite Gelu as ``x (1 + erf(x / √2)) / 2``, or as its tanh approximation if it uses that."""
     builder, x = Builder(node), operand(node, 0)
     op = builder.op
     if attribute(node, "approximate") == "tanh":
@@ -30,7 +33,7 @@ def _gelu(node: ir.Node) -> None:
 
 
 def _rms_norm(node: ir.Node) -> None:
-    """``x / √(mean(x²) + ε) · gain``, with the squares in float32."""
+    """Rewrite RMSNormalization as ``x / √(mean(x²) + ε) · gain``, with the squares in float32."""
     op, source, axis = Builder(node).op, operand(node, 0), attribute(node, "axis", -1)
     if axis >= 0 and source.shape is None:
         raise PipelineError("the rank of an RMSNormalization's input is not known")
@@ -43,7 +46,7 @@ def _rms_norm(node: ir.Node) -> None:
 
 
 def _rotary_embedding(node: ir.Node) -> None:
-    """``(a, b) → (a cos − b sin, a sin + b cos)``, for the two halves of each head."""
+    """Rewrite RotaryEmbedding as ``(a cos − b sin, a sin + b cos)`` of each head's two halves."""
     if attribute(node, "interleaved") or attribute(node, "rotary_embedding_dim"):
         raise PipelineError("there is no RotaryEmbedding of pairs, or of a part of a head")
     builder, x, positions = Builder(node), operand(node, 0), optional_operand(node, 3)
@@ -59,13 +62,13 @@ def _rotary_embedding(node: ir.Node) -> None:
 
 
 def _is_joined(node: ir.Node, heads: str) -> bool:
-    """Whether it takes ``[batch, tokens, width]``, and not ``[batch, heads, tokens, width]``."""
+    """Tell whether the input is ``[batch, tokens, width]``, without an axis for the heads."""
     shape = operand(node, 0).shape
     return len(shape) == 3 if shape is not None else bool(attribute(node, heads))
 
 
 def _attention(node: ir.Node) -> None:
-    """``softmax(scale · QKᵀ + mask) V``"""
+    """Rewrite Attention as ``softmax(scale · QKᵀ + mask) V``."""
     builder, mask = Builder(node), optional_operand(node, 3)
     is_plain = len(node.inputs) <= 6 and len(node.outputs) <= 3 and not attribute(node, "is_causal")
     if not is_plain or (mask is not None and mask.dtype == ir.DataType.BOOL):
@@ -84,7 +87,7 @@ def _attention(node: ir.Node) -> None:
         replace(old, new)
 
     def product(rows: ir.Value, columns: ir.Value) -> ir.Value:
-        """Heads that share their keys are stacked, so that no key is copied."""
+        """Multiply by head. Heads that share their keys are stacked, so no key is copied."""
         if heads[0] and heads[0] == heads[1]:
             return op("MatMul", rows, columns)
         stacked = op(

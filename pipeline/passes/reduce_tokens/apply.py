@@ -13,7 +13,7 @@ from pipeline_runtime.errors import PipelineError
 
 
 def reduce_tokens(source: Path, keep: Sequence[int] | float, target: Path) -> ReduceTokensResult:
-    """``keep`` is the tokens left after each block's attention, or the share of the work left."""
+    """Merge tokens. ``keep`` is the tokens left after each attention, or the share of work left."""
     model = load_model(source)
     try:
         encoder = find_encoder(model)

@@ -51,14 +51,14 @@ class Encoder:
     probe: Probe
     tokens: int
     leading: int
-    """The class token and its like, which are never merged."""
+    """The number of leading tokens, such as the class token, which are never merged."""
     blocks: list[Block]
     places: dict[ir.Value, Place] = field(default_factory=dict)
     """Every value that holds tokens, from the first block's stream on."""
 
 
 def fused_attentions(graph: ir.Graph) -> list[ir.Node]:
-    """Each of them treats all tokens alike."""
+    """Return the Attention nodes, and decline unless each of them treats all tokens alike."""
     attentions = [node for node in graph if is_op(node, "Attention")]
     if not attentions:
         raise Decline(_NO_BLOCKS)
@@ -88,7 +88,7 @@ def find_encoder(model: ir.Model) -> Encoder:
 
 
 def follow_tokens(graph: ir.Graph, encoder: Encoder) -> None:
-    """From its one block's stream on, to find the other blocks and every place of the tokens."""
+    """Follow the tokens from the first block, to find the others and each value that holds them."""
     encoder.places |= {block.stream: Place(1, 0) for block in encoder.blocks if block.stream}
     for node in graph:
         if any(value in encoder.places for value in _inputs(node)) and not is_op(node, "Shape"):
@@ -100,13 +100,13 @@ def _is_masked(attention: ir.Node) -> bool:
 
 
 def _inputs(node: ir.Node) -> list[ir.Value | None]:
-    """Also the values that the node's branches and loop bodies read."""
+    """Return a node's inputs, with the values that its branches and loop bodies read."""
     bodies = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
     return [*node.inputs, *(value for body in bodies for inner in body for value in _inputs(inner))]
 
 
 def _stream_after(attention: ir.Node, probe: Probe) -> ir.Value | None:
-    """The first sum of the attention's result and another variable, if it holds every token."""
+    """Return the residual sum that follows an attention, if it holds every token."""
     value = attention.outputs[0]
     while node := sole_reader(value):
         value = node.outputs[0]
@@ -117,7 +117,7 @@ def _stream_after(attention: ir.Node, probe: Probe) -> ir.Value | None:
 
 
 def _leading_tokens(stream: ir.Value, probe: Probe) -> int:
-    """How many tokens were put in front of the patches."""
+    """Count the tokens that were put in front of the patches."""
     shape, pending, seen = probe.shape(stream), [stream], set()
     while pending:
         node = pending.pop().producer()
@@ -171,7 +171,7 @@ def _output_axis(node: ir.Node, axes: list[int | None], encoder: Encoder) -> int
 
 
 def _shared_axis(node: ir.Node, axes: list[int | None], probe: Probe) -> int | None:
-    """The operands' token axis, unless another operand differs from token to token."""
+    """Return the operands' token axis, or ``None`` if another operand varies along it."""
     axis, *others = {axis for axis in axes if axis is not None}
     rank = len(probe.shape(node.outputs[0]))
     from_end = axis - 3 if rank == 3 else -2
@@ -184,7 +184,7 @@ def _shared_axis(node: ir.Node, axes: list[int | None], probe: Probe) -> int | N
 
 
 def _moved_axis(node: ir.Node, axis: int, encoder: Encoder) -> int | None:
-    """Where an operator that treats each token alone leaves the token axis."""
+    """Return the token axis after the node, or ``None`` unless it treats each token alone."""
     probe = encoder.probe
     before, after = probe.shape(operand(node, 0)), probe.shape(node.outputs[0])
     if is_op(node, "Transpose") and len(before) == 3:

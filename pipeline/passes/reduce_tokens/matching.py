@@ -26,7 +26,7 @@ _ABOVE_ANY_SIMILARITY = 3
 def class_attention(
     builder: Builder, encoder: Encoder, block: Block, log_sizes: ir.Value | None
 ) -> ir.Value:
-    """The first token's attention weights, summed over the heads, as ``[batch, 1, tokens]``."""
+    """Return the first token's attention, summed over the heads, as ``[batch, 1, tokens]``."""
     op, node = builder.op, block.attention
     query, key = operand(node, 0), operand(node, 1)
     heads, width = attribute(node, "q_num_heads"), encoder.probe.shape(query)[2]
@@ -39,7 +39,7 @@ def class_attention(
 
 
 def sketches(builder: Builder, encoder: Encoder, block: Block) -> ir.Value:
-    """``f``: each token's key and stream, narrowed by adding channels together."""
+    """Return ``f``: each token's key and stream, narrowed by adding channels together."""
 
     def sketch(value: ir.Value) -> ir.Value:
         width = encoder.probe.shape(value)[2]
@@ -57,7 +57,7 @@ def sketches(builder: Builder, encoder: Encoder, block: Block) -> ir.Value:
 def members(
     builder: Builder, features: ir.Value, weights: ir.Value, leading: int, count: int, keep: int
 ) -> ir.Value:
-    """``[batch, keep, count]``, with a 1 in each column at the token that it becomes part of.
+    """Return ``[batch, keep, count]``, with a 1 in each token's column at the token it joins.
 
     ``weights`` is ``[batch, 1, count]``. The leading tokens stay where they are, and alone.
     """

@@ -19,7 +19,7 @@ _MOST_STRETCH = 2
 
 
 def token_counts(encoder: Encoder, keep: Sequence[int]) -> list[int]:
-    """How many tokens really remain after each block."""
+    """Return how many tokens really remain after each block."""
     counts = [encoder.tokens]
     for block, wanted in zip(encoder.blocks, keep, strict=True):
         counts.append(counts[-1] if block.stream is None else min(counts[-1], int(wanted)))
@@ -27,7 +27,7 @@ def token_counts(encoder: Encoder, keep: Sequence[int]) -> list[int]:
 
 
 def merge_tokens(encoder: Encoder, keep: Sequence[int]) -> None:
-    """Edits the encoder's graph, which then needs tidying."""
+    """Merge tokens in the encoder's graph, which then needs tidying."""
     counts = token_counts(encoder, keep)
     _resize(encoder, counts)
     sizes = log_sizes = None
@@ -74,7 +74,10 @@ def _merge(
     count: int,
     keep: int,
 ) -> tuple[ir.Value, ir.Value]:
-    """Sizes are ``[batch, 1, tokens]``, or None while all are one. Returns the new ones."""
+    """Merge ``count`` tokens into ``keep``, and return the new sizes and their logarithms.
+
+    Sizes are ``[batch, 1, tokens]``, or ``None`` while all are one.
+    """
     assert block.stream is not None
     uses = list(block.stream.uses())
     builder = Builder(uses[0].node)

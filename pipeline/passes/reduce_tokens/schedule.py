@@ -41,7 +41,7 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 64
 
 
 def default_schedule(blocks: int, tokens: int, share: float, leading: int = 1) -> Schedule:
-    """The schedule for a model that is as sensitive as ViT-base at each depth."""
+    """Return the schedule for a model that is as sensitive as ViT-base at each depth."""
     depths = np.linspace(0, 1, blocks)[:-1]
     sensitivities = np.exp(np.interp(depths, _DEPTHS, _LOG_SENSITIVITIES))
     return _allocate(sensitivities, blocks, tokens, leading, share)
@@ -50,7 +50,7 @@ def default_schedule(blocks: int, tokens: int, share: float, leading: int = 1) -
 def propose_schedules(
     source: Path, data: Data, shares: Sequence[float], seconds: float = 240
 ) -> list[Schedule]:
-    """A schedule for each share, or none if the pass would decline.
+    """Return a schedule for each share, or none if the pass would decline.
 
     Measuring takes fewer samples where it would otherwise last longer than about ``seconds``.
     """
@@ -65,14 +65,14 @@ def propose_schedules(
 
 
 def work_share(keep: Sequence[int], tokens: int) -> float:
-    """The predicted time, merging included, as a share of that with every token."""
+    """Return the predicted time, merging included, as a share of the time with every token."""
     left = np.minimum.accumulate([tokens, *keep[:-1]]) / tokens
     work = float(_OUTSIDE_BLOCKS + _work(left[:-1], left[1:]).sum())
     return work / (_OUTSIDE_BLOCKS + len(keep) - 1)
 
 
 def _work(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Of one block, from the shares of the tokens that enter and leave its attention."""
+    """Return one block's work, from the shares of tokens that enter and leave its attention."""
     merging = (after < before) * (_MERGE_FIXED + _MERGE_QUADRATIC * before**2)
     return _PROJECTIONS * before + _ATTENTION * before**2 + _MLP * after + merging
 
@@ -80,7 +80,7 @@ def _work(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 def _allocate(
     sensitivities: np.ndarray, blocks: int, tokens: int, leading: int, share: float
 ) -> Schedule:
-    """The least error within the share; if nothing is within it, the least work."""
+    """Return the schedule of least error within the share, or else the one of least work."""
     if not 0 < share <= 1:
         raise PipelineError(f"reduce_tokens: a share must be above 0 and at most 1, not {share}")
     counts = np.unique(np.linspace(leading + 1, tokens, _MOST_COUNTS).round().astype(int))
@@ -114,7 +114,7 @@ def _allocate(
 
 
 def _measure(model: ir.Model, encoder: Encoder, data: Data, seconds: float) -> np.ndarray:
-    """``c`` for each block that can merge, from a single merge there, relative to the largest."""
+    """Measure ``c`` for each block that can merge, by one merge there, relative to the largest."""
     blocks, tokens = len(encoder.blocks), encoder.tokens
     sites = len(list(takewhile(lambda block: block.stream is not None, encoder.blocks[:-1])))
     deadline = time.monotonic() + seconds / (sites + 1)
@@ -147,7 +147,7 @@ def _samples(model: ir.Model, data: Data) -> Iterator[Arrays]:
 
 
 def _distance(expected: Arrays, actual: Arrays) -> float:
-    """Each output counts in proportion to its own length."""
+    """Return the sum of the float outputs' errors, each relative to that output's norm."""
     return sum(
         float(np.linalg.norm(actual[name] - array) / (np.linalg.norm(array) + 1e-30))
         for name, array in expected.items()

@@ -46,7 +46,7 @@ def pool_silence(graphs: dict[str, Path], pool: int, folder: Path) -> ReduceToke
 
 
 def _pool_encoder(model: ir.Model, pool: int) -> int:
-    """Returns how many tokens it had."""
+    """Pool the silence in the encoder, and return how many tokens it had before."""
     graph, attentions = model.graph, fused_attentions(model.graph)
     features, shape = graph.inputs[0], input_spec(graph.inputs[0]).shape[1:]
     if len(graph.inputs) > 1 or any(type(size) is not int for size in shape):
@@ -96,7 +96,7 @@ def _pool_encoder(model: ir.Model, pool: int) -> int:
 def _before_and_after_positions(
     attention: ir.Node, features: ir.Value, probe: Probe
 ) -> tuple[ir.Value, ir.Value]:
-    """The operand and the result of the Add that gives each token its position's embedding."""
+    """Return the operand and the result of the Add that gives each token its position embedding."""
     tokens = probe.shape(operand(attention, 1))[1]
     for node in nodes_behind(attention.inputs, lambda _: True):
         for embedded, table in (node.inputs, node.inputs[::-1]) if is_op(node, "Add") else ():
@@ -114,9 +114,9 @@ def _embed_less(
     tokens: int,
     pool: int,
 ) -> ir.Value:
-    """The first layers see one group of padding, whose first token then stands in for the others.
+    """Embed only one group of padding, whose first token then stands in for the others.
 
-    That changes no result. Returns how many tokens will not be pooled.
+    That changes no result. Return how many tokens will not be pooled.
     """
     assert features.graph is not None
     uses, frames, op = list(features.uses()), shape[axis], Builder(features.graph[0]).op
@@ -160,7 +160,7 @@ def _weigh_encoded(decoder: ir.Graph, tokens: int, pool: int) -> None:
 def _log_sizes(
     builder: Builder, queries: ir.Value, keys: ir.Value, tokens: int, pool: int
 ) -> ir.Value:
-    """``[queries, keys]``, since the operator does not broadcast a mask over the queries."""
+    """Return the log sizes as ``[queries, keys]``: Attention does not broadcast over queries."""
     op = builder.op
     rows, length = (op("Shape", value, start=1, end=2) for value in (queries, keys))
     groups = op("Div", op("Sub", ints(tokens), length), ints(pool - 1))

@@ -41,7 +41,7 @@ class Decoding:
     def _empty_the_cache(self) -> None:
         session, (batch, capacity) = self._session, self.mask.shape
         self.length = 0
-        """The tokens in the cache. A merged decoder takes some back when this is lowered."""
+        """The number of cached tokens. Lowering it makes a merged decoder forget some."""
         self._cache: dict[str, ort.OrtValue] = {}
         self._binding, self._renewed = session.new_binding(), []
         # The logits come first among the bound outputs.
@@ -66,7 +66,7 @@ class Decoding:
         return Decoding(self._session, batch, capacity, self._encoded, self._short_positions)
 
     def step(self, tokens: np.ndarray) -> np.ndarray:
-        """Return the logits after these tokens: of the last one, or with an encoder of each."""
+        """Feed tokens, and return the last one's logits, or each one's if there is an encoder."""
         end = self.length + tokens.shape[1]
         self._tokens[:, self.length : end] = tokens
         if self._short_positions and 0 < self.length <= self._short_positions < end:
@@ -82,7 +82,7 @@ class Decoding:
             if is_renewed and (is_first or not is_cross(name)):
                 self._cache[name] = present
                 binding.bind_ortvalue_input(name, present)
-                # Or the next step would write into this result.
+                # Otherwise the next step would write into this result.
                 binding.bind_output(present_of(name), self._session.device)
         result = logits.numpy().astype(np.float32)
         binding.bind_output("logits")
@@ -111,5 +111,5 @@ class Decoding:
 
 
 def _grows(cache: str) -> bool:
-    """Say whether this part of the cache gains a row with each token."""
+    """Tell whether this part of the cache gains a row with each token."""
     return cache.startswith(PAST) and not is_cross(cache)

@@ -35,7 +35,7 @@ class Draft:
     temperature: float = 0
     written: list[int] = field(default_factory=list)
     log_chances: list[float] = field(default_factory=list)
-    """The written tokens' log probabilities, which are kept only if it may be silence."""
+    """The log probabilities of the new tokens, kept only if the recording may be silent."""
     is_complete: bool = False
 
     def again(self, temperature: float) -> "Draft":
@@ -65,7 +65,7 @@ class Generator:
         self.rules, self._decode = rules, decode
 
     def generate(self, sample: Arrays) -> list[int]:
-        """Return the new tokens for one sample. The last may be an end."""
+        """Return the new tokens for one sample. The last may be an end-of-sequence token."""
         return self.finish(self.draft(sample))
 
     def begin(self, inputs: Arrays, capacity: int) -> Decoding:
@@ -76,7 +76,7 @@ class Generator:
         return Decoding(decoder, batch_size(inputs), capacity, encoded, self.rules.short_positions)
 
     def draft(self, sample: Arrays, start: Sequence[int] = ()) -> Draft:
-        """Settle the prompt for one sample. ``start`` replaces the one in the rules."""
+        """Return a draft that holds the sample's prompt. ``start`` replaces that of the rules."""
         rules, may_be_silence = self.rules, False
         tokens = [*(start or rules.start)] or sample["input_ids"][0].tolist()
         if len(tokens) >= (longest := rules.longest(len(tokens))):
@@ -115,7 +115,7 @@ class Generator:
             yield logits
 
     def finish(self, draft: Draft) -> list[int]:
-        """Complete the draft, and return the tokens that stand as the result."""
+        """Complete the draft, and return the final tokens."""
         tokens = self._without_loops(draft)
         if not (timestamps := self.rules.timestamps):
             return tokens

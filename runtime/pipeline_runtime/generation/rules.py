@@ -1,4 +1,4 @@
-"""How a model generates, and what its graphs and their tensors are called: as in Optimum."""
+"""A model's generation rules, and the names of its graphs and tensors, which follow Optimum."""
 
 from typing import Annotated
 
@@ -16,7 +16,7 @@ USE_CACHE = "use_cache_branch"
 PAST_LENGTH = "past_length"
 """An optional input of a merged decoder: how much of a longer cache is filled."""
 SHARES_CACHE = "past_present_share_buffer"
-"""In a model's metadata, if it writes new keys and values into the cache that it was given."""
+"""A metadata key that marks a model which writes new keys and values into its input cache."""
 
 USUAL_POSITIONS = 4096
 """The most tokens that are judged and accepted, unless the recipe asks for more."""
@@ -82,9 +82,9 @@ class Generation(UsualRules, frozen=True):
     """The most tokens that an encoder of texts is given."""
     source_language: str | None = None
     short_positions: int | None = None
-    """A longer text has other rotary frequencies, so its whole cache is computed again."""
+    """The length beyond which the rotary frequencies change, so the cache is computed again."""
     retry_temperatures: tuple[float, ...] = ()
-    """A text that loops is sampled again at each of these in turn, until it does not loop."""
+    """The temperatures at which a text that loops is sampled again, until it does not loop."""
     timestamps: Timestamps | None = None
     silence: Silence | None = None
 
@@ -94,7 +94,7 @@ class Generation(UsualRules, frozen=True):
 
     @property
     def passage_length(self) -> int:
-        """Return the length of a language model's passages, for a recipe that names none."""
+        """The length of a language model's passages, if the recipe names none."""
         return min(_PASSAGE, self.positions or _PASSAGE)
 
     def longest(self, prompt: int) -> int:
@@ -108,15 +108,15 @@ class Generation(UsualRules, frozen=True):
 
 
 def is_cache(name: str) -> bool:
-    """Say whether this input takes what the step before it returned."""
+    """Tell whether this input is part of the cache, which the previous step returned."""
     return name.startswith((PAST, PAST_CONV))
 
 
 def present_of(past: str) -> str:
-    """Name the output that the next step takes as this input."""
+    """Return the name of the output that the next step takes as this input."""
     return past.replace(PAST, PRESENT).replace(PAST_CONV, "present_conv.")
 
 
 def is_cross(cache: str) -> bool:
-    """Say whether it holds the encoder's keys or values, which are computed once."""
+    """Tell whether this cache holds the encoder's keys or values, which are computed once."""
     return ".encoder." in cache

@@ -1,4 +1,4 @@
-"""From a step's logits to the scores that the next token is chosen by.
+"""Turning a step's logits into the scores that the next token is chosen by.
 
 The rules act in the order of transformers' logits processors, because some do not commute: a
 penalty scales a bias, and a forced token overrules a ban.
@@ -52,7 +52,7 @@ def _known(tokens: Sequence[int], scores: np.ndarray) -> list[int]:
 
 
 def _would_complete(sequence: Sequence[int], tokens: list[int]) -> bool:
-    """Say whether ``tokens`` end with all of the sequence but its last token."""
+    """Tell whether ``tokens`` end with all of the sequence but its last token."""
     *head, _ = sequence
     return not head or tokens[-len(head) :] == head
 

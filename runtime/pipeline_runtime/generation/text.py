@@ -19,7 +19,7 @@ def continuation(before: str, whole: str) -> str:
 
 
 def completes_any(strings: Sequence[str], tokens: Sequence[int], decode: Decode) -> bool:
-    """Say whether one of the strings ends within the last token."""
+    """Tell whether one of the strings ends within the last token."""
     recent = tokens[-_LONGEST_CHARACTER * (max(map(len, strings)) + 1) :]
     whole = decode(recent, is_raw=True)
     old = len(whole) - len(continuation(decode(recent[:-1], is_raw=True), whole))

@@ -6,7 +6,7 @@ from pipeline_runtime.modalities.base import ModalityName, Reader
 
 
 def reader_of(modality: ModalityName) -> Reader:
-    """Import only the libraries that this modality needs."""
+    """Return the modality's reader, importing only the libraries that it needs."""
     if modality == "tensors":
         return Reader()
     return getattr(import_module(f"{__name__}.{modality}"), f"{modality.title()}Reader")()

@@ -36,7 +36,7 @@ class AudioReader(Reader):
         return {"audio": Recording.of(item)}
 
     def raw_in(self, values: np.ndarray, spec: TensorSpec, processor: Callable[[], Any]) -> Any:
-        """A model that takes the wave itself still needs it scaled, and perhaps normalized."""
+        """Return an array as a recording if it must still be scaled or normalized."""
         if len(spec.shape) == 2 and values.squeeze().ndim == 1:
             # Normalizing a wave again changes nothing, so it may be the model's own input too.
             is_ready = values.dtype.kind == "f" and not getattr(processor(), "do_normalize", False)
@@ -79,14 +79,14 @@ def recording_in(row: Any) -> Recording:
 
 
 def noise(processor: Any, seconds: int) -> Arrays:
-    """The inputs of a model with this processor. It takes a mask only if that is to get one."""
+    """Return a model's inputs for random noise, with a mask only if its processor needs one."""
     wave = np.random.default_rng(0).normal(0, 0.1, seconds * processor.sampling_rate)
     with_mask = processor.return_attention_mask and not _window(processor)
     return _extracted(processor, wave.astype(np.float32), with_mask)
 
 
 def _window(processor: Any) -> int | None:
-    """The samples that Whisper's pads every recording to."""
+    """Return the length in samples that Whisper's processor pads to, or ``None`` for others."""
     return getattr(processor, "n_samples", None)
 
 

@@ -32,15 +32,15 @@ class Setting:
     options: InputOptions
     reader: "Reader"
     prompt: str | None = None
-    """The name of the one to put before a text, such as ``query``."""
+    """The name of the prompt to put before a text, such as ``query``."""
     doubts: list[str] | None = None
-    """Under ``predict``, collects what the user should know of this input."""
+    """The list that collects warnings about this input, during ``predict`` only."""
 
 
 class Reader:
     name: ModalityName = "tensors"
     suffixes: tuple[str, ...] = ()
-    """Those of the files that a folder of inputs may hold, besides ``.npz``."""
+    """The suffixes of the files that a folder of inputs may hold, besides ``.npz``."""
     is_padded = False
     is_slow = False
     """Whether decoding an input takes long enough to be worth a thread."""
@@ -85,7 +85,10 @@ def _is_whole_input(value: Any, model: Signature, batched: bool) -> bool:
 
 
 def _refuse_nan(arrays: Arrays, model: Signature) -> None:
-    """Outside images, some NaN may be padding, or missing values that the model fills in."""
+    """Refuse an image that is not finite, and inputs that are all NaN.
+
+    Outside images, some NaN may be padding, or missing values that the model fills in.
+    """
     name, array = next(iter(arrays.items()))
     if model.inputs[0].role == "image" and not np.isfinite(array).all():
         raise PipelineError(f"expected finite numbers, but input {name!r} holds NaN or infinity")

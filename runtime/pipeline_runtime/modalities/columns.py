@@ -44,7 +44,7 @@ def plain(name: str) -> str:
 
 
 def find_column(columns: Collection[str], names: Iterable[str]) -> str | None:
-    """The column that has the first of ``names``."""
+    """Return the column that matches the earliest of ``names``, or ``None``."""
     for name in names:
         alike = [name] if name in columns else [c for c in columns if plain(c) == plain(name)]
         if alike:
@@ -60,7 +60,7 @@ def require_column(columns: Collection[str], name: str, field: str) -> str:
 
 
 def _some_rows(rows: Any) -> list[Mapping[str, Any]]:
-    """Any one of them may have an empty cell."""
+    """Return the first few rows, since any single one may have an empty cell."""
     some = [rows[index] for index in range(min(len(rows), _ROWS_TO_JUDGE_BY))]
     if not isinstance(some[0], Mapping):
         raise PipelineError(f"data: expected a dict for each row, but got {kind_of(some[0])}")
@@ -90,13 +90,13 @@ def _columns_by_name(*columns: str) -> list[str]:
 
 
 def input_columns(columns: Collection[str], label: str | None) -> list[str]:
-    """Those that hold a sample, by their names alone."""
+    """Return the columns that hold a sample's inputs, judging by their names alone."""
     others = {*_NEVER_TEXT, *LABEL_COLUMNS, plain(label or "label")}
     return _columns_by_name(*columns) or [name for name in columns if plain(name) not in others]
 
 
 def text_columns(rows: Any, options: InputOptions) -> list[str]:
-    """One column, or a pair."""
+    """Return the column that holds the text, or the two that hold a pair."""
     row = _some_rows(rows)[0]
     if named := options.text_columns:
         return [require_column(row, name, "text_columns") for name in named]

@@ -65,13 +65,13 @@ class ImageReader(Reader):
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """Turn an image as its camera says. Unlike Pillow, do not copy one that needs no turning."""
+    """Apply an image's EXIF orientation. Unlike Pillow, do not copy one that is upright."""
     is_turned = image.getexif().get(_ORIENTATION, 1) != 1
     return ImageOps.exif_transpose(image) if is_turned else image
 
 
 def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> Any:
-    """An image, or an array that is already the model's input."""
+    """Return the row's image, or an array that is already the model's input."""
     if column:
         return row[require_column(row, column, "image_column")]
     if input_name in row:
@@ -88,7 +88,7 @@ def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> An
 
 
 def labelled_images(rows: Any, setting: Setting) -> Iterator[tuple[Any, Any, Any]]:
-    """Each row's content, the image or array in that, and its label."""
+    """Yield each row's content, the image or array in it, and its label."""
     input_name, column = setting.model.names[0], setting.options.image_column
     for row in rows:
         if not isinstance(row, Mapping) and not (isinstance(row, tuple | list) and len(row) == 2):

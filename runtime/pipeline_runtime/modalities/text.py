@@ -20,7 +20,7 @@ class Token(NamedTuple):
     place: int
     word: int
     start: int
-    """Like ``end``, in the text's characters."""
+    """The offset of its first character in the text. ``end`` counts characters too."""
     end: int
     context: int
     """How many tokens the window has on its shorter side."""
@@ -58,7 +58,10 @@ def _read(text: str | bytes | os.PathLike[str]) -> str:
 def prompt_for(
     tokenizer: Any, options: InputOptions, name: str | None, is_first: bool = True
 ) -> str:
-    """The recipe's, or else the model's. The second text of a pair gets only one of this name."""
+    """Return the recipe's prompt of this name, or else the model's.
+
+    The second text of a pair gets no default prompt.
+    """
     own = getattr(tokenizer, "prompts", {})
     given = options.prompts
     if name and name not in (known := {*given, *own, "query", "document", "input"}):

@@ -22,7 +22,7 @@ _LONGEST_ANSWER = 30
 
 
 def best_span(logits: np.ndarray, label: dict[str, Any]) -> tuple[float, str, int]:
-    """Return its score, its text, and where that starts in the context."""
+    """Return the best answer's score, its text, and where it starts in the context."""
     inside = [index for index, span in enumerate(label["spans"]) if span]
     if not inside:
         return -np.inf, "", 0

@@ -24,7 +24,7 @@ class Predictor:
         return setting.reader.samples(rows, processor, setting) or self.as_samples(rows, setting)
 
     def pre_process_input(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-        """Do the same for ``predict``, where ``rows`` holds one and a label is any useful note."""
+        """Yield the pairs for one input of ``predict``. A label may be any note for ``result``."""
         return self.pre_process(rows, processor, setting)
 
     def as_samples(self, rows: Any, setting: Setting) -> Iterator[Any]:
@@ -36,7 +36,7 @@ class Predictor:
         return row.get("label") if model.class_count else None
 
     def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
-        """Name the outputs that results and metrics are made from."""
+        """Return the names of the outputs that results and metrics are made from."""
         return names[:1]
 
     def keep(self, outputs: Arrays, batch: Batch) -> Arrays:

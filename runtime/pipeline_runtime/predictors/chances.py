@@ -1,4 +1,4 @@
-"""From logits to probabilities."""
+"""Turning logits into probabilities."""
 
 import numpy as np
 

@@ -12,7 +12,7 @@ from pipeline_runtime.signature import Signature
 
 
 def transcript(frames: np.ndarray, model: Signature) -> str:
-    """``frames`` holds a row of scores, or an id, for each."""
+    """Decode a transcript from ``frames``, which holds a row of scores or an id for each frame."""
     if not (symbols := model.class_names):
         raise PipelineError("model: it has no vocabulary. Put its tokenizer files beside it.")
     ids = (frames.argmax(axis=-1) if frames.ndim > 1 else frames.astype(int)).tolist()

@@ -68,7 +68,7 @@ class ObjectDetector(Predictor):
             yield inputs, label
 
     def scored_outputs(self, names: Sequence[str]) -> Sequence[str]:
-        """Name the scores and the boxes, or one output that holds both."""
+        """Return the names of the scores and the boxes, or of one output that holds both."""
         boxes = [name for name in names if _BOX_NAME.search(name)][:1]
         return [*[name for name in names if name not in boxes][:1], *boxes]
 
@@ -90,7 +90,7 @@ class ObjectDetector(Predictor):
         return {name: scores, KEPT_SIZE: np.tile(first(batch.arrays).shape[-2:], (len(scores), 1))}
 
     def result(self, answer: Answer) -> list[Detection]:
-        """Return boxes in the image's pixels, or for an array in its own."""
+        """Return the detections, with boxes in the pixels of the given image or array."""
         kept, name = answer.outputs[0], answer.model.names[0]
         found, frame = detections_in(kept, 0, answer.model), np.array([0, 0, 1, 1])
         size = answer.samples[0].arrays[name].shape[:-3:-1]
@@ -152,7 +152,7 @@ def _extent(processor: Any, name: str, size: tuple[int, int]) -> np.ndarray:
 
 @lru_cache(maxsize=1024)
 def _hooks_extent(hook: Any, name: str, size: tuple[int, int]) -> np.ndarray:
-    """Find where a hook puts an image of this size, by giving it plain ones."""
+    """Find where a hook places an image of this size in the input, by giving it blank ones."""
     frame = _extent(hook, name, size)
     if not holds_whole_image(lambda image: hook(image)[name], size, frame):
         raise PipelineError(
@@ -163,7 +163,7 @@ def _hooks_extent(hook: Any, name: str, size: tuple[int, int]) -> np.ndarray:
 
 
 def _mask(pixels: np.ndarray, image: Image.Image, processor: Any, model: Signature) -> np.ndarray:
-    """Put ones on the image, and zeros on its padding. Optimum's exports take 64 by 64."""
+    """Return a mask of ones on the image and zeros on its padding. Optimum's is 64 by 64."""
     axes = zip(model.inputs[model.names.index(PIXEL_MASK)].shape[1:], pixels.shape[1:], strict=True)
     mask = np.zeros([fixed if isinstance(fixed, int) else own for fixed, own in axes], int)
     frame = _extent(processor, model.names[0], image.size) * np.tile(mask.shape[::-1], 2)
@@ -173,7 +173,10 @@ def _mask(pixels: np.ndarray, image: Image.Image, processor: Any, model: Signatu
 
 
 def _check_size(row: Any, image: Image.Image, file: str) -> None:
-    """Boxes still fit an image that was scaled, but not one that was turned or cropped."""
+    """Refuse an image whose proportions differ from those that it was annotated at.
+
+    Boxes still fit an image that was scaled, but not one that was rotated or cropped.
+    """
     if isinstance(row, Mapping) and row.get("width") and row.get("height"):
         width, height = row["width"], row["height"]
         if abs(width / height * image.height / image.width - 1) > _SAME_PROPORTIONS:

@@ -38,7 +38,7 @@ def tag_names(model: Signature) -> Sequence[str]:
 
 
 def _words(answer: Answer) -> tuple[list[tuple[int, int]], list[np.ndarray]]:
-    """Return each word's span, and the chances of its first token where that has most context."""
+    """Return each word's span, and its first token's probabilities in the best-centred window."""
     seen: dict[int, list[tuple[Token, np.ndarray]]] = defaultdict(list)
     for sample, outputs in zip(answer.samples, answer.outputs, strict=True):
         chances = as_distribution(first(outputs)[0])

@@ -1,4 +1,4 @@
-"""From a detector's outputs to rows of ``x0, y0, x1, y1, score, class``, best first.
+"""Turning a detector's outputs into rows of ``x0, y0, x1, y1, score, class``, best first.
 
 Corners are shares of the width and height of the model's input.
 """
@@ -22,7 +22,7 @@ SCORED = 100
 KNOWN_HEADS = ("Detect", "v10Detect", "WorldDetect", "YOLOEDetect", RT_DETR := "RTDETRDecoder")
 """The classes of Ultralytics' heads whose outputs are read here."""
 _MOST_BY_YOLO = 300
-# Ultralytics' own, for validation.
+# These are the thresholds that Ultralytics uses for validation.
 _LEAST_SCORE, _SAME_OBJECT = 0.001, 0.7
 _STRIDES, _V5_ANCHORS = (8, 16, 32), 3
 
@@ -32,12 +32,12 @@ class Queries:
     """Logits and a box for each query, as DETR and its descendants give them."""
 
     has_background: bool
-    """A softmax whose last class is no object. Otherwise each class has a sigmoid."""
+    """Whether the scores are a softmax whose last class is no object, and not sigmoids."""
     are_corners: bool = False
 
     @classmethod
     def guessed(cls, logits: np.ndarray, class_count: int | None = None) -> "Queries":
-        """With a softmax, most queries say that there is no object."""
+        """Guess whether the last class is the background, which most queries would then pick."""
         last = logits.shape[-1] - 1
         is_usual = last > 0 and bool(np.mean(logits.argmax(axis=-1) == last) > 0.2)
         return cls(last == class_count if class_count else is_usual)
@@ -98,12 +98,15 @@ def _with_corners(rows: np.ndarray) -> np.ndarray:
 
 
 def final_detections(rows: np.ndarray) -> np.ndarray:
-    """Of a model or a hook that has chosen them itself. Rows of zeros are padding."""
+    """Return the best of the detections that a model or a hook chose. Zero rows are padding."""
     return _best(rows[rows[:, SCORE] > 0])
 
 
 def _is_final(output: np.ndarray, class_count: int | None) -> bool:
-    """Unlike a chance in the sixth column, a class is whole. A sure chance of 1 is no class."""
+    """Tell whether the output holds final detections, whose sixth column is a class.
+
+    Unlike a probability, a class is a whole number. With one class, a 1 there is a probability.
+    """
     if output.shape[1] != CLASS + 1:
         return False
     classes = output[np.isfinite(output[:, CLASS]), CLASS]
@@ -116,7 +119,7 @@ def _has_columns_first(shape: Sequence[int], class_count: int | None) -> bool:
 
 
 def yolo_classes(image: Sequence[object], output: Sequence[object]) -> int | None:
-    """How many it has, if the output has a row for each cell or anchor of YOLO's three grids."""
+    """Return the class count, if the output has a row for each cell or anchor of YOLO's grids."""
     sizes = [size for size in (*image[2:], *output[1:]) if isinstance(size, int)]
     if (len(image), len(output), len(sizes)) != (4, 3, 4):
         return None
@@ -127,7 +130,7 @@ def yolo_classes(image: Sequence[object], output: Sequence[object]) -> int | Non
 
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The intersection over the union, for each pair of rows. Equal boxes have 1."""
+    """Return the intersection over union of each pair of boxes. Equal boxes have 1."""
     a, b = first[:, np.newaxis, :4], second[np.newaxis, :, :4]
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     shared = sides.clip(0).prod(axis=-1)
@@ -136,7 +139,7 @@ def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _suppressed(found: np.ndarray) -> np.ndarray:
-    """Greedy non-maximum suppression within each class. torchvision's would load torch."""
+    """Apply greedy non-maximum suppression within each class. torchvision's would load torch."""
     is_open, kept = np.ones(len(found), bool), list[int]()
     while is_open.any() and len(kept) < _MOST_BY_YOLO:
         if len(kept) >= SCORED and found[kept[-1], SCORE] <= SHOWN_BY_YOLO - WAVERING:

@@ -49,7 +49,7 @@ class Reranker(RowPredictor):
             yield inputs, self.label_in(row, setting.model)
 
     def keep(self, outputs: Arrays, batch: Batch) -> Arrays:
-        """Of two classes, the second is the relevant one."""
+        """Keep one score for each sample. Of two classes, the second is the relevant one."""
         scores = first(super().keep(outputs, batch))
         if scores.shape[1] > 2:
             raise PipelineError(f"task: reranking needs one score, not {scores.shape[1]}")

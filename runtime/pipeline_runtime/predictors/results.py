@@ -1,4 +1,4 @@
-"""From a model's outputs for one input to what ``predict`` returns."""
+"""Turning a model's outputs for one input into what ``predict`` returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Answer:
     samples: Sequence[Batch]
     """Batches of one. A long input may give several."""
     outputs: Sequence[Arrays]
-    """For each of them, what the task keeps, after any post-process hook."""
+    """The outputs that the task keeps of each sample, after any post-process hook."""
     model: Signature
     processor: Any
     decode: Decode
@@ -57,7 +57,7 @@ def class_name(index: int, model: Signature) -> str:
 
 
 def each_chance(answer: Answer) -> np.ndarray:
-    """Of classes that are decided one by one."""
+    """Return the probability of each class, for classes that are decided independently."""
     scores = answer.main.astype(np.float64)
     return scores if answer.gives_chances else sigmoid(scores)
 
@@ -69,7 +69,10 @@ def ranked(chances: np.ndarray, model: Signature) -> Ranked:
 
 
 def classes_or_tensors(answer: Answer) -> Any:
-    """The class that evaluation counts comes first, also where a hook picks it its own way."""
+    """Return the ranked classes of a classifier, and the output tensors of any other model.
+
+    The class that evaluation counts comes first, even if a hook picks it in its own way.
+    """
     model, outputs = answer.model, answer.outputs[0]
     scores, said = first(outputs), outputs.get(PREDICTION)
     if said is None and not _picks_classes(model):
@@ -89,7 +92,7 @@ def classes_or_tensors(answer: Answer) -> Any:
 
 
 def _picks_classes(model: Signature) -> bool:
-    """A classifier is guessed from the inputs alone, so the output must look like one's too."""
+    """Tell whether the output looks like a classifier's: the task was guessed from the inputs."""
     output = model.outputs[0]
     is_named = output.role == "unknown" and "logit" in output.name
     says_so = is_named or output.role in ("class_scores", "probabilities", "label")
@@ -97,6 +100,6 @@ def _picks_classes(model: Signature) -> bool:
 
 
 def tensors(answer: Answer) -> Any:
-    """The only output, or all by name, without the batch axis."""
+    """Return the only output, or all of them by name, without the batch axis."""
     outputs = {k: x[0] if x.shape[:1] == (1,) else x for k, x in answer.outputs[0].items()}
     return outputs if len(outputs) > 1 else first(outputs)

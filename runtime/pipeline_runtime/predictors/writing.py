@@ -62,7 +62,7 @@ def with_languages_as_columns(rows: Any) -> Any:
 
 
 def source_columns(rows: Any, options: InputOptions) -> list[str]:
-    """Name the columns to translate, which never include the reference in the label's column."""
+    """Return the columns to translate, which never include the reference in the label's column."""
     columns, target = text_columns(rows, options), options.label_column
     if len(columns) > 1 and not (target or options.text_columns):
         raise PipelineError(

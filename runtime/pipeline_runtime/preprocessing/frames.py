@@ -10,7 +10,7 @@ _MARK = np.array([[0.15, 0.25], [0.5, 0.5]])
 
 
 def extent(process: Callable[[Image.Image], np.ndarray], size: tuple[int, int]) -> np.ndarray:
-    """Return where an image lands in the input, as shares of that."""
+    """Return the box that an image covers in the model's input, as fractions of that input."""
     return _difference(process, Image.new("RGB", size, "white"))
 
 

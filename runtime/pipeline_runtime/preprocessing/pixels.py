@@ -10,7 +10,7 @@ from pipeline_runtime.errors import PipelineError
 # Pillow does not say what white is in these modes. The least that holds every value is taken.
 _WHITES = {"I": (255, 65535), "F": (1, 255, 65535)}
 _OVERSHOOT = 0.25
-"""Resampling takes floats a little past black and white."""
+"""How far past black and white resampling may take floats, as a fraction of white."""
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -23,12 +23,12 @@ class _Deep(Image.Image):
         return Image.Image.convert(source, mode, *arguments, **options)
 
     def _new(self, core: Any) -> Image.Image:
-        """Pillow makes every resized, cropped or copied image here."""
+        """Keep the scaling in resized, cropped and copied images, which Pillow makes here."""
         return scaling(super()._new(core))
 
 
 def scaling(image: Image.Image) -> Image.Image:
-    """A deep image with its own values, whose ``convert`` scales them. Any other as it is."""
+    """Make an image of more than 8 bits scale its values in ``convert``. Leave others alone."""
     if is_deep(image):
         image = image.copy() if type(image) is not Image.Image else image
         image.__class__ = _Deep
@@ -36,7 +36,7 @@ def scaling(image: Image.Image) -> Image.Image:
 
 
 def eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep values instead of scaling them."""
+    """Scale an image of more than 8 bits to 8. Pillow's own conversion would clip it."""
     if not is_deep(image):
         return image
     values = np.asarray(image)
@@ -73,7 +73,7 @@ def from_integers(values: np.ndarray) -> Image.Image:
 
 
 def plain_colours(image: Image.Image) -> Image.Image:
-    """The same picture without a palette, a print colour space or an alpha that hides nothing."""
+    """Return the picture without a palette, a print colour space or a fully opaque alpha."""
     if image.mode in ("1", "L", "RGB") or is_deep(image):
         return image
     colours = image.convert("RGBA" if image.has_transparency_data else "RGB")
@@ -86,6 +86,6 @@ def plain_colours(image: Image.Image) -> Image.Image:
 
 
 def with_channels(image: Image.Image, channels: int) -> Image.Image:
-    """Alpha is dropped, as the libraries that models are trained with drop it."""
+    """Return the image as 8-bit grey or RGB. Alpha is dropped, as training libraries drop it."""
     plain, mode = plain_colours(eight_bit(image)), "L" if channels == 1 else "RGB"
     return plain if plain.mode == mode else plain.convert(mode)

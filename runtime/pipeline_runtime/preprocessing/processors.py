@@ -1,4 +1,4 @@
-"""The objects that a description of preprocessing stands for."""
+"""The tokenizer, image steps and feature extractor that a description of preprocessing builds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Processors:
 
     @classmethod
     def described(cls, owner: str, spec: Preprocessing, read: Callable[[str], str]) -> Self:
-        """Import only the libraries that this model needs. ``read`` gives a file's text."""
+        """Build the processors, importing only what they need. ``read`` gives a file's text."""
         parts: dict[str, Any] = {}
         if spec.tokenizer:
             from pipeline_runtime.preprocessing.tokenizer import Tokenizer

@@ -11,7 +11,7 @@ _LARGER, _FAINTER = 1.25, 8
 def is_larger(sample: np.ndarray, judged: ValueRange) -> bool:
     """Tell whether a sample reaches clearly further than any that was judged."""
     low, high, rms = measures_of(sample) or (0, 0, 0)
-    # A rectifier's zero is no bound that a margin could be a share of.
+    # Both ends share one margin, since a bound of zero, as after a ReLU, would get none.
     margin = (_LARGER - 1) * max(abs(judged.low), abs(judged.high))
     is_beyond = low < judged.low - margin or high > judged.high + margin
     return is_beyond or (sample.size > 1 and rms > _LARGER * judged.most_rms)

@@ -28,7 +28,7 @@ _LOUDEST_FLOAT = 256
 
 class _Stream(soundfile.SoundFile):
     def seekable(self) -> bool:
-        """soundfile would seek after each read, which garbles the next frames of an MP3."""
+        """Deny seeking: soundfile would seek after each read, which garbles an MP3."""
         return False
 
 
@@ -44,7 +44,7 @@ class Recording:
 
     @classmethod
     def of(cls, cell: Any) -> "Recording":
-        """From a path, a file's bytes, or a dict with ``array`` and ``sampling_rate``."""
+        """Make one from a path, a file's bytes, or a dict of ``array`` and ``sampling_rate``."""
         if isinstance(cell, cls):
             return cell
         if isinstance(cell, str | PathLike):
@@ -94,7 +94,7 @@ class Recording:
         return PipelineError(f"cannot read the recording {self}: {str(cause).rstrip('.')}")
 
     def blocks(self, rate: int | None = None) -> Iterator[np.ndarray]:
-        """The mean of its channels, at this rate or else its own."""
+        """Yield the mono wave in blocks, at this sampling rate or else at its own."""
         count = 0
         try:
             with self._open() as file, _Stream(file) as sound:
@@ -131,7 +131,7 @@ class Recording:
         return np.concatenate([*self.blocks(rate)])
 
     def pieces(self, rate: int, longest: int) -> Iterator[np.ndarray]:
-        """Whole if it has at most ``longest`` samples, and otherwise cut in its pauses."""
+        """Yield the wave in pieces of at most ``longest`` samples, cut in its pauses."""
         rest = np.empty(0, np.float32)
         for block in self.blocks(rate):
             rest = np.concatenate([rest, block])
@@ -166,7 +166,7 @@ def as_floats(wave: np.ndarray) -> np.ndarray:
 
 
 def _pause(wave: np.ndarray, width: int) -> int:
-    """The middle of the quietest stretch in the second half."""
+    """Return the middle of the quietest stretch in the wave's second half."""
     start, width = len(wave) // 2, min(width, len(wave) // 4)
     energy = np.cumsum(np.square(wave[start:], dtype=np.float64))
     return start + int((energy[width:] - energy[:-width]).argmin()) + width // 2

@@ -30,7 +30,7 @@ class Encoded(dict[str, Any]):
 
 class Tokenizer:
     def __init__(self, spec: TokenizerSpec, core: str) -> None:
-        """``core`` is the text of a ``tokenizer.json``."""
+        """Build the tokenizer from ``core``, the text of a ``tokenizer.json``."""
         self._spec, self._core = spec, tokenizers.Tokenizer.from_str(core)
         vars(self).update(spec)
         self._core.no_padding()

@@ -14,7 +14,7 @@ from pipeline_runtime.sessions.settings import CPU_PROVIDER, SessionSettings
 
 
 def require_backend(settings: SessionSettings) -> None:
-    """Run a model of one node, since a GPU build lists providers whose libraries are missing."""
+    """Refuse a provider that cannot run a tiny model: a GPU build lists unusable ones too."""
     backend = settings.backend
     provider, install = backend.execution_providers[0], f"Run: {backend.install}"
     if provider == CPU_PROVIDER:

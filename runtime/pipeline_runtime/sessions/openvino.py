@@ -65,7 +65,7 @@ class OpenVinoSession:
         return SimpleNamespace(custom_metadata_map={})
 
     def kernels(self) -> list[dict[str, Any]]:
-        """The compiled graph's nodes as a profile's events, without times."""
+        """Return the compiled graph's nodes as a profile's events, without times."""
         events = []
         for node in self._model.get_runtime_model().get_ordered_ops():
             facts = node.get_rt_info()
@@ -82,7 +82,7 @@ class OpenVinoSession:
 
 
 def _interface(model: Path | bytes) -> tuple[list[Any], list[Any]]:
-    """From the file, since OpenVINO gives a tensor every name that it had on the way."""
+    """Read the inputs and outputs from the file, since OpenVINO gives a tensor several names."""
     import onnx
 
     graph = onnx.load_from_string(model.read_bytes() if isinstance(model, Path) else model).graph

@@ -19,7 +19,7 @@ from pipeline_runtime.verbosity import is_verbose
 VERSION: str = ort.__version__
 
 NOISE_INPUT = "pipeline_noise_start"
-"""Of a model whose noise is fixed. The session feeds it by itself."""
+"""The extra input of a model whose noise is fixed. The session feeds it by itself."""
 
 _WARNINGS, _FATAL_ONLY = 2, 4
 
@@ -84,7 +84,7 @@ class Session:
         }
 
     def call_to_time(self, inputs: Arrays) -> Callable[[], object]:
-        """One whole run, without any conversion or copy of its inputs and outputs."""
+        """Return a function that runs the model once, and converts or copies no tensor."""
         if self.device == "cpu":
             run = partial(self._session.run, self.output_names, self._typed(inputs))
         else:
@@ -99,7 +99,7 @@ class Session:
         return call
 
     def bind(self, inputs: Arrays) -> ort.IOBinding:
-        """Puts the inputs and outputs in the provider's own memory."""
+        """Put the inputs and outputs in the provider's own memory, and run once to warm up."""
         device, binding = self.device, self.new_binding()
         with _naming_shapes(inputs):
             self.bind_inputs(binding, inputs)
@@ -114,7 +114,7 @@ class Session:
         return self._session.io_binding()
 
     def bind_inputs(self, binding: ort.IOBinding, inputs: Arrays) -> dict[str, ort.OrtValue]:
-        """On the CPU, the values share the arrays' memory."""
+        """Bind the inputs and return their values, which on the CPU share the arrays' memory."""
         device, values = self.device, {}
         for name, array in self._typed(inputs).items():
             values[name] = ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"), device)
@@ -126,7 +126,7 @@ class Session:
         binding.synchronize_outputs()
 
     def feed(self, inputs: Arrays) -> Arrays:
-        """Without the axis 0 under which a tensor that has no batch axis there is stored."""
+        """Drop the extra axis 0 under which an input that is not batch-first is stored."""
         ranks = self._stored_ranks
         return {name: x[0, ...] if x.ndim == ranks.get(name) else x for name, x in inputs.items()}
 
@@ -153,7 +153,10 @@ class Session:
 
 
 def _as_array(output: Any) -> np.ndarray:
-    """A map gives its values by sorted key, and a sequence a row for each item, padded with NaN."""
+    """Return an output as an array.
+
+    A map gives its values by sorted key, and a sequence a row for each item, padded with NaN.
+    """
     if isinstance(output, dict):
         return np.array([output[key] for key in sorted(output)])
     if not isinstance(output, list):

@@ -55,6 +55,6 @@ class SessionSettings(SessionChoices, frozen=True):
 
     @property
     def providers(self) -> list[Any]:
-        """Return the execution providers in the form that ``InferenceSession`` takes."""
+        """The execution providers, in the form that ``InferenceSession`` takes."""
         own, *others = self.backend.execution_providers
         return [(own, self.provider_options) if self.provider_options else own, *others]

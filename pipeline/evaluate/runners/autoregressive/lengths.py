@@ -123,7 +123,7 @@ def _lengths(longest: int) -> list[int]:
 
 
 def _text(source: Arrays, tokens: np.ndarray, calls: Sequence[tuple[int, str]]) -> Batch:
-    """Each call has the length that it brings the cache to, and the place that it counts for."""
+    """Return a text as a batch of calls, each with its final cache length and its place."""
     ends, places = zip(*calls, strict=True)
     return Batch(source | {_TOKENS: tokens[None, : ends[-1]], _ENDS: np.array([ends])}, [[*places]])
 
@@ -180,7 +180,7 @@ def _for_language_model(samples: Sequence[Arrays], rules: Generation) -> Iterato
 def _for_encoder_decoder(
     samples: Sequence[Arrays], results: Sequence[list[int]], rules: Generation
 ) -> Iterator[Batch]:
-    """The decoder is given what fp32 wrote for the same samples, joined in the same order."""
+    """Yield long texts for an encoder-decoder, whose decoder gets what fp32 wrote, joined."""
     assert rules.positions
     start = [rules.languages[0] if token is None else token for token in rules.start]
     start += [] if rules.forced_bos_token_id is None else [rules.forced_bos_token_id]
