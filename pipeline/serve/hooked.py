@@ -18,16 +18,18 @@ from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.hook_results import checked_batches, checked_samples, one_by_one
 from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.evaluate.hooks import post_processed
+from pipeline.hooks.hook import Hook
 from pipeline.serve.script import UsersCode
 from pipeline_runtime.adapter import Adapter, Request
 from pipeline_runtime.batching import Arrays, Batch, unpadded
+from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.generation.rules import ENCODER, MAIN_GRAPH
 from pipeline_runtime.manifest import Bundle
 from pipeline_runtime.modalities.columns import input_columns
 from pipeline_runtime.preprocessing.processors import Processors
 
 _ANY_LABEL = LabelRule("anything", lambda *_: True)
-"""Labels are not scored here, but some say how to read the outputs."""
+"""A rule that accepts any label. None is scored here, but some say how to read the outputs."""
 
 
 class HookedAdapter(Adapter):
@@ -76,32 +78,35 @@ class HookedAdapter(Adapter):
             return processors.decode(tokens, is_raw)
 
     def samples(self, request: Request, has_arrays: bool) -> list[Batch]:
-        hook, loader, row, processor = self._hook, self._loader, request.row, self.processor
-        hook = None if has_arrays and row.keys() >= set(self.signature.names) else hook
+        is_prepared = has_arrays and request.row.keys() >= set(self.signature.names)
+        hook = None if is_prepared else self._hook
+        if hook and request.prompt:
+            raise PipelineError(f"prompt: {hook} prepares the texts, so put any prompt before them")
         with self._running():
-            if hook:
-                # A hook may read a label.
-                rows = _Rows([{"label": 0, **self._under_the_datas_names(request)}])
-                made = hook(rows.dataset if is_olives(hook) else rows, size=1, processor=processor)
-            if loader and is_olives(loader):
-                # Olive's dataloader may be what makes the model's inputs, so it gets them raw.
-                given: Any = [{"label": None, **row}]
-                given = given if not hook else made if is_olives(hook) else [*hook.items(made)]
-            else:
-                samples = (
-                    [*checked_samples(hook, made, self.signature, _ANY_LABEL)]
-                    if hook
-                    else super().samples(request, has_arrays)
-                )
-                given = SamplePairs(samples, 0)
-            if loader:
-                batches = loader(given, batch_size=1)
-                samples = [
-                    *one_by_one(checked_batches(loader, batches, self.signature, _ANY_LABEL))
-                ]
+            samples = self._through_hooks(request, hook, has_arrays)
             if hook and self.reader.is_padded and len(samples) == 1:
-                request.doubts += self._cut_by_hook(row, samples[0])
+                request.doubts += self._cut_by_hook(request, samples[0])
         return samples
+
+    def _through_hooks(self, request: Request, hook: Hook | None, has_arrays: bool) -> list[Batch]:
+        made: Any = [{"label": None, **request.row}]
+        if hook:
+            # A hook may read a label.
+            rows = _Rows([{"label": 0, **self._under_the_datas_names(request)}])
+            made = hook(rows.dataset if is_olives(hook) else rows, size=1, processor=self.processor)
+        if is_olives(self._loader):
+            # Olive's dataloader may be what makes the model's inputs, so it gets them raw.
+            return self._loaded([*hook.items(made)] if hook and not is_olives(hook) else made)
+        if hook:
+            samples = [*checked_samples(hook, made, self.signature, _ANY_LABEL)]
+        else:
+            samples = super().samples(request, has_arrays)
+        return self._loaded(SamplePairs(samples, 0)) if self._loader else samples
+
+    def _loaded(self, samples: Any) -> list[Batch]:
+        assert self._loader
+        batches = self._loader(samples, batch_size=1)
+        return [*one_by_one(checked_batches(self._loader, batches, self.signature, _ANY_LABEL))]
 
     def kept(self, outputs: Arrays, sample: Batch) -> Arrays:
         if not self._post_process:
@@ -110,27 +115,30 @@ class HookedAdapter(Adapter):
             return post_processed(self._post_process, outputs, sample, self._code.task)
 
     def result(self, request: Request) -> Any:
-        hook = self._through_hook if self._hook else None
+        hook = self._inputs_for if self._hook else None
         answer = replace(
             self.answer(request), is_post_processed=bool(self._post_process), hook=hook
         )
         with self._running():
             return self.predictor.result(answer)
 
-    def _through_hook(self, item: Any) -> Arrays:
+    def _inputs_for(self, item: Any) -> Arrays:
         self.read(request := Request(0, item, None))
         return {name: x[0] for name, x in self.samples(request, False)[0].arrays.items()}
 
-    def _cut_by_hook(self, row: Mapping[str, Any], sample: Batch) -> Iterator[str]:
-        """Notice a sample that holds only the first of its text's tokens."""
-        texts = [cell for cell in row.values() if isinstance(cell, str)]
-        tokenizer, arrays = self.processors.tokenizer, unpadded(sample.arrays)
-        if tokenizer is None or "input_ids" not in arrays or len(texts) not in (1, 2):
+    def _cut_by_hook(self, request: Request, sample: Batch) -> Iterator[str]:
+        """Yield a warning if the hook truncated the text, so that more text would add no token."""
+        texts = {name: cell for name, cell in request.row.items() if isinstance(cell, str)}
+        tokenizer = self.processors.tokenizer
+        if tokenizer is None or not self.signature.takes_text or len(texts) not in (1, 2):
             return
-        whole = tokenizer(*texts, verbose=False)["input_ids"]
-        *read, _ = arrays["input_ids"].ravel().tolist()
-        if len(read) + 1 < len(whole) and read == whole[: len(read)]:
-            yield f"Only {len(read) + 1} of its tokens were read. Split the text to have all read."
+        read = unpadded(sample.arrays)["input_ids"].size
+        if read >= len(tokenizer(*texts.values(), verbose=False)["input_ids"]):
+            return
+        longer = replace(request, row=request.row | {k: f"{x} {x}" for k, x in texts.items()})
+        again = self._through_hooks(longer, self._hook, has_arrays=False)
+        if [unpadded(x.arrays)["input_ids"].size for x in again] == [read]:
+            yield f"Only {read} of its tokens were read. Split the text to have all read."
 
     def _under_the_datas_names(self, request: Request) -> dict[str, Any]:
         """Name the row's cells as the columns of the run's data, which is what a hook reads."""

@@ -1,4 +1,4 @@
-"""From what a user holds to the model's samples, and from their outputs to a result."""
+"""Turning a user's input into the model's samples, and their outputs into a result."""
 
 import io
 import os
@@ -15,6 +15,7 @@ from pipeline_runtime.errors import PipelineError, failing_as
 from pipeline_runtime.manifest import Bundle
 from pipeline_runtime.modalities import reader_of
 from pipeline_runtime.modalities.base import InputOptions, Setting, as_inputs
+from pipeline_runtime.modalities.columns import columns_by_name
 from pipeline_runtime.paths import from_home
 from pipeline_runtime.predictors.base import Predictor
 from pipeline_runtime.predictors.results import Answer
@@ -40,9 +41,9 @@ class Request:
     samples: list[Batch] = field(default_factory=list)
     """Batches of one. A long input may give several."""
     outputs: dict[int, Arrays] = field(default_factory=dict)
-    """What is kept of each sample's outputs, under its index."""
+    """The kept outputs of each sample, by the sample's index."""
     doubts: list[str] = field(default_factory=list)
-    """Whatever may spoil its result."""
+    """Warnings that its result may be wrong."""
 
     def name(self) -> str:
         return f"input {self.number}"
@@ -54,7 +55,7 @@ class Adapter:
     can_prepare_in_threads = True
     has_pre_process_hook = False
     doubts: Sequence[str] = ()
-    """What ``load`` warns of."""
+    """The warnings that ``load`` gives."""
 
     def __init__(self, bundle: Bundle, predictor: Predictor) -> None:
         self.bundle, self.manifest, self.predictor = bundle, bundle.manifest, predictor
@@ -79,7 +80,7 @@ class Adapter:
         return self.processors.decode(tokens, is_raw)
 
     def detached(self, item: Any) -> Any:
-        """Copy what its owner may change or close before it is read, such as a video's frame."""
+        """Copy an input that its owner may change or close before it is read."""
         if isinstance(item, str | bytes | os.PathLike):
             return item
         if isinstance(item, Mapping):
@@ -98,7 +99,7 @@ class Adapter:
         return self.reader.detached(item)
 
     def read(self, request: Request) -> None:
-        """Decode the input, as a row of the data would hold it."""
+        """Decode the input into ``request.row``, in the form of a row of the data."""
         item, main, reads_text = request.item, self.signature.inputs[0], self.reader.is_padded
         is_path = isinstance(item, os.PathLike) or (isinstance(item, str) and not reads_text)
         if is_path and Path(item).suffix.lower() == ".npz":
@@ -148,12 +149,23 @@ class Adapter:
 
     def default_pairs(self, request: Request) -> Iterator[Any]:
         options, rows = self.options, [{"label": None, **request.row}]
-        if not request.row.keys() >= set(self.named_columns):
+        if not self._has_named_columns(request):
             options = options.model_copy(update={"text_columns": None, "image_column": None})
         setting = Setting(self.signature, options, self.reader, request.prompt, request.doubts)
         if self.reader.holds_inputs(rows, self.signature):
             return ((row, self.predictor.label_in(row, self.signature)) for row in rows)
         return self.predictor.pre_process_input(rows, self.processor, setting)
+
+    def _has_named_columns(self, request: Request) -> bool:
+        """Tell whether the row must be read by the recipe's names for its columns.
+
+        Otherwise it is read by its own, which must then leave no doubt about the order of a pair.
+        """
+        row = request.row
+        if not isinstance(request.item, Mapping):
+            return False
+        is_clear = len(row) == 1 or not self.options.text_columns or columns_by_name(*row)
+        return row.keys() >= set(self.named_columns) or not is_clear
 
     def kept(self, outputs: Arrays, sample: Batch) -> Arrays:
         return self.predictor.keep(outputs, sample)
@@ -167,7 +179,7 @@ class Adapter:
         return Answer(request.row, request.samples, outputs, *known, request.image_size)
 
     def _outside_range(self, sample: Batch, is_given: bool) -> Iterator[str]:
-        """Scales that were fixed on the run's samples clip larger values, and lose fainter ones."""
+        """Warn of values outside the run's range: fixed scales clip them or round them away."""
         if not is_given and self.manifest.precision == "fp32":
             return
         for name, judged in self.signature.ranges.items():
@@ -180,7 +192,7 @@ class Adapter:
                 )
 
     def _raw_in(self, row: Mapping[str, Any]) -> Any:
-        """Return the picture or the sound that a lone array is, unless it is the model's input."""
+        """Return the image or recording in a row of one array, or ``None`` if it is prepared."""
         main, (name, values) = self.signature.inputs[0], next(iter(row.items()), ("", None))
         if len(row) != 1 or not isinstance(values, np.ndarray) or "float" not in main.dtype:
             return None

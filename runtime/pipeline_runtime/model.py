@@ -57,7 +57,11 @@ class Model:
         self, inputs: Iterable[Any], batch_size: int | None, prompt: str | None
     ) -> Iterator[tuple[Request, Any]]:
         is_single = isinstance(inputs, str | bytes | bytearray | Mapping)
-        if is_single or not isinstance(inputs, Iterable):
+        if (
+            is_single
+            or self.adapter.reader.is_one_input(inputs)
+            or not isinstance(inputs, Iterable)
+        ):
             raise PipelineError("predict takes a list of inputs. Put a single one in a list.")
         if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
             raise PipelineError(f"batch_size: expected a whole number above 0, not {batch_size!r}")

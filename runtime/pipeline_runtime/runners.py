@@ -41,17 +41,28 @@ def open_runner(bundle: Bundle, settings: SessionSettings, decode: Decode) -> Ru
 
 
 def run_batch(model: Runnable, batch: Batch, signature: Signature) -> Arrays:
-    size = len(batch.labels)
-    padded = max(size, signature.fixed_batch or 0)
-    outputs = model.run(repeat_to(batch.arrays, padded))
-    outputs = {name: _as_numbers(x, signature.class_names or ()) for name, x in outputs.items()}
-    return {k: v[:size] if v.shape[:1] == (padded,) else v for k, v in outputs.items()}
+    """Return outputs that can be measured: a text that names no class becomes its checksum."""
+    outputs = _filling_the_batch(model, batch.arrays, len(batch.labels), signature)
+    return {name: _as_numbers(x, signature.class_names or ()) for name, x in outputs.items()}
+
+
+def _filling_the_batch(model: Runnable, inputs: Arrays, size: int, signature: Signature) -> Arrays:
+    """Repeat samples up to the model's fixed batch size, and drop their outputs again."""
+    filled = max(size, signature.fixed_batch or 0)
+    outputs = model.run(repeat_to(inputs, filled))
+    return {name: x[:size] if x.shape[:1] == (filled,) else x for name, x in outputs.items()}
 
 
 def run_together(model: Runnable, samples: Sequence[Arrays], signature: Signature) -> list[Arrays]:
     """Run samples in one call, padded if need be, and return each one's outputs without padding."""
     arrays = join(samples, signature.padding) if samples[1:] else samples[0]
-    outputs = run_batch(model, Batch(arrays, samples), signature)
+    outputs, classes = (
+        _filling_the_batch(model, arrays, len(samples), signature),
+        signature.class_names or (),
+    )
+    for name, output in outputs.items():
+        if output.dtype == object and set(output.flat) <= set(classes):
+            outputs[name] = _as_numbers(output, classes)
     if not samples[1:]:
         return [outputs]
     each = [{k: x[index : index + 1] for k, x in outputs.items()} for index in range(len(samples))]

@@ -115,3 +115,47 @@ def test_a_text_that_a_hook_cuts_is_named(small):
     assert model.predict(["very very bad day"])
     with pytest.warns(UserWarning, match="Only 6 of its tokens"):
         model.predict(["very " * 9])
+
+
+def test_a_hook_that_adds_a_prefix_is_seen_to_cut_and_takes_no_prompt(small):
+    script = """
+        @Registry.register_pre_process
+        def short(rows, processor):
+            texts = ("day " + row["text"] for row in rows)
+            return ((processor(text, truncation=True, max_length=8), None) for text in texts)
+    """
+    rows, data = [{"text": text} for text in TEXTS], {"pre_process": "short"}
+    _, out = text_run(small, small.text_model(), rows, data=data, script=script)
+    model = pipeline.load(out, user_script=small.folder / "script.py")
+    with pytest.warns(UserWarning, match="Input 2: Only 8 of its tokens"):
+        model.predict(["very bad", "very " * 9])
+    with pytest.raises(PipelineError, match="prompt: hook 'short'"):
+        model.predict(["good"], prompt="query")
+
+
+def test_a_pair_is_read_whole_and_in_order_whatever_the_recipe_named(small):
+    rows = [{"text": text, "reply": "day"} for text in TEXTS]
+    for columns in (["text"], ["reply", "text"]):
+        data = {"text_columns": columns}
+        model = pipeline.load(text_run(small, small.text_model(), rows, data=data)[1])
+        with_day, with_night = model.predict([("good", "day"), ("good", "night")])
+        assert not np.array_equal(with_day, with_night)
+    with pytest.raises(PipelineError, match="no column 'reply'"):
+        model.predict([{"repl": "a good day", "ask": "a bad night"}])
+
+
+def test_a_lone_image_array_is_not_a_list_of_its_rows(small):
+    small.run()
+    model, pixels = pipeline.load(small.folder / "out"), np.array(picture(0))
+    for lone in (pixels, pixels[..., 0], np.moveaxis(pixels, -1, 0)):
+        with pytest.raises(PipelineError, match="takes a list"):
+            model.predict(lone)
+    assert model.predict(pixels[None]) == model.predict([pixels])
+
+
+def test_an_output_of_text_stays_text(tmp_path):
+    body = """y = MatMul(x, four)  best = ArgMax<axis=1, keepdims=0>(y)
+        names = Constant<value_strings=["a", "b", "c", "d"]>()  name = Gather(names, best)"""
+    Judged(tmp_path, "float[n, 4] y, string[n] name", body).run(size=20)
+    for result in pipeline.load(tmp_path / "out").predict(INPUTS[:5]):
+        assert result["name"] == "abcd"[result["y"].argmax()]

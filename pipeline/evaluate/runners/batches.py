@@ -28,7 +28,10 @@ _TOLERANCE, _IN_FLOAT16 = 1e-4, 1e-2
 def find_batching(
     final: Artifact, model: Signature, samples: Data, settings: Settings, cache: Cache
 ) -> Batching:
-    """Try it on a few real samples. A model that cannot be tried is run on one at a time."""
+    """Find which samples can share a call, by trying a few real ones.
+
+    A model that cannot be tried is run on one sample at a time.
+    """
     if model.is_random or model.fixed_batch == 1 or samples.has_large_samples:
         return "alone"
     tolerance = _IN_FLOAT16 if "fp16" in final.precision else _TOLERANCE
@@ -87,6 +90,8 @@ def _are_apart(
 
 
 def _is_same(found: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    if object in (found.dtype, expected.dtype):
+        return np.array_equal(found, expected)
     expected = expected.astype(np.float64)
     # What stands for minus infinity would hide any difference.
     sizes = np.abs(expected[np.isfinite(expected) & (expected > -1e4)])

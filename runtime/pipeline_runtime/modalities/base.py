@@ -32,20 +32,24 @@ class Setting:
     options: InputOptions
     reader: "Reader"
     prompt: str | None = None
-    """The name of the one to put before a text, such as ``query``."""
+    """The name of the prompt to put before a text, such as ``query``."""
     doubts: list[str] | None = None
-    """Under ``predict``, collects what the user should know of this input."""
+    """The list that collects warnings about this input, during ``predict`` only."""
 
 
 class Reader:
     name: ModalityName = "tensors"
     suffixes: tuple[str, ...] = ()
-    """Those of the files that a folder of inputs may hold, besides ``.npz``."""
+    """The suffixes of the files that a folder of inputs may hold, besides ``.npz``."""
     is_padded = False
     is_slow = False
     """Whether decoding an input takes long enough to be worth a thread."""
     may_hold_inputs = True
     """Whether a row with a column named after the model's input needs no preprocessing."""
+
+    def is_one_input(self, inputs: Any) -> bool:
+        """Tell whether what was given as a list of inputs is a single one that can be iterated."""
+        return False
 
     def detached(self, item: Any) -> Any:
         """Return an object of this modality in a form that its owner can no longer change."""
@@ -85,7 +89,10 @@ def _is_whole_input(value: Any, model: Signature, batched: bool) -> bool:
 
 
 def _refuse_nan(arrays: Arrays, model: Signature) -> None:
-    """Outside images, some NaN may be padding, or missing values that the model fills in."""
+    """Refuse an image that is not finite, and inputs that are all NaN.
+
+    Outside images, some NaN may be padding, or missing values that the model fills in.
+    """
     name, array = next(iter(arrays.items()))
     if model.inputs[0].role == "image" and not np.isfinite(array).all():
         raise PipelineError(f"expected finite numbers, but input {name!r} holds NaN or infinity")
