@@ -141,10 +141,11 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
     names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
     report = report.model_copy(update={"files": names})
     final, samples = measured.artifacts[-1], job.inputs.evaluation.samples
+    settings = measured.build.stand_in(measured.execution.settings)
     is_shipped = _is_shipped(job.recipe.user_script)
     serving = Serving(
         description.spec,
-        measured.runner.batching(final, samples, measured.execution.settings, job.cache),
+        measured.runner.batching(final, samples, settings, job.cache),
         is_shipped and bool(shipped(job.recipe.user_script)),
         needs_hooks=not (report.data.fits_processor and is_shipped),
     )

@@ -248,7 +248,7 @@ def _as_one_call(spec: TensorSpec, sample: np.ndarray) -> Iterator[np.ndarray]:
 
 def _by_sample(specs: Sequence[TensorSpec], call: Arrays, counts: Sequence[int]) -> Arrays:
     """Stack by sample the inputs that are not batch-first. They may already be stacked."""
-    parts: dict[str, list[np.ndarray]] = Field(default_factory=dict)
+    parts: dict[str, list[np.ndarray]] = {}
     for spec in specs:
         array = call[spec.name]
         axis = 0 if array.ndim > len(spec.shape) else spec.batch_axis

@@ -23,8 +23,8 @@ def measure(monkeypatch):
             state.now += ms / (1000 if state.calls[-5:] == [ms] * 5 else 500)
             state.calls.append(ms)
 
-        target = SimpleNamespace(name="cpu")
-        return SimpleNamespace(call_to_time=lambda batch: call, threads=1, target=target)
+        settings = SimpleNamespace(provider="cpu")
+        return SimpleNamespace(call_to_time=lambda batch: call, threads=1, settings=settings)
 
     def measure(*times, **options):
         sessions = [*map(session, times)]

@@ -32,7 +32,13 @@ def test_the_default_run(run, tmp_path, pixels, digits):
     assert all(t.p50_ms <= t.p90_ms <= t.p99_ms and t.speedup for t in final.latency)
 
     out = tmp_path / "out"
-    expected = {"model.onnx", "config.json", "preprocessor_config.json", "previews.json"}
+    expected = {
+        "model.onnx",
+        "config.json",
+        "pipeline.json",
+        "preprocessor_config.json",
+        "previews.json",
+    }
     expected |= {"report.json", "report.md", "report.html"}
     assert {path.name for path in out.iterdir()} == set(report.files) == expected
     assert Report.model_validate_json((out / "report.json").read_text()) == report

@@ -33,7 +33,8 @@ def pictures():
     ("name", "options"),
     [
         *((name, {}) for name in ("ViT", "DeiT", "Bit", "CLIP", "Siglip", "Beit", "MobileNetV2")),
-        *((name, {}) for name in ("ConvNext", "PoolFormer", "Levit", "MobileViT", "RTDetr")),
+        *((name, {}) for name in ("ConvNext", "PoolFormer", "Levit", "RTDetr")),
+        ("MobileViT", {"size": {"shortest_edge": 288}}),
         ("ConvNext", {"size": {"shortest_edge": 224}}),
         ("Detr", {"size": {"shortest_edge": 200, "longest_edge": 333}}),
         ("Yolos", {"size": {"shortest_edge": 200, "longest_edge": 333}}),

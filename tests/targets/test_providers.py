@@ -223,7 +223,7 @@ def test_settings_change_only_on_a_clear_gain(
             super().__init__(model, settings)
             self.times = np.broadcast_to(milliseconds(settings), 21)
 
-    monkeypatch.setattr("pipeline.evaluate.settings.Session", Opened)
+    monkeypatch.setattr("pipeline.evaluate.settings.session_for", Opened)
     monkeypatch.setattr(
         "pipeline.evaluate.settings.time_in_turn", lambda sessions, *_: [s.times for s in sessions]
     )

@@ -39,7 +39,7 @@ class ImageReader(Reader):
     may_hold_inputs = False
 
     def is_one_input(self, inputs: Any) -> bool:
-        shape = getattr(inputs, "shape", ())
+        shape = list(getattr(inputs, "shape", ()))
         return len(shape) == 2 or (len(shape) == 3 and (shape[0] == 3 or shape[2] in (1, 3, 4)))
 
     def detached(self, item: Any) -> Any:
