@@ -220,7 +220,7 @@ def test_settings_change_only_on_a_clear_gain(
 
     class Opened(Session):
         def __init__(self, model, settings):
-            super().__init__(model, settings)
+            super().__init__(model, settings.with_backend)
             self.times = np.broadcast_to(milliseconds(settings), 21)
 
     monkeypatch.setattr("pipeline.evaluate.settings.session_for", Opened)
