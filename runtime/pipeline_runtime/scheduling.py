@@ -18,9 +18,9 @@ Group = list[tuple[Request, int]]
 """Samples, each given as its request and its index in that request."""
 
 # More than this in one call no longer fits a CPU's caches, and runs no faster.
-_TOKENS_A_CALL, _VALUES_A_CALL = 1024, 2**18
+_TOKENS_A_CALL, _VALUES_A_CALL = 1024, 8 * 3 * 224**2
 _MOST_SAMPLES, _MORE_ON_A_GPU = 256, 16
-_MOST_PADDING = 1.25
+_MOST_PADDING = 1.75
 _WAITING_INPUTS, _WAITING_BYTES = 2048, 64 * 2**20
 
 
