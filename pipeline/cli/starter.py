@@ -48,34 +48,30 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     from pipeline.data.sources.find import find_source
     from pipeline.models.architectures import with_exact_task
     from pipeline.models.find import find_model
-    from pipeline.runner.data_plan import Rows, with_search_task
+    from pipeline.runner.data_plan import FoundRows, with_search_task
 
     source = find_source(recipe.data, None, set()) if recipe.data.source else None
     model = find_model(recipe.model, recipe.task)
     with TemporaryDirectory() as scratch:
         signature = with_exact_task(model.signature(Cache(Path(scratch))))
-    signature = with_search_task(signature, Rows(recipe.data, False, set(), source))
+    signature = with_search_task(signature, FoundRows(recipe.data, False, set(), source))
     takes_images = signature.inputs[0].role == "image" and model.image_processor is not None
+    task = TASKS[signature.task]
+    takes_classes = takes_images and not task.fits_output("detections")
     data: dict[str, Any]
     if recipe.data.source:
         data, advice = {"source": _relative(recipe.data.source, folder)}, []
         if source and source.corpus and not getattr(model.tokenizer, "prompts", None):
             advice = [_PROMPTS]
-    elif takes_images and TASKS[signature.task].predicts_boxes:
-        data = {"fallback": "sample"}
-        advice = [
-            "Set data.source to a folder of images with COCO annotations, or of images alone.",
-            "Until then the run uses a built-in sample without labels, and measures no accuracy.",
-        ]
-    elif takes_images and model.trained and signature.class_count == _IMAGENET_CLASSES:
+    elif takes_classes and model.trained and signature.class_count == _IMAGENET_CLASSES:
         data = read_recipe_file(shipped_recipes()["resnet-50"])["data"]
         advice = ["The data is a part of ImageNet. For your own images, change data.source."]
-    elif takes_images and (folder / "images").is_dir():
+    elif takes_classes and (folder / "images").is_dir():
         data, advice = {"source": "./images"}, []
     elif takes_images:
         data = {"fallback": "sample"}
         advice = [
-            "Set data.source to a folder with images in train/<class> and val/<class>.",
+            f"Set data.source to {task.image_data}.",
             "Until then the run uses a built-in sample without labels, and measures no accuracy.",
         ]
     else:

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.data.batches import Data
 from pipeline.data.store import Store
 from pipeline.evaluate.fidelity import NoReferenceError, fidelity, whole_fidelity
-from pipeline.evaluate.hooks import custom_statistic, post_processed
+from pipeline.evaluate.hooks import custom_statistic
 from pipeline.evaluate.intervals import (
     Estimate,
     allow_for_unseen_flips,
@@ -26,6 +26,7 @@ from pipeline.evaluate.stored_outputs import StoredOutput, has_rows, stored_form
 from pipeline.hooks.hook import Hook
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
+from pipeline.tasks.post_processing import post_processed
 from pipeline.tasks.scores import Scores, Statistic
 from pipeline_runtime.batching import MASK, PREDICTION, Arrays, Batch, first
 from pipeline_runtime.errors import PipelineError, noting

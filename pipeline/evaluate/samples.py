@@ -124,7 +124,7 @@ def record_samples(
         reference=reference,
         final=last,
         sketches=sketches,
-        has_hidden_detections=scorer.task.predicts_boxes,
+        has_hidden_detections=scorer.task.fits_output("detections"),
     )
 
 

@@ -26,12 +26,12 @@ _PARENTS_SEARCHED = 3
 
 
 @dataclass(frozen=True)
-class Adapter:
+class PeftAdapter:
     folder: Path
     config: dict[str, Any]
 
     @classmethod
-    def read(cls, folder: Path) -> "Adapter | None":
+    def read(cls, folder: Path) -> "PeftAdapter | None":
         if not (config := read_config(folder / ADAPTER_FILE)):
             return None
         if not (adapter := cls(folder, config)).files[1:]:

@@ -48,7 +48,11 @@ class OnnxModel(ModelSpec):
 
     @property
     def _is_detector(self) -> bool:
-        return TASKS[self.task].predicts_boxes if self.task else self._detector.is_recognized
+        return (
+            TASKS[self.task].fits_output("detections")
+            if self.task
+            else self._detector.is_recognized
+        )
 
     @property
     def head(self) -> str | None:
@@ -61,11 +65,9 @@ class OnnxModel(ModelSpec):
 
     def _read_signature(self) -> Signature:
         config = read_config(self.folder / "config.json")
-        rank, last = len(self._output_shape), self._output_shape[-1]
         architecture = next(iter(config.get("architectures") or ()), "")
-        width = last if rank == 2 and isinstance(last, int) else None
         task = self.task or infer_task(self._inputs, self._output_shape, architecture, self)
-        count = last if TASKS[task].is_per_token and isinstance(last, int) else width
+        count = TASKS[task].class_count(self._output_shape)
         with loading(f"id2label in {self.folder / 'config.json'}"):
             names = class_names(config.get("id2label")) or self._classes
         kind = output_kind(self._output_shape[1:], self._is_float, config.get("problem_type"))

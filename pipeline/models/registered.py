@@ -103,7 +103,7 @@ class ModuleModel(ModelSpec):
         return Signature(
             inputs=inputs,
             task=task,
-            class_count=scores.shape[-1] if TASKS[task].is_per_token else width,
+            class_count=TASKS[task].class_count(scores.shape),
             class_names=class_names(getattr(config, "id2label", None)),
             first_output=output_kind(
                 shape[1:], scores.is_floating_point(), getattr(config, "problem_type", None)

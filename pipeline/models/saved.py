@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.core.progress import say
 from pipeline.modalities.text import TOKENIZER_FILES
-from pipeline.models.adapters import Adapter
+from pipeline.models.adapters import PeftAdapter
 from pipeline.models.configs import WEIGHT_PATTERNS, architecture, read_config, weight_files
 from pipeline.models.sentence import ENCODER_SETTINGS, SentenceFolder
 from pipeline_runtime.errors import PipelineError, listing
@@ -25,14 +25,14 @@ class SavedModel:
     """The content of the config file, naming the class that any adapter was trained in."""
     processor: Path
     """The folder with the tokenizer or the image processor, if any folder has one."""
-    adapter: Adapter | None
+    adapter: PeftAdapter | None
     sentence: SentenceFolder | None
 
 
 def read_saved(name: str, root: Path, with_weights: bool, trusts_code: bool) -> SavedModel:
     sentence = SentenceFolder.read(root)
     own = base = sentence.encoder_folder if sentence else root
-    adapter, inherited = Adapter.read(own), None
+    adapter, inherited = PeftAdapter.read(own), None
     if adapter and Path(name).is_absolute() and weight_files(own):
         say(f"{own} has weights and an adapter. As in transformers, it is added to them.", "yellow")
     elif adapter:

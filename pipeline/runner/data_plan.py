@@ -23,7 +23,7 @@ from pipeline_runtime.signature import Signature
 
 
 @dataclass(frozen=True)
-class Rows:
+class FoundRows:
     """What is known of the data before the model is."""
 
     options: DataOptions
@@ -50,9 +50,9 @@ class Rows:
 
 def find_rows(
     recipe: Recipe, hooks: Hooks, source_replaced: bool, cache: Cache, is_live: bool = False
-) -> Rows:
+) -> FoundRows:
     options = recipe.data
-    rows = Rows(options, source_replaced, {cache.root, Path(str(recipe.output))})
+    rows = FoundRows(options, source_replaced, {cache.root, Path(str(recipe.output))})
     if is_live:
         # A loader replaces every source, and is read once the model can say what it takes.
         calibration = options.calibration.model_copy(update={"data": None})
@@ -72,7 +72,7 @@ def find_rows(
     return replace(rows, options=options, source=builtin_sample(), unreachable=reason)
 
 
-def with_search_task(model: Signature, rows: Rows) -> Signature:
+def with_search_task(model: Signature, rows: FoundRows) -> Signature:
     """Choose retrieval or reranking for a BEIR folder, unless the recipe reads it as tables."""
     options, source = rows.options, rows.source
     names_a_table = options.evaluation.split in ("corpus", "queries")
@@ -89,7 +89,7 @@ def with_search_task(model: Signature, rows: Rows) -> Signature:
 
 
 def plan_data(
-    rows: Rows, model: ModelSpec, fed: Signature, hooks: Hooks, calibrate: bool, cache: Cache
+    rows: FoundRows, model: ModelSpec, fed: Signature, hooks: Hooks, calibrate: bool, cache: Cache
 ) -> DataPlan:
     """Plan the evaluation and calibration data. ``fed`` has the shapes that samples must have."""
     options, task = rows.options, TASKS[fed.task]

@@ -18,7 +18,7 @@ from pipeline.models.find import find_model
 from pipeline.models.live import LiveModel, ready_to_export, saved_folder
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.schema import Recipe
-from pipeline.runner.data_plan import Rows
+from pipeline.runner.data_plan import FoundRows
 from pipeline.runner.feed import layout_for, loader_source
 from pipeline.runner.live import Live
 from pipeline.tasks import TASKS
@@ -29,7 +29,9 @@ _ROWS_TO_LEARN_FROM = 64
 _NOT_YET_KNOWN = Signature(inputs=(TensorSpec(name="", dtype="float32", shape=("batch",)),))
 
 
-def load_model(recipe: Recipe, live: Live, rows: Rows, cache: Cache) -> tuple[ModelSpec, Rows]:
+def load_model(
+    recipe: Recipe, live: Live, rows: FoundRows, cache: Cache
+) -> tuple[ModelSpec, FoundRows]:
     """Return the model, and the rows with any live loader as their source."""
     model = _find_model(recipe, live, cache)
     if live.data is None:
@@ -77,7 +79,7 @@ def _learn_from_loader(model: LiveModel, data: Any, options: DataOptions, spare:
     return read
 
 
-def _learn_from_source(model: LiveModel, rows: Rows) -> Rows:
+def _learn_from_source(model: LiveModel, rows: FoundRows) -> FoundRows:
     if rows.source is None:
         raise PipelineError("data.made_up: a module does not say what it takes. Pass data=.")
     options, samples = rows.options, _first_rows(rows.source, rows.options)

@@ -17,9 +17,9 @@ from pipeline.data.batches import SamplePairs
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.hook_results import checked_batches, checked_samples, one_by_one
 from pipeline.data.preprocessing.label_rule import LabelRule
-from pipeline.evaluate.hooks import post_processed
 from pipeline.hooks.hook import Hook
 from pipeline.serve.script import UsersCode
+from pipeline.tasks.post_processing import post_processed
 from pipeline_runtime.adapter import Adapter, Request
 from pipeline_runtime.batching import Arrays, Batch, unpadded
 from pipeline_runtime.errors import PipelineError

@@ -53,7 +53,6 @@ class Task(Predictor, Named):
     kept_beside: tuple[str, ...] = ()
     """The arrays of ``keep`` that ``score`` needs besides the first."""
     predicts_class = True
-    predicts_boxes = False
     predicts_score = False
     is_per_token = False
     can_be_cut = False
@@ -66,6 +65,8 @@ class Task(Predictor, Named):
     """Its own defaults for a recipe's ``calibration``, ``evaluation`` or ``batch_size``."""
     advice: tuple[str, ...] = ()
     """Lines for the recipe that ``pipeline init`` writes."""
+    image_data = "a folder with images in train/<class> and val/<class>"
+    """What ``pipeline init`` asks for, if the model takes images."""
     stored_values = 2**17
     """The most numbers that are stored of a sample's output, where it has a row for each token."""
     stored_types: tuple[Any, Any, Any] = (
@@ -104,6 +105,11 @@ class Task(Predictor, Named):
     def input_task(self, model: Signature) -> "Task":
         """Return the task whose modality and preprocessing the model's inputs have."""
         return self
+
+    def class_count(self, shape: Sequence[object]) -> int | None:
+        """Read the number of classes from the shape of the first output, if that shows it."""
+        is_row = len(shape) == 2 or self.is_per_token
+        return shape[-1] if is_row and shape and isinstance(shape[-1], int) else None
 
     def outputs(self, result: Any) -> dict[str, Any]:
         """Choose the graph's outputs from what the transformers model returns."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.output_fidelity import OutputFidelity
-from pipeline.evaluate.runners.base import Place
+from pipeline.evaluate.runners.base import LengthError
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict.goals import Quantity, failed, judge, unjudged
@@ -24,7 +24,7 @@ _MOST_ERROR = 80
 _PERCENT, _PLAIN = Quantity("%", 100, None, style=".1f"), Quantity("", 1, None, style=".2g")
 
 
-def judge_lengths(places: Sequence[Place], usual: OutputFidelity, goals: Goals) -> Goal:
+def judge_lengths(places: Sequence[LengthError], usual: OutputFidelity, goals: Goals) -> Goal:
     """Return the goal of the place that uses the most of its allowance."""
     if broken := [place.name for place in places if math.isnan(place.error)]:
         summary = f"The final model fails, or gives NaN or infinity, on {broken[0]}."
@@ -34,7 +34,7 @@ def judge_lengths(places: Sequence[Place], usual: OutputFidelity, goals: Goals) 
     return worst.model_copy(update={"where": _WHERE})
 
 
-def _goals(place: Place, usual: OutputFidelity, goals: Goals) -> Iterator[Goal]:
+def _goals(place: LengthError, usual: OutputFidelity, goals: Goals) -> Iterator[Goal]:
     least = goals.max_output_error or USUAL_LIMIT
     usual_error = 100 * usual.error.overall.value if usual.error else 0
     usual_kl = usual.kl.value if usual.kl else 0

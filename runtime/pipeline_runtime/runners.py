@@ -21,7 +21,7 @@ class Runnable(Protocol):
     def run(self, inputs: Arrays) -> Arrays: ...
 
 
-class Autoregressive:
+class TokenByToken:
     """Generates token by token for one sample, and gives the new tokens as its only output."""
 
     def __init__(self, generator: Generator) -> None:
@@ -34,7 +34,7 @@ class Autoregressive:
 def open_runner(bundle: Bundle, settings: SessionSettings, decode: Decode) -> Runnable:
     graphs, rules = bundle.graphs, bundle.manifest.signature.generation
     if bundle.manifest.runner == "autoregressive" and rules:
-        return Autoregressive(Generator(graphs, rules, settings, decode))
+        return TokenByToken(Generator(graphs, rules, settings, decode))
     if MAIN_GRAPH not in graphs:
         raise PipelineError(f"{bundle.folder} holds no {MAIN_GRAPH}.onnx")
     return Session(graphs[MAIN_GRAPH], settings)

@@ -22,7 +22,7 @@ from pipeline_runtime.signature import Signature
 
 
 @dataclass(frozen=True)
-class Place:
+class LengthError:
     """How far the final model's logits are from fp32's at some lengths."""
 
     name: str
@@ -74,7 +74,7 @@ class Runner:
 
     def long_places(
         self, scorer: Scorer, export: Artifact, final: Artifact, settings: Settings, cache: Cache
-    ) -> list[Place]:
+    ) -> list[LengthError]:
         """Compare the two models at any lengths that ``predict`` reaches and samples do not."""
         return []
 

@@ -68,7 +68,7 @@ class ObjectDetection(ObjectDetector, Task):
     hook_result = "rows of x0, y0, x1, y1 as shares of the input, a score and a class", 3
     kept_beside = (KEPT_BOXES, KEPT_SIZE)
     predicts_class = False
-    predicts_boxes = True
+    image_data = "a folder of images with COCO annotations, or of images alone"
     stored_types = (
         list[Detection],
         list[int],

@@ -126,7 +126,7 @@ def _output_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator
             # Both stand for the same fp32 model, so the new one's verdict speaks for the change.
             if not is_missed(output.goal):
                 yield output.goal.model_copy(update={"doubt": doubt})
-        elif output.detections and pairing.task.predicts_boxes and old.task == new.task:
+        elif output.detections and pairing.task.fits_output("detections") and old.task == new.task:
             continue  # both runs kept their detections, which have been compared
         elif (now or not tables) and not (
             output is new.outputs[0] and not was and output.role in _KEPT_BEFORE

@@ -181,7 +181,7 @@ def check_task(old: Report, task: str) -> None:
         and TASKS[old.task].is_classifier
         and (
             TASKS[task].takes_any_input
-            or TASKS[task].predicts_boxes
+            or TASKS[task].fits_output("detections")
             or TASKS[task].modality.input_role == "audio"
         )
     )

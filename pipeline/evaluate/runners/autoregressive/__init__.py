@@ -19,7 +19,7 @@ from pipeline.evaluate.runners.autoregressive.stepping import (
     generated_outputs,
     samples_of,
 )
-from pipeline.evaluate.runners.base import Place, Runner
+from pipeline.evaluate.runners.base import LengthError, Runner
 from pipeline.models.generation import generation_of
 from pipeline.models.spec import ModelSpec
 from pipeline.sessions import Settings
@@ -80,7 +80,7 @@ class Autoregressive(Runner):
 
     def long_places(
         self, scorer: Scorer, export: Artifact, final: Artifact, settings: Settings, cache: Cache
-    ) -> list[Place]:
+    ) -> list[LengthError]:
         return compare_lengths(scorer, export, final, settings, cache)
 
     def time(

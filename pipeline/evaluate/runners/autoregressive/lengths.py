@@ -24,7 +24,7 @@ from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.output_error import without_row_offsets
 from pipeline.evaluate.outputs import session_outputs
 from pipeline.evaluate.runners.autoregressive.stepping import fp32_tokens, samples_of
-from pipeline.evaluate.runners.base import Place
+from pipeline.evaluate.runners.base import LengthError
 from pipeline.sessions import Settings
 from pipeline_runtime.batching import MASK, Arrays, Batch
 from pipeline_runtime.errors import PipelineError
@@ -46,7 +46,7 @@ _TOKENS, _ENDS = "decoder tokens", "call ends"
 
 def compare_lengths(
     scorer: Scorer, export: Artifact, final: Artifact, settings: Settings, cache: Cache
-) -> list[Place]:
+) -> list[LengthError]:
     """Run the export, and the final model under these settings, on the same long texts."""
     rules, usual = scorer.model.generation, Settings.suiting(threads=settings.threads)
     assert rules
@@ -78,7 +78,7 @@ def compare_lengths(
     for names, expected, actual in zip(texts.labels, *both, strict=True):
         for name, *rows in zip(names, expected, actual, strict=True):
             found[name].append(_distance(*rows))
-    return [Place(name, len(x), *np.mean(x, axis=0).tolist()) for name, x in found.items()]
+    return [LengthError(name, len(x), *np.mean(x, axis=0).tolist()) for name, x in found.items()]
 
 
 @dataclass(frozen=True)
