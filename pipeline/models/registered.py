@@ -98,12 +98,11 @@ class ModuleModel(ModelSpec):
                 shape = "batch", "batch"
         config = getattr(model.module, "config", None)
         inputs = self._input_specs()
-        width = shape[1] if len(shape) == 2 and shape[1] != "batch" else None
         task = self.task or infer_task(inputs, shape, self._class_name, self)
         return Signature(
             inputs=inputs,
             task=task,
-            class_count=TASKS[task].class_count(scores.shape),
+            class_count=TASKS[task].class_count(shape),
             class_names=class_names(getattr(config, "id2label", None)),
             first_output=output_kind(
                 shape[1:], scores.is_floating_point(), getattr(config, "problem_type", None)

@@ -60,7 +60,9 @@ def test_numbers(tmp_path):
 def test_vectors(tmp_path):
     rows = [{"sentence1": a, "sentence2": b, "score": len(a)} for a, b in PAIRS]
     model, recorded = judged(tmp_path, "embeddings", rows, 8)
-    cosines = (a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in model.predict(PAIRS))
+    # Calibration has a text of the first pair.
+    vectors = model.predict(PAIRS[1:])
+    cosines = (a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in vectors)
     assert sorted(cosines) == pytest.approx(sorted(recorded), abs=1e-4)
 
 
