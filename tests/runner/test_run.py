@@ -11,9 +11,7 @@ from pipeline import PipelineError, Report
 from tests.graphs import operators
 
 
-def test_the_default_run(run, tmp_path, digits):
-    from transformers import ViTImageProcessorPil
-
+def test_the_default_run(run, tmp_path, pixels, digits):
     report = run(
         {"evaluation": {"size": 597}},
         goals={"max_drop": 2},
@@ -50,9 +48,7 @@ def test_the_default_run(run, tmp_path, digits):
         ("pixel_values", ["batch", 3, 16, 16])
     ]
     assert [(x.name, x.shape) for x in session.get_outputs()] == [("logits", ["batch", 10])]
-    with_pillow = ViTImageProcessorPil.from_pretrained(out)
-    pixels = with_pillow([image.convert("RGB") for image in digits[0][-597:]])["pixel_values"]
-    logits = session.run(None, {"pixel_values": np.stack(pixels)})[0]
+    logits = session.run(None, {"pixel_values": pixels[-597:]})[0]
     assert np.mean(logits.argmax(1) == digits[1][-597:]) == final.metrics["top1"].value
 
 

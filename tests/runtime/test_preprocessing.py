@@ -17,6 +17,7 @@ from pipeline_runtime.preprocessing.chat import rendered
 from pipeline_runtime.preprocessing.features import AudioFeatures
 from pipeline_runtime.preprocessing.images import ImageSteps
 from pipeline_runtime.preprocessing.processors import Processors
+from pipeline_runtime.preprocessing.resampling import FILTERS, resampled
 from pipeline_runtime.preprocessing.tokenizer import Tokenizer
 
 RANDOM = np.random.default_rng(7)
@@ -46,17 +47,22 @@ def pictures():
 )
 def test_an_image_processor_is_described(name, options):
     own = getattr(hf, f"{name}ImageProcessor")(**options)
-    steps = transformers_processor(own, 3)
-    assert isinstance(steps, ImageSteps)
-    level = 1 / (steps.spec.white * min(steps.spec.std))
-    with_pillow = getattr(hf, f"{name}ImageProcessorPil")(**options)
-    for picture in pictures():
-        np.testing.assert_allclose(
-            steps(picture), with_pillow(picture)["pixel_values"][0], atol=1e-6
-        )
-        # The library's other backend rounds some resized pixels the other way.
-        error = np.abs(steps(picture) - np.asarray(own(picture)["pixel_values"][0]))
-        assert error.mean() < 0.25 * level and np.quantile(error, 0.999) < 2.1 * level
+    for theirs in (own, getattr(hf, f"{name}ImageProcessorPil")(**options)):
+        ours = transformers_processor(theirs, 3)
+        assert isinstance(ours, ImageSteps)
+        for picture in pictures():
+            np.testing.assert_allclose(ours(picture), theirs(picture)["pixel_values"][0], atol=1e-6)
+
+
+@pytest.mark.parametrize("resample", FILTERS)
+def test_resampling_is_torchvisions_to_the_last_bit(resample):
+    import torch
+    from torchvision.transforms.v2.functional import resize
+
+    for before, after in [*RANDOM.integers(1, 300, (40, 2, 2)).tolist(), ((2000, 1500), (7, 90))]:
+        planes = RANDOM.integers(0, 256, (3, *before), np.uint8)
+        expected = resize(torch.from_numpy(planes), after, interpolation=resample)
+        np.testing.assert_array_equal(resampled(planes, *after, resample), expected)
 
 
 @pytest.mark.parametrize("mode", ["center", "squash"])

@@ -15,7 +15,7 @@ Process = Callable[[Image.Image], np.ndarray]
 
 # Wide and tall, small and large, with odd and even margins, and one that is far from square.
 _SIZES = ((500, 375), (333, 500), (97, 61), (224, 224), (427, 643), (1500, 400), (501, 334))
-# In grey levels. Two libraries round a resized pixel differently, once for each axis.
+# In grey levels. On some CPUs torchvision rounds a resized pixel in another way.
 _MOST_ERROR, _MEAN_ERROR = 2.5, 0.5
 
 
@@ -73,6 +73,15 @@ def transformers_specs(processor: Any, channels: int) -> Iterator[dict[str, Any]
     }
     if own.get("do_normalize"):
         usual |= {name: np.ravel(own[f"image_{name}"]).tolist() for name in ("mean", "std")}
+    if getattr(processor, "backend", None) == "torchvision":
+        usual["resizes_as"] = "torchvision"
+        if own.get("do_normalize"):
+            # It normalizes the 8-bit values in one step, which rounds in another way.
+            scaled = {
+                k: (np.array(usual[k], np.float32) * usual["white"]).tolist()
+                for k in ("mean", "std")
+            }
+            usual |= {**scaled, "white": 1}
     # torchvision has no Lanczos filter for every device, and transformers may use a bicubic one.
     filters = dict.fromkeys([int(own.get("resample", 2)), Image.Resampling.BICUBIC])
     for resample, resizing in product(filters, _resizings(own) if own.get("do_resize") else [{}]):

@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline_runtime.preprocessing.pixels import with_channels
+from pipeline_runtime.preprocessing.resampling import FILTERS, resampled
 from pipeline_runtime.preprocessing.specs import ImageSpec, Size
 
 _GREY = 114
@@ -20,14 +21,9 @@ class ImageSteps:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         spec = self.spec
-        image = resized(with_channels(image, spec.channels), spec)
-        if spec.crop:
-            margins = (own - kept for own, kept in zip(image.size[::-1], spec.crop, strict=True))
-            top, left = (
-                round(x / 2) if spec.rounds_crop and x > 0 else int(x / 2) for x in margins
-            )
-            image = image.crop((left, top, left + spec.crop[1], top + spec.crop[0]))
-        planes = np.moveaxis(np.atleast_3d(np.asarray(image)), -1, 0)[:: -1 if spec.is_bgr else 1]
+        planes = resized(with_channels(image, spec.channels), spec)
+        planes = _cropped(planes, spec.crop, spec.rounds_crop) if spec.crop else planes
+        planes = planes[::-1] if spec.is_bgr else planes
         values = (planes.astype(np.float32, order="C") / spec.white - self._mean) / self._std
         if not spec.pad:
             return values
@@ -35,8 +31,8 @@ class ImageSteps:
         return np.pad(values, [(0, 0), (0, below), (0, right)])
 
 
-def resized(image: Image.Image, spec: ImageSpec) -> Image.Image:
-    """Resize in one of these ways.
+def resized(image: Image.Image, spec: ImageSpec) -> np.ndarray:
+    """Return the planes of a picture that is resized in one of these ways.
 
     ``stretch`` gives exactly the spec's size, and ``within`` the largest picture that fits in it.
     ``shortest`` takes that size as the shorter side, and the most for the longer one if not 0.
@@ -44,7 +40,7 @@ def resized(image: Image.Image, spec: ImageSpec) -> Image.Image:
     """
     own = image.height, image.width
     if spec.resize in ("letterbox", "unsmoothed"):
-        return _framed(image, *spec.size, fills=spec.resize == "unsmoothed")
+        return _planes(_framed(image, *spec.size, fills=spec.resize == "unsmoothed"))
     if spec.resize == "shortest":
         size = _by_shortest_side(own, *spec.size)
     elif spec.resize == "within":
@@ -53,7 +49,22 @@ def resized(image: Image.Image, spec: ImageSpec) -> Image.Image:
     else:
         size = spec.size if spec.resize == "stretch" else own
     height, width = (max(side - side % spec.multiple, spec.multiple) for side in size)
-    return image.resize((width, height), spec.resample)
+    if spec.resizes_as == "torchvision" and spec.resample in FILTERS:
+        return resampled(_planes(image), height, width, spec.resample)
+    return _planes(image.resize((width, height), spec.resample))
+
+
+def _planes(image: Image.Image) -> np.ndarray:
+    return np.stack([np.asarray(band) for band in image.split()])
+
+
+def _cropped(planes: np.ndarray, size: Size, rounds: bool) -> np.ndarray:
+    """Cut out the middle. A picture that is too small gets a black border."""
+    margins = np.subtract(planes.shape[1:], size)
+    if margins.min() < 0:
+        planes = np.pad(planes, [(0, 0), *((x // 2, x - x // 2) for x in (-margins).clip(0))])
+    top, left = (round(x / 2) if rounds else x // 2 for x in margins.clip(0).tolist())
+    return planes[:, top : top + size[0], left : left + size[1]]
 
 
 def _by_shortest_side(size: Size, shortest: float, longest: int) -> Size:

@@ -45,6 +45,8 @@ class ImageSpec(Record, frozen=True):
     size: Size = (0, 0)
     resample: int = 2
     """The number of one of Pillow's filters."""
+    resizes_as: Literal["pillow", "torchvision"] = "pillow"
+    """The library whose rounding is followed."""
     multiple: int = 1
     """Each side is rounded down to a multiple of this."""
     crop: Size | None = None
