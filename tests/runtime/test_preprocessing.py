@@ -62,7 +62,8 @@ def test_resampling_is_torchvisions_to_the_last_bit(resample):
     for before, after in [*RANDOM.integers(1, 300, (40, 2, 2)).tolist(), ((2000, 1500), (7, 90))]:
         planes = RANDOM.integers(0, 256, (3, *before), np.uint8)
         expected = resize(torch.from_numpy(planes), after, interpolation=resample)
-        np.testing.assert_array_equal(resampled(planes, *after, resample), expected)
+        image = Image.fromarray(np.moveaxis(planes, 0, -1))
+        np.testing.assert_array_equal(resampled(image, *after, resample), expected)
 
 
 @pytest.mark.parametrize("mode", ["center", "squash"])

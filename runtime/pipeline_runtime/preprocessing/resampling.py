@@ -5,10 +5,11 @@ it, with weights that are rounded to 16 bits, and is itself rounded to 8 bits. P
 more bits, so it gives some pixels another value, which can be enough to change a model's answer.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import numpy as np
+from PIL import Image
 
 _Filter = Callable[[np.ndarray], np.ndarray]
 
@@ -28,27 +29,41 @@ FILTERS: dict[int, tuple[int, _Filter]] = {
 _MOST_BITS, _LARGEST_WEIGHT = 22, 2**15
 # A block's weights are a small dense matrix, where those of a whole axis would be mostly zeros.
 _OLD_PIXELS_A_BLOCK, _FEWEST_A_BLOCK = 32, 8
-# BLAS multiplies this much without waking its threads, which would spin beside the model's.
-_PRODUCTS_A_CALL = 2**18
+# A strip stays in the cache, and its products are too small for BLAS to wake its threads.
+_VALUES_A_STRIP, _MOST_LINES = 2**17, 64
 
 
-def resampled(planes: np.ndarray, height: int, width: int, resample: int) -> np.ndarray:
-    """Resize an array of ``[channels, height, width]``."""
-    narrow = _along_rows(planes, width, resample)
-    return _along_rows(narrow.swapaxes(1, 2), height, resample).swapaxes(1, 2)
+def resampled(image: Image.Image, height: int, width: int, resample: int) -> np.ndarray:
+    """Return the resized picture as an array of ``[channels, height, width]``."""
+    channels = len(image.getbands())
+    columns = np.empty((channels, width, image.height), np.uint8)
+    for rows in _strips(image.height, channels * image.width):
+        strip = planes_of(image.crop((0, rows.start, image.width, rows.stop)))
+        columns[:, :, rows] = _along_rows(strip, width, resample).swapaxes(1, 2)
+    result = np.empty((channels, height, width), np.uint8)
+    for some in _strips(width, channels * image.height):
+        result[:, :, some] = _along_rows(columns[:, some], height, resample).swapaxes(1, 2)
+    return result
+
+
+def planes_of(image: Image.Image) -> np.ndarray:
+    return np.stack([np.asarray(band) for band in image.split()])
+
+
+def _strips(count: int, values_each: int) -> Iterator[slice]:
+    step = min(max(_VALUES_A_STRIP // values_each, 1), _MOST_LINES)
+    return (slice(at, min(at + step, count)) for at in range(0, count, step))
 
 
 def _along_rows(planes: np.ndarray, size: int, resample: int) -> np.ndarray:
     if planes.shape[2] == size:
         return planes
-    result = np.empty_like(planes, shape=(*planes.shape[:2], size))
+    rows = planes.astype(np.float64).reshape(-1, planes.shape[2])
+    sums = np.empty((len(rows), size))
     for new, old, weights in _blocks(planes.shape[2], size, resample):
-        count = max(_PRODUCTS_A_CALL // weights.size, 1)
-        for rows in (slice(at, at + count) for at in range(0, planes.shape[1], count)):
-            sums = planes[:, rows, old].astype(np.float64) @ weights
-            sums += 0.5
-            result[:, rows, new] = sums.clip(0, 255, out=sums)
-    return result
+        np.matmul(rows[:, old], weights, out=sums[:, new])
+    sums += 0.5
+    return sums.clip(0, 255, out=sums).astype(np.uint8).reshape(*planes.shape[:2], size)
 
 
 @lru_cache(maxsize=256)
