@@ -66,7 +66,7 @@ def test_init_takes_the_data_and_names_a_mistake(cli, tmp_path, tiny_vit, image_
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("pipeline", "recipes", "user_scripts"):
+    for name in ("pipeline", "runtime", "recipes", "user_scripts"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
