@@ -51,7 +51,9 @@ def tiny_image_model(folder, processor):
     config = transformers.ViTConfig(image_size=16, patch_size=4, num_attention_heads=2, **sizes)
     transformers.ViTForImageClassification(config).save_pretrained(folder / "model")
     processor.save_pretrained(folder / "model")
-    pixels = np.random.default_rng(0).standard_normal((32, 3, 16, 16), np.float32)
+    # A run on values that the processor never gives would have no lines for Optimum.
+    pictures = np.random.default_rng(0).integers(0, 256, (32, 16, 16, 3), np.uint8)
+    pixels = np.stack(processor([*pictures])["pixel_values"])
     np.savez(folder / "rows.npz", pixel_values=pixels)
     return str(folder / "model"), str(folder / "rows.npz")
 
