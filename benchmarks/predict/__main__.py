@@ -21,7 +21,7 @@ from benchmarks.predict.by_hand import THREADS, Predict
 from pipeline.report import markdown
 from pipeline.report.tables import Table
 
-_ROUNDS = 15
+_ROUNDS = 11
 _HOOK = """
 from pipeline import Registry
 
