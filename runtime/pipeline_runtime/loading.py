@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline_runtime.adapter import Adapter
 from pipeline_runtime.errors import PipelineError, listing
-from pipeline_runtime.manifest import MANIFEST_FILE, UNFIT, Bundle, read_bundle
+from pipeline_runtime.manifest import MANIFEST_FILE, UNFINISHED_PLAN, UNFIT, Bundle, read_bundle
 from pipeline_runtime.messages import clean_errors
 from pipeline_runtime.model import Model
 from pipeline_runtime.paths import from_home
@@ -43,9 +43,8 @@ def load(
 
 
 def _migrated(folder: Path, provider: str | None, script: Path | None, trusts_code: bool) -> Bundle:
-    if not any(
-        (folder / name).exists() for name in (MANIFEST_FILE, "report.json", ".pipeline-staging")
-    ):
+    signs = MANIFEST_FILE, "report.json", Path(UNFINISHED_PLAN).parent
+    if not any((folder / name).exists() for name in signs):
         raise PipelineError(
             f"{folder} holds no {MANIFEST_FILE} or report.json. Name an output folder or a package."
         )

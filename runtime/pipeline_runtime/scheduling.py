@@ -64,7 +64,7 @@ class Batcher:
         yield from ((request, self._results.pop(request.number)) for request in waiting)
 
     def _add(self, request: Request) -> None:
-        for index, sample in enumerate([*request.samples]):
+        for index, sample in enumerate(request.samples):
             group = self._groups[key := shape_key(sample.arrays)]
             group.append((request, index))
             self._bytes += _bytes_of(sample.arrays)

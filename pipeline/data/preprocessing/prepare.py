@@ -106,9 +106,8 @@ class DataPlan:
         # Padding would end up in the calibration statistics, or in a recording's transcript.
         is_harmful = role == "calibration" or model.inputs[0].role == "audio"
         group = 1 if is_harmful and MASK in model.names else size
-        padding = {spec.name: spec.padding for spec in model.inputs if spec.padding}
         group = 1 if model.runs_singly else model.fixed_batch or group
-        data = unbatched = Data(store, group, padding, config.maker)
+        data = unbatched = Data(store, group, model.padding, config.maker)
         if hook := config.batcher:
 
             def build(folder: Path) -> None:
