@@ -21,7 +21,7 @@ from pipeline.runner.builds import Build
 from pipeline.runner.measuring import Measurement
 from pipeline.runner.provenance import provenance
 from pipeline.runner.records import make_previews, named_samples
-from pipeline.runner.searching import Tuned
+from pipeline.runner.tuning import Tuned
 from pipeline.verdict.accuracy import unused_goals, why_unmeasured
 from pipeline.verdict.goals import summarize
 from pipeline.verdict.warnings import provider_warnings, result_warnings

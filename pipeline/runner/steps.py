@@ -12,7 +12,7 @@ from pipeline.runner.job import prepare_job
 from pipeline.runner.measuring import Measurement
 from pipeline.runner.reporting import output_of, write_up
 from pipeline.runner.request import Checked
-from pipeline.runner.searching import search_passes
+from pipeline.runner.tuning import search_passes
 from pipeline.verdict.cost import judge_cost
 from pipeline.verdict.limits import judge_limits
 from pipeline.verdict.overall import against_baseline, side_by_side

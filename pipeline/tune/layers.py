@@ -8,7 +8,7 @@ that effect, or else to float.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from pipeline.search.trials import Trial, Trials
+from pipeline.tune.trials import Trial, Trials
 
 Rung = dict[str, str]
 """Each layer's scheme, or ``float``."""

@@ -7,16 +7,15 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import pipeline
-from pipeline import PipelineError
-from pipeline import search as tune
+from pipeline import PipelineError, tune
 from pipeline.data.store import arrays_digest
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import ModelComparison
 from pipeline.evaluate.samples import case_key
 from pipeline.recipe.goals import Goals
-from pipeline.search import trials
-from pipeline.search.budget import assess, drop_per_kl
-from pipeline.search.layers import ladder
+from pipeline.tune import trials
+from pipeline.tune.budget import assess, drop_per_kl
+from pipeline.tune.layers import ladder
 from pipeline_runtime.signature import Signature
 
 GOALS = {"max_drop": 5}

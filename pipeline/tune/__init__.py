@@ -12,11 +12,11 @@ from pipeline.evaluate.options import LatencyOptions
 from pipeline.passes.base import Context, Pass, plain_passes
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Candidate, Search
-from pipeline.search.layers import search_layers
-from pipeline.search.ranks import search_ranks
-from pipeline.search.tokens import search_tokens, token_schedules
-from pipeline.search.trials import OutOfTime, Trial, Trials
 from pipeline.sessions import session_for
+from pipeline.tune.layers import search_layers
+from pipeline.tune.ranks import search_ranks
+from pipeline.tune.tokens import search_tokens, token_schedules
+from pipeline.tune.trials import OutOfTime, Trial, Trials
 from pipeline_runtime.batching import Arrays, batch_size
 from pipeline_runtime.errors import listing
 

@@ -31,7 +31,7 @@ def search_passes(job: Job, build: Build) -> Tuned:
         return Tuned(
             build.passes, warnings=["The built-in sample cannot guide a search; none ran."]
         )
-    from pipeline.search import search
+    from pipeline.tune import search
 
     assert inputs.calibration is not None
     warnings = []

@@ -12,7 +12,7 @@ from pipeline.core.cache import read_json, write_json
 from pipeline.passes.base import Pass
 from pipeline.passes.reduce_tokens import ReduceTokens
 from pipeline.passes.reduce_tokens.schedule import propose_schedules
-from pipeline.search.trials import Trial, Trials
+from pipeline.tune.trials import Trial, Trials
 
 _SHARES = [share / 100 for share in range(30, 98, 2)]
 _FIRST_SHARE = 0.64

@@ -2,7 +2,7 @@
 
 from pipeline.passes.chain import apply_passes
 from pipeline.passes.factorize import Factorize
-from pipeline.search.trials import Trial, Trials
+from pipeline.tune.trials import Trial, Trials
 
 _STEP = 4
 _ERRORS = tuple(5e-4 * _STEP**power for power in range(3))

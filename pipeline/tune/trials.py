@@ -21,8 +21,8 @@ from pipeline.passes.chain import apply_passes
 from pipeline.passes.remote import start_passes
 from pipeline.recipe.goals import COSTS, Goals
 from pipeline.report.model import Goal, Stage
-from pipeline.search.budget import MOST_DROP_PER_KL, Risk, assess, drop_per_kl
 from pipeline.sessions import Settings
+from pipeline.tune.budget import MOST_DROP_PER_KL, Risk, assess, drop_per_kl
 from pipeline.verdict.goals import is_missed
 from pipeline.verdict.limits import judge_limits
 from pipeline_runtime.batching import first
