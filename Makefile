@@ -78,10 +78,12 @@ check-optimum: .venv-optimum/.installed
 	OPTIMUM_PYTHON="$(CURDIR)/.venv-optimum/bin/python" \
 		$(BIN)/pytest tests/check_optimum.py tests/check_generation.py
 
-# The wheel alone, without CUDA's libraries: it shows how a provider that cannot load is refused.
+# The wheel without CUDA's libraries, and the headers that their stubs are compiled against.
 .venv-gpu-wheel/.installed: .venv/.installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv-gpu-wheel \
 		"onnxruntime-gpu==$$(sed -n 's/^onnxruntime==//p' constraints.txt)"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv-gpu-wheel/headers \
+		'nvidia-cuda-runtime==13.*' 'nvidia-cuda-crt==13.*'
 	touch $@
 
 check-gpu-wheel: .venv-gpu-wheel/.installed

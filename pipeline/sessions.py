@@ -1,6 +1,8 @@
 """Opening a session for a target, and whether this machine can run one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,23 @@ def session_for(
     """Open a model under these settings, or under the usual ones of the named target."""
     settings = Settings.suiting(provider, threads) if isinstance(provider, str) else provider
     return Session(model, settings.with_backend, **options)
+
+
+_calibrating: ContextVar[Settings | str] = ContextVar("calibrating", default=DEFAULT_TARGET)
+
+
+def calibrating() -> Settings | str:
+    """Return where a pass runs a model over its calibration samples."""
+    return _calibrating.get()
+
+
+@contextmanager
+def calibrating_on(settings: Settings | None) -> Iterator[None]:
+    token = _calibrating.set(settings or DEFAULT_TARGET)
+    try:
+        yield
+    finally:
+        _calibrating.reset(token)
 
 
 def is_always_here(target: Target) -> bool:

@@ -1,38 +1,40 @@
-"""CUDA's libraries with empty functions: enough for a provider to choose its nodes."""
+"""CUDA's libraries without a GPU: enough for the real provider to place, check and launch nodes."""
 
 import re
 import subprocess
+from pathlib import Path
 
-# Every other function returns 0, which is success, and does nothing.
-BODIES = {
-    **dict.fromkeys(
-        ("cudaMalloc", "cudaMallocHost", "cudaHostAlloc"),
-        "(void **p, size_t n) { *p = aligned_alloc(256, n + 256 - n % 256); return 0; }",
-    ),
-    "cudaGetDeviceCount": "(int *n) { *n = 1; return 0; }",
-    "cudaGetDevice": "(int *n) { *n = 0; return 0; }",
-    "cudaDeviceGetAttribute": "(int *n) { *n = 8; return 0; }",
-    "cudaMemGetInfo": "(size_t *a, size_t *b) { *a = *b = 1ul << 34; return 0; }",
-    # After the name, every number is 8, and so is the compute capability.
-    "cudaGetDeviceProperties": "(int *p) { for (int i = 0; i < 200; i++) p[i] = i < 64 ? 0 : 8; "
-    "return 0; }",
-}
+RUNTIME = Path(__file__).with_suffix(".c")
+LAUNCHES = re.compile(
+    r"Launch(Cooperative)?Kernel|[gG]emm|geam|Matmul$|Memset.*Async|2DAsync"
+    "|cudnn(ReduceTensor|.*Forward|BackendExecute)$"
+)
 
 
-def write_stubs(provider, folder):
-    """A library for each of NVIDIA's that ``provider`` is linked against."""
+def write_stubs(wheel, folder):
+    """A library for each of NVIDIA's that the wheel's provider is linked against."""
+    provider = wheel / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+    headers = wheel / "headers/nvidia/cu13/include"
     listed = subprocess.check_output(["nm", "-D", "--undefined-only", provider], text=True)
     linked = subprocess.check_output(["readelf", "-d", provider], text=True)
     wanted = {library: [] for library in re.findall(r"\[(libcu.*)\]", linked)}
+    written = RUNTIME.read_text()
     for symbol in (line.split()[-1] for line in listed.splitlines()):
         name, _, version = symbol.partition("@")
-        if name.lstrip("_").startswith("cu"):
+        if name.lstrip("_").startswith("cu") and f"{name}(" not in written:
             wanted[version or "libcuda.so.1"].append(name)
+    # It opens cuDNN only when it needs it, and looks each function up by its name.
+    found = re.findall(rb"\0(cudnn[A-Z]\w+)(?=\0)", provider.read_bytes())
+    wanted["libcudnn.so"] = sorted({name.decode() for name in found})
     for library, names in wanted.items():
-        functions = (f"int {name}{BODIES.get(name, '() { return 0; }')}" for name in names)
-        (folder / "stub.c").write_text("\n".join(["#include <stdlib.h>", *functions]))
+        # Every other function returns 0, which is success.
+        results = {name: "launched()" if LAUNCHES.search(name) else "0" for name in names}
+        results |= {name: "*handle = handle, 0" for name in names if name == "cudnnCreate"}
+        functions = (f"int {name}(void **handle) {{ return {x}; }}" for name, x in results.items())
+        (folder / "stub.c").write_text("\n".join(["int launched(void);", *functions]))
         (folder / "stub.map").write_text(f"{library} {{ global: *; }};")
         link = f"-Wl,-soname,{library},--version-script=stub.map"
+        sources = ["stub.c", *[RUNTIME, f"-I{headers}"] * library.startswith("libcudart")]
         subprocess.run(
-            ["cc", "-shared", "-fPIC", "stub.c", link, "-o", library], cwd=folder, check=True
+            ["cc", "-shared", "-fPIC", *sources, link, "-o", library], cwd=folder, check=True
         )

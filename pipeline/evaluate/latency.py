@@ -84,7 +84,7 @@ def _turns(
     sessions: Sequence[Session], batches: Sequence[Arrays], options: LatencyOptions
 ) -> np.ndarray:
     """Return the seconds of each turn's first run and of its last, as ``[2, sessions, turns]``."""
-    calls = [[session.call_to_time(batch) for batch in batches] for session in sessions]
+    calls = [session.calls_to_time(batches) for session in sessions]
     warmups = [[_seconds(own[0]) for own in calls] for _ in range(options.warmup)]
     quickest = np.min(warmups, axis=0) if warmups else np.full(len(calls), _BUDGET_SECONDS)
     settling = np.minimum(_SETTLING_SECONDS / quickest, _SETTLING_RUNS).astype(int)

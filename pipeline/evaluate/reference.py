@@ -14,9 +14,12 @@ from pipeline.evaluate.runners import model_outputs, runner_of
 from pipeline.models.spec import ModelSpec
 from pipeline.sessions import Settings
 from pipeline_runtime.batching import Arrays
+from pipeline_runtime.errors import PipelineError
 
 _CHECKED_SAMPLES = 8
 _TOLERANCE = 1e-2
+# Sums in another order stay below this, and TF32 does not.
+_BETWEEN_PROVIDERS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,28 @@ class Reference:
     is_pytorch: bool = False
 
 
+def matches_the_cpu(export: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> bool:
+    """Tell whether the export gives the CPU's outputs on a few samples under these settings."""
+    from pipeline.graph.probe import relative_error
+
+    few = replace(scorer, data=scorer.data.head(_CHECKED_SAMPLES))
+    expected = model_outputs(export, few, Settings.suiting(threads=settings.threads), cache)
+    try:
+        found = model_outputs(export, few, settings, cache)
+    except PipelineError:
+        return False
+    pairs = zip(expected, found, strict=True)
+    return all(relative_error(x.arrays, y.arrays) <= _BETWEEN_PROVIDERS for x, y in pairs)
+
+
 def find_reference(
-    model: ModelSpec, export: Artifact, scorer: Scorer, threads: int, cache: Cache
+    model: ModelSpec, export: Artifact, scorer: Scorer, settings: Settings, cache: Cache
 ) -> Reference:
     """Return the export's outputs, or PyTorch's if real samples show that the two differ.
 
     The export was checked on synthetic inputs, which may miss the branches that real ones take.
     The first few real ones are tried and the longest, or all where the exporter sees no branches.
     """
-    settings = Settings.suiting(threads=threads)
     exported = model_outputs(export, scorer, settings, cache)
     # A model of several calls was checked call by call as it was exported.
     if not (model.is_pytorch and runner_of(scorer.model).takes_one_call):

@@ -47,6 +47,16 @@ def fastest_settings(
     return best, trials
 
 
+def with_working_replays(model: Path, settings: Settings, batch: Arrays | None) -> Settings:
+    """Return the settings without CUDA graphs if the provider cannot capture this model."""
+    session = session_for(model, settings)
+    if session.replays and batch:
+        session.calls_to_time([batch])
+    return settings.model_copy(
+        update={"cuda_graphs": session.replays.most if session.replays else 0}
+    )
+
+
 def _changes(start: Settings, vary_threads: bool) -> Iterator[dict[str, Any]]:
     """Yield the changes that are worth trying. A GPU has no use for threads or parallel nodes."""
     has_options = start.target.uses_onnxruntime

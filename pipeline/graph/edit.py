@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 Use = tuple[ir.Node, int]
 
+RUNTIME_DOMAIN = "com.microsoft"
+
 
 def operand(node: ir.Node, index: int) -> ir.Value:
     value = node.inputs[index]
@@ -26,6 +28,11 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def is_runtime_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Tell whether a node is one of these operators of ONNX Runtime's own."""
+    return node is not None and node.domain == RUNTIME_DOMAIN and node.op_type in op_types
 
 
 def produced_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -119,6 +126,8 @@ class Builder:
         ]
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs)
         self._graph.insert_before(self._before, node)
+        if domain == RUNTIME_DOMAIN:
+            self._graph.opset_imports[domain] = 1
         return node
 
     def op(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:

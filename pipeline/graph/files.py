@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from pipeline.graph.edit import attribute, is_op
+from pipeline.graph.edit import RUNTIME_DOMAIN, attribute, is_op
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.signature import TensorSpec
 
@@ -127,8 +127,13 @@ def save_model(model: ir.Model, path: Path) -> None:
 
 def tidy(model: ir.Model) -> None:
     """Drop what an edit left unused, and restore order and unique names."""
+    # A name would ask the runtime for an optional output that its kernel does not write.
+    own = (node for node in model.graph if node.domain == RUNTIME_DOMAIN)
+    left_out = [value for node in own for value in node.outputs if value.name == ""]
     for step in (common.RemoveUnusedNodesPass, common.TopologicalSortPass, common.NameFixPass):
         step()(model)
+    for value in left_out:
+        value.name = ""
 
 
 def raise_opset(model: ir.Model, version: int) -> bool:

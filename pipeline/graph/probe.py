@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.synthetic import synthetic_inputs
-from pipeline.graph.files import raise_opset, unmap_weights
+from pipeline.graph.files import raise_opset, tidy, unmap_weights
 from pipeline.graph.inputs import input_specs
 from pipeline.graph.noise import with_fixed_noise
 from pipeline.sessions import Settings, session_for
@@ -76,6 +76,22 @@ def _close_and_remove(attributes: dict[str, Any], folder: Path) -> None:
     """Drop the runtime's session, which would outlive this call, and then remove its files."""
     attributes.clear()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def evaluate(model: ir.Model, values: Sequence[ir.Value], inputs: Arrays) -> list[np.ndarray]:
+    """Compute inner values, running only the nodes that they need.
+
+    ``inputs`` may hold more than those nodes read.
+    """
+    part = model.clone()
+    graph, names = part.graph, [str(value.name) for value in values]
+    by_name = {x.name: x for node in graph for x in node.outputs}
+    graph.outputs[:] = [by_name[name] for name in dict.fromkeys(names)]
+    tidy(part)
+    graph.inputs[:] = [value for value in graph.inputs if value.uses()]
+    session = open_session(part, [], optimize=False)
+    results = session.run({name: x for name, x in inputs.items() if name in session.input_shapes})
+    return [results[name] for name in names]
 
 
 def fixed_batch(model: ir.Model) -> int | None:

@@ -66,4 +66,10 @@ def _release(node: ir.Node, opset: int) -> int:
         return release if opset >= since else 19 if attribute(node, "block_size") else _OLDEST
     if node.op_type == "MatMulNBits":
         return 22 if attribute(node, "bits") != 4 else 19 if optional_operand(node, 5) else _OLDEST
+    if node.op_type.endswith("LayerNormalization") and _has_float16(node):
+        return _NEWEST  # older CUDA kernels add up the squares in float16, and overflow in silence
     return _RUNTIMES_OWN.get(node.op_type, _NEWEST)
+
+
+def _has_float16(node: ir.Node) -> bool:
+    return any(value and value.dtype == ir.DataType.FLOAT16 for value in node.inputs)

@@ -1,10 +1,12 @@
 """The passes that a run applies: in what order, and in what form for each target."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from pipeline.passes.base import Pass, find_quantizer
 from pipeline.passes.float16 import Float16
 from pipeline.passes.lower_opset import LowerOpset
+from pipeline.passes.optimize import Fuse, Optimize
 from pipeline.targets.base import Target
 
 
@@ -29,7 +31,19 @@ def suited_to(target: Target, passes: Sequence[Pass]) -> tuple[list[Pass], list[
     suited = [item for item, _ in forms]
     # A recipe that asks for no lower precision gets none.
     if target.prefers_float16 and find_quantizer(suited) and all(p.keeps_float32 for p in suited):
-        suited.insert(sum(item.changes_model for item in suited), Float16())
+        suited.insert(sum(item.changes_model for item in suited), Float16().for_target(target)[0])
+    suited = _with_fusions(suited)
     if target.opset and not any(isinstance(item, LowerOpset) for item in suited):
         suited.insert(sum(item.changes_model for item in suited), LowerOpset(opset=target.opset))
     return suited, [warning for _, warnings in forms for warning in warnings]
+
+
+def _with_fusions(passes: list[Pass]) -> list[Pass]:
+    """Add the fusions that ``optimize`` wants, after the last pass that reads float32 layers."""
+    options = next((item for item in passes if isinstance(item, Optimize)), None)
+    # A recipe that lowers the opset wants standard operators.
+    if options is None or any(isinstance(item, LowerOpset) for item in passes):
+        return passes
+    fuse = Fuse.of(options, ends_in_float16=not all(item.keeps_float32 for item in passes))
+    place = len([*takewhile(lambda item: item.changes_model and item.keeps_float32, passes)])
+    return [*passes[:place], fuse, *passes[place:]] if fuse.rewrites else passes

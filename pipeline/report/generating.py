@@ -60,8 +60,8 @@ class Generating(Libraries):
         notes = [
             "The logits are those of the last position alone. So give onnxruntime-genai one prompt "
             "at a time, and pad Optimum's batches on the left."
-            if self.settings.target.runs_anywhere
-            else f"Only the CPU's folder has the {GENAI_FILE} that onnxruntime-genai needs."
+            if self._suits_genai
+            else f"This folder has no {GENAI_FILE}, as onnxruntime-genai cannot use its provider."
         ]
         ignored = rules.model_dump(include=_NOT_IN_GENAI, exclude_defaults=True)
         if ignored and self._suits_genai:
@@ -85,12 +85,16 @@ class Generating(Libraries):
         if not self._suits_genai:
             return {}
         rules, shapes, (heads, width) = self.rules, self._decoder.shapes, self._cache_shape
-        decoder = {
+        decoder: dict[str, Any] = {
             "filename": MODEL_FILE,
             "num_hidden_layers": sum(name.startswith(PAST) for name in shapes) // 2,
             "num_key_value_heads": heads,
             "head_size": width,
         }
+        if provider := self.settings.target.in_genai:
+            options = {"enable_cuda_graph": str(int(bool(self.settings.cuda_graphs)))}
+            providers = {"provider_options": [{provider: options}]}
+            decoder["session_options"] = {**self.settings.config, **providers}
         whole = {
             "type": "decoder",
             "decoder": decoder,
@@ -122,7 +126,8 @@ class Generating(Libraries):
     @property
     def _suits_genai(self) -> bool:
         is_plain = not (self.rules.start or self._has_convolutions)
-        return is_plain and self.settings.target.runs_anywhere
+        target = self.settings.target
+        return is_plain and (target.runs_anywhere or bool(target.in_genai))
 
     @property
     def _has_convolutions(self) -> bool:

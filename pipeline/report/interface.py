@@ -21,6 +21,8 @@ class Interface:
     """The shapes of the inputs and outputs, with 0 for a free axis."""
     metadata: list[str]
     has_loops: bool
+    cuda_graphs: int
+    """For how many shapes the runs of all the model's graphs can be replayed."""
     requirements: Requirements
     """What all the model's graphs need together."""
 
@@ -31,19 +33,22 @@ def interface_of(final: Artifact, cache: Cache) -> Interface:
     def build(folder: Path) -> None:
         import onnx
 
+        from pipeline.graph.capture import cuda_graphs
         from pipeline.graph.files import load_model
         from pipeline.graph.requirements import requirements
 
         model = onnx.load(final.model_path, load_external_data=False)
         graph, in_numpy = model.graph, onnx.helper.tensor_dtype_to_np_dtype
         tensors = {x.name: x.type.tensor_type for x in (*graph.input, *graph.output)}
+        models = [load_model(path) for path in final.graphs.values()]
         fields = [
             {x.name: in_numpy(tensors[x.name].elem_type).name for x in graph.input},
             [value.name for value in graph.output],
             {name: [axis.dim_value for axis in x.shape.dim] for name, x in tensors.items()},
             [entry.key for entry in model.metadata_props],
             any(node.op_type == "Loop" for node in graph.node),
-            requirements([load_model(path) for path in final.graphs.values()]).model_dump(),
+            min(map(cuda_graphs, models)),
+            requirements(models).model_dump(),
         ]
         write_json(folder / "interface.json", fields)
 

@@ -14,7 +14,10 @@ from pipeline.sessions import Settings
 from pipeline.tasks import TASKS
 from pipeline_runtime.batching import MASK, Arrays, jagged_pairs
 from pipeline_runtime.sessions.openvino import PRECISION
+from pipeline_runtime.sessions.settings import CPU_PROVIDER, SessionSettings
 from pipeline_runtime.signature import Signature
+
+AS_CUDA_GRAPH = "onnxruntime, as a CUDA graph"
 
 _READ_BY_OPTIMUM = {"last_hidden_state", "logits"}
 _SENTENCE_CALLS = {
@@ -45,6 +48,7 @@ def usage(
         return {settings.target.runtime: "\n".join(_openvino(model, batch))}
     snippets = {
         "onnxruntime": _plain(model, settings, setup, batch),
+        AS_CUDA_GRAPH: _replayed(model, settings, setup, batch),
         "optimum": _optimum(model, settings, setup, signature, files),
         "sentence-transformers": _sentence(model, settings, setup, signature, files),
     }
@@ -53,18 +57,52 @@ def usage(
 
 def without_processors(lines: Mapping[str, str]) -> dict[str, str]:
     """Leave out the libraries that would prepare inputs with the model's own processor."""
-    return {name: x for name, x in lines.items() if name in ("onnxruntime", "openvino", "pipeline")}
+    kept = "onnxruntime", AS_CUDA_GRAPH, "openvino", "pipeline"
+    return {name: x for name, x in lines.items() if name in kept}
+
+
+def _opening(settings: SessionSettings, setup: list[str]) -> Iterator[str]:
+    yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
+    providers, own = (
+        repr(settings.providers).replace("'", '"'),
+        settings.backend.execution_providers[0],
+    )
+    yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
+    if own != CPU_PROVIDER:
+        # ONNX Runtime falls back to the CPU with no more than a line in its log.
+        yield f'assert "{own}" in session.get_providers()'
 
 
 def _plain(model: Interface, settings: Settings, setup: list[str], batch: Arrays) -> Iterator[str]:
-    yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
-    providers = repr(settings.with_backend.providers).replace("'", '"')
-    yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
-    if not settings.target.runs_anywhere:
-        # ONNX Runtime falls back to the CPU with no more than a line in its log.
-        yield f'assert "{settings.target.execution_provider}" in session.get_providers()'
+    yield from _opening(settings.with_backend, setup)
     yield from _stand_ins(model, batch)
     yield f"outputs = session.run({quoted(model.outputs)}, inputs)"
+
+
+def _replayed(
+    model: Interface, settings: Settings, setup: list[str], batch: Arrays
+) -> Iterator[str]:
+    """Yield the lines that run the model as it was timed, if that was as a CUDA graph."""
+    if not settings.cuda_graphs:
+        return
+    device = quoted(settings.target.device)
+    yield from _opening(settings.with_backend.capturing, setup)
+    yield from _stand_ins(model, batch)
+    yield from (
+        "binding, buffers = session.io_binding(), {}",
+        "for name, array in inputs.items():",
+        f"    buffers[name] = ort.OrtValue.ortvalue_from_numpy(array, {device})",
+        "    binding.bind_ortvalue_input(name, buffers[name])",
+        f"for name in {quoted(model.outputs)}:",
+        f"    binding.bind_output(name, {device})",
+        "session.run_with_iobinding(binding)  # captures the graph",
+        "",
+        "# Repeat this for new inputs of the same shapes. Other shapes need a session of their own.",
+        "for name, array in inputs.items():",
+        "    buffers[name].update_inplace(array)",
+        "session.run_with_iobinding(binding)",
+        "outputs = binding.copy_outputs_to_cpu()",
+    )
 
 
 def _openvino(model: Interface, batch: Arrays) -> Iterator[str]:

@@ -32,7 +32,7 @@ class Build:
 
         The CPU keeps the target's optimization level, so that QDQ is computed as written.
         """
-        changes = {"provider": self.runs_on.name, "provider_options": {}}
+        changes = {"provider": self.runs_on.name, "provider_options": {}, "cuda_graphs": 0}
         return own if self.is_present else own.model_copy(update=changes)
 
 

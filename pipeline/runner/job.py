@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from pipeline.core.cache import Cache
+from pipeline.core.progress import say
 from pipeline.evaluate.metrics import Scorer
+from pipeline.evaluate.reference import matches_the_cpu
 from pipeline.evaluate.runners import runner_of
 from pipeline.passes.base import Context
 from pipeline.passes.chain import apply_passes
@@ -44,6 +46,27 @@ class Job:
     def scorer(self) -> Scorer:
         (export,) = apply_passes(self.hooks.passes[:1], self.context)
         return self.inputs.scorer(self.hooks, export, self.recipe.outputs, self.cache)
+
+    @cached_property
+    def on_gpu(self) -> Settings | None:
+        """The settings under which a GPU of this run computes fp32 as the CPU does, if one does.
+
+        A model of several calls stays on the CPU, which is as fast at one token after another.
+        """
+        targets = (build.target for build in self.builds if build.is_present)
+        target = next((x for x in targets if x.exact_options is not None), None)
+        if not (target and runner_of(self.inputs.signature).takes_one_call):
+            return None
+        exact = Settings.suiting(target.name, self.threads).with_options(target.exact_options or {})
+        (export,) = apply_passes(self.hooks.passes[:1], self.context)
+        if matches_the_cpu(export, self.scorer, exact, self.cache):
+            return exact
+        say(f"fp32 on {target.name} differs from the CPU's, so it runs on the CPU", style="dim")
+        return None
+
+    def calibrates_on(self, build: Build) -> Settings | None:
+        """Return where a build's passes run their samples, unless that is the CPU."""
+        return self.on_gpu if self.on_gpu and self.on_gpu.target is build.target else None
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:

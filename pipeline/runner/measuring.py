@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.progress import say
@@ -10,7 +11,7 @@ from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import Metrics, ModelComparison
 from pipeline.evaluate.reference import find_reference
 from pipeline.evaluate.runners import model_outputs, runner_of
-from pipeline.evaluate.settings import SettingsTrial
+from pipeline.evaluate.settings import SettingsTrial, with_working_replays
 from pipeline.passes.base import Pass
 from pipeline.passes.chain import apply_passes
 from pipeline.passes.order import suited_to
@@ -33,6 +34,8 @@ from pipeline.verdict.advice import Performance, with_advice
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import badness, is_missed
 from pipeline.verdict.lengths import judge_lengths
+from pipeline_runtime.batching import MASK, Arrays, Batching
+from pipeline_runtime.buckets import with_bucket_length
 from pipeline_runtime.errors import summary
 
 _MOST_LOOPED_SAMPLES = 32
@@ -53,9 +56,8 @@ class Measurement:
         self._settings = {a: build.stand_in(self._own_settings(a)) for a in artifacts}
         # First, so that accuracy and time are measured under the settings that are reported.
         self.execution = self._choose_execution()
-        self.reference = find_reference(
-            job.inputs.model, export, job.scorer, job.threads, job.cache
-        )
+        exact = job.on_gpu or Settings.suiting(threads=job.threads)
+        self.reference = find_reference(job.inputs.model, export, job.scorer, exact, job.cache)
         self.outputs = self._outputs(last)
         self.comparison = job.scorer.compare(self.reference.outputs, self.outputs)
         self._metrics = {last: self.comparison.final, export: self.comparison.reference}
@@ -63,6 +65,9 @@ class Measurement:
     def _own_settings(self, artifact: Artifact) -> Settings:
         job, target = self.job, self.build.target
         settings = Settings.suiting(target.name, job.threads, artifact.precision)
+        if target.replays:
+            count = interface_of(artifact, job.cache).cuda_graphs
+            settings = settings.model_copy(update={"cuda_graphs": count})
         if not target.is_gpu:
             return settings
         shapes = shape_range(job.inputs, job.batch_sizes, job.recipe.data.max_length)
@@ -71,6 +76,10 @@ class Measurement:
     def _choose_execution(self) -> Execution:
         job, build, last = self.job, self.build, self.artifacts[-1]
         settings = self._own_settings(last)
+        if build.is_present and settings.cuda_graphs:
+            batch = job.inputs.evaluation.samples.batches_to_time(job.batch_sizes[0])[0]
+            first = batch if self.runner.takes_one_call else None
+            settings = self._settings[last] = with_working_replays(last.model_path, settings, first)
         trials: list[SettingsTrial] = []
         for item in (item for item in build.passes if not item.changes_model):
             if build.is_present:
@@ -169,7 +178,7 @@ class Measurement:
         job, latency = self.job, {}
         if self.build.is_present:
             timed = {a: settings for a, settings in self._settings.items() if a in self._metrics}
-            batches = [job.inputs.evaluation.samples.batches_to_time(n) for n in job.batch_sizes]
+            batches = [*map(self.batches_to_time, job.batch_sizes)]
             # A profile has an event for each node of each turn, and a loop may turn per sample.
             is_large = job.batch_sizes[0] > _MOST_LOOPED_SAMPLES
             looping = [a for a in timed if is_large and interface_of(a, job.cache).has_loops]
@@ -188,6 +197,22 @@ class Measurement:
             )
             for artifact in self.artifacts
         ]
+
+    @cached_property
+    def batching(self) -> Batching:
+        """Which samples ``predict`` may give the final model at once."""
+        job, settings = self.job, self.build.stand_in(self.execution.settings)
+        samples = job.inputs.evaluation.samples
+        return self.runner.batching(self.artifacts[-1], samples, settings, job.cache)
+
+    def batches_to_time(self, size: int) -> list[Arrays]:
+        """Return real batches, padded as ``predict`` pads them for a CUDA graph."""
+        samples, model = self.job.inputs.evaluation.samples, self.job.scorer.model
+        batches = samples.batches_to_time(size)
+        if self.execution.settings.cuda_graphs <= 1 or self.batching != "padded":
+            return batches
+        longest = max(shapes[MASK][-1] for shapes in samples.store.shapes())
+        return [with_bucket_length(batch, model, longest) for batch in batches]
 
     def _model_metrics(self, artifact: Artifact) -> Metrics:
         """Return the metrics of hooks that run the model themselves, which have no interval."""

@@ -140,12 +140,10 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
     names = [*files, MANIFEST_FILE, *REPORT_FILES]
     names += [n for n, has in ((PREVIEWS_FILE, previews), (TUNED_FILE, tuned.recipe)) if has]
     report = report.model_copy(update={"files": names})
-    final, samples = measured.artifacts[-1], job.inputs.evaluation.samples
-    settings = measured.build.stand_in(measured.execution.settings)
     is_shipped = _is_shipped(job.recipe.user_script)
     serving = Serving(
         description.spec,
-        measured.runner.batching(final, samples, settings, job.cache),
+        measured.batching,
         is_shipped and bool(shipped(job.recipe.user_script)),
         needs_hooks=not (report.data.fits_processor and is_shipped),
     )

@@ -13,6 +13,7 @@ from pipeline.runner.measuring import Measurement
 from pipeline.runner.reporting import output_of, write_up
 from pipeline.runner.request import Checked
 from pipeline.runner.tuning import search_passes
+from pipeline.sessions import calibrating_on
 from pipeline.verdict.cost import judge_cost
 from pipeline.verdict.limits import judge_limits
 from pipeline.verdict.overall import against_baseline, side_by_side
@@ -23,7 +24,8 @@ def run_steps(checked: Checked, hooks: Hooks) -> Report:
     job, outputs = prepare_job(checked, hooks), []
     for build in job.builds:
         tuned = search_passes(job, build)
-        artifacts = apply_passes(tuned.passes, job.context)
+        with calibrating_on(job.calibrates_on(build)):
+            artifacts = apply_passes(tuned.passes, job.context)
         measurement = Measurement(job, build, artifacts)
         goals, judged_outputs = measurement.judge()
         diagnosis = measurement.diagnose(tuned.passes, goals)

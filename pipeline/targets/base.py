@@ -29,6 +29,12 @@ class Target(Named):
     optimization: str | None = None
     """The one level of the runtime's own rewrites that it works at, if not any."""
     session_config: Mapping[str, str] = MappingProxyType({})
+    exact_options: Mapping[str, str] | None = None
+    """The provider options under which it computes float32 as the CPU does, if it can."""
+    replays = False
+    """Whether it can capture a run as a CUDA graph, and replay that."""
+    in_genai = ""
+    """The name of its provider in onnxruntime-genai, unless that is the CPU or has none."""
     caveat = ""
     """What its report warns of."""
 

@@ -2,6 +2,7 @@
 
 from types import MappingProxyType
 
+from pipeline.core.artifact import Precision
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.hooks.registry import Registry
 from pipeline.targets.base import Target
@@ -18,18 +19,23 @@ class Cuda(Target):
     )
     requirements = "an NVIDIA GPU, its driver, and the CUDA and cuDNN libraries"
 
-    # The fused integer kernels are off by default, and are not for a layer that has taken its bias.
+    # A MatMulNBits that has taken its bias loses its fastest kernels.
     session_config = MappingProxyType(
-        {
-            "ep.cuda.fpa_intb_gemm": "1",
-            "optimization.disable_specified_optimizers": "MatMulNBitsFusion",
-        }
+        {"optimization.disable_specified_optimizers": "MatMulNBitsFusion"}
     )
+    # TF32 keeps ten bits of a float32's 23.
+    exact_options = MappingProxyType({"use_tf32": "0"})
+    replays = True
+    in_genai = "cuda"
 
     # single_query takes a fused attention apart. remove_padding makes shapes depend on the data,
     # so the GPU would wait for the host. frame_product serves only the CPU's scales for each frame.
     # share_cache writes an operator whose CUDA kernel takes no float32 cache.
     skipped_rewrites = ("frame_product", "single_query", "remove_padding", "share_cache")
+    added_rewrites = (
+        *("leading_tokens", "embed_norm", "mask_lengths", "project_attention"),
+        *("skip_norm", "bias_gelu", "device_cache"),
+    )
     prefers_float16 = True
     kernels = Kernels(
         emitter="weight_only",
@@ -37,10 +43,9 @@ class Cuda(Target):
         weights=QuantSpec(signed=False, granularity="block", block_size=32),
         static=None,
         per_token=None,
-        missing={
-            "convolution": "CUDA has no int8 convolution kernel",
-            "other": "CUDA has no int8 kernel for it",
-        },
-        only="CUDA gets float activations, and int8 weights with a scale for each block",
-        label="CUDA",
+        only="CUDA gets int8 weights, and computes in float16",
     )
+
+    def provider_options(self, precision: Precision) -> dict[str, str]:
+        """Give convolutions the layout of the tensor cores, which pays in float16."""
+        return {"prefer_nhwc": "1", "fuse_conv_bias": "1"} if "fp16" in precision else {}

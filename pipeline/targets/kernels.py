@@ -38,8 +38,6 @@ class Kernels:
     """The kinds of layer that stay in float, each with the reason that the report gives."""
     only: str | None = None
     """If a recipe cannot choose other types than these, the reason that its error gives."""
-    label: str = "the target"
-    """The name by which messages call the target."""
 
     def __post_init__(self) -> None:
         if self.emitter != "qdq" and (self.emitter == "fused") != (self.per_token is not None):

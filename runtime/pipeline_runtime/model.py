@@ -24,6 +24,7 @@ class Model:
         require_backend(settings)
         self.adapter, self._settings = adapter, settings
         self._runner = open_runner(bundle, settings, adapter.decode)
+        self._is_on_gpu = settings.backend.device != "cpu"
         self.task: str = bundle.manifest.signature.task
 
     def predict(
@@ -65,9 +66,7 @@ class Model:
             raise PipelineError("predict takes a list of inputs. Put a single one in a list.")
         if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
             raise PipelineError(f"batch_size: expected a whole number above 0, not {batch_size!r}")
-        batcher = Batcher(
-            self._runner, self.adapter, batch_size, self._settings.backend.device != "cpu"
-        )
+        batcher = Batcher(self._runner, self.adapter, batch_size, self._is_on_gpu)
         with clean_errors():
             yield from batcher.results(self._prepared(inputs, prompt))
 
@@ -91,7 +90,9 @@ class Model:
         is_threaded = adapter.reader.is_slow and not (isinstance(inputs, Sized) and len(inputs) < 2)
         threads = min(self._settings.threads, _MOST_THREADS)
         for request in (
-            in_threads(early, requests, threads) if is_threaded else map(early, requests)
+            in_threads(early, requests, threads, self._is_on_gpu)
+            if is_threaded
+            else map(early, requests)
         ):
             if not adapter.can_prepare_in_threads:
                 with noting(request.name):

@@ -1,17 +1,19 @@
 """The ways in which a model's graphs are run on a batch of samples."""
 
 from collections.abc import Sequence
+from threading import Lock, current_thread, main_thread
 from typing import Protocol
 from zlib import crc32
 
 import numpy as np
 
-from pipeline_runtime.batching import MASK, Arrays, Batch, join, repeat_to, unpadded
+from pipeline_runtime.batching import MASK, Arrays, Batch, batch_size, join, repeat_to, unpadded
+from pipeline_runtime.buckets import with_bucket_length, with_bucket_size
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.generation.rules import MAIN_GRAPH
 from pipeline_runtime.generation.text import Decode
-from pipeline_runtime.manifest import Bundle
+from pipeline_runtime.manifest import Bundle, Manifest
 from pipeline_runtime.sessions.session import Session
 from pipeline_runtime.sessions.settings import SessionSettings
 from pipeline_runtime.signature import Signature
@@ -31,13 +33,64 @@ class TokenByToken:
         return {"tokens": np.array([self._generator.generate(unpadded(inputs))], np.int64)}
 
 
+class InBuckets:
+    """Pads each batch as far as the run found that to change no output, and cuts the outputs."""
+
+    def __init__(self, model: Runnable, manifest: Manifest) -> None:
+        self._model, self._signature = model, manifest.signature
+        tokenizer = manifest.batching == "padded" and manifest.preprocessing.tokenizer
+        limits = (tokenizer.model_max_length, tokenizer.position_limit) if tokenizer else ()
+        self._longest = min(filter(None, limits), default=0)
+        self._fills_batches = manifest.batching != "alone" and not self._signature.fixed_batch
+
+    def run(self, inputs: Arrays) -> Arrays:
+        filled = with_bucket_size(inputs) if self._fills_batches else inputs
+        padded = (
+            with_bucket_length(filled, self._signature, self._longest) if self._longest else filled
+        )
+        try:
+            outputs = self._model.run(padded)
+        except PipelineError:
+            # The model may take fewer tokens than its tokenizer says.
+            return self._model.run(inputs)
+        for name in _per_token(outputs, padded, self._signature) if self._longest else ():
+            outputs[name] = outputs[name][:, : inputs[MASK].shape[1]]
+        size = batch_size(inputs) if self._fills_batches else None
+        return {name: x[:size] if size else x for name, x in outputs.items()}
+
+
+class OneAtATime:
+    """Lets several threads share a model that has CUDA graphs.
+
+    A graph belongs to the thread that captured it, and no other may use the GPU meanwhile. The
+    main thread runs the model itself, which saves a hand-over, and one worker serves all others.
+    """
+
+    _lock = Lock()
+
+    def __init__(self, model: Runnable) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        self._model, self._worker = model, ThreadPoolExecutor(1)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        with self._lock:
+            if current_thread() is main_thread():
+                return self._model.run(inputs)
+            return self._worker.submit(self._model.run, inputs).result()
+
+
 def open_runner(bundle: Bundle, settings: SessionSettings, decode: Decode) -> Runnable:
     graphs, rules = bundle.graphs, bundle.manifest.signature.generation
     if bundle.manifest.runner == "autoregressive" and rules:
-        return TokenByToken(Generator(graphs, rules, settings, decode))
-    if MAIN_GRAPH not in graphs:
+        runner: Runnable = TokenByToken(Generator(graphs, rules, settings, decode))
+    elif MAIN_GRAPH not in graphs:
         raise PipelineError(f"{bundle.folder} holds no {MAIN_GRAPH}.onnx")
-    return Session(graphs[MAIN_GRAPH], settings)
+    else:
+        runner = session = Session(graphs[MAIN_GRAPH], settings)
+        if session.replays and session.replays.most > 1:
+            runner = InBuckets(session, bundle.manifest)
+    return OneAtATime(runner) if settings.cuda_graphs else runner
 
 
 def run_batch(model: Runnable, batch: Batch, signature: Signature) -> Arrays:
@@ -66,12 +119,17 @@ def run_together(model: Runnable, samples: Sequence[Arrays], signature: Signatur
     if not samples[1:]:
         return [outputs]
     each = [{k: x[index : index + 1] for k, x in outputs.items()} for index in range(len(samples))]
-    # A row of scores may happen to be as long as the texts are.
-    free = [x.name for x in signature.outputs if x.shape[1:] and type(x.shape[1]) is str]
-    for name in (x for x in free if MASK in arrays and outputs[x].shape[:2] == arrays[MASK].shape):
+    for name in _per_token(outputs, arrays, signature):
         for own, sample in zip(each, samples, strict=True):
             own[name] = own[name][:, : sample[MASK].shape[1]]
     return each
+
+
+def _per_token(outputs: Arrays, inputs: Arrays, signature: Signature) -> list[str]:
+    """Name the outputs that have a row for each token."""
+    # A row of scores may happen to be as long as the texts are.
+    free = [x.name for x in signature.outputs if x.shape[1:] and type(x.shape[1]) is str]
+    return [x for x in free if MASK in inputs and outputs[x].shape[:2] == inputs[MASK].shape]
 
 
 def _as_numbers(output: np.ndarray, classes: Sequence[str]) -> np.ndarray:

@@ -19,20 +19,28 @@ Group = list[tuple[Request, int]]
 
 # More than this in one call no longer fits a CPU's caches, and runs no faster.
 _TOKENS_A_CALL, _VALUES_A_CALL = 1024, 8 * 3 * 224**2
-_MOST_SAMPLES, _MORE_ON_A_GPU = 256, 16
+_MOST_SAMPLES = 256
+# A GPU is busy with 32 images, or with some 4,000 tokens.
+_MORE_ON_A_GPU = 4
+_BATCH_ON_A_GPU = 32
 _MOST_PADDING = 1.75
 _WAITING_INPUTS, _WAITING_BYTES = 2048, 64 * 2**20
 
 
-def in_threads(work: Callable[[Item], Item], items: Iterable[Item], threads: int) -> Iterator[Item]:
-    """Yield what ``map`` would, while threads work ahead on the next few items."""
+def in_threads(
+    work: Callable[[Item], Item], items: Iterable[Item], threads: int, is_for_gpu: bool
+) -> Iterator[Item]:
+    """Yield what ``map`` would, while threads work ahead on the next few items.
+
+    A GPU leaves them the cores, so they prepare all of its next batch while it runs.
+    """
     from concurrent.futures import Future, ThreadPoolExecutor
 
     ahead: deque[Future[Item]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:
             ahead.append(pool.submit(work, item))
-            if len(ahead) > 2 * threads:
+            if len(ahead) > 2 * threads + _BATCH_ON_A_GPU * is_for_gpu:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

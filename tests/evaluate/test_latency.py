@@ -24,7 +24,9 @@ def measure(monkeypatch):
             state.calls.append(ms)
 
         settings = SimpleNamespace(provider="cpu")
-        return SimpleNamespace(call_to_time=lambda batch: call, threads=1, settings=settings)
+        return SimpleNamespace(
+            calls_to_time=lambda batches: [call] * len(batches), threads=1, settings=settings
+        )
 
     def measure(*times, **options):
         sessions = [*map(session, times)]

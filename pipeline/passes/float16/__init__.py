@@ -8,6 +8,7 @@ from pipeline.core.artifact import PassResult, Precision
 from pipeline.core.options import Text
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Pass, PassRun
+from pipeline.targets.base import Target
 from pipeline_runtime.errors import listing
 
 
@@ -35,12 +36,19 @@ class Float16(Pass):
 
     keep_io_types: StrictBool = True
     """Whether the model's inputs and outputs stay float32."""
+    keep_cache_type: StrictBool = True
+    """Whether a decoder's keys and values stay float32 as well. On CUDA they never do."""
     keep_float: tuple[Text, ...] = ()
     """Nodes to leave in float32: by name, a parent module's name, a glob or an operator type."""
 
     @property
     def needs_calibration(self) -> bool:
         return True
+
+    def for_target(self, target: Target) -> tuple[Pass, list[str]]:
+        # Otherwise every step would convert the whole cache twice.
+        changes = {"keep_cache_type": False} if target.prefers_float16 else {}
+        return self.model_copy(update=changes), []
 
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.passes.float16.apply import float16

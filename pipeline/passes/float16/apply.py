@@ -8,7 +8,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from pipeline.data.batches import Data
 from pipeline.graph.files import load_model, save_model, tidy
 from pipeline.passes.float16 import Float16, Float16Result
-from pipeline.passes.float16.convert import convert, convert_ends
+from pipeline.passes.float16.convert import convert, convert_ends, half_caches
 from pipeline.passes.float16.masks import with_small_masks
 from pipeline.passes.float16.ranges import float_values, measure_ranges
 from pipeline.passes.float16.selection import select_nodes
@@ -27,7 +27,9 @@ def float16(source: Path, options: Float16, data: Data, target: Path) -> Float16
         left_in_float[reason].append(str(node.name))
     convert(model.graph, chosen, floats)
     if not options.keep_io_types:
-        convert_ends(model.graph, ranges)
+        convert_ends(model.graph, [*model.graph.inputs, *model.graph.outputs], ranges)
+    elif not options.keep_cache_type:
+        convert_ends(model.graph, half_caches(model.graph), ranges)
     # The casts were added at the end, and unused ones are found only in a sorted graph.
     model.graph.sort()
     tidy(model)

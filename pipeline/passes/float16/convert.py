@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import Use, attribute, constant, is_op, operand, produced_by, replace
-from pipeline.passes.float16.operators import data_inputs
+from pipeline.passes.float16.operators import branch_nodes, data_inputs
 from pipeline.passes.float16.ranges import LARGEST, Ranges
 from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.rules import is_cache, present_of
 
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
@@ -19,9 +20,13 @@ def convert(graph: ir.Graph, nodes: Sequence[ir.Node], floats: set[ir.Value]) ->
     for node in nodes:
         if is_op(node, "Cast"):
             node.attributes["to"] = ir.AttrInt64("to", _HALF)
-        for index, value in data_inputs(node):
-            if value in floats and value.producer() not in chosen:
-                node.replace_input_with(index, halved(value))
+        for reader in (node, *branch_nodes(node)):
+            for index, value in data_inputs(reader):
+                if value in floats and value.producer() not in chosen:
+                    reader.replace_input_with(index, halved(value))
+        for inner in branch_nodes(node):
+            chosen.add(inner)
+            inner.outputs[0].type = ir.TensorType(_HALF)
     for node in nodes:
         for value in filter(floats.__contains__, node.outputs):
             # Shape reads either precision.
@@ -31,10 +36,20 @@ def convert(graph: ir.Graph, nodes: Sequence[ir.Node], floats: set[ir.Value]) ->
             value.type = ir.TensorType(_HALF)
 
 
-def convert_ends(graph: ir.Graph, ranges: Ranges) -> None:
-    """Make the model's float32 inputs and outputs float16."""
-    inputs = [value for value in graph.inputs if value.dtype == _SINGLE]
-    outputs = [value for value in graph.outputs if value.dtype == _SINGLE]
+def half_caches(graph: ir.Graph) -> list[ir.Value]:
+    """Return the inputs and outputs of the parts of a cache that are computed in float16."""
+    outputs, found = {value.name: value for value in graph.outputs}, []
+    for past in (value for value in graph.inputs if is_cache(str(value.name))):
+        present = outputs.get(present_of(str(past.name)))
+        if (cast := produced_by(present, "Cast")) and operand(cast, 0).dtype == _HALF:
+            found += [past, cast.outputs[0]]
+    return found
+
+
+def convert_ends(graph: ir.Graph, ends: Sequence[ir.Value], ranges: Ranges) -> None:
+    """Make those of these inputs and outputs float16 that are float32."""
+    inputs = [value for value in graph.inputs if value in ends and value.dtype == _SINGLE]
+    outputs = [value for value in graph.outputs if value in ends and value.dtype == _SINGLE]
     for value in (*inputs, *outputs):
         if (peak := ranges.peaks[str(value.name)]) > LARGEST:
             raise PipelineError(

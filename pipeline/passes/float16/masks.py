@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.data.batches import Data
-from pipeline.graph.edit import attribute, constant, is_op, nodes_behind
+from pipeline.graph.edit import attribute, constant, is_op, is_runtime_op, nodes_behind
 from pipeline.graph.probe import open_session, relative_error
-from pipeline.passes.float16.operators import is_matmul_like
+from pipeline.passes.float16.operators import branch_nodes, is_matmul_like
 from pipeline.passes.float16.ranges import LARGEST, model_inputs
 
 _MASKED = np.float32(-1e4)
@@ -34,8 +34,10 @@ def with_small_masks(model: ir.Model, data: Data) -> tuple[ir.Model, int]:
 
 def _mask_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     attentions = [node for node in graph if is_op(node, "Attention")]
+    attentions += [inner for node in graph for inner in branch_nodes(node)]
     ends = [node.inputs[0] for node in graph if is_op(node, "Softmax")]
     ends += [mask for node in attentions for mask in node.inputs[3:4]]
+    ends += [mask for n in graph if is_runtime_op(n, "Attention") for mask in n.inputs[5:6]]
     behind = nodes_behind(ends, lambda node: not is_matmul_like(node) and not is_op(node, "Shape"))
     return (node for node in list(graph) if node in behind or node in attentions)
 

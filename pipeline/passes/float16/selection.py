@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from pipeline.graph.constants import is_known
 from pipeline.graph.edit import constant, is_op, nodes_behind, operand, produced_by
 from pipeline.graph.names import layers_named
 from pipeline.passes.float16.operators import (
     NORMALIZATIONS,
+    branch_nodes,
     can_be_half,
     data_inputs,
     is_matmul_like,
@@ -23,7 +25,8 @@ def select_nodes(
 ) -> tuple[list[ir.Node], dict[ir.Node, str]]:
     """Return the nodes to convert, and why each other node that gives float32 is not converted."""
     graph = model.graph
-    nodes = [node for node in graph if floats.intersection(node.outputs)]
+    # A weight is restored in float32, in which the runtime can do that once, as it loads.
+    nodes = [n for n in graph if floats.intersection(n.outputs) and not is_known(n.outputs[0])]
     # Where several reasons hold, the later one is reported.
     kept = dict.fromkeys(_divisions(nodes, floats), "it is part of a division that may be by zero")
     kept |= dict.fromkeys(_counting(graph, floats), "it computes a size or an index")
@@ -34,7 +37,7 @@ def select_nodes(
 
 
 def _risk(node: ir.Node, floats: set[ir.Value], ranges: Ranges) -> str | None:
-    inputs = [value for _, value in data_inputs(node) if value in floats]
+    inputs = [x for own in (node, *branch_nodes(node)) for _, x in data_inputs(own) if x in floats]
     if is_op(node, "DequantizeLinear") or any(produced_by(v, "DequantizeLinear") for v in inputs):
         # A Cast between the two would keep the runtime from fusing them.
         return "it belongs to a QDQ layer"
@@ -49,9 +52,13 @@ def _risk(node: ir.Node, floats: set[ir.Value], ranges: Ranges) -> str | None:
         return "its attention scores may come near float16's largest"
     # A Gemm's or a Conv's third input is a bias, which may vanish unnoticed.
     factors = [*peaks[:2], peaks[-1]] if is_matmul_like(node) else peaks
-    if any(0 < peak < SMALLEST for peak in factors) and not is_op(node, *NORMALIZATIONS):
+    if any(0 < peak < SMALLEST for peak in factors) and not _is_normalization(node):
         return "its values are too small for float16"
     return None
+
+
+def _is_normalization(node: ir.Node) -> bool:
+    return is_op(node, *NORMALIZATIONS) or node.op_type.endswith("LayerNormalization")
 
 
 def _divisions(nodes: list[ir.Node], floats: set[ir.Value]) -> set[ir.Node]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
@@ -12,6 +13,7 @@ from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Context, Pass, PassRun
 from pipeline.passes.export import checked_inputs
 from pipeline.targets.base import Target
+from pipeline_runtime.generation.rules import USUAL_POSITIONS
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,21 @@ class Rewrite:
     """Whether outputs may change at padded positions."""
     is_default: bool = True
     """If not, it runs only where a target or a recipe adds it."""
+    is_fusion: bool = False
+    """Whether it is in ``fusions``, and so waits until the other passes have read the layers."""
+    changes_cache: bool = False
+    """Whether it lays a decoder's cache out anew, in a form that CUDA takes only in float16."""
+
+    @property
+    def module(self) -> Any:
+        return import_module(f"{__name__}{'.fusions' * self.is_fusion}.{self.name}")
 
     @property
     def apply(self) -> Callable[..., Any]:
-        return getattr(import_module(f"{__name__}.{self.name}"), self.name)
+        return getattr(self.module, self.name)
+
+
+_fusion = partial(Rewrite, is_default=False, is_fusion=True)
 
 
 # Rows are narrowed before projections merge, so that the last layer's query stays narrow.
@@ -48,6 +61,13 @@ REWRITES = (
     Rewrite("single_query"),
     Rewrite("merge_projections"),
     Rewrite("remove_padding", opset=18, changes_padding=True),
+    _fusion("leading_tokens"),
+    _fusion("embed_norm"),
+    _fusion("mask_lengths"),
+    _fusion("project_attention"),
+    _fusion("skip_norm"),
+    _fusion("bias_gelu"),
+    _fusion("device_cache", changes_cache=True),
 )
 
 if TYPE_CHECKING:
@@ -86,9 +106,13 @@ class Optimize(Pass):
     """Rewrites to apply although they are off by default. skip overrules this."""
 
     @property
-    def rewrites(self) -> list[Rewrite]:
+    def wanted(self) -> list[Rewrite]:
         wanted = (rewrite for rewrite in REWRITES if rewrite.is_default or rewrite.name in self.add)
         return [rewrite for rewrite in wanted if rewrite.name not in self.skip]
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        return [rewrite for rewrite in self.wanted if not rewrite.is_fusion]
 
     def key(self, context: Context) -> Any:
         return [self.skip, self.add, context.sample_shapes]
@@ -102,5 +126,29 @@ class Optimize(Pass):
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.passes.optimize.apply import optimize
 
-        known = checked_inputs(run.earlier[0])
-        return optimize(run.source, self, run.context.sample_shapes, run.output, known)
+        context, known = run.context, checked_inputs(run.earlier[0])
+        positions = _positions(context)
+        return optimize(run.source, self, context.sample_shapes, run.output, known, positions)
+
+
+class Fuse(Optimize):
+    """The fusions that ``optimize`` was asked for. A recipe does not list it."""
+
+    name: ClassVar[str] = "fuse"
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        return [rewrite for rewrite in self.wanted if rewrite.is_fusion]
+
+    @classmethod
+    def of(cls, options: Optimize, ends_in_float16: bool) -> "Fuse":
+        unfit = (x.name for x in REWRITES if x.changes_cache and not ends_in_float16)
+        return cls(skip=(*options.skip, *unfit), add=options.add)
+
+    def key(self, context: Context) -> Any:
+        return [self.name, super().key(context), _positions(context)]
+
+
+def _positions(context: Context) -> int:
+    rules = context.signature.generation
+    return (rules and rules.positions) or USUAL_POSITIONS

@@ -13,12 +13,13 @@ from pipeline.core.progress import track
 from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.files import load_model, raise_opset, save_model, tidy
 from pipeline.graph.inputs import input_specs
+from pipeline.graph.masks import attention_masks
 from pipeline.graph.probe import Probe, open_session, relative_error, run_probes
 from pipeline.passes.optimize import Attempt, Optimize, OptimizeResult, Rewrite
-from pipeline.passes.optimize.remove_padding import attention_masks
 from pipeline.passes.optimize.rewrite import Outcome
 from pipeline_runtime.batching import Arrays, zero_padding
 from pipeline_runtime.errors import PipelineError, summary
+from pipeline_runtime.generation.rules import USUAL_POSITIONS
 
 TOLERANCE = 1e-4
 _LONGER_BY = 128
@@ -32,10 +33,12 @@ def optimize(
     sample_shapes: Shapes,
     target: Path,
     known: Sequence[Arrays] = (),
+    positions: int = USUAL_POSITIONS,
 ) -> OptimizeResult:
     """Apply the rewrites to ``source``, and save the result as ``target``.
 
-    ``known`` holds inputs of several shapes, on which the export was checked.
+    ``known`` holds inputs of several shapes, on which the export was checked. ``positions`` is the
+    most tokens that a decoder is given.
     """
     model = load_model(source)
     try:
@@ -45,12 +48,15 @@ def optimize(
         return OptimizeResult(rewrites=[], declined=f"on synthetic inputs, {error}")
     longer = _longer_inputs(model, sample_shapes, known)
     del model
-    result = rewriter.rewrite(options, target)
+    attempts = rewriter.rewrite(options)
     if changed := rewriter.changed_on(longer, source):
         # On short inputs, a window or a padded length can look like a constant.
         rewriter = Rewriter(load_model(source), sample_shapes, known[:2], more=changed)
-        result = rewriter.rewrite(options, target)
-    return result
+        attempts = rewriter.rewrite(options)
+    # These go last, since the model no longer takes the probes' inputs after them.
+    attempts += [rewriter.attempt(x, positions) for x in options.rewrites if x.changes_cache]
+    save_model(rewriter.model, target)
+    return OptimizeResult(rewrites=attempts)
 
 
 def _longer_inputs(model: ir.Model, shapes: Shapes, known: Sequence[Arrays]) -> Sequence[Arrays]:
@@ -82,11 +88,9 @@ class Rewriter:
         self._expected = [probe.outputs for probe in self._probes]
         self._mask: str | None = None
 
-    def rewrite(self, options: Optimize, target: Path) -> OptimizeResult:
-        rewrites = options.rewrites
-        records = list(map(self.attempt, track(rewrites, "Optimizing", len(rewrites))))
-        save_model(self.model, target)
-        return OptimizeResult(rewrites=records)
+    def rewrite(self, options: Optimize) -> list[Attempt]:
+        rewrites = [rewrite for rewrite in options.rewrites if not rewrite.changes_cache]
+        return list(map(self.attempt, track(rewrites, "Optimizing", len(rewrites))))
 
     def changed_on(self, inputs: Sequence[Arrays], source: Path) -> list[Arrays]:
         """Return all the inputs that ``source`` takes, if the rewrites changed any result."""
@@ -98,9 +102,9 @@ class Rewriter:
             return []
         return taken
 
-    def attempt(self, rewrite: Rewrite) -> Attempt:
+    def attempt(self, rewrite: Rewrite, *arguments: int) -> Attempt:
         try:
-            outcome, error = self._verified(rewrite)
+            outcome, error = self._verified(rewrite, *arguments)
         except Exception as failure:
             # The rewrite worked on a copy, so a graph that surprises it costs only speed.
             reason = f"undone: {summary(failure).removeprefix('PipelineError: ')}"
@@ -110,7 +114,7 @@ class Rewriter:
             name=rewrite.name, applied=outcome.applied, declined=outcome.declined, max_error=error
         )
 
-    def _verified(self, rewrite: Rewrite) -> tuple[Outcome, float | None]:
+    def _verified(self, rewrite: Rewrite, *arguments: int) -> tuple[Outcome, float | None]:
         arrays = (y for outputs in self._expected for y in outputs.values())
         if not any(y.dtype == object or np.isfinite(y).any() for y in arrays):
             raise PipelineError(
@@ -121,10 +125,14 @@ class Rewriter:
             raise PipelineError(f"the model cannot be converted to opset {rewrite.opset}")
         if _names(candidate) - _names(self.model):
             probes = run_probes(candidate, self._inputs)
-        outcome = rewrite.apply(candidate, probes)
+        outcome = rewrite.apply(candidate, probes, *arguments)
         if not outcome.applied:
             return outcome, None
         tidy(candidate)
+        if rewrite.changes_cache:
+            error = _tolerated(rewrite.module.decoding_error(self.model, candidate, *arguments))
+            self.model = candidate
+            return outcome, error
         probes = run_probes(candidate, self._inputs)
         name = self._mask
         if rewrite.changes_padding:
@@ -132,11 +140,16 @@ class Rewriter:
             masks = [inputs[name] for inputs in self._inputs]
             if not any((row[1:] == 0).any() and row.any() for mask in masks for row in mask):
                 raise PipelineError("no synthetic input has padding, so nothing can be verified")
-        error = _error(self._inputs, self._expected, [probe.outputs for probe in probes], name)
-        if error > TOLERANCE:
-            raise PipelineError(f"it changed the outputs by {error:.2g} of their largest value")
+        actual = [probe.outputs for probe in probes]
+        error = _tolerated(_error(self._inputs, self._expected, actual, name))
         self.model, self._probes, self._mask = candidate, probes, name
         return outcome, error
+
+
+def _tolerated(error: float) -> float:
+    if error > TOLERANCE:
+        raise PipelineError(f"it changed the outputs by {error:.2g} of their largest value")
+    return error
 
 
 def _runs(model: ir.Model, inputs: Sequence[Arrays]) -> list[Arrays | None]:

@@ -11,8 +11,12 @@ import onnx_ir as ir
 from pipeline.graph.edit import is_op, nodes_behind
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.layers.folding import origin
-from pipeline.passes.quantize.plan import LinearPlan, Plan
+from pipeline.passes.quantize.layers.linear import LinearLayer
+from pipeline.passes.quantize.plan import Plan
 from pipeline_runtime.generation.rules import ENCODED, PAST
+
+# The sizes that all of CUDA's MatMulNBits kernels take.
+_INPUTS, _OUTPUTS = 64, 8
 
 
 def is_decoder(graph: ir.Graph) -> bool:
@@ -22,6 +26,16 @@ def is_decoder(graph: ir.Graph) -> bool:
 def reads_prompts(graph: ir.Graph) -> bool:
     """Tell whether a decoder reads whole prompts. One with an encoder takes tokens one by one."""
     return is_decoder(graph) and all(value.name != ENCODED for value in graph.inputs)
+
+
+def unfit_for_blocks(plan: Plan, layer: LinearLayer) -> str | None:
+    """Say why a target without integer arithmetic should only store a layer as int8, if so."""
+    is_decoding = is_decoder(plan.model.graph) and _follows_tokens(layer)
+    if plan.config.bits == 8 and not is_decoding:
+        return "float16 is faster on many rows"
+    if layer.width % _INPUTS or layer.matrix.shape[-1] % _OUTPUTS:
+        return f"the kernels take multiples of {_INPUTS} inputs and of {_OUTPUTS} outputs"
+    return None
 
 
 def give_blocks(plan: Plan, calibrated: bool) -> None:
@@ -37,7 +51,7 @@ def give_blocks(plan: Plan, calibrated: bool) -> None:
         if wide is None or (asked and "per_block" not in asked):
             continue
         is_open = not asked and config.bits == 8
-        if is_open and not (generates and _follows_tokens(group[0])):
+        if is_open and not (generates and _follows_tokens(group[0].layer)):
             continue
         for linear in group:
             if is_open and has_prompts and calibrated and not is_tied and config.has_blocks:
@@ -49,7 +63,7 @@ def give_blocks(plan: Plan, calibrated: bool) -> None:
             linear.input = ActivationPlan.per_block(wide) if config.has_blocks else linear.input
 
 
-def _follows_tokens(linear: LinearPlan) -> bool:
+def _follows_tokens(layer: LinearLayer) -> bool:
     """Tell whether a layer's input comes from the tokens, and not only from the encoder."""
-    nodes = nodes_behind([linear.layer.input], lambda node: not is_op(node, "Shape"))
+    nodes = nodes_behind([layer.input], lambda node: not is_op(node, "Shape"))
     return any(value and value.name == "input_ids" for node in nodes for value in node.inputs)

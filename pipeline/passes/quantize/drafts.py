@@ -90,9 +90,9 @@ def _rotated(parent: Artifact, config: Config, data: Data, cache: Cache) -> Arti
                 if relative_error(probe.outputs, outputs) <= _TOLERANCE:
                     save_model(model, folder / parent.model_path.name)
 
-    if config.bits == 8 and not (
-        config.has_blocks and reads_prompts(load_model(parent.model_path).graph)
-    ):
+    # In float16 too, a rotated stream is safer: its few huge channels are spread over all.
+    gains = config.has_blocks or config.weights.block_size
+    if config.bits == 8 and not (gains and reads_prompts(load_model(parent.model_path).graph)):
         return None
     folder = cache.entry("rotated", [parent.key, data.fingerprint], build)
     release_memory()

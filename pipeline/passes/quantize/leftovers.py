@@ -9,12 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import is_op, readers
+from pipeline.graph.edit import RUNTIME_DOMAIN, is_op, readers
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch
 from pipeline.passes.quantize import SMALL_CONSTANTS, QuantizedLayer
 from pipeline.passes.quantize.config import Config
-from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN
 from pipeline.passes.quantize.emit.recurrent import fits_kernel, write_lstm
 from pipeline.passes.quantize.emit.storage import write_restored
 from pipeline.passes.quantize.layers.weight import FEWEST_WEIGHTS, Weight, find_weights

@@ -22,6 +22,7 @@ from pipeline.passes.quantize.layers.linear import LinearLayer, Tie
 from pipeline.passes.quantize.layers.region import IntegerOp
 
 L = TypeVar("L", bound=Layer)
+Rounding = Literal["nearest", "gptq"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class LayerPlan(Generic[L]):
     layer: L
     weights: QuantSpec
     input: ActivationPlan = field(default_factory=ActivationPlan)
-    rounding: Literal["nearest", "gptq"] = "nearest"
+    rounding: Rounding = "nearest"
+    may_gain_bias: bool = True
+    """Whether a layer without a bias may get one. On a GPU that would be one more launch."""
     float_reason: str | None = None
     """Why it stays in float after all. It still shares in its neighbours' smoothing."""
     asked_scheme: str | None = None

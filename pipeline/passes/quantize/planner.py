@@ -17,7 +17,7 @@ from pipeline.graph.probe import raised_copy
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.activations import ActivationPlan
 from pipeline.passes.quantize.algorithms.rotation import is_rotated, is_rotation
-from pipeline.passes.quantize.blocks import give_blocks
+from pipeline.passes.quantize.blocks import give_blocks, unfit_for_blocks
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.layers.convolution import Convolution, chained
@@ -25,7 +25,7 @@ from pipeline.passes.quantize.layers.embedding import Embedding, find_embeddings
 from pipeline.passes.quantize.layers.linear import LinearLayer, find_ties
 from pipeline.passes.quantize.layers.locating import box_heads, position_readers
 from pipeline.passes.quantize.layers.weight import find_weights
-from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, quantized
+from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, Rounding, quantized
 from pipeline.passes.quantize.prepare import expose_weights
 from pipeline_runtime.errors import PipelineError, suggestion
 
@@ -84,7 +84,8 @@ def _draft(plan: Plan, options: Quantize, calibrated: bool) -> Plan:
 
     ties = find_ties([x.layer for x in plan.linears], [x.layer for x in plan.embeddings])
     tied = {tie.embedding for tie in ties.values()}
-    plan.embeddings = [x for x in plan.embeddings if x.layer not in tied]
+    # Without integer kernels, a table is restored as the model loads, like any other weight.
+    plan.embeddings = [x for x in plan.embeddings if x.layer not in tied and plan.config.static]
     names = [layer.name for layer in linears]
     names += [str(node.name) for node in graph if is_op(node, "Conv")]
     names += [layer.name for layer in embeddings]
@@ -118,7 +119,7 @@ def _convolutions(
         elif calibrated and layer.obstacle:
             plan.computes_in_float[layer.name] = layer.obstacle
         elif config.static is None:
-            _leave(plan, layer.name, "a convolution has no kernel for float inputs")
+            plan.computes_in_float[layer.name] = "a convolution has no kernel for float inputs"
         elif not calibrated:
             _leave(plan, layer.name, "a convolution needs calibration data")
         elif layer.node not in linked and layer.weight.size < linear_weights:
@@ -162,16 +163,14 @@ def _linears(
             _leave(plan, layer.name, "a layer that computes boxes is kept exact")
         elif layer in positional:
             plan.computes_in_float[layer.name] = "int8 would blur the positions that it reads"
-        elif block and layer.width % block:
-            reason = f"{config.kernels.label}'s fused kernels need a multiple of {block} inputs"
-            _leave(plan, layer.name, reason)
+        elif block and (reason := unfit_for_blocks(plan, layer)):
+            plan.computes_in_float[layer.name] = reason
         else:
             input = ActivationPlan(config.static)
             if config.per_token:
                 input = ActivationPlan.per_token(config.per_token, layer.lower_bound)
-            yield LayerPlan(
-                layer, config.weights, input, "gptq" if layer.reads_windows else "nearest"
-            )
+            rounding: Rounding = "gptq" if layer.reads_windows else "nearest"
+            yield LayerPlan(layer, config.weights, input, rounding, may_gain_bias=not block)
     matched = {layer.node for layer in layers}
     for node in plan.model.graph:
         if is_op(node, "MatMul", "Gemm") and node not in matched and with_constant(node):
@@ -182,8 +181,6 @@ def _linears(
 def _embeddings(plan: Plan, layers: list[Embedding]) -> Iterator[LayerPlan[Embedding]]:
     # Rows are looked up whole, and no kernel adds them.
     weights = replace(plan.config.weights, pair_limit=None)
-    if weights.block_size:
-        weights = replace(weights, granularity="channel", block_size=None)
     for layer in layers:
         if reason := plan.config.refusal("embedding", "Gather"):
             _leave(plan, layer.name, reason)

@@ -15,12 +15,12 @@ import onnx_ir as ir
 from pipeline.core.cache import Cache
 from pipeline.core.memory import release_memory
 from pipeline.data.batches import Data
-from pipeline.graph.edit import Builder, replace
+from pipeline.graph.edit import RUNTIME_DOMAIN, Builder, replace
 from pipeline.graph.files import tidy, unmap_weights
 from pipeline.graph.probe import open_session
 from pipeline.passes.quantize import EMBEDDING
 from pipeline.passes.quantize.emit import emitter_for
-from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter
+from pipeline.passes.quantize.emit.base import Emitter
 from pipeline.passes.quantize.emit.pairs import build_pair
 from pipeline.passes.quantize.emit.storage import build_restored
 from pipeline.passes.quantize.improve import improve_convolutions, improve_linears, round_with_gptq

@@ -22,6 +22,7 @@ from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.optimize.rewrite import Decline
 from pipeline.passes.reduce_tokens.encoder import Encoder, find_encoder
 from pipeline.passes.reduce_tokens.merging import merge_tokens
+from pipeline.sessions import calibrating
 from pipeline_runtime.batching import Arrays, batch_size, repeat_to, sample_at
 from pipeline_runtime.errors import PipelineError
 
@@ -118,7 +119,7 @@ def _measure(model: ir.Model, encoder: Encoder, data: Data, seconds: float) -> n
     blocks, tokens = len(encoder.blocks), encoder.tokens
     sites = len(list(takewhile(lambda block: block.stream is not None, encoder.blocks[:-1])))
     deadline = time.monotonic() + seconds / (sites + 1)
-    session = open_session(model, [], optimize=True)
+    session = open_session(model, [], True, calibrating())
     expected: list[tuple[Arrays, Arrays]] = []
     for inputs in islice(_samples(model, data), _MOST_SAMPLES):
         expected.append((inputs, session.run(inputs)))
@@ -131,7 +132,7 @@ def _measure(model: ir.Model, encoder: Encoder, data: Data, seconds: float) -> n
         trial = model.clone()
         merge_tokens(find_encoder(trial), [tokens] * site + [count] * (blocks - site))
         tidy(trial)
-        session = open_session(trial, [], optimize=True)
+        session = open_session(trial, [], True, calibrating())
         # Averaging the root keeps one erratic sample from speaking for all the others.
         errors[site] = np.mean([_distance(y, session.run(x)) for x, y in expected]) ** 2
     if not np.isfinite(errors).all():

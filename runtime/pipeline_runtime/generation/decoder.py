@@ -5,8 +5,10 @@ import onnxruntime as ort
 
 from pipeline_runtime.batching import MASK, Arrays
 from pipeline_runtime.errors import failing_as
+from pipeline_runtime.generation.replayed import ReplayedStep
 from pipeline_runtime.generation.rules import (
     ENCODED,
+    NEXT_TOKEN,
     PAST,
     PAST_LENGTH,
     SHARES_CACHE,
@@ -22,7 +24,8 @@ class Decoding:
     """The state of one batch.
 
     ``encoded`` has the encoder's result and its mask, if there is an encoder. The step that goes
-    beyond ``short_positions`` tokens empties the cache, and reads all the tokens again.
+    beyond ``short_positions`` tokens empties the cache, and reads all the tokens again. A model
+    that takes up to ``positions`` tokens may get a larger cache, which an earlier text has used.
     """
 
     def __init__(
@@ -32,10 +35,12 @@ class Decoding:
         capacity: int,
         encoded: Arrays,
         short_positions: int | None = None,
+        positions: int | None = None,
     ) -> None:
         self._session, self._encoded, self._short_positions = session, encoded, short_positions
         self.mask = np.ones((batch, capacity), np.int64)
-        self._tokens = np.zeros_like(self.mask)
+        self._tokens, self._positions = np.zeros_like(self.mask), positions
+        self._replayed = ReplayedStep.lent(self, session, batch, capacity, positions or capacity)
         self._empty_the_cache()
 
     def _empty_the_cache(self) -> None:
@@ -50,8 +55,12 @@ class Decoding:
             is_shared = SHARES_CACHE in session.metadata and _grows(name)
             length = capacity if is_shared else 0
             sizes = [x if isinstance(x, int) else length for x in session.input_shapes[name][1:]]
-            empty = np.zeros((batch, *sizes), np.float32)
-            self._cache |= session.bind_inputs(self._binding, {name: empty})
+            if self._replayed:
+                self._cache[name] = self._replayed.cache[name]
+                self._binding.bind_ortvalue_input(name, self._cache[name])
+            else:
+                empty = np.zeros((batch, *sizes), np.float32)
+                self._cache |= session.bind_inputs(self._binding, {name: empty})
             if is_shared:
                 self._binding.bind_ortvalue_output(present_of(name), self._cache[name])
             else:
@@ -62,29 +71,49 @@ class Decoding:
 
     def anew(self) -> "Decoding":
         """Return a decoding with the same result of the encoder, and an empty cache."""
-        batch, capacity = self.mask.shape
-        return Decoding(self._session, batch, capacity, self._encoded, self._short_positions)
+        (batch, capacity), limits = self.mask.shape, (self._short_positions, self._positions)
+        return Decoding(self._session, batch, capacity, self._encoded, *limits)
 
     def step(self, tokens: np.ndarray) -> np.ndarray:
         """Feed tokens, and return the last one's logits, or each one's if there is an encoder."""
+        return self._step(tokens, "logits").astype(np.float32, copy=False)
+
+    def choose(self, tokens: np.ndarray) -> np.ndarray:
+        """Feed tokens, and return each sample's likeliest next one."""
+        return self._step(tokens, NEXT_TOKEN)[:, -1]
+
+    def _step(self, tokens: np.ndarray, wanted: str) -> np.ndarray:
         end = self.length + tokens.shape[1]
         self._tokens[:, self.length : end] = tokens
         if self._short_positions and 0 < self.length <= self._short_positions < end:
             self._empty_the_cache()
             tokens = self._tokens[:, :end]
-        binding, is_first = self._binding, not self.length
-        self._given |= self._session.bind_inputs(binding, self._of_step(tokens))
-        with failing_as(f"the model failed at token {self.length + tokens.shape[1]}"):
-            self._session.run_bound(binding)
+        inputs, replayed = self._of_step(tokens), self._replayed
+        is_single = self.length and tokens.shape[1] == 1 and not self._session.is_profiling
+        with failing_as(f"the model failed at token {end}"):
+            if replayed and is_single:
+                result = replayed.run(inputs, wanted)
+            else:
+                result = self._run(inputs)
+                result = result.argmax(axis=-1) if wanted == NEXT_TOKEN else result
+        self.length = end
+        return result
+
+    def _run(self, inputs: Arrays) -> np.ndarray:
+        """Run the graph plainly, and return its logits."""
+        session, binding, is_first = self._session, self._binding, not self.length
+        if session.replays:
+            session.replays.note(inputs)
+        self._given |= session.bind_inputs(binding, inputs)
+        session.run_bound(binding)
         logits, *presents = binding.get_outputs()
-        self.length += tokens.shape[1]
         for name, present, is_renewed in zip(self._cache, presents, self._renewed, strict=True):
             if is_renewed and (is_first or not is_cross(name)):
                 self._cache[name] = present
                 binding.bind_ortvalue_input(name, present)
                 # Otherwise the next step would write into this result.
                 binding.bind_output(present_of(name), self._session.device)
-        result = logits.numpy().astype(np.float32)
+        result = logits.numpy().copy()
         binding.bind_output("logits")
         return result
 
@@ -103,8 +132,9 @@ class Decoding:
             length = np.array([self.length], np.int64)
             return arrays | self._taken({USE_CACHE: length > 0, PAST_LENGTH: length})
         mask = self.mask[:, : self.length + tokens.shape[1]]
-        positions = np.maximum(mask.cumsum(axis=1)[:, self.length :] - 1, 0)
-        return arrays | self._taken({MASK: mask, "position_ids": positions})
+        if "position_ids" in self._session.input_shapes:
+            arrays["position_ids"] = np.maximum(mask.cumsum(axis=1)[:, self.length :] - 1, 0)
+        return arrays | self._taken({MASK: mask})
 
     def _taken(self, arrays: Arrays) -> Arrays:
         return {name: x for name, x in arrays.items() if name in self._session.input_shapes}

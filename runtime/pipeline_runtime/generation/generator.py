@@ -16,7 +16,7 @@ from pipeline_runtime.generation.rules import (
     ENCODER_MASK,
     Generation,
 )
-from pipeline_runtime.generation.scores import next_scores
+from pipeline_runtime.generation.scores import leave_scores_alone, next_scores
 from pipeline_runtime.generation.speech import LOOPING_RATIO, compression_ratio, finished_segments
 from pipeline_runtime.generation.text import Decode, completes_any
 from pipeline_runtime.sessions.availability import require_cache
@@ -62,7 +62,7 @@ class Generator:
         if missing := [name for name in names if name not in graphs]:
             raise PipelineError(f"the model lacks {missing[0]}.onnx")
         self.sessions = [Session(graphs[name], settings, **options) for name in names]
-        self.rules, self._decode = rules, decode
+        self.rules, self._decode, self._takes_best_logit = rules, decode, leave_scores_alone(rules)
 
     def generate(self, sample: Arrays) -> list[int]:
         """Return the new tokens for one sample. The last may be an end-of-sequence token."""
@@ -73,7 +73,8 @@ class Generator:
         *encoder, decoder = self.sessions
         encoded = {ENCODED: encoder[0].run(inputs)["last_hidden_state"]} if encoder else {}
         encoded |= {ENCODER_MASK: inputs[MASK]} if encoded and MASK in inputs else {}
-        return Decoding(decoder, batch_size(inputs), capacity, encoded, self.rules.short_positions)
+        limits = self.rules.short_positions, self.rules.positions
+        return Decoding(decoder, batch_size(inputs), capacity, encoded, *limits)
 
     def draft(self, sample: Arrays, start: Sequence[int] = ()) -> Draft:
         """Return a draft that holds the sample's prompt. ``start`` replaces that of the rules."""
@@ -96,18 +97,27 @@ class Generator:
                 may_be_silence = np.exp(_log_chance(logits, silence.token)) > silence.least_chance
         return Draft(sample, decoding, [x for x in tokens if x is not None], may_be_silence)
 
-    def steps(self, draft: Draft) -> Iterator[np.ndarray]:
-        """Add one token after another to the draft, and yield the logits that each came from."""
+    def steps(self, draft: Draft, shows_logits: bool = True) -> Iterator[np.ndarray]:
+        """Add one token after another to the draft, and yield the logits that each came from.
+
+        Without ``shows_logits`` they may be empty, since a GPU then need not hand them over.
+        """
         rules, prompt, decoding = self.rules, len(draft.prompt), draft.decoding
         source = draft.sample["input_ids"][0].tolist() if "input_ids" in draft.sample else []
         # With the same noise, two models that are nearly equal sample nearly the same text.
         random = np.random.default_rng(round(100 * draft.temperature))
         tokens = [*draft.prompt, *draft.written]
+        needs_logits = shows_logits or draft.temperature or not self._takes_best_logit
         while not draft.is_complete:
-            logits = decoding.step(np.array([tokens[decoding.length :]]))[0, -1]
-            scores = next_scores(logits, tokens, prompt, source, rules)
-            noise = draft.temperature and draft.temperature * random.gumbel(size=len(scores))
-            tokens.append(token := int((scores + noise).argmax()))
+            new = np.array([tokens[decoding.length :]])
+            if needs_logits:
+                logits = decoding.step(new)[0, -1]
+                scores = next_scores(logits, tokens, prompt, source, rules)
+                noise = draft.temperature and draft.temperature * random.gumbel(size=len(scores))
+                token = int((scores + noise).argmax())
+            else:
+                logits, token = np.zeros(0), int(decoding.choose(new)[0])
+            tokens.append(token)
             draft.written.append(token)
             if draft.may_be_silence:
                 draft.log_chances.append(_log_chance(scores, token))
@@ -149,7 +159,7 @@ class Generator:
         return tokens
 
     def _completed(self, draft: Draft) -> list[int]:
-        deque(self.steps(draft), maxlen=0)
+        deque(self.steps(draft, shows_logits=False), maxlen=0)
         silence = self.rules.silence if draft.may_be_silence else None
         is_silence = silence and np.mean(draft.log_chances) < silence.most_log_chance
         return [] if is_silence else draft.written

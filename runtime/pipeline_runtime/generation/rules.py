@@ -15,6 +15,8 @@ ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 USE_CACHE = "use_cache_branch"
 PAST_LENGTH = "past_length"
 """An optional input of a merged decoder: how much of a longer cache is filled."""
+NEXT_TOKEN = "next_token"
+"""An output that marks a decoder whose mask may be as long as its cache: the best of the logits."""
 SHARES_CACHE = "past_present_share_buffer"
 """A metadata key that marks a model which writes new keys and values into its input cache."""
 

@@ -11,6 +11,18 @@ import numpy as np
 from pipeline_runtime.generation.rules import Generation
 from pipeline_runtime.generation.speech import keep_timestamps_in_order
 
+# The rules that say where a text starts and ends. Any other may change a score.
+_LIMITS = {
+    *("start", "languages", "source_length", "source_language", "positions", "short_positions"),
+    *("eos_token_id", "stop_strings", "max_new_tokens", "max_length", "retry_temperatures"),
+}
+
+
+def leave_scores_alone(rules: Generation) -> bool:
+    """Tell whether the rules always take the token with the best logit."""
+    usual = vars(Generation())
+    return all(name in _LIMITS or value == usual[name] for name, value in vars(rules).items())
+
 
 def next_scores(
     logits: np.ndarray, tokens: list[int], prompt: int, source: list[int], rules: Generation

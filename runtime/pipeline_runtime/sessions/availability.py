@@ -31,7 +31,7 @@ def require_backend(settings: SessionSettings) -> None:
         ort.preload_dlls()
     try:
         # The options may describe the shapes of the real model.
-        plain = settings.model_copy(update={"provider_options": {}})
+        plain = settings.model_copy(update={"provider_options": {}, "cuda_graphs": 0})
         Session(Path(get_example("sigmoid.onnx")), plain).run({"x": np.ones((3, 4, 5), np.float32)})
     except PipelineError as error:
         cure = (

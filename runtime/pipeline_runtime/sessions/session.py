@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from pipeline_runtime.batching import Arrays
 from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.sessions.replay import Replays, open_for_replays
 from pipeline_runtime.sessions.settings import LEVELS, SessionSettings
 from pipeline_runtime.verbosity import is_verbose
 
@@ -43,6 +44,7 @@ class Session:
             settings.threads,
             settings.backend.device,
         )
+        self.replays: Replays | None = None
         options = _session_options(settings, optimize)
         options.enable_profiling = self.is_profiling = profile_in is not None
         if profile_in:
@@ -53,14 +55,17 @@ class Session:
             with failing_as("OpenVINO cannot load the model"):
                 self._session: Any = OpenVinoSession(model, settings)
         else:
+            opener = partial(
+                ort.InferenceSession,
+                model,
+                options,
+                enable_fallback=False,
+                disabled_optimizers=set(skipped_optimizers),
+            )
+            self.replays = open_for_replays(opener, settings)
             with failing_as("ONNX Runtime cannot load the model"):
-                self._session = ort.InferenceSession(
-                    model,
-                    options,
-                    providers=settings.providers,
-                    enable_fallback=False,
-                    disabled_optimizers=set(skipped_optimizers),
-                )
+                replays = self.replays
+                self._session = replays.session if replays else opener(providers=settings.providers)
         if settings.backend.execution_providers[0] not in self._session.get_providers():
             raise PipelineError(f"provider {settings.provider!r} is installed but did not start")
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
@@ -68,14 +73,21 @@ class Session:
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self.output_names: list[str] = [output.name for output in outputs]
         self.input_shapes = {value.name: tuple(value.shape) for value in inputs}
+        self.output_shapes = {value.name: tuple(value.shape) for value in outputs}
         self._stored_ranks = {name: len(shape) + 1 for name, shape in self.input_shapes.items()}
         self.types: dict[str, str] = {value.name: value.type for value in (*inputs, *outputs)}
         self.half_inputs = {value.name for value in inputs if value.type == "tensor(float16)"}
 
     def run(self, inputs: Arrays, outputs: Sequence[str] | None = None) -> Arrays:
-        names = list(outputs or self.output_names)
+        names, replays = list(outputs or self.output_names), self.replays
         with _naming_shapes(inputs):
-            results = self._session.run(names, self._typed(inputs))
+            typed = self.typed(inputs)
+            if not replays:
+                results = self._session.run(names, typed)
+            elif outputs or self.is_profiling:
+                results = replays.run_plainly(typed, names).values()
+            else:
+                results = replays.run(typed, names).values()
         return {
             name: result.astype(np.float32)
             if self.types[name] == "tensor(float16)"
@@ -83,10 +95,17 @@ class Session:
             for name, result in zip(names, results, strict=True)
         }
 
+    def calls_to_time(self, batches: Sequence[Arrays]) -> Sequence[Callable[[], object]]:
+        """Return a function for each batch that runs it, as a CUDA graph where ``run`` would."""
+        with _naming_shapes(batches[0]):
+            replays = self.replays
+            calls = replays and replays.calls([*map(self.typed, batches)], self.output_names)
+        return calls or [*map(self.call_to_time, batches)]
+
     def call_to_time(self, inputs: Arrays) -> Callable[[], object]:
         """Return a function that runs the model once, and converts or copies no tensor."""
         if self.device == "cpu":
-            run = partial(self._session.run, self.output_names, self._typed(inputs))
+            run = partial(self._session.run, self.output_names, self.typed(inputs))
         else:
             run = partial(self.run_bound, self.bind(inputs))
 
@@ -116,13 +135,13 @@ class Session:
     def bind_inputs(self, binding: ort.IOBinding, inputs: Arrays) -> dict[str, ort.OrtValue]:
         """Bind the inputs and return their values, which on the CPU share the arrays' memory."""
         device, values = self.device, {}
-        for name, array in self._typed(inputs).items():
+        for name, array in self.typed(inputs).items():
             values[name] = ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"), device)
             binding.bind_ortvalue_input(name, values[name])
         return values
 
     def run_bound(self, binding: ort.IOBinding) -> None:
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, self.replays and self.replays.plainly)
         binding.synchronize_outputs()
 
     def feed(self, inputs: Arrays) -> Arrays:
@@ -130,7 +149,8 @@ class Session:
         ranks = self._stored_ranks
         return {name: x[0, ...] if x.ndim == ranks.get(name) else x for name, x in inputs.items()}
 
-    def _typed(self, inputs: Arrays) -> Arrays:
+    def typed(self, inputs: Arrays) -> Arrays:
+        """Return the inputs as the runtime takes them."""
         inputs = self.feed(inputs)
         if NOISE_INPUT in self.input_shapes:
             content = b"".join(array.tobytes() for array in inputs.values() if array.ndim)

@@ -46,12 +46,20 @@ class SessionChoices(Record, frozen=True):
     provider_options: dict[str, bool | str] = Field(default_factory=dict)
     config: dict[str, str] = Field(default_factory=dict)
     """The session's config entries."""
+    cuda_graphs: int = 0
+    """For how many shapes a run may be kept as a CUDA graph, and replayed."""
 
 
 class SessionSettings(SessionChoices, frozen=True):
     """All that it takes to open a session."""
 
     backend: Backend = Backend()
+
+    @property
+    def capturing(self) -> "SessionSettings":
+        """The settings under which every run is captured, unless its options name no graph."""
+        options = {**self.provider_options, "enable_cuda_graph": "1"}
+        return self.model_copy(update={"provider_options": options})
 
     @property
     def providers(self) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,12 +34,12 @@ class _Timed:
 
     def run(self, inputs: Arrays, count: int = 2) -> None:
         started = time.perf_counter()
-        steps = self._generator.steps(self._generator.draft(inputs))
+        steps = self._generator.steps(self._generator.draft(inputs), shows_logits=False)
         first, *later = [time.perf_counter() for _ in islice(steps, count)]
         self.splits.append((first - started, np.diff([first, *later]).mean() if later else np.nan))
 
-    def call_to_time(self, inputs: Arrays) -> Callable[[], object]:
-        return lambda: self.run(inputs, _NEW_TOKENS)
+    def calls_to_time(self, batches: Sequence[Arrays]) -> list[Callable[[], object]]:
+        return [partial(self.run, inputs, _NEW_TOKENS) for inputs in batches]
 
     def end_profiling(self) -> list[dict[str, Any]]:
         self.is_profiling = False

@@ -23,6 +23,8 @@ def quantize_weights(plan: LayerPlan[Any], moments: Moments | None) -> Quantized
     spec, (matrix, bias) = plan.weights, plan.parameters()
     if moments and plan.input.smoothing:
         moments = moments.smoothed(plan.input.smoothing)
+    if moments and not (plan.may_gain_bias or bias.any()):
+        moments = moments.about_zero()
     if spec.lowest < -spec.largest:
         scales = block_scales(matrix, spec, moments.variance if moments else None)
     else:

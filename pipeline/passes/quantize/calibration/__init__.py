@@ -14,6 +14,7 @@ from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.quantize.calibration.bands import PLACE, place, with_bands
+from pipeline.sessions import calibrating
 from pipeline_runtime.batching import batch_size, repeat_to
 from pipeline_runtime.errors import PipelineError
 
@@ -48,7 +49,9 @@ class Runs:
         if self.in_bands:
             model, shown = with_bands(model, names)
         # Only an unoptimized session runs the nodes in their order, and so cuts each band at once.
-        session = open_session(model, [] if self.in_bands else inside, optimize=not self.in_bands)
+        session = open_session(
+            model, [] if self.in_bands else inside, not self.in_bands, calibrating()
+        )
         for number, batch in enumerate(track(self.data, title, self.data.batch_count)):
             for start in (starts := self._starts(batch_size(batch.arrays))):
                 named = repeat_to({n: a[start:] for n, a in batch.arrays.items()}, starts.step)

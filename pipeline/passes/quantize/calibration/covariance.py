@@ -30,6 +30,13 @@ class Moments:
         covariance = None if self.covariance is None else self.covariance / np.outer(scale, scale)
         return Moments(smoothing.apply(self.mean), self.variance / scale**2, self.rows, covariance)
 
+    def about_zero(self) -> "Moments":
+        """Return the moments of a layer that has no bias to take up the mean's error."""
+        mean, covariance = self.mean, self.covariance
+        if covariance is not None:
+            covariance += mean.swapaxes(1, 2) * mean
+        return Moments(np.zeros_like(mean), self.variance + mean**2, self.rows, covariance)
+
 
 class CovarianceObserver:
     def __init__(self, layer: Layer, rows_per_run: int) -> None:

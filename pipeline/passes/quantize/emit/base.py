@@ -24,7 +24,6 @@ from pipeline.passes.quantize.layers.embedding import Embedding
 from pipeline.passes.quantize.layers.linear import Tie
 from pipeline.passes.quantize.plan import LayerPlan, LinearPlan, Plan, QuantizedWeights, quantized
 
-RUNTIME_DOMAIN = "com.microsoft"
 _READ_IN_FLOAT = "a float operator reads the table too, so int8 would only add a copy"
 
 
@@ -135,8 +134,6 @@ class Emitter:
         # The replaced weights' pages would otherwise stay until the garbage is collected.
         unmap_weights(plan.model)
         tidy(plan.model)
-        if any(node.domain == RUNTIME_DOMAIN for node in plan.model.graph):
-            plan.model.opset_imports[RUNTIME_DOMAIN] = 1
 
     def build_linear(
         self, builder: Builder, plan: LinearPlan, source: ir.Value, tie: Tie | None

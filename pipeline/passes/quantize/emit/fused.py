@@ -5,11 +5,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, constant, is_op, readers, sole_reader, with_constant
+from pipeline.graph.edit import (
+    RUNTIME_DOMAIN,
+    Builder,
+    constant,
+    is_op,
+    readers,
+    sole_reader,
+    with_constant,
+)
 from pipeline.passes.quantize.config import BLOCK_OPSET
 from pipeline.passes.quantize.emit import pairs, storage
 from pipeline.passes.quantize.emit.attention import speed_up_attention
-from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
+from pipeline.passes.quantize.emit.base import Emitter, Operands
 from pipeline.passes.quantize.emit.gating import respell_gates, speed_up_gating
 from pipeline.passes.quantize.emit.groups import merge_narrow_groups
 from pipeline.passes.quantize.emit.projected_attention import join_projections

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph.edit import (
+    RUNTIME_DOMAIN,
     Builder,
     attribute,
     is_op,
@@ -17,7 +18,6 @@ from pipeline.graph.edit import (
     replace,
     sole_reader,
 )
-from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN
 from pipeline.targets.kernels import PER_TENSOR
 
 _SCALE, _ZERO = np.float32(PER_TENSOR.scale(0, 1)), np.uint8(0)

@@ -9,25 +9,19 @@ from functools import cache
 import onnx_ir as ir
 
 from pipeline.graph.edit import (
+    RUNTIME_DOMAIN,
     Builder,
     attribute,
     constant,
     is_op,
-    nodes_behind,
     operand,
     optional_operand,
     produced_by,
     replace,
     sole_reader,
 )
+from pipeline.graph.masks import is_built_as_padding
 from pipeline.graph.operators import has_options
-from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN
-
-# A causal mask or a bias for each position takes others, and is never all zeros.
-_BUILDS_PADDING = (
-    *("Cast", "Unsqueeze", "Reshape", "Expand", "Concat", "Shape"),
-    *("Where", "Max", "Sub", "Mul"),
-)
 
 
 def join_projections(model: ir.Model) -> None:
@@ -40,7 +34,7 @@ def join_projections(model: ir.Model) -> None:
 
     for node in [node for node in graph if is_op(node, "Attention") and not has_options(node)]:
         mask, separate = optional_operand(node, 3), _projection(node)
-        if not separate or (mask and not _is_padding(mask)):
+        if not separate or (mask and not is_built_as_padding(mask)):
             continue
         joined = _build(separate)
         result = joined[-1].outputs[0]
@@ -74,15 +68,6 @@ def _projection(attention: ir.Node) -> list[ir.Node]:
     values = (value for node in nodes[:-1] for value in node.outputs)
     is_own = all(sole_reader(value) and len(value.uses()) == 1 for value in values)
     return nodes if is_own and constant(layer.inputs[2]) is not None else []
-
-
-def _is_padding(mask: ir.Value) -> bool:
-    """Tell whether a mask seems to hide only padding. A wrong guess costs only time."""
-    nodes = nodes_behind([mask], lambda node: True, lambda node: not is_op(node, "Shape"))
-    constants = (constant(value) for node in nodes for value in node.inputs)
-    is_plain = all(array is None or array.ndim < 2 for array in constants)
-    is_added = is_op(mask.producer(), "Max")  # as fuse_attention leaves a mask of floats
-    return is_added and is_plain and all(is_op(node, *_BUILDS_PADDING) for node in nodes)
 
 
 def _build(separate: list[ir.Node]) -> list[ir.Node]:

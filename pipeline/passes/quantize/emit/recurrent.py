@@ -4,10 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.quant_spec import QuantSpec
-from pipeline.graph.edit import Builder, attribute, constant, is_op, replace
+from pipeline.graph.edit import RUNTIME_DOMAIN, Builder, attribute, constant, is_op, replace
 from pipeline.passes.quantize.algorithms.rounding import minmax_scales, round_to_nearest
 from pipeline.passes.quantize.emit import storage
-from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN
 
 _INPUTS = 8
 

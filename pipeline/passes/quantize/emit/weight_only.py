@@ -5,19 +5,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder
-from pipeline.passes.quantize.emit.attention import align_keys
-from pipeline.passes.quantize.emit.base import RUNTIME_DOMAIN, Emitter, Operands
-from pipeline.passes.quantize.plan import LinearPlan, Plan
+from pipeline.graph.edit import RUNTIME_DOMAIN, Builder
+from pipeline.passes.quantize.emit.base import Emitter, Operands
+from pipeline.passes.quantize.plan import LinearPlan
 
 
 class WeightOnlyEmitter(Emitter):
-    def write_linears(self, plan: Plan) -> None:
-        super().write_linears(plan)
-        align_keys(plan.model.graph)
-
     def _build_matmul(self, builder: Builder, plan: LinearPlan, operands: Operands) -> ir.Value:
-        """Build the product with a separate Add, since CUDA's fused kernels decline a bias."""
+        """Build the product with a separate Add, which a later fusion can take in."""
         result, bias = build_in_blocks(builder, plan, operands), operands.bias
         return builder.op("Add", result, bias) if bias.any() else result
 

@@ -18,6 +18,7 @@ from pipeline.graph.edit import is_op, nodes_behind
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.passes.quantize.guard.outputs import paired_queries, with_sqrt_probabilities
+from pipeline.sessions import calibrating
 from pipeline_runtime.batching import MASK, Arrays, batch_size, repeat_to
 from pipeline_runtime.runners import Runnable
 from pipeline_runtime.sessions.session import Session
@@ -101,7 +102,7 @@ class NoiseCheck:
                 value.replace_all_uses_with(result, replace_graph_outputs=True)
         if self._choices:
             tidy(model)
-        return open_session(model, [], self._optimize)
+        return open_session(model, [], self._optimize, calibrating())
 
 
 def _choices(graph: ir.Graph) -> set[str | None]:

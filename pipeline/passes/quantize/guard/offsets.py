@@ -15,6 +15,7 @@ from pipeline.data.batches import Data
 from pipeline.graph.edit import Builder, is_op, operand, produced_by, replace
 from pipeline.graph.probe import fixed_batch, open_session
 from pipeline.graph.roles import is_normalization
+from pipeline.sessions import calibrating
 from pipeline_runtime.batching import batch_size, repeat_to
 
 # A shift after one of these would leave its range, so the shift goes before it.
@@ -51,7 +52,7 @@ class Offsets:
         """Return the mean of each value that holds a number, or a row of one length, per sample."""
         if not values:
             return {}
-        session = open_session(model, list(values.values()), optimize=True)
+        session = open_session(model, list(values.values()), True, calibrating())
         rows, fixed = defaultdict[Place, list[Any]](list), fixed_batch(model)
         for batch in self._data:
             size = fixed or batch_size(batch.arrays)
