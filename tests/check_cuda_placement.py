@@ -1,6 +1,7 @@
-"""Where the real CUDA provider puts each node, without a GPU: ``make check-cuda-placement``.
+"""The real CUDA provider on stub libraries, without a GPU: ``make check-cuda-placement``.
 
-It shows what would fall back to the CPU, and nothing of speed or results.
+It shows what would fall back to the CPU, and whether a run can be captured and replayed. It shows
+nothing of speed or results.
 """
 
 import json
@@ -14,42 +15,33 @@ import onnx
 import pytest
 
 from tests.cuda_stubs import write_stubs
-from tests.graphs import graph
-from tests.kinds import KINDS, build, graphs_of
+from tests.graphs import graph, normal
+from tests.kinds import KINDS, build
 
-PLACE = """
-import json, sys, onnxruntime as ort
-
-options = ort.SessionOptions()
-config = {**json.loads(sys.argv[2]), "session.record_ep_graph_assignment_info": "1"}
-for key, value in config.items():
-    options.add_session_config_entry(key, value)
-session = ort.InferenceSession(sys.argv[1], options, ["CUDAExecutionProvider"], enable_fallback=0)
-parts = session.get_provider_graph_assignment_info()
-nodes = [(part.ep_name, node.op_type, node.name) for part in parts for node in part.get_nodes()]
-json.dump(nodes, open("nodes.json", "w"))
-"""
+ROOT = Path(__file__).parents[1]
+WITHOUT_THE_CPU = {"vit", "bert", "bert-float", "cnn"}
+REPLAYED = {*WITHOUT_THE_CPU, "vit-fewer-tokens", "llama", "llama-4bit", "qwen3_moe"}
 
 
 @pytest.fixture(scope="module")
-def on_the_cpu(tmp_path_factory):
-    """The operators that work on floats there."""
-    folder, wheel = tmp_path_factory.mktemp("stubs"), Path(os.environ["GPU_WHEEL"])
-    write_stubs(wheel / "onnxruntime/capi/libonnxruntime_providers_cuda.so", folder)
-    path = os.pathsep.join(map(str, (wheel, Path(np.__file__).parents[1])))
-    env = {**os.environ, "LD_LIBRARY_PATH": str(folder), "PYTHONPATH": path}
+def on_stubs(tmp_path_factory):
+    stubs, wheel = tmp_path_factory.mktemp("stubs"), Path(os.environ["GPU_WHEEL"])
+    write_stubs(wheel, stubs)
+    path = os.pathsep.join(map(str, (wheel, ROOT, ROOT / "runtime")))
+    env = {**os.environ, "LD_LIBRARY_PATH": str(stubs), "PYTHONPATH": path}
 
-    def on_the_cpu(model, config):
-        # Timing each kernel as it loads needs a GPU, and places no node.
-        config = {**config, "ep.cuda.fpa_intb_gemm": "0"}
-        command = [sys.executable, "-S", "-c", PLACE, model, json.dumps(config)]
-        subprocess.run(command, cwd=folder, env=env, check=True)
-        nodes = json.loads((folder / "nodes.json").read_text())
-        assert any(provider.startswith("CUDA") for provider, _, _ in nodes)
-        light = integer_nodes(onnx.shape_inference.infer_shapes(onnx.load(model)).graph, {})
-        return {op for where, op, name in nodes if where.startswith("CPU") and name not in light}
+    def python(*arguments, folder=ROOT):
+        done = subprocess.run(
+            [sys.executable, *arguments], env=env, cwd=folder, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
-    return on_the_cpu
+    def on_stubs(folder, wanted):
+        return json.loads(python("-m", "tests.on_cuda_stubs", folder, wanted).splitlines()[-1])
+
+    on_stubs.python = python
+    return on_stubs
 
 
 def integer_nodes(body, outer):
@@ -67,14 +59,50 @@ def integer_nodes(body, outer):
     return names.union(*(integer_nodes(branch, kinds) for branch in inner))
 
 
-def test_a_node_without_a_kernel_is_seen(on_the_cpu, tmp_path):
+def small(text, run, folder):
+    onnx.save(graph(text, w=(8, 8)), folder / "small.onnx")
+    np.savez(folder / "rows.npz", x=normal(80, 8))
+    data, model = {"source": str(folder / "rows.npz")}, str(folder / "small.onnx")
+    run(data, model=model, build_for=["cuda"], passes=["export"])
+    return folder / "out/cuda"
+
+
+def test_a_node_without_a_kernel_is_seen_and_runs_without_a_graph(on_stubs, run, tmp_path):
     text = "g (float[n, 8] x) => (float[n, 8] y) { [a] a = MatMul(x, w)  [b] y = Hardmax(a) }"
-    onnx.save(graph(text, w=(8, 8)), tmp_path / "model.onnx")
-    assert on_the_cpu(tmp_path / "model.onnx", {}) == {"Hardmax"}
+    folder = small(text, run, tmp_path)
+    assert on_stubs(folder, "placement")["model"]["on_cpu"] == [["Hardmax", "b"]]
+    assert all(x["launches"] and not x["captures"] for x in on_stubs(folder, "runs"))
+
+
+def test_a_capture_that_fails_leaves_plain_runs(on_stubs, run, tmp_path):
+    text = """g (float[n, 8] x) => (float[n, 8] y) {
+        a = MatMul(x, w)  b = NonZero(a)  c = Cast<to = 1>(b)  d = ReduceSum<keepdims = 0>(c)
+        y = Add(a, d)
+    }"""
+    first, failing, *later = on_stubs(small(text, run, tmp_path), "forced")
+    assert failing["refusals"]
+    assert later == [first] * len(later)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_no_work_on_floats_falls_back_to_the_cpu(on_the_cpu, kind, run, tmp_path):
-    for item, path in graphs_of(build(kind, tmp_path, run, ["cuda"]), tmp_path):
-        if item.provider == "cuda":
-            assert on_the_cpu(path, item.execution.settings.config) == set(), path.name
+def test_each_kind_stays_on_the_gpu_and_is_replayed(on_stubs, kind, run, tmp_path):
+    report = build(kind, tmp_path, run, ["cuda"]).other_providers["cuda"]
+    folder = tmp_path / "out/cuda"
+    for name, found in on_stubs(folder, "placement").items():
+        model = onnx.shape_inference.infer_shapes(onnx.load(folder / f"{name}.onnx"))
+        light = () if kind in WITHOUT_THE_CPU else integer_nodes(model.graph, {})
+        assert [node for node in found["on_cpu"] if node[1] not in light] == []
+        if kind == "vit":
+            # Its weights have been restored, so only its input and its output are cast.
+            assert found["operators"].count("Cast") == 2
+    assert bool(report.execution.settings.cuda_graphs) == (kind in REPLAYED)
+    if kind in REPLAYED:
+        assert on_stubs(folder, "opening") == report.execution.settings.cuda_graphs
+    # cuDNN's plans cannot be had from stubs.
+    if kind in REPLAYED - {"cnn"}:
+        runs = on_stubs(folder, "runs")
+        assert not any(x["refusals"] or x["host_reads_in_capture"] for x in runs)
+        assert (runs[-1]["launches"], runs[-1]["replays"]) == (0, 1)
+        assert sum(x["captures"] for x in runs) == (1 if report.signature.generation else 2)
+        for name in {"onnxruntime", "cuda-graph"} & {*report.usage}:
+            on_stubs.python("-c", report.usage[name], folder=folder)

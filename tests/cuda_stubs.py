@@ -35,6 +35,7 @@ def write_stubs(wheel, folder):
         (folder / "stub.map").write_text(f"{library} {{ global: *; }};")
         link = f"-Wl,-soname,{library},--version-script=stub.map"
         sources = ["stub.c", *[RUNTIME, f"-I{headers}"] * library.startswith("libcudart")]
+        sources += ["-L.", "-l:libcudart.so.13"] * library.startswith("libcudnn")
         subprocess.run(
             ["cc", "-shared", "-fPIC", *sources, link, "-o", library], cwd=folder, check=True
         )

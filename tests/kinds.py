@@ -22,7 +22,7 @@ PASSES = {
 def build(kind, folder, run, targets):
     """Returns the report, whose output folder is ``folder / "out"``."""
     if kind.startswith("vit"):
-        merging = [{"reduce_tokens": {"keep": [12, 12]}}] * (kind != "vit")
+        merging = [{"reduce_tokens": {"keep": [12, 12], "on_cuda": True}}] * (kind != "vit")
         return run(build_for=targets, passes=["optimize", *merging, "quantize"])
     if kind.startswith("bert"):
         source = jsonl(folder, [{"text": " ".join(words)} for words in sentences(200)])

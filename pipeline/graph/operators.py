@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph.edit import Builder, attribute, constant, optional_operand, replace
+from pipeline.graph.edit import Builder, attribute, constant, is_op, optional_operand, replace
 
 ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Neg", "Reciprocal", "Cast", "Identity"),
@@ -41,3 +41,9 @@ def as_pooling(mean: ir.Node, rank: int) -> ir.Node:
     assert mean.graph is not None
     mean.graph.remove(mean, safe=True)
     return pooling
+
+
+def is_convolutional(graph: ir.Graph) -> bool:
+    """Tell whether a graph has more convolutions of images than a transformer's stem would."""
+    convolutions = (node for node in graph if is_op(node, "Conv"))
+    return sum(len(attribute(node, "strides", (1, 1))) == 2 for node in convolutions) > 1

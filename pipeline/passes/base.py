@@ -75,6 +75,8 @@ class Pass(Options, Named):
     """Whether it works only on a model whose outputs come from one call of one graph."""
     takes_all_graphs: ClassVar[bool] = False
     """Whether it is applied to a model once, and not once for each graph."""
+    needs_provider: ClassVar[str | None] = None
+    """The one execution provider that can run its result. No pass can follow such a one."""
     merges_tokens: ClassVar[bool] = False
     reuses: ClassVar[tuple[str, ...]] = ()
     """The cache's stages in which it keeps work that other options can share."""
@@ -100,8 +102,11 @@ class Pass(Options, Named):
         """Return what the result depends on, besides the parent and the calibration data."""
         return [self.model_dump(), user_code_digest(type(self))]
 
-    def for_target(self, target: Target) -> tuple["Pass", list[str]]:
-        """Adapt the pass to a target other than the default, and return it with any warnings."""
+    def for_target(self, target: Target) -> tuple["Pass | None", list[str]]:
+        """Adapt the pass to a target other than the default, and return it with any warnings.
+
+        ``None`` leaves the pass out.
+        """
         return self, []
 
     def signature_after(self, before: Signature) -> Signature:

@@ -15,6 +15,8 @@ def in_order(listed: Sequence[tuple[str, type[Pass]]]) -> list[int]:
     for index, (name, kind) in enumerate(listed):
         if name in dict(listed[:index]) and not kind.is_repeatable:
             raise ValueError(f"{name!r} is listed twice")
+        if kind.needs_provider and any(other.changes_model for _, other in listed[index + 1 :]):
+            raise ValueError(f"{name!r} must come last")
         if kind.comes_first and index:
             raise ValueError(f"{name!r} must come first")
         for earlier, other in listed[:index] if kind.needs_float32 else ():
@@ -28,14 +30,19 @@ def in_order(listed: Sequence[tuple[str, type[Pass]]]) -> list[int]:
 def suited_to(target: Target, passes: Sequence[Pass]) -> tuple[list[Pass], list[str]]:
     """Adapt the passes to the target, and return them with any warnings."""
     forms = [(item, []) if target.is_default else item.for_target(target) for item in passes]
-    suited = [item for item, _ in forms]
+    kept = [item for item, _ in forms if item]
+    suited = [item for item in kept if not item.needs_provider]
     # A recipe that asks for no lower precision gets none.
     if target.prefers_float16 and find_quantizer(suited) and all(p.keeps_float32 for p in suited):
-        suited.insert(sum(item.changes_model for item in suited), Float16().for_target(target)[0])
+        suited.insert(sum(item.changes_model for item in suited), Float16(keep_cache_type=False))
     suited = _with_fusions(suited)
     if target.opset and not any(isinstance(item, LowerOpset) for item in suited):
         suited.insert(sum(item.changes_model for item in suited), LowerOpset(opset=target.opset))
-    return suited, [warning for _, warnings in forms for warning in warnings]
+    own = [item for item in kept if item.needs_provider == target.execution_provider]
+    place = sum(item.changes_model for item in suited)
+    return [*suited[:place], *own, *suited[place:]], [
+        warning for _, warnings in forms for warning in warnings
+    ]
 
 
 def _with_fusions(passes: list[Pass]) -> list[Pass]:

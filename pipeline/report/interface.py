@@ -21,6 +21,7 @@ class Interface:
     """The shapes of the inputs and outputs, with 0 for a free axis."""
     metadata: list[str]
     has_loops: bool
+    is_convolutional: bool
     cuda_graphs: int
     """For how many shapes the runs of all the model's graphs can be replayed."""
     requirements: Requirements
@@ -35,6 +36,7 @@ def interface_of(final: Artifact, cache: Cache) -> Interface:
 
         from pipeline.graph.capture import cuda_graphs
         from pipeline.graph.files import load_model
+        from pipeline.graph.operators import is_convolutional
         from pipeline.graph.requirements import requirements
 
         model = onnx.load(final.model_path, load_external_data=False)
@@ -47,6 +49,7 @@ def interface_of(final: Artifact, cache: Cache) -> Interface:
             {name: [axis.dim_value for axis in x.shape.dim] for name, x in tensors.items()},
             [entry.key for entry in model.metadata_props],
             any(node.op_type == "Loop" for node in graph.node),
+            all(is_convolutional(x.graph) for x in models),
             min(map(cuda_graphs, models)),
             requirements(models).model_dump(),
         ]

@@ -13,6 +13,7 @@ Result = Report | Comparison | str
 
 LIBRARIES = {
     "onnxruntime": "With ONNX Runtime",
+    "cuda-graph": "With ONNX Runtime, as the CUDA graph that is timed",
     "openvino": "With OpenVINO",
     "pipeline": "With pipeline",
     "optimum": "With Optimum",

@@ -17,8 +17,6 @@ from pipeline_runtime.sessions.openvino import PRECISION
 from pipeline_runtime.sessions.settings import CPU_PROVIDER, SessionSettings
 from pipeline_runtime.signature import Signature
 
-AS_CUDA_GRAPH = "onnxruntime, as a CUDA graph"
-
 _READ_BY_OPTIMUM = {"last_hidden_state", "logits"}
 _SENTENCE_CALLS = {
     "SentenceTransformer": 'encode(["Your text."])',
@@ -48,7 +46,7 @@ def usage(
         return {settings.target.runtime: "\n".join(_openvino(model, batch))}
     snippets = {
         "onnxruntime": _plain(model, settings, setup, batch),
-        AS_CUDA_GRAPH: _replayed(model, settings, setup, batch),
+        "cuda-graph": _replayed(model, settings, setup, batch),
         "optimum": _optimum(model, settings, setup, signature, files),
         "sentence-transformers": _sentence(model, settings, setup, signature, files),
     }
@@ -57,7 +55,7 @@ def usage(
 
 def without_processors(lines: Mapping[str, str]) -> dict[str, str]:
     """Leave out the libraries that would prepare inputs with the model's own processor."""
-    kept = "onnxruntime", AS_CUDA_GRAPH, "openvino", "pipeline"
+    kept = "onnxruntime", "cuda-graph", "openvino", "pipeline"
     return {name: x for name, x in lines.items() if name in kept}
 
 
@@ -97,7 +95,7 @@ def _replayed(
         f"    binding.bind_output(name, {device})",
         "session.run_with_iobinding(binding)  # captures the graph",
         "",
-        "# Repeat this for new inputs of the same shapes. Other shapes need a session of their own.",
+        "# Repeat this for new inputs of the same shapes. Others need a session of their own.",
         "for name, array in inputs.items():",
         "    buffers[name].update_inplace(array)",
         "session.run_with_iobinding(binding)",

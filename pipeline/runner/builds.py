@@ -10,6 +10,7 @@ from pipeline.recipe.schema import Recipe
 from pipeline.sessions import Settings, is_always_here, require_target
 from pipeline.targets import TARGETS
 from pipeline.targets.base import DEFAULT_TARGET, Target
+from pipeline_runtime.errors import PipelineError
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def plan_builds(recipe: Recipe, passes: Sequence[Pass]) -> list[Build]:
         require_target(target)
     root = Path(str(recipe.output))
     targets = sorted(dict.fromkeys((*timed, *others)), key=lambda target: not target.is_default)
-    return [
+    builds = [
         Build(
             target,
             is_always_here(target) or target in timed,
@@ -54,3 +55,11 @@ def plan_builds(recipe: Recipe, passes: Sequence[Pass]) -> list[Build]:
         )
         for index, target in enumerate(targets)
     ]
+    for item in (item for item in passes if item.needs_provider):
+        having = [build for build in builds if item in build.passes]
+        if not (having and all(build.is_present for build in having)):
+            raise PipelineError(
+                f"passes.{item.name}: only {item.needs_provider} can run its result, and so judge "
+                "it. Name that provider under providers, or leave the pass out."
+            )
+    return builds

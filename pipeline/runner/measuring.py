@@ -68,6 +68,9 @@ class Measurement:
         if target.replays:
             count = interface_of(artifact, job.cache).cuda_graphs
             settings = settings.model_copy(update={"cuda_graphs": count})
+        is_half = target.convolution_options and "fp16" in artifact.precision
+        if is_half and interface_of(artifact, job.cache).is_convolutional:
+            settings = settings.with_options(target.convolution_options)
         if not target.is_gpu:
             return settings
         shapes = shape_range(job.inputs, job.batch_sizes, job.recipe.data.max_length)

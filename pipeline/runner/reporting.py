@@ -46,7 +46,7 @@ def write_up(
     recipe, inputs, task = _own_recipe(job.recipe, measured.build), job.inputs, job.scorer.task
     samples = named_samples(comparison, job.scorer, measured.outputs, inputs)
     pairs = zip(outcomes(samples, samples.reference), outcomes(samples, samples.final), strict=True)
-    batch = inputs.evaluation.samples.batches_to_time(inputs.signature.fixed_batch or 1)[0]
+    batch = measured.batches_to_time(inputs.signature.fixed_batch or 1)[0]
     files = inputs.model.output_files(job.cache)
     summary = " ".join([*why_unmeasured(comparison, recipe, inputs.basis), summarize(goals)])
     unsaid = {f" {x.changes}." for x in outputs if x.changes and x.changes not in summary}

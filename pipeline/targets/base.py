@@ -31,6 +31,8 @@ class Target(Named):
     session_config: Mapping[str, str] = MappingProxyType({})
     exact_options: Mapping[str, str] | None = None
     """The provider options under which it computes float32 as the CPU does, if it can."""
+    convolution_options: Mapping[str, str] = MappingProxyType({})
+    """The provider options for a model that is mostly float16 convolutions of images."""
     replays = False
     """Whether it can capture a run as a CUDA graph, and replay that."""
     in_genai = ""

@@ -2,7 +2,6 @@
 
 from types import MappingProxyType
 
-from pipeline.core.artifact import Precision
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.hooks.registry import Registry
 from pipeline.targets.base import Target
@@ -25,6 +24,8 @@ class Cuda(Target):
     )
     # TF32 keeps ten bits of a float32's 23.
     exact_options = MappingProxyType({"use_tf32": "0"})
+    # The layout of the tensor cores. It also moves the arithmetic of shapes to the GPU.
+    convolution_options = MappingProxyType({"prefer_nhwc": "1", "fuse_conv_bias": "1"})
     replays = True
     in_genai = "cuda"
 
@@ -33,8 +34,8 @@ class Cuda(Target):
     # share_cache writes an operator whose CUDA kernel takes no float32 cache.
     skipped_rewrites = ("frame_product", "single_query", "remove_padding", "share_cache")
     added_rewrites = (
-        *("leading_tokens", "embed_norm", "mask_lengths", "project_attention"),
-        *("skip_norm", "bias_gelu", "device_cache"),
+        *("leading_tokens", "rms_norm", "embed_norm", "mask_lengths", "project_attention"),
+        *("skip_norm", "bias_gelu", "fixed_reshapes", "device_cache"),
     )
     prefers_float16 = True
     kernels = Kernels(
@@ -45,7 +46,3 @@ class Cuda(Target):
         per_token=None,
         only="CUDA gets int8 weights, and computes in float16",
     )
-
-    def provider_options(self, precision: Precision) -> dict[str, str]:
-        """Give convolutions the layout of the tensor cores, which pays in float16."""
-        return {"prefer_nhwc": "1", "fuse_conv_bias": "1"} if "fp16" in precision else {}

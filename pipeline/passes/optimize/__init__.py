@@ -62,11 +62,13 @@ REWRITES = (
     Rewrite("merge_projections"),
     Rewrite("remove_padding", opset=18, changes_padding=True),
     _fusion("leading_tokens"),
+    _fusion("rms_norm", opset=23),
     _fusion("embed_norm"),
     _fusion("mask_lengths"),
     _fusion("project_attention"),
     _fusion("skip_norm"),
     _fusion("bias_gelu"),
+    _fusion("fixed_reshapes"),
     _fusion("device_cache", changes_cache=True),
 )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from pipeline.core.artifact import PassResult
 from pipeline.core.options import Count
@@ -11,6 +11,7 @@ from pipeline.core.progress import step
 from pipeline.evaluate.runners import runner_of
 from pipeline.hooks.registry import Registry
 from pipeline.passes.base import Pass, PassRun
+from pipeline.targets.base import Target
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.signature import Signature
 
@@ -39,6 +40,17 @@ class ReduceTokens(Pass):
     """For images: the tokens left after each block's attention, or the share of the work."""
     pool: Annotated[int, Field(ge=2, strict=True)] = 16
     """For speech: how many tokens of the silence that pads a recording become one."""
+    on_cuda: StrictBool = False
+    """Whether CUDA's model merges an image's tokens too, which pays only on large batches."""
+
+    def for_target(self, target: Target) -> tuple[Pass | None, list[str]]:
+        if not target.replays or self.keep is None or self.on_cuda:
+            return self, []
+        warning = (
+            f"{target.name}'s model keeps all its tokens: each merge takes as many launches as "
+            "five layers. For large batches, try reduce_tokens with on_cuda: true."
+        )
+        return None, [warning]
 
     def signature_after(self, before: Signature) -> Signature:
         runner = runner_of(before)

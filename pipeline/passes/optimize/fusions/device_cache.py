@@ -153,7 +153,8 @@ def _move_padding_back(graph: ir.Graph, inputs: dict[str, ir.Value], last: list[
     uses = {x: [*x.uses()] for x in (ids, places) if x and x.is_graph_input()}
     builder = Builder(graph[0])
     op, count = builder.op, builder.op("Shape", ids, start=1)
-    real = op("Slice", inputs[MASK], op("Neg", count), ints(int(_FAR)), ints(1))
+    total = op("Shape", inputs[MASK], start=1)
+    real = op("Slice", inputs[MASK], op("Sub", total, count), total, ints(1))
     # Under a mask that is as long as the cache this is ones and then zeros, so nothing moves.
     ranks = op(
         "Sub", op("CumSum", op("Add", real, np.int64(1)), np.int64(1)), op("Mul", real, _FAR)

@@ -62,7 +62,9 @@ def _fuse(node: ir.Node, probes: Probes) -> bool:
     else:
         options = {"num_heads": options["q_num_heads"], "scale": options["scale"]}
         masks = [None, None, mask] if (mask := optional_operand(node, 3)) else []
-        if mask and (len(probes[0].shape(mask)) != 4 or not produced_by(mask, "Max", "Expand")):
+        if mask and (
+            len(probes[0].shape(mask)) != 4 or not produced_by(mask, "Max", "Sum", "Expand")
+        ):
             raise Decline("its mask is not a number for each query and key")
     offsets = bias or np.zeros(probes[0].shape(weight)[1], np.float32)
     inputs = [matmul.inputs[0], weight, offsets, *masks]
