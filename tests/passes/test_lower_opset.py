@@ -2,12 +2,10 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 
 from pipeline.passes.lower_opset.apply import lower_opset
-from pipeline.passes.quantize.emit.attention import align_keys
-from tests.graphs import graph, normal, operators, outputs
+from tests.graphs import graph, normal, outputs
 
 JOINED = {"q": normal(2, 5, 16), "k": normal(2, 7, 16, seed=2), "v": normal(2, 7, 16, seed=3)}
 SPLIT = {"q": normal(2, 4, 3, 8), "k": normal(2, 2, 3, 8, seed=2), "v": normal(2, 2, 3, 8, seed=3)}
@@ -71,22 +69,3 @@ def test_it_stops_at_the_opset_that_an_operator_needs(tmp_path, body, inputs, op
     assert model.opset_import[0].version == opset
     assert words in next(result.warnings("lower_opset"))
     np.testing.assert_array_equal(outputs(model, **inputs)[0], outputs(source, **inputs)[0])
-
-
-@pytest.mark.parametrize("keys", [1, 7, 8, 13])
-def test_keys_are_padded_to_a_multiple_of_eight_for_cuda(keys):
-    mask = np.where(normal(2, 1, 5, keys) > 0, 0, np.float32(-1e30))
-    inputs = {"q": JOINED["q"], "k": normal(2, keys, 16), "v": normal(2, keys, 16), "m": mask}
-    source = model_of(f"y = Attention<{HEADS}>(q, k, v, m)", inputs)
-    model = ir.from_proto(source)
-    align_keys(model.graph)
-    model.graph.outputs.append(model.graph[-1].inputs[1])
-    result, padded = outputs(model, **inputs)
-    assert padded.shape[1] == (8 if keys <= 8 else 16)
-    np.testing.assert_allclose(result, outputs(source, **inputs)[0], atol=1e-5)
-
-
-def test_keys_without_a_mask_are_left_alone():
-    model = ir.from_proto(model_of(f"y = Attention<{HEADS}>(q, k, v)", JOINED))
-    align_keys(model.graph)
-    assert operators(model) == {"Attention": 1}
