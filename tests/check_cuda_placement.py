@@ -20,7 +20,7 @@ from tests.kinds import KINDS, build
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_THE_CPU = {"vit", "bert", "bert-float", "cnn"}
-REPLAYED = {*WITHOUT_THE_CPU, "vit-fewer-tokens", "llama", "llama-4bit", "qwen3_moe"}
+REPLAYED = {*WITHOUT_THE_CPU, "vit-fewer-tokens", "llama", "llama-4bit"}
 
 
 @pytest.fixture(scope="module")

@@ -91,6 +91,11 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
   return *n = 2, cudaSuccess;
 }
 
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *found, const void *function) {
+  *found = (struct cudaFuncAttributes){.ptxVersion = 90, .maxThreadsPerBlock = 1024};
+  return cudaSuccess;
+}
+
 // The numbers are an H100's.
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *p, int device) {
   *p = (struct cudaDeviceProp){
