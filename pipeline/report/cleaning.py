@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from pipeline.core.redaction import clean_recipe
 from pipeline.report.model import Report
+from pipeline_runtime.records import Record
 from pipeline_runtime.redaction import clean, clean_but_for_home, without_home
 
 Content = TypeVar("Content")
@@ -37,9 +38,9 @@ def _cleaned(value: Any, clean_text: Callable[[str], str], field: str = "") -> A
         return {_cleaned(k, clean_text): _cleaned(v, clean_text) for k, v in value.items()}
     if type(value) in (list, tuple) and not set(map(type, value)) <= {int, float}:
         return type(value)(_cleaned(item, clean_text) for item in value)
-    if is_dataclass(type(value)) or isinstance(value, BaseModel):
+    if is_dataclass(type(value)) or isinstance(value, BaseModel | Record):
         new = {name: _cleaned(item, clean_text, name) for name, item in vars(value).items()}
-        is_model = isinstance(value, BaseModel)
+        is_model = isinstance(value, BaseModel | Record)
         return value.model_copy(update=new) if is_model else replace(value, **new)
     return value
 

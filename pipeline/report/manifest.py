@@ -10,8 +10,7 @@ from pipeline.sessions import Settings
 from pipeline.targets import TARGETS
 from pipeline.tasks import TASKS
 from pipeline_runtime.batching import Batching
-from pipeline_runtime.manifest import Manifest, UserCode
-from pipeline_runtime.modalities.base import InputOptions
+from pipeline_runtime.manifest import Manifest, StoredOptions, UserCode
 from pipeline_runtime.predictors import PREDICTORS
 from pipeline_runtime.preprocessing.specs import Preprocessing
 from pipeline_runtime.sessions.settings import SessionSettings
@@ -84,7 +83,7 @@ def assembled(
         modality=task.input_task(signature).modality.name,
         signature=signature,
         preprocessing=serving.preprocessing,
-        data=InputOptions.model_validate(data),
+        data=StoredOptions.model_validate(data),
         columns=[name for name in columns if "pre_process" in chosen or name in signature.names],
         code=code if needs_script or task.name not in PREDICTORS else None,
         sessions={name: _session(name, settings, threads, fields["precision"]) for name in TARGETS},

@@ -46,7 +46,7 @@ class HookedAdapter(Adapter):
         self._post_process = code.hooks.get("post_process")
         self.has_pre_process_hook, self.doubts = bool(self._hook), code.doubts
         post = self._post_process and {"post_process": self._post_process.name}
-        known = {**dict(self.options), **(post or {}), "made_up": {}, "labels": "none"}
+        known = {**vars(self.options), **(post or {}), "made_up": {}, "labels": "none"}
         self.options = DataOptions.model_validate(known)
 
     @cached_property

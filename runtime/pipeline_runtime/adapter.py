@@ -62,7 +62,7 @@ class Adapter:
         self.signature, self.reader = self.manifest.signature, reader_of(self.manifest.modality)
         # Labels are not read here, so their column need not be there.
         self.options: InputOptions = self.manifest.data.model_copy(update={"label_column": None})
-        self.named_columns = self.options.text_columns or [
+        self.named_columns: Sequence[str] = self.options.text_columns or [
             *filter(None, [self.options.image_column])
         ]
 

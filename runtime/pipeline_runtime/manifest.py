@@ -6,13 +6,13 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import ValidationError
 
 from pipeline_runtime.batching import Batching
 from pipeline_runtime.errors import PipelineError, suggestion
 from pipeline_runtime.modalities.base import InputOptions, ModalityName
 from pipeline_runtime.preprocessing.specs import Preprocessing
-from pipeline_runtime.records import Record
+from pipeline_runtime.records import Check, Record
 from pipeline_runtime.sessions.settings import SessionSettings, default_threads
 from pipeline_runtime.signature import RunnerName, Signature
 
@@ -21,7 +21,7 @@ VERSION = 2
 UNFINISHED_PLAN = ".pipeline-staging/plan.json"
 """A file that exists while a run moves its files into place, and stays if it is killed then."""
 
-GraphPath = Annotated[str, Field(pattern=r"^(\w+/)?\w[\w.]*$")]
+GraphPath = Annotated[str, Check(pattern=r"^(\w+/)?\w[\w.]*$")]
 
 
 class Standing(IntEnum):
@@ -56,7 +56,14 @@ class UserCode(Record, frozen=True):
     """The digest of each hook when the model was judged, under its kind and name."""
 
 
-class Manifest(BaseModel, frozen=True):
+class StoredOptions(Record, InputOptions, frozen=True):
+    """The part of the recipe's ``data`` that a manifest keeps."""
+
+    image_column = text_columns = max_length = label_column = None
+    prompts = {}
+
+
+class Manifest(Record, frozen=True):
     schema_version: Literal[2] = 2
     graphs: dict[str, GraphPath]
     """The path of each graph, under its name."""
@@ -67,14 +74,14 @@ class Manifest(BaseModel, frozen=True):
     signature: Signature
     preprocessing: Preprocessing
     processor_folder: Literal[".", "preprocessing"] = "."
-    data: InputOptions
+    data: StoredOptions
     columns: list[str]
     """The columns of the run's data, where a hook reads them or they were the model's inputs."""
     code: UserCode | None
     measured_on: str
     sessions: dict[str, SessionSettings]
     """The settings for each provider. A count of 0 threads stands for one on each core."""
-    subfolders: tuple[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], ...] = ()
+    subfolders: tuple[Annotated[str, Check(pattern=r"^\w[\w.-]*$")], ...] = ()
     """The providers that have a model of their own, in a subfolder of that name."""
     precision: str
     standing: Standing

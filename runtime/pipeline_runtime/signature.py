@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import Field
 
 from pipeline_runtime.batching import Arrays, jagged_pairs
 from pipeline_runtime.errors import PipelineError, listing
@@ -85,7 +84,7 @@ class Signature(Record, frozen=True):
     """The class of an Ultralytics model's head, which says how its output is laid out."""
     outputs: tuple[TensorSpec, ...] = ()
     """The outputs with their roles, known only once the model has been exported."""
-    ranges: dict[str, ValueRange] = Field(default_factory=dict)
+    ranges: dict[str, ValueRange] = {}
     """The range of each float input, known only once the model has been judged."""
     is_random: bool = False
     """Whether its graph draws random numbers."""

@@ -20,6 +20,7 @@ from tests.small import Small, picture
 ALONE = """
 import importlib.metadata, json, sys
 absent = "pipeline torch transformers datasets onnx scipy pyarrow pandas rich huggingface_hub"
+absent += " pydantic"
 sys.modules.update(dict.fromkeys(absent.split()))
 importlib.metadata.distributions = lambda **_: ()
 from pipeline_runtime import PipelineError, load
@@ -134,6 +135,8 @@ def test_a_package_of_version_1_opens(small, tmp_path, cli):
         ({"graphs": {"model": "other.onnx"}}, "holds no other.onnx"),
         ({"subfolders": [".."]}, "damaged: subfolders"),
         ({"runner": "another"}, "damaged: runner"),
+        ({"standing": 9}, "damaged: standing"),
+        ({"preprocessing": {"tokenizer": {"file": "../a.json"}}}, "damaged: .*tokenizer.file"),
     ],
 )
 def test_a_manifest_that_cannot_be_followed_is_named(small, change, message):

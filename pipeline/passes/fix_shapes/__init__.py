@@ -97,7 +97,7 @@ def _fixed_signature(
         return spec.model_copy(update={"shape": inputs.get(spec.name, shape)})
 
     fields = vars(signature) | {"inputs": tuple(map(fixed, signature.inputs))}
-    return FixedSignature(**fields | {"can_be_cut": TASKS[signature.task].can_be_cut})
+    return FixedSignature.model_validate(fields | {"can_be_cut": TASKS[signature.task].can_be_cut})
 
 
 def _take_sizes(spec: TensorSpec, shape: tuple[int, ...], sizes: dict[str, int]) -> None:

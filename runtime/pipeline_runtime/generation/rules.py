@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
-
-from pipeline_runtime.records import Record
+from pipeline_runtime.records import Check, Record
 
 MAIN_GRAPH = "model"
 ENCODER, MERGED_DECODER = "encoder_model", "decoder_model_merged"
@@ -25,9 +23,10 @@ USUAL_POSITIONS = 4096
 
 _PASSAGE = 256
 
-_Tokens = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+_Tokens = Annotated[tuple[Annotated[int, Check(ge=0)], ...], Check(min_length=1)]
+_Penalty = Annotated[float, Check(gt=0)]
 # A report is JSON, which has no infinity.
-_Bias = Annotated[float, AfterValidator(lambda bias: min(max(bias, -1e30), 1e30))]
+_Bias = Annotated[float, Check(lambda bias: min(max(bias, -1e30), 1e30))]
 
 
 class Timestamps(Record, frozen=True):
@@ -59,14 +58,14 @@ class UsualRules(Record, frozen=True):
     begin_suppress_tokens: tuple[int, ...] = ()
     bad_words_ids: tuple[_Tokens, ...] = ()
     sequence_bias: tuple[tuple[_Tokens, _Bias], ...] = ()
-    stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_strings: tuple[Annotated[str, Check(min_length=1)], ...] = ()
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
     max_length: int | None = None
     min_length: int = 0
     exponential_decay_length_penalty: tuple[int, float] | None = None
-    repetition_penalty: PositiveFloat = 1
-    encoder_repetition_penalty: PositiveFloat = 1
+    repetition_penalty: _Penalty = 1
+    encoder_repetition_penalty: _Penalty = 1
     no_repeat_ngram_size: int = 0
     encoder_no_repeat_ngram_size: int = 0
     remove_invalid_values: bool = False

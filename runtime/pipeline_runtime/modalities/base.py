@@ -2,26 +2,29 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from pipeline_runtime.batching import Arrays
 from pipeline_runtime.errors import PipelineError
-from pipeline_runtime.records import Record
 from pipeline_runtime.signature import Signature, TensorSpec
 
 ModalityName = Literal["tensors", "text", "image", "audio"]
 
 
-class InputOptions(Record, frozen=True):
+class InputOptions:
     """The fields of a recipe's ``data`` that say how one input is prepared."""
 
-    image_column: str | None = None
-    text_columns: tuple[str, ...] | None = None
-    max_length: int | None = None
-    label_column: str | None = None
-    prompts: Mapping[Any, str] = {}
+    image_column: str | None
+    text_columns: tuple[str, ...] | None
+    max_length: int | None
+    label_column: str | None
+    prompts: Mapping[Any, str]
+
+    if TYPE_CHECKING:
+
+        def model_copy(self, *, update: Mapping[str, Any]) -> Self: ...
 
 
 @dataclass(frozen=True)

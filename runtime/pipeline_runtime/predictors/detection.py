@@ -7,7 +7,6 @@ from typing import Annotated, Any, NotRequired
 
 import numpy as np
 from PIL import Image
-from pydantic import Field, FiniteFloat
 from typing_extensions import TypedDict
 
 from pipeline_runtime.batching import (
@@ -34,17 +33,19 @@ from pipeline_runtime.predictors.heads import (
 )
 from pipeline_runtime.predictors.results import Answer
 from pipeline_runtime.preprocessing.frames import PIXEL_MASK, extent, holds_whole_image
+from pipeline_runtime.records import Check
 from pipeline_runtime.signature import Signature
 
 _SAME_PROPORTIONS = 0.03
 KEPT_BOXES, KEPT_SIZE = "kept/boxes", "kept/input_size"
 _BOX_NAME = re.compile("box|^dets$", re.IGNORECASE)
+_Finite = Annotated[float, Check(allow_inf_nan=False)]
 
 
 class Detection(TypedDict):
     label: str
-    score: FiniteFloat
-    box: Annotated[list[FiniteFloat], Field(min_length=4, max_length=4)]
+    score: _Finite
+    box: Annotated[list[_Finite], Check(min_length=4, max_length=4)]
     is_hidden: NotRequired[bool]
     """Whether its score is just under the threshold."""
 

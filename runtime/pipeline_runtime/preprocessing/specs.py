@@ -2,9 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
-
-from pipeline_runtime.records import Record
+from pipeline_runtime.records import Check, Record
 
 Size = tuple[int, int]
 """A height and a width."""
@@ -13,7 +11,7 @@ Size = tuple[int, int]
 class TokenizerSpec(Record, frozen=True):
     """What a tokenizer needs beside its file. Most names are those of transformers."""
 
-    file: Annotated[str, Field(pattern=r"^\w+\.json$")]
+    file: Annotated[str, Check(pattern=r"^\w+\.json$")]
     model_max_length: int
     position_limit: int | None
     truncation_side: Literal["left", "right"]
@@ -28,7 +26,7 @@ class TokenizerSpec(Record, frozen=True):
     default_prompt: str
     similarity: str | None
     chat_template: str | None
-    special_tokens: dict[str, str] = Field(default_factory=dict)
+    special_tokens: dict[str, str] = {}
     """The variables of the chat template."""
     tidies_spaces: bool = False
     """Whether decoding removes the space before punctuation."""

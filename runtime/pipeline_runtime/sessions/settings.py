@@ -4,7 +4,6 @@ import os
 from typing import Any, Literal
 
 import psutil
-from pydantic import Field
 
 from pipeline_runtime.records import Record
 
@@ -43,8 +42,8 @@ class SessionChoices(Record, frozen=True):
     """One of ``LEVELS``."""
     parallel: bool = False
     """Whether independent nodes run at the same time."""
-    provider_options: dict[str, bool | str] = Field(default_factory=dict)
-    config: dict[str, str] = Field(default_factory=dict)
+    provider_options: dict[str, bool | str] = {}
+    config: dict[str, str] = {}
     """The session's config entries."""
     cuda_graphs: int = 0
     """For how many shapes a run may be kept as a CUDA graph, and replayed."""
