@@ -1,5 +1,7 @@
 """Preprocessing as data gives what the libraries' own processors do, or is not used."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import transformers as hf
@@ -59,10 +61,12 @@ def test_resampling_is_torchvisions_to_the_last_bit(resample):
     import torch
     from torchvision.transforms.v2.functional import resize
 
-    for before, after in [*RANDOM.integers(1, 300, (40, 2, 2)).tolist(), ((2000, 1500), (7, 90))]:
-        planes = RANDOM.integers(0, 256, (3, *before), np.uint8)
+    # The last two need weights in two parts, and in float64.
+    sizes = [*RANDOM.integers(1, 300, (40, 2, 2)).tolist(), ((2000, 1500), (7, 90))]
+    for (before, after), channels in product([*sizes, ((40, 9000), (40, 3))], (1, 3)):
+        planes = RANDOM.integers(0, 256, (channels, *before), np.uint8)
         expected = resize(torch.from_numpy(planes), after, interpolation=resample)
-        image = Image.fromarray(np.moveaxis(planes, 0, -1))
+        image = Image.merge("RGB" if channels == 3 else "L", [*map(Image.fromarray, planes)])
         np.testing.assert_array_equal(resampled(image, *after, resample), expected)
 
 

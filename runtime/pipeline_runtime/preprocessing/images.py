@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline_runtime.preprocessing.pixels import with_channels
-from pipeline_runtime.preprocessing.resampling import FILTERS, planes_of, resampled
+from pipeline_runtime.preprocessing.resampling import FILTERS, resampled
 from pipeline_runtime.preprocessing.specs import ImageSpec, Size
 
 _GREY = 114
@@ -40,7 +40,7 @@ def resized(image: Image.Image, spec: ImageSpec) -> np.ndarray:
     """
     own = image.height, image.width
     if spec.resize in ("letterbox", "unsmoothed"):
-        return planes_of(_framed(image, *spec.size, fills=spec.resize == "unsmoothed"))
+        return _planes_of(_framed(image, *spec.size, fills=spec.resize == "unsmoothed"))
     if spec.resize == "shortest":
         size = _by_shortest_side(own, *spec.size)
     elif spec.resize == "within":
@@ -51,7 +51,11 @@ def resized(image: Image.Image, spec: ImageSpec) -> np.ndarray:
     height, width = (max(side - side % spec.multiple, spec.multiple) for side in size)
     if spec.resizes_as == "torchvision" and spec.resample in FILTERS:
         return resampled(image, height, width, spec.resample)
-    return planes_of(image.resize((width, height), spec.resample))
+    return _planes_of(image.resize((width, height), spec.resample))
+
+
+def _planes_of(image: Image.Image) -> np.ndarray:
+    return np.stack([np.asarray(band) for band in image.split()])
 
 
 def _cropped(planes: np.ndarray, size: Size, rounds: bool) -> np.ndarray:
