@@ -10,9 +10,12 @@ import datasets
 import numpy as np
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo, putchunk
 
 from pipeline import PipelineError
-from pipeline_runtime.preprocessing.pixels import eight_bit
+from pipeline.data.sources.image_columns import ImageColumns
+from pipeline_runtime.modalities.image import ImageReader
+from pipeline_runtime.preprocessing.pixels import eight_bit, from_integers, scaling, with_channels
 from tests.small import Small, picture
 
 HOOKS = """
@@ -115,6 +118,74 @@ def test_values_of_no_known_range_are_refused(small):
     small.path(3).write_bytes(saved(standardized, "tiff"))
     with pytest.raises(PipelineError, match=r"black and white are unknown.*'3\.png'"):
         small.inputs()
+
+
+def with_significant_bits(values, bits):
+    (chunks := PngInfo()).add(b"sBIT", bytes([bits]))
+    return saved(Image.fromarray(values), pnginfo=chunks)
+
+
+def colours_of_16_bits(values, *chunks):
+    """Pillow cannot write such a PNG."""
+    rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in values)
+    header = struct.pack(">IIBBBBB", *values.shape[::-1], 16, 2, 0, 0, 0)
+    file = io.BytesIO()
+    for chunk in ((b"IHDR", header), *chunks, (b"IDAT", zlib.compress(rows)), (b"IEND", b"")):
+        putchunk(file, *chunk)
+    return b"\x89PNG\r\n\x1a\n" + file.getvalue()
+
+
+TWELVE = np.array([[0, 819, 4095]], "u2")
+BRIGHT, DARK = [0, 51, 255], [0, 3, 15]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (saved(Image.fromarray(TWELVE)), None),
+        (saved(Image.fromarray(TWELVE // 32)), None),
+        (saved(Image.fromarray(TWELVE), "tiff"), None),
+        (saved(Image.fromarray(TWELVE.astype("i4")), "tiff"), None),
+        (saved(Image.fromarray(TWELVE.astype("f4")), "tiff"), None),
+        (colours_of_16_bits(TWELVE), None),
+        (colours_of_16_bits(TWELVE, (b"sBIT", b"\x10" * 3)), DARK),
+        (colours_of_16_bits(TWELVE * 16), BRIGHT),
+        (saved(Image.fromarray(TWELVE * 16)), BRIGHT),
+        (saved(Image.fromarray(TWELVE * 0)), [0, 0, 0]),
+        (with_significant_bits(TWELVE, 16), DARK),
+        (with_significant_bits(TWELVE, 12), BRIGHT),
+        (with_significant_bits(TWELVE * 16, 12), BRIGHT),
+        (with_significant_bits(TWELVE // 16 * 16, 12), DARK),
+        (saved(Image.fromarray(TWELVE), "tiff", tiffinfo={281: 4095}), BRIGHT),
+        (saved(Image.fromarray(TWELVE), "tiff", tiffinfo={281: 65535, 274: 4}), DARK),
+        (b"P5 3 1 4095 " + TWELVE.astype(">u2").tobytes(), BRIGHT),
+        (b"P5 3 1 4095 " + (TWELVE // 17).astype(">u2").tobytes(), DARK),
+    ],
+    ids=lambda value: "file" if isinstance(value, bytes) else str(value),
+)
+def test_twelve_bits_in_sixteen_are_read_by_their_file_or_refused(content, expected, tmp_path):
+    (file := tmp_path / "picture").write_bytes(content)
+    reader, column = ImageReader(), ImageColumns().feature(datasets.Image())
+    for read in (
+        lambda: reader.row_of(content)["image"],
+        lambda: reader.row_of(reader.detached(Image.open(file)))["image"],
+        lambda: column.decode_example({"bytes": content, "path": None}),
+        lambda: column.decode_example({"bytes": None, "path": str(file)}),
+    ):
+        if expected is None:
+            with pytest.raises(PipelineError, match="black and white are unknown"):
+                with_channels(read(), 1)
+        else:
+            assert np.asarray(with_channels(read(), 1)).tolist() == [expected]
+
+
+def test_an_array_of_twelve_bits_is_refused_and_a_dark_part_of_a_picture_is_not():
+    with pytest.raises(PipelineError, match="black and white are unknown"):
+        from_integers(TWELVE)
+    whole = scaling(Image.fromarray(np.array([[1024, 65535]], "u2")))
+    assert whole.crop((0, 0, 1, 1)).convert("L").getpixel((0, 0)) == 4
+    fractions = whole.convert("F").point(lambda value: value / 65535)
+    assert np.asarray(fractions.convert("L")).tolist() == [[4, 255]]
 
 
 def test_stray_files_and_loops_change_nothing(small):

@@ -9,7 +9,8 @@ import pyarrow as pa
 from PIL import Image
 
 from pipeline_runtime.errors import PipelineError, summary
-from pipeline_runtime.preprocessing.pixels import is_deep, plain_colours, scaling
+from pipeline_runtime.preprocessing.depth import is_deep, note_white
+from pipeline_runtime.preprocessing.pixels import plain_colours, scaling
 from pipeline_runtime.preprocessing.sound import Recording
 
 
@@ -19,7 +20,9 @@ class _Named(datasets.Image):
     def decode_example(self, value: Any, token_per_repo_id: Any = None) -> Any:
         if not isinstance(value, dict):
             return value
-        image: Any = scaling(self._converted(super().decode_example(value, token_per_repo_id)))
+        image: Any = super().decode_example(value, token_per_repo_id)
+        note_white(image, value["bytes"] or value["path"])
+        image = scaling(self._converted(image))
         image.filename = value["path"] or ""
         return image
 

@@ -1,6 +1,5 @@
 """Pictures, from files, bytes, Pillow or arrays of integers."""
 
-import io
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from pipeline_runtime.errors import PipelineError, failing_as, kind_of, listing
 from pipeline_runtime.modalities.base import ModalityName, Reader, Setting
 from pipeline_runtime.modalities.columns import require_column
 from pipeline_runtime.paths import from_home
+from pipeline_runtime.preprocessing.depth import note_white, open_image
 from pipeline_runtime.preprocessing.pixels import from_integers, plain_colours, scaling
 from pipeline_runtime.signature import TensorSpec
 
@@ -46,15 +46,16 @@ class ImageReader(Reader):
         if not isinstance(item, Image.Image):
             return item
         with failing_as("cannot read the image"):
-            return ImageOps.exif_transpose(item)
+            copy = ImageOps.exif_transpose(item)
+            note_white(copy, getattr(item, "filename", None))
+            return copy
 
     def row_of(self, item: Any) -> dict[str, Any]:
         if isinstance(item, str | os.PathLike | bytes):
-            name, file = (
-                ("", io.BytesIO(item)) if isinstance(item, bytes) else (f" {item}", from_home(item))
-            )
-            with failing_as(f"cannot read the image{name}"), Image.open(file) as opened:
+            name, file = ("", item) if isinstance(item, bytes) else (f" {item}", from_home(item))
+            with failing_as(f"cannot read the image{name}"), open_image(file) as opened:
                 opened.load()
+                note_white(opened, file)
                 item = upright(opened)
         if not isinstance(item, Image.Image):
             raise PipelineError(f"expected an image or the path of one, not {item!r:.60}")

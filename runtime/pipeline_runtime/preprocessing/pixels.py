@@ -6,15 +6,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline_runtime.errors import PipelineError
-
-# Pillow does not say what white is in these modes. The least that holds every value is taken.
-_WHITES = {"I": (255, 65535), "F": (1, 255, 65535)}
-_OVERSHOOT = 0.25
-"""How far past black and white resampling may take floats, as a fraction of white."""
-
-
-def is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
+from pipeline_runtime.preprocessing.depth import WHITE, in_eight_bits, is_deep, likely_white
 
 
 class _Deep(Image.Image):
@@ -22,16 +14,25 @@ class _Deep(Image.Image):
         source = self if (mode or "I").startswith(("I", "F")) else eight_bit(self)
         return Image.Image.convert(source, mode, *arguments, **options)
 
+    def point(self, *arguments: Any, **options: Any) -> Image.Image:
+        mapped = super().point(*arguments, **options)
+        mapped.info.pop(WHITE, None)
+        return scaling(mapped)
+
     def _new(self, core: Any) -> Image.Image:
         """Keep the scaling in resized, cropped and copied images, which Pillow makes here."""
-        return scaling(super()._new(core))
+        image = super()._new(core)
+        image.__class__ = _Deep if is_deep(image) else Image.Image
+        return image
 
 
 def scaling(image: Image.Image) -> Image.Image:
     """Make an image of more than 8 bits scale its values in ``convert``. Leave others alone."""
     if is_deep(image):
-        image = image.copy() if type(image) is not Image.Image else image
+        image = image.copy()
         image.__class__ = _Deep
+        # The whole picture decides, since a part of it may be dark.
+        image.info[WHITE] = image.info.get(WHITE) or likely_white(np.asarray(image))
     return image
 
 
@@ -39,18 +40,7 @@ def eight_bit(image: Image.Image) -> Image.Image:
     """Scale an image of more than 8 bits to 8. Pillow's own conversion would clip it."""
     if not is_deep(image):
         return image
-    values = np.asarray(image)
-    low, high = values.min(), values.max()
-    slack = _OVERSHOOT if image.mode == "F" else 0
-    whites = _WHITES.get(image.mode, [65535])
-    white = next((w for w in whites if -slack * high <= low and high <= (1 + slack) * w), None)
-    if white is None:
-        raise PipelineError(
-            f"the image's values run from {low:g} to {high:g}, so its black and white are unknown. "
-            "Scale it in a pre-process hook."
-        )
-    scaled = values // 256 if white == 65535 else np.rint(values * (255 / white))
-    return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
+    return Image.fromarray(in_eight_bits(np.asarray(image), image.info.get(WHITE)))
 
 
 def from_integers(values: np.ndarray) -> Image.Image:
@@ -61,14 +51,7 @@ def from_integers(values: np.ndarray) -> Image.Image:
         pixels = np.moveaxis(pixels, 0, -1)
     if values.ndim < 2 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         raise PipelineError(f"expected an image, but got integers of shape {list(values.shape)}")
-    is_deep = pixels.max() > 255
-    # Ten or twelve bits would come out nearly black.
-    if pixels.min() < 0 or (is_deep and not 2**12 <= pixels.max() < 2**16):
-        raise PipelineError(
-            f"the image's values run from {pixels.min()} to {pixels.max()}, so its black and white "
-            "are unknown. Scale it to 8 bits."
-        )
-    pixels = (pixels // 256 if is_deep else pixels).astype(np.uint8)
+    pixels = pixels if pixels.dtype == np.uint8 else in_eight_bits(pixels)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
