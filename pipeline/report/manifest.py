@@ -78,7 +78,6 @@ def assembled(
         digests=digests,
     )
     return Manifest(
-        runner=signature.runner,
         batching=serving.batching,
         modality=task.input_task(signature).modality.name,
         signature=signature,

@@ -34,6 +34,8 @@ def load(
         bundle = read_bundle(path, provider) or _migrated(path, provider, script, trust_remote_code)
         settings = bundle.manifest.settings(provider, threads)
         adapter = _adapter(bundle, script, trust_remote_code)
+        # A damaged tokenizer is reported now, and not as a fault of the first input.
+        _ = adapter.processors
         model = Model(bundle, adapter, settings)
     if reason := UNFIT.get(bundle.manifest.standing):
         warnings.warn(f"The model in {bundle.folder} {reason}.", stacklevel=2)

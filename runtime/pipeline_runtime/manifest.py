@@ -14,7 +14,7 @@ from pipeline_runtime.modalities.base import InputOptions, ModalityName
 from pipeline_runtime.preprocessing.specs import Preprocessing
 from pipeline_runtime.records import Check, Record
 from pipeline_runtime.sessions.settings import SessionSettings, default_threads
-from pipeline_runtime.signature import RunnerName, Signature
+from pipeline_runtime.signature import Signature
 
 MANIFEST_FILE = "pipeline.json"
 VERSION = 2
@@ -67,7 +67,6 @@ class Manifest(Record, frozen=True):
     schema_version: Literal[2] = 2
     graphs: dict[str, GraphPath]
     """The path of each graph, under its name."""
-    runner: RunnerName
     batching: Batching
     """Which samples can share a call, as the run found by trying them together and alone."""
     modality: ModalityName
@@ -139,7 +138,7 @@ def read_bundle(folder: Path, provider: str | None) -> Bundle | None:
             if version < VERSION:
                 return None
             raise PipelineError(f"{file} is from a newer release. Upgrade to read it.") from None
-        place = ".".join(map(str, problem["loc"]))
+        place = ".".join(map(str, problem["loc"])) or "its content"
         raise PipelineError(f"{file} is damaged: {place}: {problem['msg']}") from None
     if provider and provider in manifest.subfolders:
         return read_bundle(folder / provider, None)

@@ -82,7 +82,7 @@ class OneAtATime:
 
 def open_runner(bundle: Bundle, settings: SessionSettings, decode: Decode) -> Runnable:
     graphs, rules = bundle.graphs, bundle.manifest.signature.generation
-    if bundle.manifest.runner == "autoregressive" and rules:
+    if rules:
         runner: Runnable = TokenByToken(Generator(graphs, rules, settings, decode))
     elif MAIN_GRAPH not in graphs:
         raise PipelineError(f"{bundle.folder} holds no {MAIN_GRAPH}.onnx")

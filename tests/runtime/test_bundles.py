@@ -134,7 +134,7 @@ def test_a_package_of_version_1_opens(small, tmp_path, cli):
         ({"graphs": {"model": "../model.onnx"}}, "damaged: graphs.model"),
         ({"graphs": {"model": "other.onnx"}}, "holds no other.onnx"),
         ({"subfolders": [".."]}, "damaged: subfolders"),
-        ({"runner": "another"}, "damaged: runner"),
+        ({"batching": "another"}, "damaged: batching"),
         ({"standing": 9}, "damaged: standing"),
         ({"preprocessing": {"tokenizer": {"file": "../a.json"}}}, "damaged: .*tokenizer.file"),
     ],
@@ -145,6 +145,16 @@ def test_a_manifest_that_cannot_be_followed_is_named(small, change, message):
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(PipelineError, match=message):
         pipeline.load(file.parent)
+
+
+def test_a_spare_key_is_ignored_and_a_damaged_tokenizer_is_named_by_load(small):
+    _, out = text_run(small, small.text_model(), [{"text": text} for text in TEXTS])
+    expected, file = pipeline.load(out).predict(TEXTS), out / "pipeline.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"runner": "single_call"}))
+    assert pipeline.load(out).predict(TEXTS) == expected
+    (out / pipeline.load(out).adapter.manifest.preprocessing.tokenizer.file).write_text("{")
+    with pytest.raises(PipelineError, match=r"cannot read \w+\.json"):
+        pipeline.load(out)
 
 
 def test_both_distributions_ask_for_the_same_releases():

@@ -19,10 +19,10 @@ from pipeline.data.sources.delimited import Delimited
 from pipeline.data.sources.splits import DatasetSplit, Split
 from pipeline.data.sources.tables import as_columns, read_rows
 from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.modalities.audio import AudioReader
 from pipeline_runtime.modalities.columns import TRANSCRIPT_COLUMNS, find_column
 from pipeline_runtime.preprocessing.sound import ROUNDING_SECONDS, segment_path
 
-AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"}
 _FILE_COLUMNS = ("file_name", "audio", "path", "file", "audio_filepath", "audio_path", "file_path")
 _START_COLUMNS = ("start", "start_time", "begin", "begin_time", "start_seconds", "start_sec")
 _END_COLUMNS = ("end", "end_time", "stop", "stop_time", "end_seconds", "end_sec")
@@ -74,7 +74,7 @@ def _listed(
     def located(cell: Any) -> Path | None:
         """Find a recording by its path from the table, or by its name with or without a suffix."""
         path = table.parent / PurePath(str(cell).replace("\\", "/"))
-        if path.suffix.lower() in AUDIO_SUFFIXES and len(path.name) < 256 and path.is_file():
+        if path.suffix.lower() in AudioReader.suffixes and len(path.name) < 256 and path.is_file():
             return path
         below = [x for x in by_name.get(path.name.casefold(), ()) if table.parent in x.parents]
         # A file in another folder may have the same name, and other words.

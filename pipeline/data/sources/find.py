@@ -18,7 +18,7 @@ from huggingface_hub.errors import (
 
 from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
-from pipeline.data.sources.audio_folder import AUDIO_SUFFIXES, audio_splits
+from pipeline.data.sources.audio_folder import audio_splits
 from pipeline.data.sources.beir import beir_source
 from pipeline.data.sources.files import files_fingerprint, visible_files
 from pipeline.data.sources.hook import RowsMaker, hook_source
@@ -38,6 +38,7 @@ from pipeline.data.sources.synthetic import SyntheticRows, sample_splits
 from pipeline.data.sources.tables import TABLE_SUFFIXES, table_splits
 from pipeline.hooks.hook import Hook
 from pipeline_runtime.errors import PipelineError, listing, summary
+from pipeline_runtime.modalities.audio import AudioReader
 from pipeline_runtime.signature import Signature
 
 _HUB_TIMEOUT_SECONDS = 5
@@ -91,7 +92,7 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
     suffixes = {"npz": {".npz"}, "parquet": {".parquet"}, "table": TABLE_SUFFIXES}
     suffixes["text"] = {".txt"}
     suffixes["image"] = image_suffixes() if path.is_dir() else set()
-    suffixes["audio"] = AUDIO_SUFFIXES if path.is_dir() else set()
+    suffixes["audio"] = {*AudioReader.suffixes} if path.is_dir() else set()
 
     def files(kind: str) -> Iterator[Path]:
         """List the files of one kind anew, because a million paths would fill the memory."""
