@@ -46,9 +46,9 @@ def write_starter(model: str, data: str | None, task: str | None, target: Path |
 def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     """Return the recipe's fields, and advice on what to do next."""
     from pipeline.data.sources.find import find_source
-    from pipeline.models.architectures import with_exact_task
     from pipeline.models.find import find_model
     from pipeline.runner.data_plan import FoundRows, with_search_task
+    from pipeline.tasks.guessing import with_exact_task
 
     source = find_source(recipe.data, None, set()) if recipe.data.source else None
     model = find_model(recipe.model, recipe.task)

@@ -28,7 +28,7 @@ from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 from pipeline.tasks.post_processing import post_processed
 from pipeline.tasks.scores import Scores, Statistic
-from pipeline_runtime.batching import MASK, PREDICTION, Arrays, Batch, first
+from pipeline_runtime.batching import MASK, Arrays, Batch, first
 from pipeline_runtime.errors import PipelineError, noting
 from pipeline_runtime.generation.text import Decode
 from pipeline_runtime.signature import Signature
@@ -74,16 +74,7 @@ class Scorer:
 
     @property
     def has_predictions(self) -> bool:
-        """Tell whether the model predicts anything. A guessed classifier may give no scores."""
-        roles = {spec.role for spec in self.model.outputs[:1]}
-        is_other = roles & {"embedding", "values", "boxes", "label_scores", "ranking"}
-        return not (is_other and self.task.is_classifier and not self.post_process)
-
-    def _scored(self) -> Sequence[str]:
-        names = [spec.name for spec in self.model.outputs]
-        # A hook may read any of them.
-        is_open = self.post_process and self.task.class_labels and len(names) > 1
-        return () if is_open or not names else self.task.scored_outputs(names)
+        return self.post_process is not None or self.task.can_read(self.model)
 
     def _picks_classes(self, outputs: Sequence[OutputFidelity]) -> bool:
         signs = (
@@ -101,12 +92,11 @@ class Scorer:
 
     def compare(self, reference: Store, final: Store) -> ModelComparison:
         task, main = self.task, self.task.main_metric.name
-        # Outputs that are not classes are scored as the hook leaves them.
-        hook = None if task.class_labels else self.post_process
+        hook, scored = self.post_process, task.known_scored(self.model, bool(self.post_process))
         stored = self.stored_outputs(reference, final)
         is_regular = self._has_rows(reference, final)
         before = after = Scores()
-        if self.has_predictions and (is_regular or self.post_process):
+        if self.has_predictions and (is_regular or hook):
             with hook.locating_errors() if hook else nullcontext():
                 before, after = (
                     task.score(self.read(s, is_regular), self.model) for s in (reference, final)
@@ -116,10 +106,10 @@ class Scorer:
         )
         said = [[case.prediction for case in side.cases] for side in (before, after)]
         images = task.matched(*said)
-        outputs = output_fidelity(stored, dict.fromkeys(self._scored() if images else (), images))
+        outputs = output_fidelity(stored, dict.fromkeys(scored if images else (), images))
         known: dict[str, Any] = {
             "outputs": outputs,
-            "scored": self._scored(),
+            "scored": scored,
             "picks_classes": self._picks_classes(outputs),
             "has_rows": is_regular,
         }
@@ -152,9 +142,7 @@ class Scorer:
         return all(map(has_rows, expected, reference.sizes)) and (is_fixed or expected == actual)
 
     def _fidelity(self, reference: Store, final: Store) -> tuple[Metrics, int]:
-        is_distribution = self.has_predictions and (
-            self.task.class_labels or self.task.predicts_class
-        )
+        is_distribution = self.has_predictions and self.task.gives_distribution
         pairs = zip(self._counted(reference), self._counted(final), strict=True)
         both = (Batch({"a": first(a.arrays), "b": first(b.arrays)}, a.labels) for a, b in pairs)
         try:
@@ -180,10 +168,7 @@ class Scorer:
             if hook:
                 with noting(partial(self.batch_name, done, size)):
                     outputs = post_processed(hook, outputs, batch, self.task)
-            is_left_out = PREDICTION in outputs and not has_rows
-            counted = {PREDICTION} if is_left_out else {next(iter(outputs)), PREDICTION}
-            counted |= {*self.task.kept_beside}
-            yield Batch({name: x for name, x in outputs.items() if name in counted}, batch.labels)
+            yield Batch(self.task.counted(outputs, has_rows), batch.labels)
             done += size
 
     def batch_name(self, start: int, size: int) -> str:
@@ -200,7 +185,7 @@ class Scorer:
         return statistics
 
     def _labelled_outputs(self, store: Store, hook: Hook) -> np.ndarray:
-        if not self.task.class_labels:
+        if not self.task.label_rule.is_class:
             raise hook.fault("it asks for scores, which only classifiers have")
         known = [label is not None for label in self.data.store.labels]
         return np.concatenate([first(batch.arrays) for batch in store])[known]

@@ -85,7 +85,7 @@ def _key(model_key: Any, scorer: Scorer) -> dict[str, Any]:
         "data": scorer.data.fingerprint,
         "kept": [task.fingerprint, scorer.post_process is None, code_digest()],
         "signature": scorer.model.model_dump(include={"generation"}),
-        "positions": task.class_labels or scorer.data.store.labels,
+        "positions": task.label_rule.is_class or scorer.data.store.labels,
         # Kernels differ between CPUs, and so can their results.
         "runtime": [VERSION, cpu_name()],
     }

@@ -54,8 +54,4 @@ def _infer(
         return "token_scores"
     if not is_scored or (is_named_scores and task.role == "embedding"):
         return "unknown"
-    if not task.is_classifier:
-        return task.role
-    # A classifier is guessed from the inputs alone, and a multi-label head gives logits too.
-    is_row = (model.class_count or 0) > 1 and len(spec.shape) in (0, 2)
-    return "class_scores" if is_row and (classes or model.class_names) else "unknown"
+    return task.role_of(spec, model, classes > 0)

@@ -10,7 +10,7 @@ from pipeline.models.saved import SavedModel
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 from pipeline_runtime.errors import PipelineError, listing
-from pipeline_runtime.signature import DEFAULT_TASK, OutputKind, Signature, TensorSpec
+from pipeline_runtime.signature import DEFAULT_TASK, OutputKind, TensorSpec
 
 _NO_HEAD = "feature-extraction"
 _IMAGE_TOWER = "VisionModelWithProjection"
@@ -108,12 +108,3 @@ def output_kind(shape: Sequence[Any], is_float: bool, problem_type: str | None) 
         "multi_label_classification": "multi_label",
     }
     return kinds.get(problem_type, "other")
-
-
-def with_exact_task(model: Signature) -> Signature:
-    """Tell classifiers from regressors and multi-label heads, which share a transformers class."""
-    if not TASKS[model.task].is_classifier:
-        return model
-    fitting = (name for name, task in TASKS.items() if task.fits_output(model.first_output))
-    task = next(fitting, None)
-    return TASKS[task].complete(model.model_copy(update={"task": task})) if task else model

@@ -102,9 +102,7 @@ class Loader:
 
         def outputs(output: Any) -> dict[str, Any]:
             named = output if has_modules else self.task.outputs(output)
-            if activation and self.task.is_classifier:
-                return named | {"scores": activation(named["logits"])}
-            return named
+            return self.task.activated(named, activation) if activation else named
 
         return module, outputs
 
@@ -142,8 +140,7 @@ class Loader:
         absent = {
             k for k in outcome["missing_keys"] if not k.endswith(ONLY_FOR_TRAINING)
         } - replaced
-        if not self.task.needs_pooler and any(key.startswith("pooler.") for key in absent):
-            module.pooler, absent = None, {key for key in absent if not key.startswith("pooler.")}
+        absent -= self.task.do_without(module, absent)
         unused = ("pooler.",) if self.task.pools_tokens or self.saved.sentence else ()
         if missing := sorted(key for key in absent if not key.startswith(unused)):
             # transformers would fill these with random numbers and carry on.

@@ -23,7 +23,7 @@ from pipeline.models.zoo.registry import Pretrained
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
 from pipeline_runtime.errors import PipelineError, listing
-from pipeline_runtime.signature import Signature
+from pipeline_runtime.signature import OutputKind, Signature
 
 _GENERATION = "generation_config.json"
 
@@ -135,18 +135,17 @@ class PretrainedModel(ModelSpec):
         return name in inspect.signature(kind.forward).parameters
 
     def _read_signature(self) -> Signature:
-        inputs, config = input_specs(self._example(), self.config), self.config
-        inputs = self._task.modality.input_specs(inputs, self)
+        inputs = self._task.modality.input_specs(input_specs(self._example(), self.config), self)
         signature = Signature(inputs=inputs, task=self.task or self._task.name)
-        if not self._task.has_named_classes:
-            return signature
+        return self._task.with_classes(signature, self._classes)
+
+    def _classes(self) -> tuple[int, tuple[str, ...] | None, OutputKind]:
+        config = self.config
         count, names = config.num_labels, class_names(config.id2label)
         if self._saved.sentence and self._saved.sentence.later:  # those modules are the head
             model = self.load()
             count, names = next(iter(model.call(model.example).values())).shape[-1], None
-        kind = output_kind([count], True, getattr(config, "problem_type", None))
-        first = {"first_output": kind} if self._task.is_classifier else {}
-        return signature.model_copy(update={"class_count": count, "class_names": names, **first})
+        return count, names, output_kind([count], True, getattr(config, "problem_type", None))
 
     def load(self) -> TorchModel:
         example = self._example()

@@ -25,8 +25,6 @@ _HOOKS = {
     "dataloader": "Its batches were made",
     "post_process": "Its outputs were read",
 }
-# The hub lists a model under these, where Optimum has another name for the task.
-_HUB_TAGS = {"image-embeddings": "image-feature-extraction", "reranking": "text-ranking"}
 # Optimum finds a merged decoder by itself. Given its name, it would look for a second decoder.
 _OPTIMUM_FILES = {MODEL_FILE: "file_name", f"{ENCODER}.onnx": "encoder_file_name"}
 
@@ -83,13 +81,8 @@ def _declared(name: str) -> Pretrained | None:
 def _pipeline_tag(report: Report) -> str | None:
     if report.task not in TASKS:
         return None
-    task = TASKS[report.task]
-    task = task.input_task(report.signature) if report.signature and task.takes_any_input else task
-    if task.hub_task != "text2text-generation":
-        return _HUB_TAGS.get(task.name, task.hub_task)
     prompt = report.recipe.get("data", {}).get("prompts", {}).get("input", "")
-    is_summary = re.search("summar|highlights", f"{prompt} {report.data.columns}", re.IGNORECASE)
-    return "summarization" if is_summary else "translation"
+    return TASKS[report.task].hub_tag(report.signature, f"{prompt} {report.data.columns}")
 
 
 def _preparation(inputs: Preparation) -> Iterator[str]:

@@ -93,8 +93,7 @@ def plan_data(
 ) -> DataPlan:
     """Plan the evaluation and calibration data. ``fed`` has the shapes that samples must have."""
     options, task = rows.options, TASKS[fed.task]
-    has_classes = fed.has_classes or hooks.post_process
-    if not model.trained or (task.class_labels and not has_classes):
+    if not model.trained or (task.label_rule.lacks_classes(fed) and not hooks.post_process):
         options = options.model_copy(update={"labels": "none"})
 
     def processor(is_for_user: bool) -> Any:

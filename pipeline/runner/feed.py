@@ -15,6 +15,7 @@ from pipeline.data.sources.loader import LoaderRows
 from pipeline.data.sources.source import Source, Splits
 from pipeline.data.sources.splits import SequenceSplit
 from pipeline.tasks import TASKS
+from pipeline.tasks.classes import are_classes
 from pipeline_runtime.batching import MASK
 from pipeline_runtime.errors import PipelineError, listing
 from pipeline_runtime.modalities.columns import LABEL_COLUMNS
@@ -56,7 +57,7 @@ class _LoaderSplit(SequenceSplit):
         if not whole.layout:
             return
         vectors = _label_vectors(whole, model)
-        is_one_hot = task.is_classifier and vectors is not None and _are_classes(vectors)
+        is_one_hot = vectors is not None and task.are_one_hot(vectors)
         first = _for_model(model, is_one_hot, whole.splits["evaluation"][0])
         is_labelled = _label_fits(first, model)
         if LABEL in first and not is_labelled:
@@ -89,7 +90,7 @@ class _LoaderSplit(SequenceSplit):
 def _output_kind(rows: LoaderRows, model: Signature) -> OutputKind:
     """Infer what the model's head is for from vectors of labels, where its config does not say."""
     vectors = _label_vectors(rows, model)
-    if vectors is None or model.first_output != "other" or _are_classes(vectors):
+    if vectors is None or model.first_output != "other" or are_classes(vectors):
         return model.first_output
     return "multi_label" if np.isin(vectors, (0, 1)).all() else "number"
 
@@ -141,11 +142,6 @@ def _for_model(model: Signature, is_one_hot: bool, row: Fields) -> Fields:
         for name in [name for name in row if np.shape(row[name]) == row[MASK].shape]:
             row[name] = np.pad(row[name], (0, length - len(row[name])), constant_values=fills[name])
     return row
-
-
-def _are_classes(rows: np.ndarray) -> bool:
-    """Tell whether each row of labels is one class, in one-hot or smoothed form."""
-    return bool((rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, atol=1e-3))
 
 
 def _label_fits(row: Fields, model: Signature) -> bool:

@@ -7,7 +7,6 @@ from itertools import islice
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
-from pipeline.data.batches import Data
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.prepare import DataPlan, Prepared
 from pipeline.data.preprocessing.processor_check import holds_all
@@ -17,7 +16,6 @@ from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.roles import with_roles
 from pipeline.evaluate.runners import RUNNERS
 from pipeline.evaluate.samples import single_samples
-from pipeline.models.architectures import with_exact_task
 from pipeline.models.spec import ModelSpec
 from pipeline.passes.base import Context
 from pipeline.recipe.hooks import Hooks
@@ -27,6 +25,7 @@ from pipeline.runner.data_plan import find_rows, plan_data, with_search_task
 from pipeline.runner.live import NOTHING_LIVE, Live
 from pipeline.runner.loaded import load_model
 from pipeline.tasks import TASKS
+from pipeline.tasks.guessing import with_exact_task
 from pipeline.verdict.accuracy import Basis
 from pipeline_runtime.batching import MASK, Batch
 from pipeline_runtime.errors import PipelineError, listing
@@ -83,7 +82,7 @@ class Inputs:
             return "the inputs were synthetic"
         if not self.model.trained:
             return "the model has random weights"
-        if TASKS[self.signature.task].class_labels and not self.signature.has_classes:
+        if TASKS[self.signature.task].label_rule.lacks_classes(self.signature):
             return "the first output is not a row of class scores"
         if any(isinstance(label, int) for label in self.evaluation.data.store.labels):
             return "the first output was not taken for class scores"
@@ -233,11 +232,7 @@ def gather_inputs(
         raise PipelineError(
             f"data.source: {rows.unreachable}, and the fallback sample has only images"
         )
-    if signature.class_count == 1 and hooks.post_process and TASKS[signature.task].class_labels:
-        # One logit, which the hook turns into one of two classes.
-        signature = signature.model_copy(update={"class_count": 2, "class_names": None})
-    if not hooks.post_process:
-        signature = with_exact_task(signature)
+    signature = with_exact_task(signature, hooks.post_process is not None)
     signature = with_search_task(signature, rows)
     signature = _for_its_runner(signature, model, recipe, hooks)
     rows = replace(rows, options=rows.options.with_usual_sizes(TASKS[signature.task].usual_sizes))
@@ -252,13 +247,9 @@ def gather_inputs(
     prepared = plan.prepare(calibrate)
     fed = fed.fed_with(prepared[1].samples.store.shapes())
     inputs = Inputs(model, fed, rows.unreachable, *prepared, plan, has_static_ranges)
-    if (
-        inputs.uses_labels
-        and TASKS[signature.task].class_labels
-        and not hooks.post_process
-        and (count := signature.class_count or 0) > 1
-    ):
-        _check_classes(inputs.evaluation.data, count)
+    if inputs.uses_labels and not hooks.post_process:
+        data = inputs.evaluation.data
+        TASKS[signature.task].label_rule.check_classes(data.store.labels, signature, data.name_of)
     return inputs
 
 
@@ -277,12 +268,3 @@ def _for_its_runner(
         if is_used and not runner.takes_one_call:
             raise PipelineError(f"{field}: {runner.kind} cannot have this. Leave it out.")
     return runner.configured(signature, model, recipe.generation, recipe.data.max_length)
-
-
-def _check_classes(data: Data, count: int) -> None:
-    for index, label in enumerate(data.store.labels):
-        if label is not None and label >= count:
-            raise PipelineError(
-                f"data: a sample has the label {label}, but the model has {count} classes, "
-                f"counted from 0 ({data.name_of(index)})"
-            )

@@ -22,6 +22,9 @@ class AnyInputTask(RowPredictor, Task):
         # Any width will do: the inputs decide.
         return next((t for t in classifiers if t.fits_graph(model.inputs, 2)), TASKS[DEFAULT_TASK])
 
+    def hub_tag(self, model: Signature | None, hints: str) -> str | None:
+        return (self.input_task(model) if model else self).hub_task
+
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         return row.get("label")
 

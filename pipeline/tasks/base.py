@@ -15,10 +15,10 @@ from pipeline.hooks.catalog import Named
 from pipeline.hooks.hook import Hook
 from pipeline.hooks.scripts import user_code_digest
 from pipeline.modalities.base import Modality
-from pipeline.tasks.classes import score_classes
+from pipeline.tasks.classes import are_classes, look_shuffled, score_classes
 from pipeline.tasks.metrics import TOP1, TOP5, Metric
 from pipeline.tasks.scores import Scores, Statistic, evidence_row
-from pipeline_runtime.batching import Batch
+from pipeline_runtime.batching import PREDICTION, Arrays, Batch
 from pipeline_runtime.modalities.base import Setting
 from pipeline_runtime.modalities.columns import columns_with, find_column, require_column
 from pipeline_runtime.predictors.base import Predictor
@@ -27,6 +27,9 @@ from pipeline_runtime.signature import OutputKind, Role, RunnerName, Signature, 
 if TYPE_CHECKING:
     from pipeline.data.sources.source import Source
     from pipeline.tasks.matching import Matched
+
+_Classes = tuple[int, tuple[str, ...] | None, OutputKind]
+_NO_CLASS_SCORES = {"embedding", "values", "boxes", "label_scores", "ranking"}
 
 
 class Task(Predictor, Named):
@@ -41,8 +44,6 @@ class Task(Predictor, Named):
     """Its name in Optimum's ``TasksManager``, which gives the class that loads a model for it."""
     pools_tokens = False
     """Whether a folder's encoder is followed by its sentence-transformers modules, or a mean."""
-    needs_pooler = True
-    """Whether a folder must hold the weights of its class's pooler, or may go without it."""
     has_named_classes = False
     """Whether the last axis of its output runs over the config's ``id2label``."""
     optimum: tuple[str, str] | None = None
@@ -54,7 +55,6 @@ class Task(Predictor, Named):
     """The arrays of ``keep`` that ``score`` needs besides the first."""
     predicts_class = True
     predicts_score = False
-    is_per_token = False
     can_be_cut = False
     """Whether a sample's label still holds when its end is cut off."""
     takes_any_input = False
@@ -108,12 +108,41 @@ class Task(Predictor, Named):
 
     def class_count(self, shape: Sequence[object]) -> int | None:
         """Read the number of classes from the shape of the first output, if that shows it."""
-        is_row = len(shape) == 2 or self.is_per_token
-        return shape[-1] if is_row and shape and isinstance(shape[-1], int) else None
+        return shape[-1] if len(shape) == 2 and isinstance(shape[-1], int) else None
+
+    def with_classes(self, model: Signature, read: Callable[[], _Classes]) -> Signature:
+        """Add the count and the names of a config's classes, and the kind of output it declares."""
+        if not self.has_named_classes:
+            return model
+        count, names, kind = read()
+        first = {"first_output": kind} if self.is_classifier else {}
+        return model.model_copy(update={"class_count": count, "class_names": names, **first})
+
+    def do_without(self, module: Any, absent: set[str]) -> set[str]:
+        """Remove spare parts of a module whose weights are absent, and return those weights."""
+        return set()
 
     def outputs(self, result: Any) -> dict[str, Any]:
         """Choose the graph's outputs from what the transformers model returns."""
         return {name: value for name, value in result.items() if name.endswith("logits")}
+
+    def activated(self, outputs: dict[str, Any], activation: Callable[..., Any]) -> dict[str, Any]:
+        """Add the scores of a cross-encoder that declares an activation."""
+        return (
+            outputs | {"scores": activation(outputs["logits"])} if self.is_classifier else outputs
+        )
+
+    def role_of(self, output: TensorSpec, model: Signature, has_labels: bool) -> Role:
+        """Return the role of an output that is scored, where its name and shape show none."""
+        if not self.is_classifier:
+            return self.role
+        # A classifier is guessed from the inputs alone, and a multi-label head gives logits too.
+        is_row = (model.class_count or 0) > 1 and len(output.shape) in (0, 2)
+        return "class_scores" if is_row and (has_labels or model.class_names) else "unknown"
+
+    def hub_tag(self, model: Signature | None, hints: str) -> str | None:
+        """Return the hub's name for the task. ``hints`` holds the run's prompt and columns."""
+        return self.hub_task
 
     def complete(self, model: Signature) -> Signature:
         """Add to the signature what only the task knows of the model."""
@@ -133,6 +162,26 @@ class Task(Predictor, Named):
         """Return the source as this task reads it. The run writes in the ``ignored`` folders."""
         return found
 
+    def are_one_hot(self, labels: np.ndarray) -> bool:
+        """Tell whether each row of a loader's labels is to be read as the class that it marks."""
+        return self.is_classifier and are_classes(labels)
+
+    def can_read(self, model: Signature) -> bool:
+        """Tell whether the outputs hold predictions. A guessed classifier may give no scores."""
+        return not (self.is_classifier and _NO_CLASS_SCORES & {x.role for x in model.outputs[:1]})
+
+    def known_scored(self, model: Signature, is_post_processed: bool) -> Sequence[str]:
+        """Return the outputs that the metrics are known to be made from."""
+        names = [spec.name for spec in model.outputs]
+        # A classifier's hook may read any of them.
+        is_open = is_post_processed and self.class_labels and len(names) > 1
+        return () if is_open or not names else self.scored_outputs(names)
+
+    def counted(self, kept: Arrays, has_rows: bool) -> Arrays:
+        """Return the kept arrays that ``score`` reads. ``has_rows`` is said of the first."""
+        main = PREDICTION if PREDICTION in kept and not has_rows else next(iter(kept))
+        return {k: x for k, x in kept.items() if k in (main, PREDICTION, *self.kept_beside)}
+
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         """Compute the metrics from batches of kept outputs with their labels."""
         return score_classes(batches, model, self.main_metric.name)
@@ -142,6 +191,26 @@ class Task(Predictor, Named):
     ) -> dict[str, Statistic]:
         """Compute the final model's metrics that need both models' kept outputs."""
         return {}
+
+    def doubt_of_labels(self, scores: Scores, value: float, at_best: float) -> str | None:
+        """Say why the labels look wrong, given the main metric of fp32 and its upper bound."""
+        if not (
+            self.is_classifier and scores.labelled and look_shuffled(*scores.labelled, at_best)
+        ):
+            return None
+        return (
+            f"fp32 scores only {value:.1%}, yet gives the samples of each label one class. "
+            "The labels look shuffled. Check data.label_map and the model's class names"
+        )
+
+    def same_answers(self, before: Sequence[Any], after: Sequence[Any]) -> list[bool]:
+        """Compare two runs' stored predictions. A list answers for each class that occurs."""
+        classes = {item for x in (*before, *after) if isinstance(x, list) for item in x}
+        hits: list[bool] = []
+        for old, new in zip(before, after, strict=True):
+            is_list = isinstance(old, list)
+            hits += [(x in old) == (x in new) for x in classes] if is_list else [old == new]
+        return hits
 
     def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> np.ndarray | None:
         """Count each case's shared parts and all its parts, if a prediction has parts."""
@@ -181,6 +250,11 @@ class Task(Predictor, Named):
     @property
     def is_classifier(self) -> bool:
         return self.class_labels and self.predicts_class
+
+    @property
+    def gives_distribution(self) -> bool:
+        """Whether the first kept array holds the scores of classes that exclude each other."""
+        return self.class_labels or self.predicts_class
 
     @property
     def main_metric(self) -> Metric:

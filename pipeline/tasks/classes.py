@@ -1,5 +1,6 @@
 """Scoring for every task that predicts one class for each sample."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from pipeline_runtime.predictors.results import are_scores
 from pipeline_runtime.signature import Signature
 
 _NO_CLASS = -1
+_FEWEST_PAIRS = 20
 
 
 class _Cases(Sequence[Case]):
@@ -58,3 +60,22 @@ def score_classes(batches: Iterable[Batch], model: Signature, name: str) -> Scor
     commonest = np.unique(truth, return_counts=True)[1].max() / len(truth)
     doubt = ONE_CLASS if commonest == 1 else None
     return Scores(predictions, statistics, (predictions[known], truth), cases, commonest, doubt)
+
+
+def are_classes(rows: np.ndarray) -> bool:
+    """Tell whether each row of labels is one class, in one-hot or smoothed form."""
+    return bool((rows >= 0).all() and np.allclose(rows.sum(axis=1), 1, atol=1e-3))
+
+
+def look_shuffled(predicted: np.ndarray, truth: np.ndarray, best_accuracy: float) -> bool:
+    """Tell whether samples of one label share a prediction far more often than they are right."""
+
+    def pairs(items: Iterable[Any]) -> int:
+        return sum(count * (count - 1) // 2 for count in Counter(items).values())
+
+    said, meant = predicted.tolist(), truth.tolist()
+    if pairs(meant) < _FEWEST_PAIRS:
+        return False
+    consistency = pairs(zip(said, meant, strict=True)) / pairs(meant)
+    by_chance = pairs(said) / pairs([0] * len(said))
+    return consistency > max(by_chance + 0.2, 1.5 * best_accuracy)

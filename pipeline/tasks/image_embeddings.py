@@ -63,7 +63,6 @@ class ImageEmbeddings(ImageEmbedder, Task):
     # One image of each class would leave none with a neighbour of its own.
     label_rule = LabelRule("a class's name or number", _is_label, _read_labels, is_stratified=False)
     hub_task = "feature-extraction"
-    needs_pooler = False
     hook_result = "a vector for each image", 2
     predicts_class = False
     stored_types = str, str, Task.stored_types[2]
@@ -74,6 +73,14 @@ class ImageEmbeddings(ImageEmbedder, Task):
 
     def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
         return "pretrained_cfg" in config and config.get("num_classes") == 0  # timm's
+
+    def hub_tag(self, model: Signature | None, hints: str) -> str | None:
+        return "image-feature-extraction"
+
+    def do_without(self, module: Any, absent: set[str]) -> set[str]:
+        if unused := {key for key in absent if key.startswith("pooler.")}:
+            module.pooler = None
+        return unused
 
     def outputs(self, result: Any) -> dict[str, Any]:
         pooled = next((result[name] for name in POOLED if name in result), None)

@@ -52,6 +52,9 @@ class Reranking(Reranker, AnyInputTask):
         is_head = TASKS[model.task].is_classifier or TASKS[model.task].takes_any_input
         return is_head and "input_ids" in model.names and model.gives_one_score
 
+    def hub_tag(self, model: Signature | None, hints: str) -> str | None:
+        return "text-ranking"
+
     def label_in(self, row: Any, model: Signature) -> Any:
         return row["label"] if is_query(row.get("label")) else None
 

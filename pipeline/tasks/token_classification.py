@@ -3,7 +3,8 @@
 A sample's label has a class for each token: the word's on its first token, and -100 elsewhere.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,16 @@ class TokenClassification(EntityFinder, Task):
     optimum = "ORTModelForTokenClassification", "logits"
     hook_result = "a class or a row of scores for each token", 3
     predicts_class = False
-    is_per_token = True
     stored_types = list[int], list[int], evidence_row(2)
+
+    def class_count(self, shape: Sequence[object]) -> int | None:
+        return super().class_count([None, *shape[-1:]])
+
+    def same_answers(self, before: Sequence[Any], after: Sequence[Any]) -> list[bool]:
+        hits: list[bool] = []
+        for old, new in zip(before, after, strict=True):
+            hits += map(eq, old, new) if len(old) == len(new) else [False]
+        return hits
 
     def show(self, value: Any, class_names: Mapping[int, str]) -> str:
         tags = (class_names.get(tag, str(tag)) for tag in value or ())

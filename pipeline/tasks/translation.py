@@ -1,5 +1,6 @@
 """A text for a text, such as a translation or a summary, scored by chrF as sacreBLEU has it."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -59,6 +60,9 @@ class Translation(Translator, GenerativeTask):
     optimum = "ORTModelForSeq2SeqLM", "logits"
     predicts_words = True
     stored_types = str, str, evidence_row(2 + _COUNTS)
+
+    def hub_tag(self, model: Signature | None, hints: str) -> str | None:
+        return "summarization" if re.search("summar|highlights", hints.lower()) else "translation"
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         return label if isinstance(label := row.get("label"), str) else None

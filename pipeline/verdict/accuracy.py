@@ -1,10 +1,8 @@
 """A run's goals on accuracy."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import ModelComparison
@@ -24,7 +22,6 @@ from pipeline_runtime.signature import Signature
 _PROVES_NOTHING = "that proves nothing"
 _NO_PREDICTIONS = "cannot be judged: this model predicts no class or answer."
 _ONE_ANSWER = f"{_PROVES_NOTHING}: fp32 gives every sample the same answer."
-_FEWEST_PAIRS = 20
 
 
 @dataclass(frozen=True)
@@ -182,13 +179,8 @@ def judge_drop(comparison: ModelComparison, goals: Goals, model: Signature) -> G
 def _why_it_proves_nothing(comparison: ModelComparison, task: Task) -> str | None:
     metric, scores = task.main_metric, comparison.scores[0]
     fp32 = comparison.reference[metric.name]
-    if scores.doubt:
-        return f"{scores.doubt}."
-    if task.is_classifier and scores.labelled and _looks_shuffled(scores, fp32):
-        return (
-            f"fp32 scores only {fp32.value:.1%}, yet gives the samples of each label one class. "
-            "The labels look shuffled. Check data.label_map and the model's class names."
-        )
+    if doubt := scores.doubt or task.doubt_of_labels(scores, fp32.value, fp32.high):
+        return f"{doubt}."
     final = comparison.final.get(metric.name, fp32)
     for who, value, bound in (
         ("fp32 itself", fp32.value, fp32.low),
@@ -201,21 +193,6 @@ def _why_it_proves_nothing(comparison: ModelComparison, task: Task) -> str | Non
                 "weights."
             )
     return None
-
-
-def _looks_shuffled(scores: Scores, accuracy: Estimate) -> bool:
-    """Tell whether samples of one label share a prediction far more often than they are right."""
-
-    def pairs(items: Iterable[Any]) -> int:
-        return sum(count * (count - 1) // 2 for count in Counter(items).values())
-
-    assert scores.labelled is not None
-    said, meant = (array.tolist() for array in scores.labelled)
-    if pairs(meant) < _FEWEST_PAIRS:
-        return False
-    consistency = pairs(zip(said, meant, strict=True)) / pairs(meant)
-    by_chance = pairs(said) / pairs([0] * len(said))
-    return consistency > max(by_chance + 0.2, 1.5 * accuracy.high)
 
 
 def fidelity_goals(

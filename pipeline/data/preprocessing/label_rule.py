@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.data.labels.matching import Labels
 from pipeline.data.options import DataOptions
 from pipeline_runtime.batching import Arrays
+from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.signature import Signature
 
 if TYPE_CHECKING:
@@ -38,6 +39,22 @@ class LabelRule:
         """Count samples as the recipe's sizes do: by query where there is a corpus."""
         cases = {x.get(self.case_field) for x in labels if x and self.has_corpus} - {None}
         return len(cases) or len(labels)
+
+    def lacks_classes(self, model: Signature) -> bool:
+        """Tell whether a label is one of the model's classes, and the model shows none."""
+        return self.is_class and not model.has_classes
+
+    def check_classes(
+        self, labels: Sequence[Any], model: Signature, name_of: Callable[[int], str]
+    ) -> None:
+        """Refuse a label that is beyond the model's classes."""
+        count = model.class_count or 0
+        for index, label in enumerate(labels if self.is_class and count > 1 else ()):
+            if label is not None and label >= count:
+                raise PipelineError(
+                    f"data: a sample has the label {label}, but the model has {count} classes, "
+                    f"counted from 0 ({name_of(index)})"
+                )
 
     @property
     def missing(self) -> float:

@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from operator import attrgetter
 
 import numpy as np
@@ -15,6 +14,7 @@ from pipeline.report.differences import Pairs, outcomes
 from pipeline.report.model import DataSummary, Report
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
+from pipeline.tasks.guessing import was_mistaken
 from pipeline.tasks.scores import as_table
 from pipeline.verdict.baseline.forms import in_one_form
 from pipeline_runtime.errors import PipelineError
@@ -93,19 +93,10 @@ class Pairing:
     def agreement(self, pairs: Pairs) -> Estimate | None:
         if any(isinstance(side.prediction, float | None) for pair in pairs for side in pair):
             return None
-        said = ([pair[side].prediction for pair in pairs] for side in (0, 1))
+        said = [[pair[side].prediction for pair in pairs] for side in (0, 1)]
         if pairs and (counts := self.task.agreement(*said)) is not None:
             return pooled_rate(counts)
-        hits: list[bool] = []
-        lists = (x.prediction for pair in pairs for x in pair if isinstance(x.prediction, list))
-        classes = set(chain.from_iterable(lists))
-        for before, after in ((a.prediction, b.prediction) for a, b in pairs):
-            if isinstance(before, list) and not self.task.is_per_token:
-                hits += [(label in before) == (label in after) for label in classes]
-            elif isinstance(before, list) and len(before) == len(after):
-                hits += [old == new for old, new in zip(before, after, strict=True)]
-            else:
-                hits.append(before == after)
+        hits = self.task.same_answers(*said)
         return rate(np.array(hits)) if hits else None
 
     def cosine(self) -> Estimate | None:
@@ -175,17 +166,7 @@ def check_selection(old: Report, new: DataSummary) -> None:
 
 
 def check_task(old: Report, task: str) -> None:
-    # An older release took regressors, multi-label heads, detectors and speech for classifiers.
-    was_guessed = (
-        {old.task, task} <= TASKS.keys()
-        and TASKS[old.task].is_classifier
-        and (
-            TASKS[task].takes_any_input
-            or TASKS[task].fits_output("detections")
-            or TASKS[task].modality.input_role == "audio"
-        )
-    )
-    if old.task != task and not was_guessed:
+    if old.task != task and not was_mistaken(old.task, task):
         raise PipelineError(
             f"cannot compare: the old run's task is {old.task}, the new one's {task}"
         )
