@@ -20,6 +20,7 @@ from benchmarks.predict import by_hand
 from benchmarks.predict.by_hand import THREADS, Predict
 from pipeline.report import markdown
 from pipeline.report.tables import Table
+from pipeline_runtime.preprocessing.resampling import resampled
 
 _ROUNDS = 11
 _HOOK = """
@@ -95,7 +96,20 @@ def _rows(texts: Path, images: Path, work: Path) -> Iterator[list[str]]:
     yield case("ResNet-18, 1 photo", resnet, "A script", by_hand.classifier(resnet), photos[:1])
     name = "ResNet-18, a photo of 12 megapixels through a hook"
     yield case(name, hooked, "A script", by_hand.classifier(hooked), [large])
-    for name, folder, item in (("MiniLM", minilm, sentences[0]), ("ResNet-18", resnet, photos[0])):
+    yield from _resizing_rows(large)
+    yield from _start_rows(minilm, sentences[0], resnet, photos[0])
+
+
+def _resizing_rows(file: Path) -> Iterator[list[str]]:
+    photo = Image.open(file).convert("RGB")
+    for kind in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
+        name = f"Resizing 12 megapixels as torchvision does, {kind.name.lower()}"
+        ours = partial(resampled, photo, 224, 224, kind)
+        yield _row(name, "Pillow", ours, partial(photo.resize, (224, 224), kind))
+
+
+def _start_rows(minilm: Path, sentence: str, resnet: Path, photo: Path) -> Iterator[list[str]]:
+    for name, folder, item in (("MiniLM", minilm, sentence), ("ResNet-18", resnet, photo)):
         ours, bare = (
             partial(subprocess.run, [sys.executable, "-c", code, folder, item], check=True)
             for code in (_FIRST, _BARE)

@@ -98,7 +98,7 @@ def _expanded(given: str, reader: "Reader") -> list[Any]:
         if not any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
     ]
     if not files:
-        raise PipelineError(f"predict: {given} holds no file that ends in {listing(suffixes, 20)}")
+        raise PipelineError(f"predict: {given} holds no file that ends in {listing(suffixes, 30)}")
     return files
 
 

@@ -57,7 +57,7 @@ def exported(tmp_path_factory):
     def exported(family):
         import torch
 
-        from pipeline.passes.export.from_torch import export_module
+        from pipeline.passes.export.from_torch import Way, _export
 
         torch.manual_seed(0)
         module = tiny_model(family)
@@ -74,7 +74,7 @@ def exported(tmp_path_factory):
         )
         spec = TensorSpec(name="x", dtype="float32", shape=("batch", *IMAGE))
         folder = tmp_path_factory.mktemp(family)
-        export_module(source, Signature(inputs=(spec,)), 20, folder / "export.onnx")
+        _export(source, Way(Signature(inputs=(spec,))), 20, folder / "export.onnx", set())
         optimize(folder / "export.onnx", Optimize(), {"x": IMAGE}, folder / "optimized.onnx")
         return folder / "optimized.onnx"
 

@@ -15,10 +15,10 @@ from PIL import Image, ImageOps
 from pipeline.core.fingerprint import listing_digest
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
 from pipeline.data.sources.files import visible_files
-from pipeline.data.sources.image_folder import image_suffixes
 from pipeline.data.sources.source import Source
 from pipeline.data.sources.splits import DatasetSplit, Split
 from pipeline_runtime.errors import PipelineError, failing_as, listing
+from pipeline_runtime.modalities.image import image_suffixes
 
 _USUAL_NAME = re.compile(r"instances|annotation|coco|^labels$|^result$", re.IGNORECASE)
 _OTHER_TASKS = re.compile(r"captions|person_keypoints|image_info|panoptic|stuff", re.IGNORECASE)

@@ -22,7 +22,7 @@ from pipeline.data.sources.audio_folder import audio_splits
 from pipeline.data.sources.beir import beir_source
 from pipeline.data.sources.files import files_fingerprint, visible_files
 from pipeline.data.sources.hook import RowsMaker, hook_source
-from pipeline.data.sources.image_folder import image_splits, image_suffixes, left_out
+from pipeline.data.sources.image_folder import image_splits, left_out
 from pipeline.data.sources.npz import NpzSplit
 from pipeline.data.sources.passages import PassageSplit
 from pipeline.data.sources.source import (
@@ -39,6 +39,7 @@ from pipeline.data.sources.tables import TABLE_SUFFIXES, table_splits
 from pipeline.hooks.hook import Hook
 from pipeline_runtime.errors import PipelineError, listing, summary
 from pipeline_runtime.modalities.audio import AudioReader
+from pipeline_runtime.modalities.image import image_suffixes
 from pipeline_runtime.signature import Signature
 
 _HUB_TIMEOUT_SECONDS = 5

@@ -7,22 +7,17 @@ from itertools import groupby
 from pathlib import Path
 
 import datasets
-from PIL import Image
 
 from pipeline.data.labels.matching import natural_order
 from pipeline.data.sampling import SPLIT_NAMES
 from pipeline.data.sources.splits import DatasetSplit, Split
 from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.modalities.image import image_suffixes
 
-_PHOTO_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
 _NOTES = {".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".xml", ".yaml", ".py"}
 _OTHER_PICTURES = re.compile(
     r"\.(hei[cf]s?|hif|jx[lr]|raw|dng|cr[23w]|nef|arw|raf|orf|rw2|psd|svg|eps|tga|pcx|ico|exr|hdr|dcm)"
 )
-
-
-def image_suffixes() -> set[str]:
-    return {s for s, kind in Image.registered_extensions().items() if kind in _PHOTO_FORMATS}
 
 
 def left_out(root: Path, files: Iterable[Path], may_skip: bool) -> list[str]:

@@ -120,11 +120,6 @@ def _refusal(name: str, signature: Signature, reasons: dict[str, str]) -> str:
     return message
 
 
-def export_module(source: TorchModel, signature: Signature, opset: int, target: Path) -> None:
-    """Export a module in the usual way, without checking the result."""
-    _export(source, Way(signature), opset, target, set())
-
-
 def _export(
     source: TorchModel, way: Way, opset: int, target: Path, edges: set[Edge]
 ) -> list[Check]:

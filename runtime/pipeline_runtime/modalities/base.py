@@ -1,6 +1,6 @@
 """What every modality's reader does. The defaults are those of plain tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -42,13 +42,16 @@ class Setting:
 
 class Reader:
     name: ModalityName = "tensors"
-    suffixes: tuple[str, ...] = ()
-    """The suffixes of the files that a folder of inputs may hold, besides ``.npz``."""
     is_padded = False
     is_slow = False
     """Whether decoding an input takes long enough to be worth a thread."""
     may_hold_inputs = True
     """Whether a row with a column named after the model's input needs no preprocessing."""
+
+    @property
+    def suffixes(self) -> Collection[str]:
+        """The suffixes of the files that a folder of inputs may hold, besides ``.npz``."""
+        return ()
 
     def is_one_input(self, inputs: Any) -> bool:
         """Tell whether what was given as a list of inputs is a single one that can be iterated."""

@@ -16,27 +16,22 @@ from pipeline_runtime.preprocessing.pixels import from_integers, plain_colours, 
 from pipeline_runtime.signature import TensorSpec
 
 _ORIENTATION = 0x0112
+_PHOTO_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
+
+
+def image_suffixes() -> set[str]:
+    return {s for s, kind in Image.registered_extensions().items() if kind in _PHOTO_FORMATS}
 
 
 class ImageReader(Reader):
     name: ModalityName = "image"
-    suffixes = (
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".tif",
-        ".tiff",
-        ".ppm",
-        ".pgm",
-    )
     is_slow = True
     # A column of that name may as well hold pictures.
     may_hold_inputs = False
+
+    @property
+    def suffixes(self) -> list[str]:
+        return sorted(image_suffixes())
 
     def is_one_input(self, inputs: Any) -> bool:
         shape = list(getattr(inputs, "shape", ()))
