@@ -46,6 +46,8 @@ class Record:
     __pydantic_fields_set__: ClassVar[set[str]]
     model_fields: ClassVar[dict[str, Any]]
     """The type of each field."""
+    model_config: ClassVar[dict[str, Any]] = {}
+    """pydantic reads this as it writes the JSON schema of a model that holds a record."""
 
     def __init_subclass__(cls, frozen: Literal[True] = True) -> None:
         hints = get_type_hints(cls, include_extras=True)

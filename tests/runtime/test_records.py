@@ -39,5 +39,6 @@ def test_copies_keep_the_fields_that_were_given():
 def test_a_pydantic_model_reads_and_writes_one():
     holder = Holder(signature=Signature(inputs=[SPEC], generation={"start": [1, None]}))
     assert Holder.model_validate_json(holder.model_dump_json()) == holder
+    assert "id_limits" in str(Holder.model_json_schema())
     with pytest.raises(ValidationError, match=r"signature\.inputs\.0\.dtype"):
         Holder(signature={"inputs": [{"name": "x", "shape": []}]})
