@@ -1,27 +1,30 @@
 """What every modality's reader does. The defaults are those of plain tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from pipeline_runtime.batching import Arrays
 from pipeline_runtime.errors import PipelineError
-from pipeline_runtime.records import Record
 from pipeline_runtime.signature import Signature, TensorSpec
 
 ModalityName = Literal["tensors", "text", "image", "audio"]
 
 
-class InputOptions(Record, frozen=True):
+class InputOptions:
     """The fields of a recipe's ``data`` that say how one input is prepared."""
 
-    image_column: str | None = None
-    text_columns: tuple[str, ...] | None = None
-    max_length: int | None = None
-    label_column: str | None = None
-    prompts: Mapping[Any, str] = {}
+    image_column: str | None
+    text_columns: tuple[str, ...] | None
+    max_length: int | None
+    label_column: str | None
+    prompts: Mapping[Any, str]
+
+    if TYPE_CHECKING:
+
+        def model_copy(self, *, update: Mapping[str, Any]) -> Self: ...
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,16 @@ class Setting:
 
 class Reader:
     name: ModalityName = "tensors"
-    suffixes: tuple[str, ...] = ()
-    """The suffixes of the files that a folder of inputs may hold, besides ``.npz``."""
     is_padded = False
     is_slow = False
     """Whether decoding an input takes long enough to be worth a thread."""
     may_hold_inputs = True
     """Whether a row with a column named after the model's input needs no preprocessing."""
+
+    @property
+    def suffixes(self) -> Collection[str]:
+        """The suffixes of the files that a folder of inputs may hold, besides ``.npz``."""
+        return ()
 
     def is_one_input(self, inputs: Any) -> bool:
         """Tell whether what was given as a list of inputs is a single one that can be iterated."""
