@@ -113,9 +113,23 @@ check-web: .venv-web/.installed .venv-optimum/.installed
 	NODE_MODULES="$(CURDIR)/.venv-web/node_modules" HUB="$${HF_ENDPOINT:-https://huggingface.co}" \
 		OPTIMUM_PYTHON="$(CURDIR)/.venv-optimum/bin/python" $(BIN)/pytest tests/check_web.py
 
-benchmark-gpu: setup
-	$(BIN)/pytest tests/targets/test_providers.py -k on_a_gpu
-	$(BIN)/python -m benchmarks.gpu --data "$(DATA)" $(ARGS)
+# The GPU builds hide the CPU's. ONNX Runtime looks for NVIDIA's libraries only beside itself.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+
+.venv-gpu/.installed: .venv/.installed benchmarks/requirements.txt
+	$(PYTHON) -m venv --clear .venv-gpu
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+		> "$$(.venv-gpu/bin/python $(SITE))/project.pth"
+	.venv-gpu/bin/pip install --quiet --constraint constraints.txt \
+		"onnxruntime-gpu[cuda,cudnn]==$$(sed -n 's/^onnxruntime==//p' constraints.txt)" \
+		"onnxruntime-genai-cuda==$$(sed -n 's/^onnxruntime-genai==//p' benchmarks/requirements.txt)"
+	cd "$$(.venv-gpu/bin/python $(SITE))" \
+		&& { test -e nvidia || ln -s "$$("$(CURDIR)/$(BIN)/python" $(SITE))/nvidia"; }
+	touch $@
+
+benchmark-gpu: .venv-gpu/.installed
+	.venv-gpu/bin/python -m benchmarks.gpu $(if $(DATA),--data "$(DATA)") $(ARGS)
+	.venv-gpu/bin/python -m pytest --quiet tests/targets/test_providers.py -k on_a_gpu
 
 sweep: setup
 	$(BIN)/python -m benchmarks.sweep $(ARGS)

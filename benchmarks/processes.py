@@ -28,7 +28,9 @@ class Cost:
         return [f"{self.seconds:.0f}", f"{self.peak_bytes / 1e9:.2f}"]
 
 
-def run_command(command: Sequence[object], log: Path) -> Cost:
+def run_command(
+    command: Sequence[object], log: Path, allowed: Sequence[int] = (0, _INCONCLUSIVE)
+) -> Cost:
     """Call this while the benchmark itself is small: a child's peak starts at its parent's size."""
     started = time.perf_counter()
     with log.open("wb") as file:
@@ -41,7 +43,7 @@ def run_command(command: Sequence[object], log: Path) -> Cost:
         )
         _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in (0, _INCONCLUSIVE):
+    if process.returncode not in allowed:
         tail = log.read_text("utf-8", "replace")[-3000:]
         raise SystemExit(f"{command[0]} exited with {process.returncode}:\n{tail}")
     return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024)

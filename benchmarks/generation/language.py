@@ -42,10 +42,12 @@ class Ours:
 
 
 class Peer:
-    def __init__(self, folder: Path, model: str, precision: str, *options: str) -> None:
+    def __init__(
+        self, folder: Path, model: str, precision: str, *options: str, provider: str = "cpu"
+    ) -> None:
         if not (folder / "genai_config.json").exists():
             folder.mkdir(parents=True, exist_ok=True)
-            builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
+            builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", provider]
             builder += ["-m", model, "-p", precision, "-o", str(folder), "-c", f"{folder}.cache"]
             run_command([*builder, "--extra_options", "hf_token=false", *options], folder / "log")
         config, threads = genai.Config(str(folder)), {"intra_op_num_threads": _THREADS}

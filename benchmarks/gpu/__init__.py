@@ -1,0 +1,1 @@
+"""Models on a GPU, each beside its peer: ``make benchmark-gpu``."""
