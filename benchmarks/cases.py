@@ -23,6 +23,7 @@ CASES = {
         ("ort-dynamic-tuned", "ort-dynamic", "ort-static-products", "nncf-transformer", "olive"),
     ),
     "resnet-50": Case("recipes/resnet-50.json", ("ort-static-tuned", "nncf"), evaluation=500),
+    "resnet-50-fast": Case("recipes/resnet-50-fast.json", ("ort-static-tuned",), 128, 1000),
     "vit-base-openvino": Case(
         "recipes/vit-base.json", ("nncf-openvino-transformer",), provider="openvino"
     ),

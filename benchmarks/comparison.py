@@ -13,7 +13,7 @@ from pipeline.core.progress import track
 from pipeline.core.verbosity import quiet_datasets, quiet_libraries
 from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.inference import run_over_data
-from pipeline.evaluate.latency import median_ratio, time_in_turn
+from pipeline.evaluate.latency import speedup, time_in_turn
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.hooks.scripts import user_script
@@ -81,17 +81,27 @@ class Bench:
         return session
 
     def _speed(self, sessions: list[Session], size: int) -> dict[str, list[str]]:
-        batches = self._inputs.evaluation.samples.batches_to_time(size)
+        """Time the models. If ours varies in work, all get mean times, and it its worst case."""
+        ours = self._artifacts[-1]
+        varies = ours.varies_in_work
+        batches = self._inputs.evaluation.samples.batches_to_time(size, varies)
+        worst = [self._open(ours.worst_case_path)] if varies else []
         one_round = time_in_turn(sessions, batches, LatencyOptions(runs=1, warmup=0)).sum()
         runs = int(np.clip(_SECONDS / one_round, *_RUNS))
         options = LatencyOptions(runs=runs, warmup=0 if runs == _RUNS[0] else 2)
-        times = time_in_turn(sessions, batches, options)
-        columns = {f"ms, batch {size}": [f"{np.median(row) * 1000:.1f}" for row in times]}
+        timed = time_in_turn([*sessions, *worst], batches, options, varies)
+        times, usual = timed[: len(sessions)], np.mean if varies else np.median
+        columns = {f"ms, batch {size}": [f"{usual(row) * 1000:.1f}" for row in times]}
+        if varies:
+            slowest = (timed[0], timed[-1], *times[2:])
+            columns[f"Worst case, ms, batch {size}"] = [
+                f"{np.median(x) * 1000:.1f}" for x in slowest
+            ]
         for title, base in zip(
             ("fp32", "best peer"), times[[0, 2][: len(times) - 1]], strict=False
         ):
             columns[f"× {title}, batch {size}"] = [
-                f"{median_ratio(base, row).value:.2f}" for row in times
+                f"{speedup(base, row, varies).value:.2f}" for row in times
             ]
         return columns
 

@@ -47,6 +47,11 @@ class PassResult(BaseModel, frozen=True):
         return False
 
     @property
+    def expected_drop(self) -> float | None:
+        """The accuracy that the pass expects to lose, if it keeps answers rather than scores."""
+        return None
+
+    @property
     def schemes(self) -> dict[str, str]:
         """The scheme of the input of each layer that the pass quantized."""
         return {}
@@ -80,6 +85,16 @@ class Artifact:
     @property
     def model_path(self) -> Path:
         return self.folder / f"{self.graph}.onnx"
+
+    @property
+    def worst_case_path(self) -> Path:
+        """Where a pass keeps a form of the model that does the most work on every input."""
+        return self.folder / f"{MODEL_FILE}.worst"
+
+    @property
+    def varies_in_work(self) -> bool:
+        """Whether inputs of one shape take different times, by their content."""
+        return self.worst_case_path.exists()
 
     def files_of(self, graph: str) -> list[Path]:
         """Return the graph's file and, for a large graph, the file of its weights."""

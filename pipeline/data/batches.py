@@ -20,6 +20,7 @@ from pipeline_runtime.batching import (
 )
 
 _BATCHES_TO_TIME = 32
+_VARIED_SAMPLES, _VARIED_BATCHES = 200, 8
 _LARGE_SAMPLE = 3 * 640**2
 SHARD_SAMPLES = 64
 
@@ -96,13 +97,18 @@ class Data:
                 break
         return replace(self, store=self.store.part(slice(stored)))
 
-    def batches_to_time(self, size: int) -> list[Arrays]:
-        """Return real batches of exactly this size: several, if content affects their cost."""
+    def batches_to_time(self, size: int, varies_in_work: bool = False) -> list[Arrays]:
+        """Return real batches of exactly this size: several, if content affects their cost.
+
+        For a model that varies in work, they are enough to measure its mean time.
+        """
         batches = (batch.arrays for batch in replace(self, group=size))
         first = next(batches)
         varies = any(array.dtype.kind == "i" for array in first.values())
         varies |= len({str(shapes) for shapes in self.store.shapes()}) > 1
-        chosen = [first, *islice(batches, _BATCHES_TO_TIME - 1 if varies else 0)]
+        count = _BATCHES_TO_TIME if varies else 1
+        count = max(_VARIED_SAMPLES // size, _VARIED_BATCHES) if varies_in_work else count
+        chosen = [first, *islice(batches, count - 1)]
         return [b for b in chosen if batch_size(b) == size] or [repeat_to(first, size)]
 
 

@@ -14,6 +14,9 @@ from pipeline_runtime.sessions.session import Session
 
 Event = dict[str, Any]
 
+LOOKS = "first_look"
+"""The name of a loop whose body is the whole network."""
+
 _RUNS = 3
 _HEAVY = ("MatMul", "Gemm", "Conv", "Attention", "Einsum")
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "double": "fp64", "uint8": "int8"}
@@ -49,13 +52,13 @@ def read_profile(events: list[Event], target: Target, rounds_blocks: bool = Fals
     products: Counter[str] = Counter()
     elsewhere = set()
     # A node's quickest run is the one that neither a cold start nor another process disturbed.
-    quickest: dict[str, float] = defaultdict(lambda: float("inf"))
+    quickest: dict[object, float] = defaultdict(lambda: float("inf"))
     for event in events:
-        quickest[event["name"]] = min(event["dur"], quickest[event["name"]])
+        quickest[_work(event)] = min(event["dur"], quickest[_work(event)])
     for event in _last_run(events):
         operator = event["args"]["op_name"]
         place = _place(event["args"]["provider"])
-        times[operator] += quickest[event["name"]] / 1000
+        times[operator] += quickest[_work(event)] / 1000
         nodes[place] += 1
         if any(word in operator for word in _HEAVY):
             products[_precision(event, rounds_blocks and not target.is_gpu)] += 1
@@ -74,6 +77,11 @@ def read_profile(events: list[Event], target: Target, rounds_blocks: bool = Fals
     return Profile(operators, dict(nodes), dict(products.most_common()), sorted(elsewhere))
 
 
+def _work(event: Event) -> tuple[str, str]:
+    """Identify a node and the shapes that it ran on."""
+    return event["name"], str(event.get("args", {}).get("input_type_shape"))
+
+
 def _place(execution_provider: str) -> str:
     return execution_provider.removesuffix("ExecutionProvider").lower()
 
@@ -84,7 +92,8 @@ def _last_run(events: list[Event]) -> Iterator[Event]:
     loop_end = 0
     for event in sorted(kernels, key=lambda event: (event["ts"], -event["dur"])):
         # A loop's time holds that of its nodes. A branch runs once, so its nodes stand for it.
-        if event["ts"] >= loop_end and event["args"]["op_name"] != "If":
+        is_branch = event["args"]["op_name"] == "If" or event["name"] == f"{LOOKS}_kernel_time"
+        if event["ts"] >= loop_end and not is_branch:
             yield event
             if event["args"]["op_name"] in ("Loop", "Scan"):
                 loop_end = event["ts"] + event["dur"]

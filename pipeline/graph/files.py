@@ -97,7 +97,7 @@ def _tensors(model: ir.Model) -> Iterator[object]:
 
 
 def weight_bytes(model: ir.Model) -> int:
-    tensors = (value.const_value for value in model.graph.initializers.values())
+    tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 

@@ -1,7 +1,7 @@
 """The interface that every pass implements."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -65,6 +65,8 @@ class Pass(Options, Named):
 
     result_type: ClassVar[type[PassResult]] = PassResult
     comes_first: ClassVar[bool] = False
+    comes_last: ClassVar[bool] = False
+    """Whether it wraps the finished model, and so runs after all others that change it."""
     changes_model: ClassVar[bool] = True
     """One that does not makes no stage, and goes last."""
     is_repeatable: ClassVar[bool] = False
@@ -108,6 +110,10 @@ class Pass(Options, Named):
         ``None`` leaves the pass out.
         """
         return self, []
+
+    def gentler(self, result: PassResult) -> Iterator["Pass"]:
+        """Yield forms of the pass that should lose less than it did, the nearest one first."""
+        yield from ()
 
     def signature_after(self, before: Signature) -> Signature:
         """Return the model's signature once the pass has been applied."""
@@ -155,10 +161,6 @@ class Quantizer(Pass):
     def unchecked(self) -> Self:
         """Return the form of the pass that keeps no layer in float of its own accord."""
         return self
-
-    def stricter(self) -> Self | None:
-        """Return the form that keeps more layers in float of its own accord, if there is one."""
-        return None
 
     @abstractmethod
     def with_schemes(self, schemes: Mapping[str, str]) -> Self:

@@ -24,21 +24,24 @@ def in_order(listed: Sequence[tuple[str, type[Pass]]]) -> list[int]:
                 raise ValueError(
                     f"{name!r} reads float32 weights, so it must come before {earlier!r}"
                 )
-    return sorted(range(len(listed)), key=lambda index: not listed[index][1].changes_model)
+    places = [(not kind.changes_model, kind.comes_last) for _, kind in listed]
+    return sorted(range(len(listed)), key=places.__getitem__)
 
 
 def suited_to(target: Target, passes: Sequence[Pass]) -> tuple[list[Pass], list[str]]:
     """Adapt the passes to the target, and return them with any warnings."""
     forms = [(item, []) if target.is_default else item.for_target(target) for item in passes]
     kept = [item for item, _ in forms if item]
-    suited = [item for item in kept if not item.needs_provider]
+    suited = [item for item in kept if not (item.needs_provider or item.comes_last)]
     # A recipe that asks for no lower precision gets none.
     if target.prefers_float16 and find_quantizer(suited) and all(p.keeps_float32 for p in suited):
         suited.insert(sum(item.changes_model for item in suited), Float16(keep_cache_type=False))
     suited = _with_fusions(suited)
     if target.opset and not any(isinstance(item, LowerOpset) for item in suited):
         suited.insert(sum(item.changes_model for item in suited), LowerOpset(opset=target.opset))
-    own = [item for item in kept if item.needs_provider == target.execution_provider]
+    own = [
+        item for item in kept if item.comes_last or item.needs_provider == target.execution_provider
+    ]
     place = sum(item.changes_model for item in suited)
     return [*suited[:place], *own, *suited[place:]], [
         warning for _, warnings in forms for warning in warnings

@@ -50,7 +50,7 @@ class Goals(Options):
     min_speedup: Positive | None = None
     """The least ratio of fp32's time to the final model's."""
     max_latency_ms: Positive | None = None
-    """The longest median time of the final model."""
+    """The longest median time of the final model, in its worst case if it has one."""
     max_size_mb: Positive | None = None
     """The largest size of the final model, in millions of bytes."""
     max_slowdown: Margin | None = None

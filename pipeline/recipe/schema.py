@@ -106,6 +106,8 @@ class TuneOptions(Options):
     """How many samples guide it. They come from the calibration split."""
     tokens: StrictBool = True
     """Whether it may merge a vision transformer's tokens."""
+    first_look: StrictBool = True
+    """Whether it may let a convolutional classifier answer from a smaller image."""
 
 
 class Recipe(Options, title="pipeline recipe"):

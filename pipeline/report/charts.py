@@ -7,8 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from pipeline.evaluate.intervals import Estimate
+from pipeline.evaluate.latency import Latency, at_worst
 from pipeline.report import tables
-from pipeline.report.model import Report, Search, Stage
+from pipeline.report.model import Comparison, Report, Search, Stage
 from pipeline.report.tables import figure, interval
 from pipeline.tasks.metrics import Metric
 
@@ -26,6 +27,7 @@ class Mark:
     start: float = 0
     point: float | None = None
     heights: tuple[float, ...] = ()
+    verdict: str = ""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Chart:
     title: str
     marks: list[Mark]
     axis: tuple[str, str] | None = None
+    rules: tuple[Mark, ...] = ()
+    """Lines across every row, each at its ``point`` and styled by its ``label``."""
 
 
 def bars(title: str, values: Mapping[str, float], unit: str, top: float | None = None) -> Chart:
@@ -59,17 +63,53 @@ def intervals(metric: Metric, stages: Mapping[str, Stage]) -> Chart:
     return Chart(metric.title_with_unit, marks, axis)
 
 
+def drops(result: Report | Comparison) -> list[Chart]:
+    """Chart each paired drop against its goal, which its whole interval has to be within."""
+    judged: dict[str, Report | Comparison] = {"against the old run": result}
+    if isinstance(result, Report):
+        judged = {"against fp32": result}
+        judged |= {"against the baseline": result.baseline} if result.baseline else {}
+    metric = result.main_metric
+    title = f"{metric.loss_title}, {'%' if metric.is_relative else 'points'}"
+    return [
+        _against_goal(title, label, goal.measured, goal.limit, goal.verdict)
+        for label, own in judged.items()
+        for goal in own.goals
+        if goal.name == "max_drop" and goal.measured
+    ]
+
+
+def _against_goal(title: str, label: str, drop: Estimate, limit: float, verdict: str) -> Chart:
+    low, high = min(drop.low, 0), max(drop.high, limit)
+    room = (high - low) / 8 or 0.01
+    low, high = low - room, high + room
+
+    def place(value: float) -> float:
+        return 100 * (value - low) / (high - low)
+
+    ends = place(drop.high), place(drop.low), place(drop.value)
+    mark = Mark(label, interval(drop, 100, "z.2f"), *ends, verdict=verdict)
+    rules = (
+        Mark("zero", "0", point=place(0)),
+        Mark("goal", f"goal {100 * limit:g}", point=place(limit)),
+    )
+    return Chart(title, [mark], rules=rules)
+
+
 def latencies(stages: Mapping[str, Stage]) -> list[Chart]:
     charts = []
     for where, timings in tables.timings_by_place(list(stages.values())).items():
-        timed = {name: t for name, t in zip(stages, timings, strict=True) if t}
+        timed: dict[str, Latency] = {}
+        for name, own in zip(stages, timings, strict=True):
+            timed |= {name: own} if own else {}
+            timed |= {"its worst case": at_worst(own)} if own and own.worst_case else {}
         # One stalled run would squeeze all the others into a corner.
         top = 1.1 * max(min(t.p99_ms, 2 * t.p50_ms) for t in timed.values())
         marks = []
         for name, timing in timed.items():
             times = np.minimum(timing.times_ms or [timing.p50_ms], top)
             counts = np.histogram(times, _BINS, (0, top))[0]
-            text = f"{figure(timing.p50_ms)} ms"
+            text = f"{figure(timing.usual_ms)} ms" + " on average" * bool(timing.mean_ms)
             text += f", {timing.speedup.value:.2f}× as fast" if timing.speedup else ""
             marks.append(Mark(name, text, heights=tuple(100 * counts / counts.max())))
         charts.append(Chart(f"Time of each run ({where})", marks, ("0", f"≥ {figure(top)} ms")))
@@ -83,7 +123,7 @@ def sizes(stages: Mapping[str, Stage]) -> Chart:
 def operators(stages: Mapping[str, Stage]) -> list[Chart]:
     """Chart each model's time by operator, on one scale so that the models can be compared."""
     profiles = {
-        f"{name}, {timing.where}": timing.operators_ms
+        f"{name}, {timing.where}" + ", worst case" * bool(timing.worst_case): timing.operators_ms
         for name, stage in stages.items()
         for timing in stage.latency
         if timing.operators_ms

@@ -57,7 +57,7 @@ def _blocks(result: Report | Comparison) -> Iterator[str]:
         yield from _comparison(result)
         return
     if lines := result.diagnosis.passes_to_paste:
-        yield "To keep the worst layers in float, put this in the recipe:"
+        yield tables.ADVICE
         # No line of JSON can start with a backtick, so none can end the block.
         yield f"```\n{lines}\n```"
     if search := result.search:

@@ -7,7 +7,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from pipeline.core.cache import read_json
 from pipeline.core.options import Count, Positive
-from pipeline.evaluate.latency import Cold, Latency
+from pipeline.evaluate.latency import Latency, Timing
 from pipeline.evaluate.samples import StoredSamples
 from pipeline.recipe.load import stored_recipe
 from pipeline.report.model import Report, Stage
@@ -77,7 +77,7 @@ def _check_stage(stage: Stage, *path: object) -> None:
             _check_timing(timing.cold, *path, "latency", index, "cold")
 
 
-def _check_timing(timing: Latency | Cold, *path: object) -> None:
+def _check_timing(timing: Latency | Timing, *path: object) -> None:
     _checked(timing.p50_ms, Positive, *path, "p50_ms")
     _checked(timing.times_ms, list[Positive], *path, "times_ms")
     if timing.speedup:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pipeline.core.artifact import MODEL_FILE
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.latency import Latency
+from pipeline.evaluate.latency import Latency, Timing
 from pipeline.report.model import Comparison, Differences, JudgedOutput, Report, Search, Stage
 
 Result = Report | Comparison | str
@@ -20,6 +20,7 @@ LIBRARIES = {
     "onnxruntime-genai": "With onnxruntime-genai",
     "sentence-transformers": "With sentence-transformers",
 }
+ADVICE = "These passes were tried, and lose less. To use them, put this in the recipe:"
 _UNMEASURED = "not measured"
 
 
@@ -107,6 +108,8 @@ def _timing_rows(
     where: str, timings: list[Latency | None], missing: str = ""
 ) -> Iterator[list[str]]:
     cells_by_title: dict[str, list[object]] = {
+        "Mean time on the samples, ms": [t and t.mean_ms and figure(t.mean_ms) for t in timings],
+        "Worst case, ms": [t and t.worst_case and _worst_case(t.worst_case) for t in timings],
         "Median time, ms": [t and figure(t.p50_ms) for t in timings],
         "p90 / p99, ms": [t and f"{figure(t.p90_ms)} / {figure(t.p99_ms)}" for t in timings],
         "Samples per second": [t and figure(t.throughput) for t in timings],
@@ -122,6 +125,11 @@ def _timing_rows(
     for title, texts in cells_by_title.items():
         if any(texts):
             yield [f"  {title}", *(missing if x is None else str(x) for x in texts)]
+
+
+def _worst_case(timing: Timing) -> str:
+    ratio = f" ({timing.speedup.value:.2f}× as fast as fp32)" if timing.speedup else ""
+    return figure(timing.p50_ms) + ratio
 
 
 def _counts(counts: Mapping[str, int], word: str) -> str:

@@ -50,7 +50,7 @@ def _show_run(report: Report, is_gated: bool) -> None:
         is_said_below = baseline.summary == report.summary
         _print(Text() if is_said_below else Text(f"{baseline.summary}\n"))
     if lines := report.diagnosis.passes_to_paste:
-        _print(Text(f"To keep the worst layers in float, put this in the recipe:\n\n{lines}\n"))
+        _print(Text(f"{tables.ADVICE}\n\n{lines}\n"))
     _print(*_conclusion(report, is_gated), *([] if is_gated else _how_to_decide(report)))
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.progress import say
 from pipeline.data.store import Store
 from pipeline.evaluate.intervals import Estimate
+from pipeline.evaluate.latency import at_worst
 from pipeline.evaluate.metrics import Metrics, ModelComparison
 from pipeline.evaluate.reference import find_reference
 from pipeline.evaluate.runners import model_outputs, runner_of
@@ -34,6 +36,7 @@ from pipeline.verdict.advice import Performance, with_advice
 from pipeline.verdict.diagnosis import compare_steps, rank_layers, with_cause
 from pipeline.verdict.goals import badness, is_missed
 from pipeline.verdict.lengths import judge_lengths
+from pipeline.verdict.limits import judge_accuracy_limits
 from pipeline_runtime.batching import MASK, Arrays, Batching
 from pipeline_runtime.buckets import with_bucket_length
 from pipeline_runtime.errors import summary
@@ -42,6 +45,10 @@ _MOST_LOOPED_SAMPLES = 32
 _SAME_NOISE = (
     "The model draws random numbers. Every stage was given the same ones to be measured; the "
     "written model draws its own, as the original does."
+)
+_ONLY_WORST_CASE = (
+    "The model's time depends on its input, and stand-in data does not show how often real inputs "
+    "are easy. So every time and speed-up here is that of the worst case."
 )
 
 
@@ -61,6 +68,7 @@ class Measurement:
         self.outputs = self._outputs(last)
         self.comparison = job.scorer.compare(self.reference.outputs, self.outputs)
         self._metrics = {last: self.comparison.final, export: self.comparison.reference}
+        self._of_hooks: dict[Artifact, Metrics] = {}
 
     def _own_settings(self, artifact: Artifact) -> Settings:
         job, target = self.job, self.build.target
@@ -102,9 +110,13 @@ class Measurement:
 
     def judge(self) -> tuple[list[Goal], list[JudgedOutput]]:
         """Return the goals on accuracy, and each output with the worst of its own."""
-        job, export, last = self.job, self.artifacts[0], self.artifacts[-1]
-        goals, outputs = judge_accuracy(self.comparison, job.recipe.goals, job.inputs.basis)
-        settings = self.build.stand_in(self.execution.settings)
+        return self._judge(self.artifacts[-1], self.comparison, self.execution.settings)
+
+    def _judge(
+        self, last: Artifact, comparison: ModelComparison, own: Settings
+    ) -> tuple[list[Goal], list[JudgedOutput]]:
+        job, export, settings = self.job, self.artifacts[0], self.build.stand_in(own)
+        goals, outputs = judge_accuracy(comparison, job.recipe.goals, job.inputs.basis)
         # Stand-in data can neither pass nor fail a model.
         places = job.inputs.is_real and self.runner.long_places(
             job.scorer, export, last, settings, job.cache
@@ -118,6 +130,8 @@ class Measurement:
 
     def diagnose(self, passes: Sequence[Pass], accuracy: Sequence[Goal]) -> Diagnosis:
         job, reference = self.job, self.reference
+        last = self.artifacts[-1]
+        accuracy = [*accuracy, *self._limits(last, self.comparison)]
         has_loss = any(map(is_missed, accuracy)) and job.inputs.is_real
         is_thorough = {
             "auto": has_loss or reference.is_pytorch or self.artifacts[0].is_small,
@@ -135,23 +149,38 @@ class Measurement:
         # Advice goes into the recipe, so it must not hold what one target added.
         own = passes if self.build.target.is_default else job.hooks.passes
         diagnosis = with_cause(diagnosis, own)
-        outcome = self._outcome(self.artifacts[-1], self.comparison)
+        outcome = self._outcome(last, self.comparison, accuracy)
+        result = next((a.result for a in self.artifacts if a.name == diagnosis.cause), last.result)
         with self._warning_if_it_fails("No advice could be measured"):
-            return with_advice(diagnosis, own, outcome, self._evaluate)
+            return with_advice(diagnosis, own, result, outcome, self._evaluate)
         return diagnosis
 
     def _evaluate(self, passes: Sequence[Pass]) -> Performance:
         """Build the model that a recipe with these passes would give this target, and judge it."""
         job = self.job
-        say("Trying to keep more layers in float", style="bold")
+        say("Trying passes that should lose less", style="bold")
         final = apply_passes(suited_to(self.build.target, passes)[0], job.context)[-1]
-        settings = self.build.stand_in(self._own_settings(final))
-        outputs = model_outputs(final, job.scorer, settings, job.cache)
-        return self._outcome(final, job.scorer.compare(self.reference.outputs, outputs))
+        settings = self._own_settings(final)
+        outputs = model_outputs(final, job.scorer, self.build.stand_in(settings), job.cache)
+        comparison = job.scorer.compare(self.reference.outputs, outputs)
+        goals = [*self._judge(final, comparison, settings)[0], *self._limits(final, comparison)]
+        return self._outcome(final, comparison, goals)
 
-    def _outcome(self, final: Artifact, comparison: ModelComparison) -> Performance:
-        goals, _ = judge_accuracy(comparison, self.job.recipe.goals, self.job.inputs.basis)
-        return Performance.of(comparison, goals, final.size_bytes)
+    def _outcome(
+        self, final: Artifact, comparison: ModelComparison, accuracy: Sequence[Goal]
+    ) -> Performance:
+        return Performance.of(comparison, accuracy, final.size_bytes, self.job.recipe.goals)
+
+    def _limits(self, final: Artifact, comparison: ModelComparison) -> list[Goal]:
+        """Judge the recipe's limits on accuracy."""
+        limits = self.job.recipe.goals.limits
+        if {limit.metric for limit in limits} & {h.name for h in self.job.hooks.model_metrics}:
+            comparison = replace(
+                comparison,
+                reference=comparison.reference | self._model_metrics(self.artifacts[0]),
+                final=comparison.final | self._model_metrics(final),
+            )
+        return judge_accuracy_limits(limits, comparison, self.job.scorer.task)
 
     def _steps(self) -> list[StageLoss]:
         scorer, reference = self.job.scorer, self.reference
@@ -186,6 +215,9 @@ class Measurement:
             is_large = job.batch_sizes[0] > _MOST_LOOPED_SAMPLES
             looping = [a for a in timed if is_large and interface_of(a, job.cache).has_loops]
             latency = self.runner.time(timed, batches, job.recipe.latency, looping)
+            if self.artifacts[-1].varies_in_work and not job.inputs.is_real:
+                self.warnings.append(_ONLY_WORST_CASE)
+                latency = {a: [*map(at_worst, timings)] for a, timings in latency.items()}
         for artifact in {self.artifacts[0], self.artifacts[-1]}:
             self._metrics[artifact] = self._metrics[artifact] | self._model_metrics(artifact)
         return [
@@ -211,7 +243,7 @@ class Measurement:
     def batches_to_time(self, size: int) -> list[Arrays]:
         """Return real batches, padded as ``predict`` pads them for a CUDA graph."""
         samples, model = self.job.inputs.evaluation.samples, self.job.scorer.model
-        batches = samples.batches_to_time(size)
+        batches = samples.batches_to_time(size, self.artifacts[-1].varies_in_work)
         if self.execution.settings.cuda_graphs <= 1 or self.batching != "padded":
             return batches
         longest = max(shapes[MASK][-1] for shapes in samples.store.shapes())
@@ -219,5 +251,8 @@ class Measurement:
 
     def _model_metrics(self, artifact: Artifact) -> Metrics:
         """Return the metrics of hooks that run the model themselves, which have no interval."""
-        arguments = artifact.model_path, self.build.runs_on.name
-        return {h.name: Estimate.exact(h(*arguments)) for h in self.job.hooks.model_metrics}
+        if artifact not in self._of_hooks:
+            arguments = artifact.model_path, self.build.runs_on.name
+            hooks = self.job.hooks.model_metrics
+            self._of_hooks[artifact] = {h.name: Estimate.exact(h(*arguments)) for h in hooks}
+        return self._of_hooks[artifact]

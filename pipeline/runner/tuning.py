@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pipeline.passes.base import Pass, plain_passes
@@ -43,7 +44,7 @@ def search_passes(job: Job, build: Build) -> Tuned:
             "ones, on which a model looks better than it is."
         )
     scorer = replace(job.scorer, data=data.data)
-    batches = data.samples.batches_to_time(job.batch_sizes[0])
+    batches = partial(data.samples.batches_to_time, job.batch_sizes[0])
     passes, found = search(recipe, build.passes, job.context, scorer, batches, job.threads)
     if not found.meets_goals:
         warnings.append("The search found no model that meets all the goals, and kept the safest.")

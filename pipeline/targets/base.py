@@ -47,6 +47,8 @@ class Target(Named):
     skipped_rewrites: tuple[str, ...] = ()
     added_rewrites: tuple[str, ...] = ()
     """The rewrites that it gets although they are off by default."""
+    follows_data = True
+    """Whether it runs well a graph whose path and shapes depend on the input's content."""
     kernels = Kernels()
     prefers_float16 = False
     """Whether what a quantized model keeps in float should be float16."""

@@ -11,4 +11,5 @@ class OpenVino(Target):
     runtime = "openvino"
     execution_providers = ("OpenVINO",)
     install = "pip install 'pipeline-onnx[openvino]'"
+    follows_data = False
     opset, skipped_rewrites, kernels = Portable.opset, Portable.skipped_rewrites, Portable.kernels

@@ -12,4 +12,5 @@ class Portable(Target):
     # share_cache writes an operator of ONNX Runtime's own. remove_padding makes shapes depend on
     # the data, which many runtimes cannot plan for.
     skipped_rewrites: tuple[str, ...] = ("share_cache", "remove_padding")
+    follows_data = False
     kernels = Kernels(emitter="qdq", may_pad_channels=True)

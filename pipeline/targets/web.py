@@ -12,6 +12,7 @@ class Web(Target):
     # transformers.js pins its runtime, so a page may well be on an old one.
     opset = 21
     skipped_rewrites = Portable.skipped_rewrites
+    follows_data = False
     # The integer kernel that is written for WebAssembly is the one without blocks.
     kernels = Kernels(has_fast_blocks=False)
     caveat = "Its times are those of the CPU provider on this machine. A browser's are longer."

@@ -1,12 +1,12 @@
 """Tuning: finding the passes that give the fastest model within the goals."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.latency import summarize, time_in_turn
+from pipeline.evaluate.latency import models_to_time, summarize, time_in_turn, varying
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.passes.base import Context, Pass, plain_passes
@@ -14,9 +14,11 @@ from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Candidate, Search
 from pipeline.sessions import session_for
 from pipeline.tune.layers import search_layers
+from pipeline.tune.looks import search_looks
 from pipeline.tune.ranks import search_ranks
 from pipeline.tune.tokens import search_tokens, token_schedules
 from pipeline.tune.trials import OutOfTime, Trial, Trials
+from pipeline.verdict.advice import if_only_answers_matter
 from pipeline_runtime.batching import Arrays, batch_size
 from pipeline_runtime.errors import listing
 
@@ -31,13 +33,16 @@ _TIE = 0.02
 # A model this quick spends its time on the runtime's overhead, and int8 is kept for its size.
 _ONLY_OVERHEAD_MS = 1
 
+BatchesToTime = Callable[[bool], Sequence[Arrays]]
+"""Gives the batches for a model that varies in work, or for one that does not."""
+
 
 def search(
     recipe: Recipe,
     passes: Sequence[Pass],
     context: Context,
     scorer: Scorer,
-    batches: Sequence[Arrays],
+    batches: BatchesToTime,
     threads: int,
 ) -> tuple[Sequence[Pass], Search]:
     """Return the fastest passes that are predicted to meet the goals, and a record of the tuning.
@@ -58,11 +63,18 @@ def search(
                 search_tokens(trials, search_ranks(trials, start, _BUDGET_OF_RANKS), schedules)
         else:
             search_ranks(trials, search_layers(trials, start, 1), 1)
+            # Synthetic images do not show how often real ones are easy.
+            if recipe.tune.first_look and recipe.data.made_up is None:
+                search_looks(trials, start, recipe.goals.max_drop)
     except OutOfTime:
         notes.append("The time limit ended the search; run it again to go on from there.")
     if trials.unjudged:
         notes.append(f"It could not measure {listing(sorted(trials.unjudged))}.")
-    timed = _timed(trials, trials.done, batches, recipe, threads)
+    timed = []
+    # Those that vary in work take many more runs, which the others are spared.
+    for varies in (False, True):
+        if some := [x for x in trials.done if x.artifacts[-1].varies_in_work == varies]:
+            timed += _timed(trials, some, batches, recipe, threads)
     if not any(item.trial.meets and not item.is_slower_than_fp32 for item in timed):
         exact = [item for item in passes if not item.quantizer]
         fallback = trials.attempt("no quantization", exact, is_required=True)
@@ -75,6 +87,7 @@ def search(
     else:
         finalists, opening = timed, "is the safest, and none is predicted to meet all the goals"
     chosen = min((item.trial for item in finalists), key=lambda trial: trial.risk.budget_fraction)
+    notes += _held_back(timed, chosen)
     summary = (
         f"Of {len(trials.done)} candidates, “{chosen.name}” {opening}. The search saw "
         f"{scorer.data.sample_count} samples, and none that the verdict rests on."
@@ -101,23 +114,37 @@ class _TimedTrial:
 
 
 def _timed(
-    search: Trials, trials: list[Trial], batches: Sequence[Arrays], recipe: Recipe, threads: int
+    search: Trials, trials: list[Trial], to_time: BatchesToTime, recipe: Recipe, threads: int
 ) -> list[_TimedTrial]:
     """Time the candidates in turn with the export, and hold them to the goals on time."""
     artifacts = [trials[0].artifacts[0], *(trial.artifacts[-1] for trial in trials)]
-    sessions = [session_for(artifact.model_path, threads=threads) for artifact in artifacts]
+    sessions = [session_for(path, threads=threads) for _, path in models_to_time(artifacts)]
+    batches = to_time(bool(varied := varying(artifacts)))
     options = LatencyOptions(runs=recipe.latency.runs or _TIMED_RUNS, warmup=recipe.latency.warmup)
-    times = time_in_turn(sessions, batches, options)
-    reference, *others = summarize(times, sessions[0].settings.provider, batch_size(batches[0]))
+    times = time_in_turn(sessions, batches, options, bool(varied))
+    provider = sessions[0].settings.provider
+    reference, *others = summarize(times, provider, batch_size(batches[0]), varied)
     timed, goals = [], recipe.goals
     for trial, timing in zip(trials, others, strict=True):
-        speedup, time_ms = timing.speedup, timing.p50_ms
+        speedup, time_ms = timing.speedup, (timing.worst_case or timing).p50_ms
         assert speedup
         is_fast = speedup.value >= (goals.min_speedup or 0)
         is_fast &= time_ms <= (goals.max_latency_ms or time_ms)
         is_fast &= search.is_within_cost_limits(trial, reference, timing)
         timed.append(_TimedTrial(replace(trial, fits=trial.fits and is_fast), speedup, time_ms))
     return timed
+
+
+def _held_back(timed: Sequence[_TimedTrial], chosen: Trial) -> list[str]:
+    """Name the faster candidates that keep the answers, and move only the scores too far."""
+    speed = next(item.speedup.value for item in timed if item.trial is chosen)
+    return [
+        f"“{trial.name}” is {item.speedup.value:.2f}× as fast as fp32. "
+        + if_only_answers_matter(trial.output_error)
+        for item in timed
+        if (trial := item.trial).risk.is_output_error and item.speedup.value > speed
+        if trial.artifacts[-1].result.expected_drop is not None
+    ]
 
 
 def _candidate(timed: _TimedTrial, chosen: Trial) -> Candidate:

@@ -43,6 +43,7 @@ class _Loss:
     allowed_percent: float
     is_share_of_limit: bool = False
     """Whether it counts in shares of a limit, which even an unchanged model may miss."""
+    is_of_output: bool = False
 
     @classmethod
     def of_a_limit(cls, name: str, expected: float, least: float) -> "_Loss":
@@ -65,6 +66,13 @@ class Risk:
     steady_fraction: float
     """The same, by a classifier's divergence alone. Two changed answers by chance can be a quarter
     of the budget, so this decides which candidate to build on."""
+    is_output_error: bool = False
+    """Whether the outputs' error is beyond its limit, and nothing else is."""
+
+
+def drop_from_kl(kl: float, factor: float) -> float:
+    """Return the drop to expect on unseen samples. ``factor`` is the model's ``drop_per_kl``."""
+    return _UNSEEN * factor * kl
 
 
 def drop_per_kl(scores: np.ndarray) -> float:
@@ -86,16 +94,18 @@ def assess(
     is_trained: bool,
     factor: float = MOST_DROP_PER_KL,
     limits: Sequence[tuple[Goal, Goal]] = (),
+    predicted: float | None = None,
 ) -> Risk:
     """Predict how much of its budget a candidate uses, on the goal where it uses most.
 
-    ``limits`` pairs each of fp32's goals on a limit with the candidate's.
+    ``limits`` pairs each of fp32's goals on a limit with the candidate's. ``predicted`` is a
+    classifier's drop, where something else than its KL has to say it.
     """
     shares = [used for pair in limits if (used := _share_of_limit(*pair))]
     is_predicted = comparison.drop and "kl" in comparison.final
     without_drop = replace(comparison, drop=Estimate.exact(0)) if is_predicted else comparison
     found, steady = (
-        [*_losses(x, goals, model, is_trained, _UNSEEN * factor), *shares]
+        [*_losses(x, goals, model, is_trained, factor, predicted), *shares]
         for x in (comparison, without_drop)
     )
     worst = max(found, key=_expected_fraction)
@@ -107,7 +117,11 @@ def assess(
         return Risk(title, 0, budget, 0, 0, 0)
     least = max(loss.fraction(loss.least) for loss in found)
     steadiest = max(map(_expected_fraction, steady))
-    return Risk(title, worst.expected, budget, _expected_fraction(worst), least, steadiest)
+    is_output_error = {loss.is_of_output for loss in found if _expected_fraction(loss) > 1} == {
+        True
+    }
+    fractions = _expected_fraction(worst), least, steadiest
+    return Risk(title, worst.expected, budget, *fractions, is_output_error)
 
 
 def _expected_fraction(loss: _Loss) -> float:
@@ -115,12 +129,19 @@ def _expected_fraction(loss: _Loss) -> float:
 
 
 def _losses(
-    comparison: ModelComparison, goals: Goals, model: Signature, is_trained: bool, factor: float
+    comparison: ModelComparison,
+    goals: Goals,
+    model: Signature,
+    is_trained: bool,
+    factor: float,
+    predicted: float | None,
 ) -> Iterator[_Loss]:
     metrics, drop = comparison.final, comparison.drop
     if drop and (kl := metrics.get("kl")):
-        loss = max(factor * kl.value, (drop.value + drop.low) / 2)
-        yield _Loss("Predicted drop, points", loss, max(factor * kl.low, drop.low), goals.max_drop)
+        by_kl = drop_from_kl(kl.value, factor), drop_from_kl(kl.low, factor)
+        likely, least = by_kl if predicted is None else (predicted, 0)
+        loss = max(likely, (drop.value + drop.low) / 2)
+        yield _Loss("Predicted drop, points", loss, max(least, drop.low), goals.max_drop)
     elif drop:
         yield _Loss("Predicted drop, points", *_cautious(drop), goals.max_drop)
     else:
@@ -136,7 +157,7 @@ def _losses(
     for output in judge_outputs(comparison, goals):
         if output.goal.measured and output.goal.limit:
             used = budget_fraction(output.goal)
-            yield _Loss.of_a_limit("Output error", used, used / 2)
+            yield replace(_Loss.of_a_limit("Output error", used, used / 2), is_of_output=True)
     if "agreement" in metrics and goals.max_disagreement is not None:
         yield _Loss(
             "Changed, %", *_cautious(complement(metrics["agreement"])), goals.max_disagreement

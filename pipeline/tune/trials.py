@@ -22,9 +22,10 @@ from pipeline.passes.remote import start_passes
 from pipeline.recipe.goals import COSTS, Goals
 from pipeline.report.model import Goal, Stage
 from pipeline.sessions import Settings
-from pipeline.tune.budget import MOST_DROP_PER_KL, Risk, assess, drop_per_kl
+from pipeline.tune.budget import MOST_DROP_PER_KL, Risk, assess, drop_from_kl, drop_per_kl
+from pipeline.verdict.diagnosis import as_step
 from pipeline.verdict.goals import is_missed
-from pipeline.verdict.limits import judge_limits
+from pipeline.verdict.limits import judge_accuracy_limits, judge_limits
 from pipeline_runtime.batching import first
 
 # The rest is for timing the candidates.
@@ -44,6 +45,7 @@ class Trial:
     artifacts: list[Artifact]
     risk: Risk
     kl: float | None
+    output_error: float
     n: int
     is_dropped: bool
     fits: bool
@@ -111,7 +113,8 @@ class Trials:
             factor = _factor(scorer, outputs[0]) if "kl" in comparison.final else MOST_DROP_PER_KL
             limits = self._limits(scorer, outputs[0], comparison)
             is_trained = self.context.model.trained
-            risk = assess(comparison, self._goals, scorer.model, is_trained, factor, limits)
+            drop = self._predicted_drop(artifacts, scorer, outputs[0], factor)
+            risk = assess(comparison, self._goals, scorer.model, is_trained, factor, limits, drop)
             if risk.least_fraction > _HOPELESS:
                 break
         release_memory()
@@ -120,7 +123,8 @@ class Trials:
         n, kl, limit = scorer.data.sample_count, comparison.final.get("kl"), self._goals.max_size_mb
         fits = limit is None or artifacts[-1].size_bytes <= limit * 1e6
         is_dropped = n < data.sample_count
-        trial = Trial(name, passes, artifacts, risk, kl.value if kl else None, n, is_dropped, fits)
+        distances = kl.value if kl else None, as_step(name, comparison).output_error
+        trial = Trial(name, passes, artifacts, risk, *distances, n, is_dropped, fits)
         say(f"{risk.title}: {risk.loss * 100:z.2f} of {risk.budget * 100:g}", style="bold")
         self.done.append(trial)
         return trial
@@ -137,17 +141,24 @@ class Trials:
 
     def _limits(self, scorer: Scorer, fp32: Store, own: ModelComparison) -> list[tuple[Goal, Goal]]:
         """Judge each limit on accuracy, both for an unchanged model and for the candidate."""
-        if not (limits := [limit for limit in self._goals.limits if limit.metric not in COSTS]):
+        if not (goals := judge_accuracy_limits(self._goals.limits, own, scorer.task)):
             return []
-
-        def judged(comparison: ModelComparison) -> list[Goal]:
-            sides = comparison.reference, comparison.final
-            stages = [Stage(name="", precision="fp32", size_bytes=0, metrics=x) for x in sides]
-            return list(judge_limits(limits, comparison, stages, scorer.task))
-
-        goals = judged(own)
         self.unjudged |= {goal.name for goal in goals if not goal.measured}
-        return list(zip(judged(scorer.compare(fp32, fp32)), goals, strict=True))
+        exact = judge_accuracy_limits(self._goals.limits, scorer.compare(fp32, fp32), scorer.task)
+        return list(zip(exact, goals, strict=True))
+
+    def _predicted_drop(
+        self, artifacts: list[Artifact], scorer: Scorer, fp32: Store, factor: float
+    ) -> float | None:
+        """Predict the drop of a model whose last pass moves scores far more than answers.
+
+        Its KL would overstate that, so KL speaks only for the model before it.
+        """
+        if (own := artifacts[-1].result.expected_drop) is None:
+            return None
+        before = model_outputs(artifacts[-2], scorer, self._settings, self.context.cache)
+        kl = scorer.compare(fp32, before).final.get("kl")
+        return own + drop_from_kl(kl.value if kl else 0, factor)
 
 
 def _factor(scorer: Scorer, fp32: Store) -> float:

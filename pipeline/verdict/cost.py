@@ -19,8 +19,9 @@ def judge_cost(final: Stage, goals: Goals, provider: str) -> Iterator[Goal]:
             ratio = timing.speedup or Estimate.exact(1, timing.runs)
             yield judge("min_speedup", wanted, "Speed-up", ratio, judging.RATIO, where)
         if wanted := goals.max_latency_ms:
-            time = median(np.array(timing.times_ms))
-            yield judge("max_latency_ms", wanted, "Median time", time, judging.MILLISECONDS, where)
+            time = median(np.array((timing.worst_case or timing).times_ms))
+            title = "Median time" + " in the worst case" * bool(timing.worst_case)
+            yield judge("max_latency_ms", wanted, title, time, judging.MILLISECONDS, where)
     if wanted := goals.max_size_mb:
         size = Estimate.exact(final.size_bytes / 1e6)
         yield judge("max_size_mb", wanted, "Size", size, judging.MEGABYTES)

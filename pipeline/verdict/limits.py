@@ -66,6 +66,16 @@ def judge_limits(
             )
 
 
+def judge_accuracy_limits(
+    limits: Sequence[Limit], comparison: ModelComparison, task: Task
+) -> list[Goal]:
+    """Judge the limits that are on neither time nor size."""
+    sides = comparison.reference, comparison.final
+    stages = [Stage(name="", precision="fp32", size_bytes=0, metrics=x) for x in sides]
+    own = [limit for limit in limits if limit.metric not in COSTS]
+    return list(judge_limits(own, comparison, stages, task))
+
+
 def _time(name: str, timing: Latency) -> Statistic:
     kind, _, statistic = name.partition("_")
     if kind == "throughput":

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import pipeline
 from pipeline import PipelineError, Report, compare
 from pipeline.evaluate.intervals import Estimate
-from pipeline.evaluate.latency import Cold
+from pipeline.evaluate.latency import Timing
 from tests.conftest import DAMAGE, NAMES
 from tests.graphs import graph, normal
 
@@ -163,7 +163,7 @@ def test_a_settled_time_is_not_held_against_a_cold_one(old, cold, slowdown):
             return {"speedup": Estimate.exact(speedup, 50)}
 
         (timing,) = report.stages[-1].latency
-        first = cold and Cold(p50_ms=1, **at(cold))
+        first = cold and Timing(p50_ms=1, **at(cold))
         report.stages[-1].latency[0] = timing.model_copy(update=at(settled) | {"cold": first})
         return report
 

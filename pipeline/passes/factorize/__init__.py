@@ -32,6 +32,9 @@ class Factorize(Pass):
     def needs_calibration(self) -> bool:
         return True
 
+    def gentler(self, result: PassResult) -> Iterator[Pass]:
+        yield Factorize(error=self.error / 4)
+
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.passes.factorize.apply import factorize
 

@@ -293,10 +293,14 @@ class Quantize(Quantizer):
     def unchecked(self) -> Self:
         return self.model_copy(update={"min_snr_db": 0}) if self.snr_floor else self
 
-    def stricter(self) -> Self | None:
-        floor = max(self.snr_floor + _STRICTER_DB, _MIN_SNR_DB)
-        is_possible = self.needs_calibration and floor <= _MOST_SNR_DB
-        return self.model_copy(update={"min_snr_db": floor}) if is_possible else None
+    def gentler(self, result: PassResult) -> Iterator[Pass]:
+        """Yield the pass at eight bits, and then with a stricter check."""
+        wide = self.model_copy(update={"bits": 8})
+        if self.bits != 8:
+            yield wide
+        floor = max(wide.snr_floor + _STRICTER_DB, _MIN_SNR_DB)
+        if self.needs_calibration and floor <= _MOST_SNR_DB:
+            yield wide.model_copy(update={"min_snr_db": floor})
 
     def key(self, context: Context) -> Any:
         return [self.model_dump(), repr(self.kernels)]

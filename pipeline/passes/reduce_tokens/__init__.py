@@ -65,6 +65,14 @@ class ReduceTokens(Pass):
             return before
         raise PipelineError(f"passes.reduce_tokens: {problem}.")
 
+    def gentler(self, result: PassResult) -> Iterator[Pass]:
+        """Yield the pass that removes half as many tokens, or that pools by a quarter."""
+        assert isinstance(result, ReduceTokensResult)
+        if result.keep:
+            yield ReduceTokens(keep=tuple((count + result.tokens) // 2 for count in result.keep))
+        elif result.pool >= 8:
+            yield ReduceTokens(pool=self.pool // 4)
+
     def apply(self, run: PassRun) -> PassResult:
         from pipeline.passes.reduce_tokens.apply import reduce_tokens
         from pipeline.passes.reduce_tokens.silence import pool_silence

@@ -5,8 +5,8 @@ from math import exp, log
 
 import numpy as np
 
-from pipeline.evaluate.intervals import FEWEST_FOR_MEDIAN, Estimate, difference, median
-from pipeline.evaluate.latency import Cold, Latency
+from pipeline.evaluate.intervals import FEWEST_FOR_MEDIAN, Estimate, difference, mean, median
+from pipeline.evaluate.latency import Latency, Timing
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
 from pipeline.verdict import goals as judging
@@ -71,8 +71,8 @@ def _slowdowns(pairing: Pairing) -> Iterator[tuple[str, Estimate]]:
         yield after.where, ratio
 
 
-def _time(timing: Latency | Cold) -> Estimate:
-    return median(np.array(timing.times_ms or [timing.p50_ms]))
+def _time(timing: Latency | Timing) -> Estimate:
+    return (mean if timing.mean_ms else median)(np.array(timing.times_ms or [timing.p50_ms]))
 
 
 def _excess(first: Estimate, second: Estimate) -> Estimate:
