@@ -75,6 +75,9 @@ def _check_stage(stage: Stage, *path: object) -> None:
         _check_timing(timing, *path, "latency", index)
         if timing.cold:
             _check_timing(timing.cold, *path, "latency", index, "cold")
+        if worst := timing.worst_case:
+            _check_timing(worst, *path, "latency", index, "worst_case")
+            _checked(len(worst.times_ms), Count, *path, "latency", index, "worst_case", "times_ms")
 
 
 def _check_timing(timing: Latency | Timing, *path: object) -> None:

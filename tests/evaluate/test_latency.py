@@ -51,3 +51,12 @@ def test_slow_models_and_those_without_a_warmup_run_once_a_turn(measure, times, 
 def test_settling_counts_against_the_time_for_all_runs(measure):
     (first, second), calls = measure(2, 3)
     assert sum(calls) < 5000 and first.runs == second.runs > 50
+
+
+def test_a_model_that_varies_in_work_is_not_judged_by_its_easy_inputs():
+    both_looks = np.where(np.arange(200) % 4, 5, 15)
+    times = np.array([np.full(200, 10), both_looks, np.full(200, 15)]) / 1000
+    fp32, own = latency.summarize(times, "cpu", 1, varied=[1])
+    assert (own.p50_ms, own.mean_ms, own.worst_case.p50_ms) == pytest.approx((5, 7.5, 15))
+    assert own.speedup.low < own.speedup.value == pytest.approx(4 / 3)
+    assert own.speedup.high < 1.5 and fp32.mean_ms is fp32.worst_case is None

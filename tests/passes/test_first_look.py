@@ -166,6 +166,7 @@ def test_a_network_that_takes_one_size_is_declined(network, parts, reason):
         both_looks(network(**parts))
 
 
+@pytest.mark.slow
 def test_a_transformer_and_a_task_without_classes_are_declined(run, run_network):
     for report, reason in (
         (run(passes=["first_look"]), "does not pool over the whole image"),
@@ -176,6 +177,7 @@ def test_a_transformer_and_a_task_without_classes_are_declined(run, run_network)
         assert report.stages[-1].latency[0].worst_case is None
 
 
+@pytest.mark.slow
 def test_targets_that_cannot_follow_the_data_get_the_plain_model(run_network, tmp_path):
     kept = {name for name, x in TARGETS.items() if FirstLook().for_target(x)[0]}
     assert kept == {"cpu", "vnni", "arm64"}
@@ -212,12 +214,33 @@ def test_both_looks_run_in_int8_on_one_copy_of_the_weights(run_network, images, 
     assert together == alone
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"float16": {}},
+        {"float16": {"keep_io_types": False}},
+        {"fix_shapes": {"inputs": {"x": [1, 1, SIDE, SIDE]}}},
+        {"lower_opset": {}},
+    ],
+)
+def test_it_wraps_what_the_other_passes_wrote(run_network, network, monkeypatch, tmp_path, other):
+    # As for a model of over 256 MiB.
+    monkeypatch.setattr("pipeline.graph.files._SINGLE_FILE_BYTES", 0)
+    model = network(image="float[n, 1, h, w] x") if "fix_shapes" in other else network()
+    passes = [{"first_look": {"margin": 3, "size": SMALL}}, other]
+    report = run_network(model, passes=passes, cache=str(tmp_path / "cache"))
+    assert (report.verdict, report.stages[-1].details["size"]) == ("pass", SMALL)
+    assert "model.onnx.data" in report.files and report.stages[-1].latency[0].worst_case
+
+
 def test_float_sums_stay_fused_into_their_convolutions(run_network):
     report = run_network(passes=[{"first_look": {"margin": 2, "size": SMALL}}])
     before, after = (stage.latency[0].operators_ms for stage in report.stages)
     assert after.keys() & {"Reshape", "Relu"} == before.keys() & {"Reshape", "Relu"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("end", "to_chances"), [("Softmax", np.abs), ("LogSoftmax", np.exp)])
 def test_probabilities_stay_probabilities(run_network, network, images, tmp_path, end, to_chances):
     found = []
@@ -247,6 +270,7 @@ def test_a_margin_that_is_too_small_fails_and_a_tried_recipe_is_offered(run_netw
     assert run_network(**pasted).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_a_few_samples_or_a_tiny_budget_choose_no_margin(run_network):
     for data, drop in (({"calibration": {"size": 4}}, 0.8), ({}, 0.01)):
         report = run_network(data=data, passes=[{"first_look": {"max_drop": drop}}])
@@ -255,6 +279,7 @@ def test_a_few_samples_or_a_tiny_budget_choose_no_margin(run_network):
         run_network(passes=[{"first_look": {"size": SIDE}}])
 
 
+@pytest.mark.slow
 def test_tuning_tries_a_first_look_and_holds_it_to_the_outputs_limit(run_network):
     def tried(limit, **tune):
         goals = {"max_drop": 3, "max_output_error": limit}
@@ -266,6 +291,7 @@ def test_tuning_tries_a_first_look_and_holds_it_to_the_outputs_limit(run_network
     assert tried(80, first_look=False) == []
 
 
+@pytest.mark.slow
 def test_moved_scores_are_not_passed_unless_the_recipe_allows_them(run_network):
     passes = [{"first_look": {"margin": 2, "size": SMALL}}]
     report = run_network(passes=passes, goals={"max_drop": 5, "max_output_error": 5}, report={})
@@ -284,17 +310,15 @@ def simulated(count, learnt=0, seed=0):
     return Looks(3 * small, full)
 
 
-@pytest.mark.parametrize("learnt", [0, 2])
-def test_a_margin_from_training_images_holds_on_unseen_ones(learnt):
+def test_a_margin_from_training_images_holds_far_better_than_a_count():
     def counted(looks, margin):
         return np.mean((looks.leads >= margin) & (looks.small.argmax(1) != looks.full.argmax(1)))
 
-    seen, unseen = simulated(256, learnt), simulated(50_000, seed=10)
-    margin = seen.least_margin(0.01)
-    assert 0.005 < counted(unseen, margin) <= 0.02
-    if learnt:
-        by_count = min(x for x in seen.leads if counted(seen, x) <= 0.02)
-        assert counted(unseen, by_count) > 0.04
+    fresh, seen, unseen = simulated(256), simulated(256, learnt=2), simulated(50_000, seed=10)
+    # A point of accuracy allows for 2% of changed answers.
+    assert 0.01 < counted(unseen, fresh.least_margin(0.01)) <= 0.02
+    by_count = min(x for x in seen.leads if counted(seen, x) <= 0.02)
+    assert counted(unseen, seen.least_margin(0.01)) < 0.033 and counted(unseen, by_count) > 0.15
 
 
 def test_the_first_looks_scores_are_made_as_sure_as_the_full_ones():

@@ -53,6 +53,10 @@ def test_the_pages_open_offline_fit_and_keep_text_as_text(browser, nasty_runs, t
         assert page.inner_text("body").startswith("FAIL")
         assert all(page.is_visible(f"#{id}") for id in ids)
         assert not page.locator("script, a, img:not([src^='data:'])").count()
+        goal, drop = (
+            page.locator(f".drop .{x}").first.bounding_box() for x in ("goal", "interval")
+        )
+        assert page.locator(".drop .zero").first.bounding_box()["x"] < goal["x"] < drop["x"]
         card = page.locator("#flips .flip").first
         assert card.inner_text().count(NASTY) == 4
         assert card.locator("img").evaluate("image => image.naturalWidth") == 16

@@ -44,14 +44,24 @@ def test_the_printed_lines_rescue_a_hostile_layer(run_hostile, tmp_path, mode):
 def test_layers_whose_float_form_does_not_help_are_not_suggested(
     run_hostile, monkeypatch, mode, advised
 ):
-    """Keeping layers changes nothing here. Only static mode has a check to turn on instead."""
+    """Keeping layers changes nothing here. Static mode has a check to turn on, and dynamic none."""
     monkeypatch.setattr(Quantize, "with_schemes", lambda self, _: self)
     diagnosis = run_hostile(
         300, passes=[{"quantize": {"mode": mode}}], goals={"max_drop": 5}
     ).diagnosis
-    lines = diagnosis.passes_to_paste
-    assert (lines and json.loads(f"{{{lines}}}")["passes"][-1]["quantize"]) == advised
-    assert ("did not help" in diagnosis.summary) == (advised is None)
+    _, *rest = json.loads(f"{{{diagnosis.passes_to_paste}}}")["passes"]
+    assert rest == ([{"quantize": advised}] if advised else [])
+
+
+def test_advice_covers_limits_and_breaks_no_goal_on_size(run_hostile):
+    goals = {"max_drop": 100, "max_output_error": 1e4, "limits": [{"metric": "kl", "max": 1e-9}]}
+    passes = [{"quantize": {"mode": "dynamic", "keep_float": ["hostile"]}}]
+    report = run_hostile(100, passes=passes, goals=goals)
+    pasted = json.loads(f"{{{report.diagnosis.passes_to_paste}}}")
+    assert report.missed_goals and not run_hostile(100, **pasted, goals=goals).missed_goals
+    goals["max_size_mb"] = report.stages[-1].size_bytes / 1e6
+    diagnosis = run_hostile(100, passes=passes, goals=goals).diagnosis
+    assert diagnosis.passes_to_paste is None and "did not help" in diagnosis.summary
 
 
 def test_advice_must_be_better_by_every_measure():
@@ -87,7 +97,7 @@ def test_a_loss_is_put_down_to_the_stage_that_caused_it(run, place):
         passes[1] = {"quantize": {"keep_float": ["classifier"]}}
     report = run(script=DAMAGE, passes=passes, report={})
     assert report.diagnosis.cause == "damage"
-    assert report.diagnosis.passes_to_paste is None
+    assert "damage" not in report.diagnosis.passes_to_paste
     assert all(stage.metrics["top1"] and stage.latency for stage in report.stages)
 
 

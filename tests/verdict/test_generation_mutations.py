@@ -1,5 +1,7 @@
 """The mutation suite for models that generate: no damaged one passes, and no sound one fails."""
 
+import json
+
 import pytest
 
 from tests.generating import END, Generating
@@ -127,3 +129,18 @@ def test_damage_never_passes_and_soundness_never_fails(kind, tmp_path):
             if has_encoder or name != "the encoder"
         }
         assert [name for name, said in verdicts.items() if said != "fail"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "bart"])
+def test_a_model_that_generates_is_offered_passes_that_were_tried(kind, tmp_path):
+    model = Generating(tmp_path, kind)
+    passes = ["optimize", {"quantize": {"bits": 4}}]
+    coarse, fine = (model.run(passes=x) for x in (passes, ["optimize", "quantize"]))
+    errors = [report.stages[-1].metrics["kl"].value for report in (coarse, fine)]
+    goals = {"max_drop": 100, "limits": [{"metric": "kl", "max": (errors[0] * errors[1]) ** 0.5}]}
+    diagnosis = model.run(passes=passes, goals=goals, report={}).diagnosis
+    pasted = json.loads(f"{{{diagnosis.passes_to_paste}}}")
+    assert pasted == {"passes": ["export", "optimize", "quantize"]}
+    assert "misses no accuracy goal" in diagnosis.summary
+    assert not model.run(**pasted, goals=goals).missed_goals

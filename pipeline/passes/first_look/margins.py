@@ -22,8 +22,8 @@ from scipy.special import log_softmax
 
 from pipeline.evaluate.distance import row_kl
 
-# An answer changes only where the looks disagree, and there both are often wrong. On unseen
-# ImageNet images, a changed answer costs less than a third of a right one.
+# Where the looks disagree, either may be wrong. On unseen ImageNet images a changed answer costs
+# about 0.3 of a right one or less. The rest is for what the correction above leaves.
 DROP_PER_CHANGE = 0.5
 _SCALES = 0.1, 10
 
