@@ -29,6 +29,7 @@ CASES = {
     "resnet-50-openvino": Case("recipes/resnet-50.json", ("nncf-openvino",), provider="openvino"),
     "mobile": Case("recipes/timm-resnet-18.json", ()),
     "sst2": Case("recipes/distilbert-sst2.json", _TEXT_PEERS, 128, 872, (1, 32)),
+    "sst2-fast": Case("recipes/distilbert-sst2-fast.json", _TEXT_PEERS, 128, 872),
     "ner": Case("recipes/bert-ner.json", _TEXT_PEERS, 128, 300, (1, 32)),
     "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 200, (1, 32)),
     "minilm": Case("recipes/minilm-stsb.json", _TEXT_PEERS, 128, 1372, (1, 32)),

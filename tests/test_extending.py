@@ -42,7 +42,7 @@ def recipe(tmp_path):
         "model": str(tmp_path / "net.onnx"),
         "task": "rating",
         "data": {"source": str(tmp_path / "rows.npz"), "batch_size": 50},
-        "passes": ["optimize", {"prune": {"below": 0.1}}, "quantize"],
+        "passes": ["optimize", {"sparsify": {"below": 0.1}}, "quantize"],
         "build_for": ["older_cpu"],
         "latency": {"runs": 2},
         "report": {"diagnose": "never"},
@@ -53,10 +53,10 @@ def recipe(tmp_path):
 
 def assert_all_three_took_effect(out):
     report = pipeline.Report.model_validate_json((out / "report.json").read_bytes())
-    first, _, pruned, last = report.stages
+    first, _, sparse, last = report.stages
     source = onnx.load(out.parent / "net.onnx").graph.initializer
     small = sum(int((abs(onnx.numpy_helper.to_array(w)) < 0.1).sum()) for w in source)
-    assert pruned.steps == [("weights set to zero", str(small))]
+    assert sparse.steps == [("weights set to zero", str(small))]
     assert first.metrics["stars_off"].value == 0
     # More stars off is a loss, although the number rises.
     assert report.goals[0].measured.value == pytest.approx(last.metrics["stars_off"].value)
@@ -72,14 +72,18 @@ def assert_all_three_took_effect(out):
 @pytest.mark.slow
 def test_as_built_ins(recipe, tmp_path):
     package = shutil.copytree(Path(pipeline.__file__).parent, tmp_path / "pipeline")
-    for file, text in {"tasks/rating": TASK, "passes/prune": PASS, "targets/older": TARGET}.items():
+    for file, text in {
+        "tasks/rating": TASK,
+        "passes/sparsify": PASS,
+        "targets/older": TARGET,
+    }.items():
         (package / f"{file}.py").write_text(text)
     (tmp_path / "r.json").write_text(json.dumps(recipe))
     command = [sys.executable, "-m", "pipeline"]
     done = subprocess.run([*command, "run", "r.json"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     assert_all_three_took_effect(tmp_path / "out")
-    assert (tmp_path / "cache/prune").is_dir()
+    assert (tmp_path / "cache/sparsify").is_dir()
     schema = subprocess.check_output([*command, "schema"], cwd=tmp_path, text=True)
     assert all(f'"{name}"' in schema for name in ("rating", "below", "older_cpu"))
 
@@ -89,7 +93,7 @@ def test_from_a_script(recipe, tmp_path, cli):
     code, out, _ = cli("run", "r.json")
     assert (code, "Stars off" in out) == (1, True)
     assert_all_three_took_effect(tmp_path / "out")
-    worse = ["--set", "passes.prune.below=0.3", "--output", "worse", "--json"]
+    worse = ["--set", "passes.sparsify.below=0.3", "--output", "worse", "--json"]
     _, out, _ = cli("run", "r.json", "--baseline", "out", *worse)
     assert json.loads(out)["baseline"]["verdict"] == "fail"
     code, _, err = cli("compare", "out", "worse")
@@ -104,8 +108,11 @@ def test_from_a_script(recipe, tmp_path, cli):
         ({"task": "ratin"}, "task: 'ratin' is not valid. Did you mean 'rating'"),
         ({"build_for": ["old_cpu"]}, "build_for: 'old_cpu' is not valid. Did you mean 'older_cpu'"),
         ({"providers": ["gpu"]}, "Did you mean 'cuda'"),
-        ({"passes": [{"prune": {"belo": 1}}]}, "prune.belo: unknown field. Did you mean 'below'"),
-        ({"passes": ["float16", "prune"]}, "'prune' reads float32 weights"),
+        (
+            {"passes": [{"sparsify": {"belo": 1}}]},
+            "sparsify.belo: unknown field. Did you mean 'below'",
+        ),
+        ({"passes": ["float16", "sparsify"]}, "'sparsify' reads float32 weights"),
     ],
 )
 def test_a_scripts_names_are_checked_like_built_in_ones(recipe, tmp_path, change, words):

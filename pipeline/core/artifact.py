@@ -37,6 +37,11 @@ class PassResult(BaseModel, frozen=True):
             yield f"{name} left the model as it was: {self.declined}."
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the model is known to compute what it did before the pass."""
+        return bool(self.declined)
+
+    @property
     def output_specs(self) -> Sequence[TensorSpec]:
         """The outputs, with the roles that the graph shows. Only the first pass sets them."""
         return ()

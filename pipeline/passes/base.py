@@ -34,6 +34,8 @@ class Context:
     """A shape that each input is known to accept, without the batch axis, if any is known."""
     calibration: Data | None
     cache: Cache
+    training: Data | None = None
+    """The samples that a pass may fit weights to. Evaluation and the search have none of them."""
 
     @property
     def runner(self) -> Runner:
@@ -90,6 +92,11 @@ class Pass(Options, Named):
         return False
 
     @property
+    def training_samples(self) -> int:
+        """How many different samples it could use of ``Context.training``."""
+        return 0
+
+    @property
     def quantizer(self) -> "Quantizer | None":
         return None
 
@@ -99,7 +106,7 @@ class Pass(Options, Named):
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def key(self, context: Context) -> Any:
-        """Return what the result depends on, besides the parent and the calibration data."""
+        """Return what the result depends on, besides the parent and the samples."""
         return [self.model_dump(), user_code_digest(type(self))]
 
     def for_target(self, target: Target) -> tuple["Pass | None", list[str]]:

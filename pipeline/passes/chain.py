@@ -29,6 +29,7 @@ def apply_passes(passes: Sequence[Pass], context: Context) -> list[Artifact]:
 def _apply(item: Pass, earlier: Sequence[Artifact], context: Context) -> Artifact:
     parent = earlier[-1] if earlier else None
     context = context if item.needs_calibration else replace(context, calibration=None)
+    context = context if item.training_samples else replace(context, training=None)
 
     def fill(folder: Path) -> None:
         run = PassRun(context, earlier, folder)
@@ -43,6 +44,7 @@ def _apply(item: Pass, earlier: Sequence[Artifact], context: Context) -> Artifac
     settings = context.signature.model_dump(include={"generation"})
     data = context.calibration and [context.calibration.fingerprint, settings]
     key = [parent and parent.key, item.key(context), data, code_digest(*_LIBRARIES), VERSION]
+    key += [context.training.fingerprint] if context.training else []
     # A user's name need not be fit for a folder.
     stage = item.name if PASSES.built_in.get(item.name) is type(item) else "custom"
     folder = context.cache.entry(stage, key, fill)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.files import Files, read_files, write_files
 from pipeline.core.cache import Cache
+from pipeline.data.batches import Data
 from pipeline.passes.base import Context, Pass
 from pipeline.passes.chain import apply_passes
 
@@ -37,7 +38,7 @@ def start_passes(
         return lambda: None
     shared = {stage for item in passes for stage in item.reuses}
     needed = cached.used | {folder for folder in cache.used if folder.parent.name in shared}
-    needed |= context.calibration.store.folders if context.calibration else set()
+    needed |= {folder for data in _data(context).values() for folder in data.store.folders}
     entries = {folder.relative_to(cache.root): workers.send(folder) for folder in needed}
     own, signature = context.model, context.model.signature(cache)
     model: Any = SimpleNamespace(
@@ -52,6 +53,10 @@ def start_passes(
         cache.completed.update(completed | cache.completed)
 
     return finish
+
+
+def _data(context: Context) -> dict[str, Data]:
+    return {name: field for name, field in vars(context).items() if isinstance(field, Data)}
 
 
 class _Missing(Exception):
@@ -72,10 +77,13 @@ def _apply(
     completed: dict[str, str],
 ) -> tuple[dict[Path, Files], dict[str, str]]:
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        cache, data = Cache(Path(folder), completed), context.calibration
+        cache = Cache(Path(folder), completed)
         for place, files in entries.items():
             write_files(files, cache.root / place)
-        data = data and replace(data, store=data.store.moved(context.cache.root, cache.root))
-        apply_passes(passes, replace(context, calibration=data, cache=cache))
+        moved: dict[str, Any] = {
+            name: replace(data, store=data.store.moved(context.cache.root, cache.root))
+            for name, data in _data(context).items()
+        }
+        apply_passes(passes, replace(context, cache=cache, **moved))
         made = {entry.relative_to(cache.root) for entry in cache.used} - entries.keys()
         return {place: read_files(cache.root / place) for place in made}, completed

@@ -65,11 +65,10 @@ def _find_passes(choices: Sequence[PassChoice]) -> list[Pass]:
 
 
 def _find_pass(choice: PassChoice, index: int) -> Pass:
-    name, options = choice.name, choice.options
+    name, options = choice.name, choice.given
     if name not in PASSES:
         raise PipelineError(f"passes: no pass is named {name!r}. {suggestion(name, PASSES)}")
     found = (PASSES.built_in if name in DEFAULT_PASSES else PASSES)[name]
-    options = options if isinstance(options, dict) else options.model_dump(exclude_unset=True)
     if not (isinstance(found, type) and issubclass(found, Pass)):
         return HookPass(hook=find_hook("pass", name, options, f"passes.{name}"))
     try:

@@ -86,10 +86,17 @@ class PassChoice(_BuiltInPasses, extra="allow", json_schema_extra=_also_by_name)
     def options(self) -> Any:
         return (self.model_extra or vars(self))[self.name]
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """Return the options that the recipe has, without a built-in pass's defaults."""
+        options = self.options
+        return options if isinstance(options, dict) else options.model_dump(exclude_unset=True)
+
     @model_serializer(mode="wrap")
     def _only_its_name(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        is_plain = self.name in PASSES.built_in and isinstance(self.options, dict)
-        return {self.name: self.options if is_plain else serialize(self)[self.name]}
+        is_hidden = self.name in OVERRIDABLE and self.name in PASSES.added
+        is_plain = is_hidden or (self.name in PASSES.built_in and isinstance(self.options, dict))
+        return {self.name: self.given if is_plain else serialize(self)[self.name]}
 
 
 class ReportOptions(Options):
@@ -147,10 +154,19 @@ class Recipe(Options, title="pipeline recipe"):
 
     @field_validator("passes")
     @classmethod
-    def _in_order(cls, passes: tuple[PassChoice, ...]) -> tuple[PassChoice, ...]:
+    def _in_order(
+        cls, passes: tuple[PassChoice, ...], info: ValidationInfo
+    ) -> tuple[PassChoice, ...]:
         if not any(item.kind.comes_first for item in passes):
             passes = (PassChoice.model_validate(DEFAULT_PASSES[0]), *passes)
-        return tuple(passes[index] for index in in_order([(p.name, p.kind) for p in passes]))
+        try:
+            return tuple(passes[index] for index in in_order([(p.name, p.kind) for p in passes]))
+        except ValueError:
+            if not (info.context or {}).get("has_script"):
+                raise
+        # The script's passes may have these names. They are checked again once it has run.
+        in_order([(p.name, HookPass if p.name in OVERRIDABLE else p.kind) for p in passes])
+        return passes
 
     @field_validator("tune", mode="before")
     @classmethod

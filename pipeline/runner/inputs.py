@@ -48,6 +48,14 @@ class Inputs:
     evaluation: Prepared
     plan: DataPlan
     has_static_ranges: bool
+    training: Prepared | None = None
+
+    def with_training(self, size: int) -> "Inputs":
+        """Return these inputs with about this many samples for the passes to train on."""
+        if not (size and self.calibration):
+            return self
+        training = self.plan.prepare_training(size, self.calibration, self.evaluation)
+        return replace(self, training=training)
 
     @property
     def options(self) -> DataOptions:
@@ -149,8 +157,8 @@ class Inputs:
                 shapes[spec.name] = (*shape[:-2], *sides[::-1])
             if spec.usual_length:
                 shapes[spec.name] = (spec.usual_length, *shape[1:])
-        calibration = self.calibration.data if self.calibration else None
-        return Context(self.model, self.signature, shapes, calibration, cache)
+        calibration, training = (x.data if x else None for x in (self.calibration, self.training))
+        return Context(self.model, self.signature, shapes, calibration, cache, training)
 
     def _size(self, part: Prepared) -> int:
         return self.plan.evaluation.label_rule.count(part.data.store.labels)
@@ -221,7 +229,8 @@ def gather_inputs(
 ) -> Inputs:
     # A dataset hook runs before the model is built, which may train on its rows.
     rows = find_rows(recipe, hooks, source_replaced, cache, is_live=live.data is not None)
-    model, rows = load_model(recipe, live, rows, cache)
+    to_train = max(item.training_samples for item in hooks.passes)
+    model, rows = load_model(recipe, live, rows, cache, to_train)
     signature = model.signature(cache)
     if rows.source and rows.source.output_kind and not recipe.task:
         kind = rows.source.output_kind(signature)
@@ -241,7 +250,7 @@ def gather_inputs(
     signature = with_search_task(signature, rows)
     signature = _for_its_runner(signature, model, recipe, hooks)
     rows = replace(rows, options=rows.options.with_usual_sizes(TASKS[signature.task].usual_sizes))
-    calibrate = any(item.needs_calibration for item in hooks.passes) or recipe.tune is not None
+    calibrate = bool(to_train or recipe.tune) or any(x.needs_calibration for x in hooks.passes)
     fed = signature
     for item in hooks.passes:
         fed = item.signature_after(fed)
@@ -259,7 +268,7 @@ def gather_inputs(
         and (count := signature.class_count or 0) > 1
     ):
         _check_classes(inputs.evaluation.data, count)
-    return inputs
+    return inputs.with_training(to_train)
 
 
 def _for_its_runner(

@@ -26,17 +26,20 @@ from pipeline_runtime.errors import PipelineError, failing_as
 from pipeline_runtime.signature import Signature, TensorSpec
 
 _ROWS_TO_LEARN_FROM = 64
+# A loader's rows are written to disk before their size is known.
+_MOST_ROWS_TO_TRAIN_ON = 4096
 _NOT_YET_KNOWN = Signature(inputs=(TensorSpec(name="", dtype="float32", shape=("batch",)),))
 
 
 def load_model(
-    recipe: Recipe, live: Live, rows: FoundRows, cache: Cache
+    recipe: Recipe, live: Live, rows: FoundRows, cache: Cache, to_train: int
 ) -> tuple[ModelSpec, FoundRows]:
     """Return the model, and the rows with any live loader as their source."""
     model = _find_model(recipe, live, cache)
     if live.data is None:
         return model, _learn_from_source(model, rows) if isinstance(model, LiveModel) else rows
     options, spare = recipe.data, recipe.tune.samples if recipe.tune else 0
+    spare += min(to_train, _MOST_ROWS_TO_TRAIN_ON)
     if isinstance(model, LiveModel):
         read = _learn_from_loader(model, live.data, options, spare)
     else:

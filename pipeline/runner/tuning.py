@@ -35,7 +35,8 @@ def search_passes(job: Job, build: Build) -> Tuned:
 
     assert inputs.calibration is not None
     warnings = []
-    data = inputs.plan.prepare_search(recipe.tune.samples, [inputs.calibration, inputs.evaluation])
+    others = [*filter(None, (inputs.calibration, inputs.evaluation, inputs.training))]
+    data = inputs.plan.prepare_search(recipe.tune.samples, others)
     if data is None:
         data = inputs.calibration
         warnings.append(

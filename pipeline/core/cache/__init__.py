@@ -73,6 +73,13 @@ class Cache:
         self.used.add(folder)
         return folder
 
+    def discard(self, stage: str, ingredients: Any) -> None:
+        """Remove an entry that no run will need again, if it is there."""
+        with self._locked(folder := self.root / stage / digest(ingredients)):
+            remove_folder(folder)
+        self.used.discard(folder)
+        self._verified.discard(folder)
+
     @contextmanager
     def _locked(self, folder: Path) -> Iterator[None]:
         stage = folder.parent

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.core.cache import Cache, read_json
 from pipeline.data.batches import Data, SamplePairs
@@ -18,6 +18,9 @@ from pipeline.data.sampling import Subset
 from pipeline.data.store import Store, arrays_digest, write_batches
 from pipeline_runtime.batching import MASK, Batch, join, sample_at, unpadded
 from pipeline_runtime.errors import PipelineError
+
+_MOST_TRAINING_BYTES = 2**31
+_MOST_SPARED = 512
 
 
 @dataclass(frozen=True)
@@ -69,29 +72,66 @@ class DataPlan:
 
         Return ``None`` if too few are left.
         """
+        config, samples = self._more(size)
+        seen = _held_by(others, samples)
+        least = min(size, self.calibration.options.calibration.size) / 2
+        if len(Store(samples).without(seen)) < least:
+            return None
+        return self._batches(config, "evaluation", samples, seen)
+
+    def prepare_training(
+        self, size: int, calibration: Prepared, evaluation: Prepared
+    ) -> Prepared | None:
+        """Draw about ``size`` samples of the calibration split, without any row of the evaluation.
+
+        The first rows after calibration's own are spared for ``prepare_search``, whether or not a
+        search follows, so that a tuned recipe trains on the same samples without it.
+        """
+        sample_bytes = sum(x.nbytes for x in calibration.samples.store[0].arrays.values())
+        size = min(size, _MOST_TRAINING_BYTES // sample_bytes)
+        config, samples = self._more(size + _MOST_SPARED)
+        is_traced = all(next(read_origins(x), None) for x in (samples, evaluation.folder))
+        if (
+            self.evaluation.shares_source
+            and calibration.split == evaluation.split
+            and not is_traced
+        ):
+            # A hook hides which rows the samples come from, and some are the evaluation's.
+            samples = calibration.folder
+        excluded, known = _held_by([evaluation], samples), _held_by([calibration], samples)
+        fresh = Store(samples).without(excluded | known).digests
+        excluded |= {*fresh[: min(len(fresh) // 4, _MOST_SPARED)]}
+        if not len(Store(samples).without(excluded)):
+            return None
+        return self._batches(config, "training", samples, excluded)
+
+    def _more(self, size: int) -> tuple[Preprocessor, Path]:
+        """Draw the calibration's rows, and this many after them."""
         options = self.calibration.options
         larger = options.calibration.model_copy(update={"size": options.calibration.size + size})
         config = replace(
             self.calibration, options=options.model_copy(update={"calibration": larger})
         )
-        samples = self._samples(config, "calibration")
-        seen = {digest for part in others for digest in part.samples.store.digests}
-        seen |= _samples_of_rows(samples, others)
-        if len(Store(samples).without(seen)) < min(size, options.calibration.size) / 2:
-            return None
-        return self._batches(config, "evaluation", samples, seen)
+        return config, self._samples(config, "calibration")
 
     def _samples(self, config: Preprocessor, role: Subset) -> Path:
         return self.cache.entry("samples", config.key(role), partial(config.write, role))
 
     def _batches(
-        self, config: Preprocessor, role: Subset, samples: Path, excluded: Collection[str]
+        self,
+        config: Preprocessor,
+        role: Subset | Literal["training"],
+        samples: Path,
+        excluded: Collection[str],
     ) -> Prepared:
         everything, size = Store(samples), config.options.batch_size
         model = config.model.fed_with(everything.shapes())
         rule, pairs = config.label_rule, zip(everything.digests, everything.labels, strict=True)
+        is_searched = role != "training"
         kept = [
-            i for i, (x, label) in enumerate(pairs) if x not in excluded or rule.is_document(label)
+            index
+            for index, (content, label) in enumerate(pairs)
+            if content not in excluded or (is_searched and rule.is_document(label))
         ]
         store = everything.part(kept)
         if not len(store):
@@ -100,11 +140,11 @@ class DataPlan:
                 "Use different splits."
             )
         duplicates = len(everything) - len(store)
-        if role == "evaluation":
+        if role != "calibration":
             store = _first_of_each(store, rule)
         repeats = len(everything) - duplicates - len(store)
         # Padding would end up in the calibration statistics, or in a recording's transcript.
-        is_harmful = role == "calibration" or model.inputs[0].role == "audio"
+        is_harmful = role != "evaluation" or model.inputs[0].role == "audio"
         group = 1 if is_harmful and MASK in model.names else size
         group = 1 if model.runs_singly else model.fixed_batch or group
         data = unbatched = Data(store, group, model.padding, config.maker)
@@ -126,8 +166,17 @@ class DataPlan:
 
 def _samples_of_rows(samples: Path, others: Collection[Prepared]) -> set[str]:
     """Return the digests of the stored samples whose row is in one of ``others``."""
-    rows = {origin.row for part in others for origin in read_origins(part.folder)}
+    rows = set()
+    for part in others:
+        held = set(part.samples.store.digests)
+        rows |= {origin.row for origin in read_origins(part.folder) if origin.sample in held}
     return {origin.sample for origin in read_origins(samples) if origin.row in rows}
+
+
+def _held_by(others: Collection[Prepared], samples: Path) -> set[str]:
+    """Return the digests of the others' samples, and of the stored ones that share their rows."""
+    own = {digest for part in others for digest in part.samples.store.digests}
+    return own | _samples_of_rows(samples, others)
 
 
 def _first_of_each(store: Store, rule: LabelRule) -> Store:

@@ -67,7 +67,7 @@ class LoaderRows:
 def read_loaders(
     data: Any, options: DataOptions, spare: int, fit: Callable[[Fields], SampleLayout]
 ) -> LoaderRows:
-    """Read a loader, or a dict of them by split, with ``spare`` more calibration rows for tuning.
+    """Read a loader, or a dict of them by split, with ``spare`` more rows to tune or train on.
 
     ``fit`` returns how the model takes a sample, or raises ``PipelineError``.
     """

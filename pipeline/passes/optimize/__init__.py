@@ -89,6 +89,10 @@ class Attempt(BaseModel, frozen=True):
 class OptimizeResult(PassResult, frozen=True):
     rewrites: list[Attempt]
 
+    @property
+    def is_exact(self) -> bool:
+        return True
+
     def steps(self) -> Iterator[tuple[str, str]]:
         for item in self.rewrites:
             said = [f"left {count} alone: {why}" for why, count in item.declined.items()]

@@ -1,0 +1,1 @@
+"""What the passes that learn from unlabelled samples share. Its modules import torch."""
