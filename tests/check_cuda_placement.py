@@ -76,7 +76,7 @@ def test_a_node_without_a_kernel_is_seen_and_runs_without_a_graph(on_stubs, run,
 
 def test_a_capture_that_fails_leaves_plain_runs(on_stubs, run, tmp_path):
     text = """g (float[n, 8] x) => (float[n, 8] y) {
-        a = MatMul(x, w)  b = NonZero(a)  c = Cast<to = 1>(b)  d = ReduceSum<keepdims = 0>(c)
+        a = MatMul(x, w)  b = NonZero(a)  c = Cast<to = 1>(b)  d = ReduceSum(c)
         y = Add(a, d)
     }"""
     first, failing, *later = on_stubs(small(text, run, tmp_path), "forced")

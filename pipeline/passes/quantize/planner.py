@@ -33,6 +33,8 @@ from pipeline_runtime.errors import PipelineError, suggestion
 _SMALL_HEAD = 0.01
 # On a smooth picture, rounding is most of the texture that the first layer sees.
 _SMALL_STEM = 0.02
+# A network's smallest convolutions are the early ones, whose noise every later layer inherits.
+_SMALL_CONVOLUTIONS = 0.03
 
 
 def make_plan(
@@ -113,11 +115,15 @@ def _convolutions(
     config = plan.config
     nodes = [node for node in plan.model.graph if is_op(node, "Conv", "ConvTranspose")]
     linked = chained(plan.model.graph)
-    for layer in map(Convolution, nodes):
+    layers = [*map(Convolution, nodes)]
+    exact = _smallest(layers, linear_weights) if config.static is None else []
+    for layer in layers:
         if reason := config.refusal("convolution", "Conv"):
             _leave(plan, layer.name, reason)
         elif calibrated and layer.obstacle:
             plan.computes_in_float[layer.name] = layer.obstacle
+        elif layer in exact:
+            _leave(plan, layer.name, "a small convolution is kept exact")
         elif config.static is None:
             plan.computes_in_float[layer.name] = "a convolution has no kernel for float inputs"
         elif not calibrated:
@@ -127,6 +133,14 @@ def _convolutions(
         else:
             weights = _without_saturation(layer, config)
             yield LayerPlan(layer, weights, ActivationPlan(config.static), rounding="gptq")
+
+
+def _smallest(layers: list[Convolution], linear_weights: int) -> list[Convolution]:
+    """Return the smallest convolutions, as long as they stay a small share of all the weights."""
+    in_order = sorted((x for x in layers if not x.obstacle), key=lambda x: x.weight.size)
+    sizes = np.cumsum([0, *(x.weight.size for x in in_order)])
+    allowed = _SMALL_CONVOLUTIONS * (sizes[-1] + linear_weights)
+    return in_order[: (sizes[1:] <= allowed).sum()]
 
 
 def _without_saturation(layer: Convolution, config: Config) -> QuantSpec:
