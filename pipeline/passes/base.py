@@ -82,6 +82,10 @@ class Pass(Options, Named):
     needs_provider: ClassVar[str | None] = None
     """The one execution provider that can run its result. No pass can follow such a one."""
     merges_tokens: ClassVar[bool] = False
+    trains_weights: ClassVar[bool] = False
+    tuning_margins: ClassVar[tuple[float, float]] = 1, 1
+    """How many times its predicted loss tuning allows for: on samples that the model may have been
+    trained on, and on unseen ones."""
     reuses: ClassVar[tuple[str, ...]] = ()
     """The cache's stages in which it keeps work that other options can share."""
 
@@ -177,6 +181,11 @@ class Quantizer(Pass):
 def find_quantizer(passes: Sequence[Pass]) -> tuple[int, Quantizer] | None:
     """Return the index of the first quantizer and that quantizer, or ``None``."""
     return next(((i, item.quantizer) for i, item in enumerate(passes) if item.quantizer), None)
+
+
+def to_train(passes: Sequence[Pass]) -> int:
+    """Return how many samples these passes ask for to train on."""
+    return max((item.training_samples for item in passes), default=0)
 
 
 def plain_passes(passes: Sequence[Pass]) -> list[Any]:

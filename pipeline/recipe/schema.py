@@ -110,9 +110,11 @@ class TuneOptions(Options):
     minutes: Positive = 20
     """How long the search may take. The recipe's own model is always tried."""
     samples: Count = 256
-    """How many samples guide it. They come from the calibration split."""
+    """How many samples guide it. The verdict uses none of them."""
     tokens: StrictBool = True
     """Whether it may merge a vision transformer's tokens."""
+    training: StrictBool = True
+    """Whether it may prune layers, and distill."""
     first_look: StrictBool = True
     """Whether it may let a convolutional classifier answer from a smaller image."""
 

@@ -17,7 +17,7 @@ from pipeline.evaluate.roles import with_roles
 from pipeline.evaluate.runners import RUNNERS
 from pipeline.evaluate.samples import single_samples
 from pipeline.models.spec import ModelSpec
-from pipeline.passes.base import Context
+from pipeline.passes.base import Context, to_train
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
@@ -228,8 +228,8 @@ def gather_inputs(
 ) -> Inputs:
     # A dataset hook runs before the model is built, which may train on its rows.
     rows = find_rows(recipe, hooks, source_replaced, cache, is_live=live.data is not None)
-    to_train = max(item.training_samples for item in hooks.passes)
-    model, rows = load_model(recipe, live, rows, cache, to_train)
+    training = to_train(hooks.passes)
+    model, rows = load_model(recipe, live, rows, cache, training)
     signature = model.signature(cache)
     if rows.source and rows.source.output_kind and not recipe.task:
         kind = rows.source.output_kind(signature)
@@ -245,7 +245,7 @@ def gather_inputs(
     signature = with_search_task(signature, rows)
     signature = _for_its_runner(signature, model, recipe, hooks)
     rows = replace(rows, options=rows.options.with_usual_sizes(TASKS[signature.task].usual_sizes))
-    calibrate = bool(to_train or recipe.tune) or any(x.needs_calibration for x in hooks.passes)
+    calibrate = bool(training or recipe.tune) or any(x.needs_calibration for x in hooks.passes)
     fed = signature
     for item in hooks.passes:
         fed = item.signature_after(fed)
@@ -259,7 +259,7 @@ def gather_inputs(
     if inputs.uses_labels and not hooks.post_process:
         data = inputs.evaluation.data
         TASKS[signature.task].label_rule.check_classes(data.store.labels, signature, data.name_of)
-    return inputs.with_training(to_train)
+    return inputs.with_training(training)
 
 
 def _for_its_runner(

@@ -10,7 +10,7 @@ from pipeline.core.progress import say
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.reference import matches_the_cpu
 from pipeline.evaluate.runners import runner_of
-from pipeline.passes.base import Context
+from pipeline.passes.base import Context, to_train
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
@@ -63,6 +63,12 @@ class Job:
             return exact
         say(f"fp32 on {target.name} differs from the CPU's, so it runs on the CPU", style="dim")
         return None
+
+    def with_training(self, size: int) -> "Job":
+        """Return the job of a recipe whose passes ask for this many samples to train on."""
+        if size <= to_train(self.hooks.passes):
+            return self
+        return replace(self, inputs=self.inputs.with_training(size))
 
     def calibrates_on(self, build: Build) -> Settings | None:
         """Return where a build's passes run their samples, unless that is the CPU."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from pipeline.core.verbosity import quiet_datasets
+from pipeline.passes.base import to_train
 from pipeline.passes.chain import apply_passes
 from pipeline.recipe.hooks import Hooks
 from pipeline.report.folder import write_output_folder
@@ -21,9 +22,10 @@ from pipeline.verdict.overall import against_baseline, side_by_side
 
 @quiet_datasets()
 def run_steps(checked: Checked, hooks: Hooks) -> Report:
-    job, outputs = prepare_job(checked, hooks), []
-    for build in job.builds:
-        tuned = search_passes(job, build)
+    planned, outputs = prepare_job(checked, hooks), []
+    for build in planned.builds:
+        tuned = search_passes(planned, build)
+        job = planned.with_training(to_train(tuned.passes))
         with calibrating_on(job.calibrates_on(build)):
             artifacts = apply_passes(tuned.passes, job.context)
         measurement = Measurement(job, build, artifacts)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+from pipeline.data.preprocessing.prepare import Prepared
 from pipeline.passes.base import Pass, plain_passes
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Search
@@ -33,20 +34,36 @@ def search_passes(job: Job, build: Build) -> Tuned:
             build.passes, warnings=["The built-in sample cannot guide a search; none ran."]
         )
     from pipeline.tune import search
+    from pipeline.tune.trials import Bench
 
     assert inputs.calibration is not None
-    warnings = []
-    others = [*filter(None, (inputs.calibration, inputs.evaluation, inputs.training))]
-    data = inputs.plan.prepare_search(recipe.tune.samples, others)
-    if data is None:
+    plan, size, warnings = inputs.plan, recipe.tune.samples, []
+    unseen = plan.prepare_unseen(size, inputs.calibration, inputs.evaluation)
+
+    def samples_beside(own: Inputs) -> Prepared | None:
+        others = [*filter(None, (own.calibration, own.evaluation, own.training))]
+        return unseen or plan.prepare_search(size, others)
+
+    def bench_of(own: Job, samples: Prepared) -> Bench:
+        return Bench(own.context, replace(job.scorer, data=samples.data), unseen is not None)
+
+    if (data := samples_beside(inputs)) is None:
         data = inputs.calibration
         warnings.append(
             "Calibration and evaluation left too few samples, so the search used the calibration "
             "ones, on which a model looks better than it is."
         )
-    scorer = replace(job.scorer, data=data.data)
+
+    @cache
+    def bench(to_train: int) -> Bench | None:
+        """Return the samples for passes that ask for this many, unless too few are left."""
+        if (own := job.with_training(to_train)) is job:
+            return bench_of(job, data)
+        spared = own.inputs.training and samples_beside(own.inputs)
+        return bench_of(own, spared) if spared else None
+
     batches = partial(data.samples.batches_to_time, job.batch_sizes[0])
-    passes, found = search(recipe, build.passes, job.context, scorer, batches, job.threads)
+    passes, found = search(recipe, build.passes, bench, batches, job.threads)
     if not found.meets_goals:
         warnings.append("The search found no model that meets all the goals, and kept the safest.")
     return Tuned(passes, found, _plain_recipe(recipe, passes, inputs), warnings)

@@ -7,9 +7,8 @@ from typing import Literal
 
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import models_to_time, summarize, time_in_turn, varying
-from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
-from pipeline.passes.base import Context, Pass, plain_passes
+from pipeline.passes.base import Pass, plain_passes, to_train
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Candidate, Search
 from pipeline.sessions import session_for
@@ -17,7 +16,8 @@ from pipeline.tune.layers import search_layers
 from pipeline.tune.looks import search_looks
 from pipeline.tune.ranks import search_ranks
 from pipeline.tune.tokens import search_tokens, token_schedules
-from pipeline.tune.trials import OutOfTime, Trial, Trials
+from pipeline.tune.training import distill_near_miss, search_pruning
+from pipeline.tune.trials import Benches, OutOfTime, Trial, Trials
 from pipeline.verdict.advice import if_only_answers_matter
 from pipeline_runtime.batching import Arrays, batch_size
 from pipeline_runtime.errors import listing
@@ -40,21 +40,23 @@ BatchesToTime = Callable[[bool], Sequence[Arrays]]
 def search(
     recipe: Recipe,
     passes: Sequence[Pass],
-    context: Context,
-    scorer: Scorer,
+    benches: Benches,
     batches: BatchesToTime,
     threads: int,
 ) -> tuple[Sequence[Pass], Search]:
     """Return the fastest passes that are predicted to meet the goals, and a record of the tuning.
 
-    ``scorer`` and ``batches`` must hold none of the verdict's samples.
+    ``benches`` and ``batches`` must hold none of the verdict's samples.
     """
     assert recipe.tune is not None
     started, notes = time.monotonic(), []
-    trials = Trials(context, scorer, recipe.goals, threads, recipe.tune.minutes)
+    trials = Trials(benches, recipe.goals, threads, recipe.tune.minutes)
     # The goals decide here which layers stay in float.
     own = [item.quantizer.unchecked() if item.quantizer else item for item in passes]
     start = trials.attempt("the recipe's own passes", own, is_required=True)
+    # Synthetic samples do not show what a model needs for real ones.
+    is_real = recipe.data.made_up is None
+    may_train = recipe.tune.training and is_real and not to_train(own)
     try:
         if schedules := token_schedules(trials, start) if recipe.tune.tokens else {}:
             if not start.is_accurate:
@@ -62,10 +64,14 @@ def search(
             if start.is_accurate:
                 search_tokens(trials, search_ranks(trials, start, _BUDGET_OF_RANKS), schedules)
         else:
+            # Pruning buys far more speed than the steps after it, so it gets the time first.
+            if may_train:
+                search_pruning(trials, start)
             search_ranks(trials, search_layers(trials, start, 1), 1)
-            # Synthetic images do not show how often real ones are easy.
-            if recipe.tune.first_look and recipe.data.made_up is None:
+            if recipe.tune.first_look and is_real:
                 search_looks(trials, start, recipe.goals.max_drop)
+        if may_train:
+            distill_near_miss(trials)
     except OutOfTime:
         notes.append("The time limit ended the search; run it again to go on from there.")
     if trials.unjudged:
@@ -90,7 +96,7 @@ def search(
     notes += _held_back(timed, chosen)
     summary = (
         f"Of {len(trials.done)} candidates, “{chosen.name}” {opening}. The search saw "
-        f"{scorer.data.sample_count} samples, and none that the verdict rests on."
+        f"{trials.scorer.data.sample_count} samples, and none that the verdict rests on."
     )
     return chosen.passes, Search(
         summary=" ".join([summary, *notes]),

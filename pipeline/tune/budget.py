@@ -11,6 +11,7 @@ The factor is the model's own. If fp32's probabilities ``p`` are right, answerin
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from typing import Any
 
 import numpy as np
 from scipy.special import log_softmax
@@ -20,6 +21,7 @@ from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import ModelComparison
 from pipeline.recipe.goals import Goals
 from pipeline.report.model import Goal
+from pipeline.tasks import TASKS
 from pipeline.verdict.accuracy import fidelity_goals, judge_outputs
 from pipeline.verdict.goals import complement, limit_sign
 from pipeline.verdict.outputs import budget_fraction
@@ -68,6 +70,12 @@ class Risk:
     of the budget, so this decides which candidate to build on."""
     is_output_error: bool = False
     """Whether the outputs' error is beyond its limit, and nothing else is."""
+
+    def times(self, margin: float) -> "Risk":
+        """Return the risk of a candidate that may lose this many times what its samples show."""
+        names = "loss", "budget_fraction", "least_fraction", "steady_fraction"
+        scaled: dict[str, Any] = {name: margin * getattr(self, name) for name in names}
+        return replace(self, **scaled)
 
 
 def drop_from_kl(kl: float, factor: float) -> float:
@@ -144,14 +152,14 @@ def _losses(
         yield _Loss("Predicted drop, points", loss, max(least, drop.low), goals.max_drop)
     elif drop:
         yield _Loss("Predicted drop, points", *_cautious(drop), goals.max_drop)
-    else:
-        for name in fidelity_goals(comparison, goals, model, is_trained):
-            if name not in metrics:
-                continue
+    unlabelled = fidelity_goals(comparison, goals, model, is_trained)
+    # Labels do not show whether an embedder's vectors still fit an index of fp32's.
+    is_embedder = TASKS[model.task].role == "embedding"
+    for name in ["cosine"] * is_embedder if drop else unlabelled:
+        if name in metrics:
             title = "Changed, %" if name == "agreement" else "1 − cosine, %"
-            yield _Loss(
-                title, *_cautious(complement(metrics[name])), 100 - getattr(goals, f"min_{name}")
-            )
+            allowed = 100 - getattr(goals, f"min_{name}")
+            yield _Loss(title, *_cautious(complement(metrics[name])), allowed)
     if kept := metrics.get("neighbours"):
         yield _Loss("Neighbours lost, %", *_cautious(complement(kept)), 100 - goals.min_neighbours)
     for output in judge_outputs(comparison, goals):

@@ -1,7 +1,7 @@
 """Building and measuring candidates, within the time limit."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -16,7 +16,7 @@ from pipeline.data.store import Store
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import ModelComparison, Scorer
 from pipeline.evaluate.runners import model_outputs
-from pipeline.passes.base import Context, Pass, Quantizer, find_quantizer
+from pipeline.passes.base import Context, Pass, Quantizer, find_quantizer, to_train
 from pipeline.passes.chain import apply_passes
 from pipeline.passes.remote import start_passes
 from pipeline.recipe.goals import COSTS, Goals
@@ -36,6 +36,20 @@ _MOST_AHEAD = 8
 
 class OutOfTime(Exception):
     """The next step would not end within the limit."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What candidates are built with, and the samples that they are judged on."""
+
+    context: Context
+    scorer: Scorer
+    is_unseen: bool
+    """Whether the samples are from the evaluation's split, which the model was not trained on."""
+
+
+Benches = Callable[[int], Bench | None]
+"""Gives the bench for passes that train on this many samples, unless there are too few."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +83,23 @@ class Trial:
 class Trials:
     """Builds and measures candidates. Every step is cached, so a repeated tuning is quick."""
 
-    def __init__(
-        self, context: Context, scorer: Scorer, goals: Goals, threads: int, minutes: float
-    ) -> None:
-        limited = {limit.metric for limit in goals.limits}
-        hooks = [hook for hook in scorer.custom if hook.name in limited]
-        self.context, self.scorer, self.done = context, replace(scorer, custom=hooks), list[Trial]()
+    def __init__(self, benches: Benches, goals: Goals, threads: int, minutes: float) -> None:
+        self._benches, self._goals, self.done = benches, goals, list[Trial]()
+        plain = self.bench(0)
+        assert plain
+        self.context, self.scorer = plain.context, plain.scorer
         self.unjudged: set[str] = set()
         """The limits on metrics that the search does not measure."""
-        self._goals, self._settings = goals, Settings.suiting(threads=threads)
+        self._settings = Settings.suiting(threads=threads)
         self._deadline, self._longest = time.monotonic() + _BUILDING_SHARE * 60 * minutes, 0.0
+
+    def bench(self, size: int) -> Bench | None:
+        """Return the bench for passes that train on this many samples, if there is one."""
+        if not (bench := self._benches(size)):
+            return None
+        limited = {limit.metric for limit in self._goals.limits}
+        hooks = [hook for hook in bench.scorer.custom if hook.name in limited]
+        return replace(bench, scorer=replace(bench.scorer, custom=hooks))
 
     @property
     def seconds_left(self) -> float:
@@ -104,9 +125,11 @@ class Trials:
             self.require_time()
         say(f"Trying {name}", style="bold")
         started = time.monotonic()
-        artifacts = apply_passes(passes, self.context)
-        data = self.scorer.data
-        for scorer in (replace(self.scorer, data=data.head(SHARD_SAMPLES)), self.scorer):
+        bench = self.bench(to_train(passes))
+        assert bench
+        artifacts, data = apply_passes(passes, bench.context), bench.scorer.data
+        margin = max(item.tuning_margins[bench.is_unseen] for item in passes)
+        for scorer in (replace(bench.scorer, data=data.head(SHARD_SAMPLES)), bench.scorer):
             ends = (artifacts[0], artifacts[-1])
             outputs = [model_outputs(x, scorer, self._settings, self.context.cache) for x in ends]
             comparison = scorer.compare(*outputs)
@@ -115,11 +138,14 @@ class Trials:
             is_trained = self.context.model.trained
             drop = self._predicted_drop(artifacts, scorer, outputs[0], factor)
             risk = assess(comparison, self._goals, scorer.model, is_trained, factor, limits, drop)
+            risk = risk.times(margin)
             if risk.least_fraction > _HOPELESS:
                 break
         release_memory()
         # The first candidate also pays for the export and for fp32's outputs.
-        self._longest = max(self._longest, time.monotonic() - started) if self.done else 0
+        # Training is fitted to the time that is left.
+        if self.done and not any(item.trains_weights for item in passes):
+            self._longest = max(self._longest, time.monotonic() - started)
         n, kl, limit = scorer.data.sample_count, comparison.final.get("kl"), self._goals.max_size_mb
         fits = limit is None or artifacts[-1].size_bytes <= limit * 1e6
         is_dropped = n < data.sample_count

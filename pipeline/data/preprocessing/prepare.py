@@ -67,6 +67,27 @@ class DataPlan:
             seen |= _samples_of_rows(evaluation, [calibration])
         return calibration, self._batches(config, "evaluation", evaluation, seen)
 
+    def prepare_unseen(
+        self, size: int, calibration: Prepared, evaluation: Prepared
+    ) -> Prepared | None:
+        """Draw rows of the evaluation's split that the verdict does not use, if enough are left.
+
+        Unlike those of the calibration split, the model has presumably not been trained on them.
+        """
+        config, options = self.evaluation, self.evaluation.options
+        is_apart = calibration.split != evaluation.split and not config.label_rule.has_corpus
+        # Where a hook hides the rows, new samples could be made of the verdict's.
+        rows = {origin.row for origin in read_origins(evaluation.folder)}
+        if not is_apart or len(rows) + len(evaluation.skipped) < options.evaluation.size:
+            return None
+        larger = options.evaluation.model_copy(update={"size": options.evaluation.size + size})
+        config = replace(config, options=options.model_copy(update={"evaluation": larger}))
+        samples = self._samples(config, "evaluation")
+        seen = _held_by([calibration, evaluation], samples)
+        if len(Store(samples).without(seen)) < size / 2:
+            return None
+        return self._batches(config, "evaluation", samples, seen)
+
     def prepare_search(self, size: int, others: Collection[Prepared]) -> Prepared | None:
         """Draw more of the calibration split for tuning, without any row that ``others`` hold.
 

@@ -38,6 +38,7 @@ class Distill(Pass):
     result_type = DistillResult
     is_repeatable = True
     needs_one_call = True
+    trains_weights = True
 
     samples: Count = 10_000
     """The most samples to train on. A sample counts each time that it is shown."""

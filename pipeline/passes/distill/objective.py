@@ -101,9 +101,9 @@ class Objective:
         for pair, rows in zip(self._pairs, self._rows(batch), strict=True):
             is_output = pair in self.outputs
             share = 1 / len(self.outputs) if is_output else _HIDDEN_WEIGHT / len(self._hidden)
-            terms.append(
-                share * (_kl(*rows, _TEMPERATURE) if pair.is_scores else pair.error(*rows))
-            )
+            terms.append(share * pair.error(*rows))
+            if pair.is_scores:
+                terms.append(share * _kl(*rows, _TEMPERATURE))
         return torch.stack(terms).sum()
 
     def divergence(self, own: Sequence[Tensor], taught: Sequence[Tensor], batch: Arrays) -> float:

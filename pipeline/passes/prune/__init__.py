@@ -50,6 +50,8 @@ class Prune(Pass):
     is_repeatable = True
     needs_float32 = True
     needs_one_call = True
+    # A model knows its training texts, and pruning changes those answers far less than others.
+    tuning_margins = 2, 1.1
 
     keep: float = Field(0.5, gt=0, lt=1, strict=True)
     """The share of the time of the attention and MLP layers to keep."""

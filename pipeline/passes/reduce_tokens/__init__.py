@@ -34,6 +34,7 @@ class ReduceTokensResult(PassResult, frozen=True):
 class ReduceTokens(Pass):
     result_type = ReduceTokensResult
     merges_tokens = True
+    tuning_margins = 1.3, 1.1
     takes_all_graphs = True
 
     keep: tuple[Count, ...] | Annotated[float, Field(gt=0, le=1, strict=True)] | None = None
