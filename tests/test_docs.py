@@ -142,6 +142,10 @@ def test_a_recipe_runs(block, project):
     if reduced := next((s.details for s in report.stages if s.name == "reduce_tokens"), None):
         # Two blocks have too few tokens to spare for the example's share.
         assert reduced["keep"][0] < reduced["tokens"]
+    elif pruned := next((s for s in report.stages if s.name == "prune"), None):
+        # Nor have they many neurons.
+        assert pruned.details["time_kept"] < 0.6
+        assert report.stages[-1].metrics["agreement"].value > 0.5
     else:
         assert snr > 27
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -38,6 +39,16 @@ def predict(
     batch_size: Annotated[
         int | None, typer.Option(metavar="N", help="The most samples in one call of the model.")
     ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The most tokens to generate.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="Sample the tokens. Default: greedy.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Sample from this much of the probability.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeat.")] = None,
     user_script: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The script with the run's hooks.")
     ] = None,
@@ -63,7 +74,12 @@ def predict(
             if len(items) % 2:
                 raise PipelineError(f"predict: expected pairs of texts, but got {len(items)}")
             items = list(zip(items[::2], items[1::2], strict=True))
-        results = model.predict_each(items, batch_size, prompt=prompt)
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
+        options |= {"top_p": top_p, "seed": seed, "prompt": prompt}
+        if model.can_stream and len(items) == 1 and not as_json:
+            _print_pieces(items[0], model.stream(items[0], **options))
+            return
+        results = model.predict_each(items, batch_size, **options)
         if has_folder or len(items) > _QUIET:
             from pipeline.core.progress import track
 
@@ -79,6 +95,19 @@ def predict(
                         tell(line, pending)
             pending.seek(0)
             sys.stdout.writelines(chain(["["], pending, ["]\n"]) if as_json else pending)
+
+
+def _print_pieces(item: Any, pieces: Iterator[str]) -> None:
+    """Print a text word by word, so that ``clean`` sees a secret or an escape whole."""
+    from pipeline_runtime.redaction import clean
+
+    text, shown = f"{_name(item)}\n  ", 0
+    for piece in pieces:
+        text += piece
+        words = clean(text[: max(text.rfind(" "), text.rfind("\n"))])
+        print(words[shown:], end="", flush=True)
+        shown = max(shown, len(words))
+    print(clean(text)[shown:], flush=True)
 
 
 def _expanded(given: str, reader: "Reader") -> list[Any]:

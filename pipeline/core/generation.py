@@ -25,3 +25,5 @@ class GenerationOptions(Options):
     min_length: Length | None = None
     repetition_penalty: Annotated[float, Field(gt=0, strict=True)] | None = None
     no_repeat_ngram_size: Length | None = None
+    num_beams: Count | None = None
+    """The beams of a model that translates or summarizes. By default it decodes greedily."""

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.progress import track
@@ -28,13 +29,14 @@ _STORED_RUNS = 500
 # A model that fits in the CPU's cache takes some twenty runs to win it back from the others.
 _SETTLING_RUNS, _SETTLING_SECONDS = 30, 0.025
 _DISTURBING_CORES = 0.25
+_IF_ANY: Any = Field(None, exclude_if=lambda value: value is None)
 
 
 class Timing(BaseModel, frozen=True):
     """A model's timing under another condition than the usual one."""
 
     p50_ms: float
-    mean_ms: float | None = None
+    mean_ms: float | None = _IF_ANY
     speedup: Estimate | None = None
     times_ms: list[float] = []
 
@@ -46,9 +48,9 @@ class Latency(BaseModel, frozen=True):
     p50_ms: float
     p90_ms: float
     p99_ms: float
-    mean_ms: float | None = None
+    mean_ms: float | None = _IF_ANY
     """The mean over real samples, if the model's work depends on their content."""
-    worst_case: Timing | None = None
+    worst_case: Timing | None = _IF_ANY
     """Such a model's timing when every sample takes its longest path."""
     throughput: float
     """Samples per second."""
@@ -181,7 +183,7 @@ def summarize(
     worst = dict(zip(varied, range(count, len(times)), strict=True))
 
     def of_row(index: int) -> Latency:
-        p50, p90, p99 = np.percentile(times[index] * 1000, [50, 90, 99])
+        p50, p90, p99 = np.percentile(times[index] * 1000, [50, 90, 99]).round(6)
         is_varied = index in worst
         return Latency(
             provider=provider,

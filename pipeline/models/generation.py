@@ -16,6 +16,7 @@ from pipeline_runtime.generation.rules import USUAL_POSITIONS, Generation, Usual
 _USUAL_NEW_TOKENS = 256
 _LIBRARY_MAX_LENGTH = 20
 _CONFIG, _GENERATION, _TOKENIZER = "config.json", "generation_config.json", "tokenizer_config.json"
+_OF_BEAMS = ("length_penalty", "early_stopping")
 _ONE_OR_MANY = ("eos_token_id", "forced_eos_token_id", "stop_strings")
 # These settings change greedy text unless they have the given value, and cannot be honoured.
 _REFUSED = {
@@ -64,8 +65,14 @@ def generation_of(
             # A tokenizer's limit is only advice, which the recipe may overrule.
             own = source_positions(config, {} if text_length else tokenizer)
             fields["source_length"] = min(filter(None, (own, text_length or most)))
+            fields |= {key: saved[key] for key in _OF_BEAMS if key in saved}
             if options.language:
                 fields |= target_language_rules(model.tokenizer, start, options.language)
+    if (options.num_beams or 1) > 1 and "source_length" not in fields:
+        raise PipelineError(
+            "generation.num_beams: beams are for models that translate or summarize"
+        )
+    fields["num_beams"] = options.num_beams or 1
     if options.source_language:
         set_source_language(model.tokenizer, options.source_language, model.name)
     try:

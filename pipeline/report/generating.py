@@ -57,12 +57,16 @@ class Generating(Libraries):
             return ["onnxruntime-genai cannot load these two graphs. Optimum and pipeline can."]
         if self._has_convolutions:
             return ["The cache holds the state of convolutions, which Optimum cannot carry."]
-        notes = [
-            "The logits are those of the last position alone. So give onnxruntime-genai one prompt "
-            "at a time, and pad Optimum's batches on the left."
-            if self._suits_genai
-            else f"This folder has no {GENAI_FILE}, as onnxruntime-genai cannot use its provider."
-        ]
+        notes = []
+        if not self._suits_genai:
+            notes += [
+                f"This folder has no {GENAI_FILE}, as onnxruntime-genai cannot use its provider."
+            ]
+        elif self._decoder.shapes["logits"][1] == 1:
+            notes += [
+                "The logits are those of the last position alone. So give onnxruntime-genai one "
+                "prompt at a time, and pad Optimum's batches on the left."
+            ]
         ignored = rules.model_dump(include=_NOT_IN_GENAI, exclude_defaults=True)
         if ignored and self._suits_genai:
             notes.append(f"onnxruntime-genai does not apply the model's {listing(ignored)}.")
@@ -205,8 +209,9 @@ class Generating(Libraries):
         yield f'inputs = processor({sample}, return_tensors="pt")'
         options = "".join(f", {key}={json.dumps(x)}" for key, x in self._options(files).items())
         options += ", tokenizer=processor" * bool(rules.stop_strings and not self._hears)
+        beams = rules.num_beams
         cut = "" if rules.start else "[inputs.input_ids.shape[1] :]"
-        yield f"tokens = model.generate(**inputs, do_sample=False, num_beams=1{options})[0]"
+        yield f"tokens = model.generate(**inputs, do_sample=False, num_beams={beams}{options})[0]"
         yield f"text = processor.decode(tokens{cut}, skip_special_tokens=True)"
 
     def _options(self, files: Mapping[str, str | Path]) -> dict[str, Any]:

@@ -31,8 +31,11 @@ class Cuda(Target):
 
     # single_query takes a fused attention apart. remove_padding makes shapes depend on the data,
     # so the GPU would wait for the host. frame_product serves only the CPU's scales for each frame.
-    # share_cache writes an operator whose CUDA kernel takes no float32 cache.
-    skipped_rewrites = ("frame_product", "single_query", "remove_padding", "share_cache")
+    # share_cache writes an operator whose CUDA kernel takes no float32 cache. A replayed step has
+    # one token, and so no use for more_logits.
+    skipped_rewrites = (
+        *("frame_product", "single_query", "remove_padding", "share_cache", "more_logits"),
+    )
     added_rewrites = (
         *("leading_tokens", "rms_norm", "embed_norm", "mask_lengths", "project_attention"),
         *("skip_norm", "bias_gelu", "fixed_reshapes", "device_cache"),

@@ -174,7 +174,7 @@ class Adapter:
         return self.predictor.result(self.answer(request))
 
     def answer(self, request: Request) -> Answer:
-        outputs = [request.outputs[index] for index in range(len(request.samples))]
+        outputs = [request.outputs[index] for index in sorted(request.outputs)]
         known = self.signature, self.processor, self.decode
         return Answer(request.row, request.samples, outputs, *known, request.image_size)
 

@@ -6,15 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from pipeline_runtime.adapter import Adapter, Request
+from pipeline_runtime.batching import Arrays
 from pipeline_runtime.errors import PipelineError, listing, noting
+from pipeline_runtime.generation.text import pieces
 from pipeline_runtime.manifest import Bundle
 from pipeline_runtime.messages import clean_errors
-from pipeline_runtime.runners import open_runner
+from pipeline_runtime.runners import Runner, open_runner
 from pipeline_runtime.scheduling import Batcher, in_threads
 from pipeline_runtime.sessions.availability import require_backend
 from pipeline_runtime.sessions.settings import SessionSettings
 
 _MOST_THREADS = 16
+# A tokenizer that tidies spaces turns " n ' t" into "n't".
+_TIDIED = 5
 
 
 class Model:
@@ -25,19 +29,27 @@ class Model:
         self.adapter, self._settings = adapter, settings
         self._runner = open_runner(bundle, settings, adapter.decode)
         self._is_on_gpu = settings.backend.device != "cpu"
+        self.can_stream = self._runner.can_stream
         self.task: str = bundle.manifest.signature.task
 
     def predict(
-        self, inputs: Iterable[Any], batch_size: int | None = None, *, prompt: str | None = None
+        self,
+        inputs: Iterable[Any],
+        batch_size: int | None = None,
+        *,
+        prompt: str | None = None,
+        **options: Any,
     ) -> list[Any]:
         """Return a result for each input, in their order.
 
         An input is a text, a pair of texts, a path, a file's bytes, an open file, a PIL image, an
-        array or a dict. ``batch_size`` is the most samples in one call of the model, and does not
-        change a result. ``prompt`` names one of the run's prompts, such as ``"query"``.
+        array or a dict. ``batch_size`` is the most samples in one call of the model. ``prompt``
+        names one of the run's prompts, such as ``"query"``. A model that generates takes the
+        ``options`` ``max_new_tokens``, ``temperature``, ``top_p``, ``top_k``, ``seed``,
+        ``stop_strings``, ``repetition_penalty``, ``num_beams`` and ``speculate``.
         """
         results, doubts = [], defaultdict(list)
-        for request, result in self._results(inputs, batch_size, prompt):
+        for request, result in self._results(inputs, batch_size, prompt, options):
             results.append(result)
             for doubt in dict.fromkeys(request.doubts):
                 doubts[doubt].append(request.number)
@@ -46,16 +58,47 @@ class Model:
         return results
 
     def predict_each(
-        self, inputs: Iterable[Any], batch_size: int | None = None, *, prompt: str | None = None
+        self,
+        inputs: Iterable[Any],
+        batch_size: int | None = None,
+        *,
+        prompt: str | None = None,
+        **options: Any,
     ) -> Iterator[Any]:
         """Yield the results of ``predict`` one by one, so that none has to be kept."""
-        for request, result in self._results(inputs, batch_size, prompt):
+        for request, result in self._results(inputs, batch_size, prompt, options):
             for doubt in dict.fromkeys(request.doubts):
                 _warn([request.number], doubt)
             yield result
 
+    def stream(self, input: Any, *, prompt: str | None = None, **options: Any) -> Iterator[str]:
+        """Yield the text for one input piece by piece, as the model generates it."""
+        if isinstance(input, list):
+            raise PipelineError('stream takes one input. Give a chat as {"messages": [...]}.')
+        runner, tokenizer = self._runner_for(options), self.adapter.manifest.preprocessing.tokenizer
+        with clean_errors():
+            (request,) = self._prepared([input], prompt)
+            streams = [runner.stream(sample.arrays) for sample in request.samples]
+        for doubt in dict.fromkeys(request.doubts):
+            _warn([request.number], doubt)
+        is_final = tokenizer and not tokenizer.tidies_spaces
+        return pieces(self._texts(request, streams), 0 if is_final else _TIDIED)
+
+    def _texts(self, request: Request, streams: list[Iterator[Arrays]]) -> Iterator[str]:
+        with clean_errors(), noting(request.name):
+            for index, stream in enumerate(streams):
+                for request.outputs[index] in stream:
+                    yield self.adapter.result(request)
+
+    def _runner_for(self, options: Mapping[str, Any]) -> Runner:
+        return self._runner.with_options({k: x for k, x in options.items() if x is not None})
+
     def _results(
-        self, inputs: Iterable[Any], batch_size: int | None, prompt: str | None
+        self,
+        inputs: Iterable[Any],
+        batch_size: int | None,
+        prompt: str | None,
+        options: Mapping[str, Any],
     ) -> Iterator[tuple[Request, Any]]:
         is_single = isinstance(inputs, str | bytes | bytearray | Mapping)
         if (
@@ -66,7 +109,7 @@ class Model:
             raise PipelineError("predict takes a list of inputs. Put a single one in a list.")
         if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
             raise PipelineError(f"batch_size: expected a whole number above 0, not {batch_size!r}")
-        batcher = Batcher(self._runner, self.adapter, batch_size, self._is_on_gpu)
+        batcher = Batcher(self._runner_for(options), self.adapter, batch_size, self._is_on_gpu)
         with clean_errors():
             yield from batcher.results(self._prepared(inputs, prompt))
 

@@ -1,18 +1,30 @@
 """The ways in which a model's graphs are run on a batch of samples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from threading import Lock, current_thread, main_thread
-from typing import Protocol
+from typing import Any, Protocol
 from zlib import crc32
 
 import numpy as np
 
-from pipeline_runtime.batching import MASK, Arrays, Batch, batch_size, join, repeat_to, unpadded
+from pipeline_runtime.batching import (
+    MASK,
+    Arrays,
+    Batch,
+    batch_size,
+    join,
+    repeat_to,
+    sample_at,
+    unpadded,
+)
 from pipeline_runtime.buckets import with_bucket_length, with_bucket_size
-from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.errors import PipelineError, listing
 from pipeline_runtime.generation.generator import Generator
-from pipeline_runtime.generation.rules import MAIN_GRAPH
+from pipeline_runtime.generation.options import CallOptions
+from pipeline_runtime.generation.rules import MAIN_GRAPH, NO_TOKEN
 from pipeline_runtime.generation.text import Decode
+from pipeline_runtime.generation.together import generate_together
 from pipeline_runtime.manifest import Bundle, Manifest
 from pipeline_runtime.sessions.session import Session
 from pipeline_runtime.sessions.settings import SessionSettings
@@ -23,14 +35,53 @@ class Runnable(Protocol):
     def run(self, inputs: Arrays) -> Arrays: ...
 
 
-class TokenByToken:
-    """Generates token by token for one sample, and gives the new tokens as its only output."""
+class Runner:
+    """A model as ``predict`` runs it. The defaults are those of one call for each batch."""
+
+    can_stream = False
+    batch_size: int | None = None
+    """The samples that it would like in one call, if that does not depend on their size."""
+
+    def __init__(self, model: Runnable) -> None:
+        self._model = model
+
+    def with_options(self, options: Mapping[str, Any]) -> "Runner":
+        """Return the runner for one call of ``predict``."""
+        if options:
+            names = listing([*options])
+            raise PipelineError(f"{names}: only a model that generates text takes more options")
+        return self
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self._model.run(inputs)
+
+    def stream(self, sample: Arrays) -> Iterator[Arrays]:
+        """Yield the outputs so far, as they grow."""
+        raise PipelineError("stream is for a model that generates text. Call predict.")
+
+
+class TokenByToken(Runner):
+    """Gives the new tokens as its only output. Shorter rows are filled with ``NO_TOKEN``."""
+
+    can_stream = True
+    # More prompts in a step gain a CPU little, and each has a cache of its own.
+    batch_size = 16
 
     def __init__(self, generator: Generator) -> None:
         self._generator = generator
 
+    def with_options(self, options: Mapping[str, Any]) -> Runner:
+        return TokenByToken(self._generator.with_options(CallOptions.checked(options)))
+
     def run(self, inputs: Arrays) -> Arrays:
-        return {"tokens": np.array([self._generator.generate(unpadded(inputs))], np.int64)}
+        samples = [unpadded(sample_at(inputs, index)) for index in range(batch_size(inputs))]
+        rows = generate_together(self._generator, samples)
+        width = max(map(len, rows))
+        return {"tokens": np.array([x + [NO_TOKEN] * (width - len(x)) for x in rows], np.int64)}
+
+    def stream(self, sample: Arrays) -> Iterator[Arrays]:
+        rows = self._generator.stream(unpadded(sample))
+        return ({"tokens": np.array([tokens], np.int64)} for tokens in rows)
 
 
 class InBuckets:
@@ -59,7 +110,7 @@ class InBuckets:
         return {name: x[:size] if size else x for name, x in outputs.items()}
 
 
-class OneAtATime:
+class OneAtATime(Runner):
     """Lets several threads share a model that has CUDA graphs.
 
     A graph belongs to the thread that captured it, and no other may use the GPU meanwhile. The
@@ -68,28 +119,44 @@ class OneAtATime:
 
     _lock = Lock()
 
-    def __init__(self, model: Runnable) -> None:
+    def __init__(self, runner: Runner) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        self._model, self._worker = model, ThreadPoolExecutor(1)
+        self._runner, self._worker = runner, ThreadPoolExecutor(1)
+        self.batch_size, self.can_stream = runner.batch_size, runner.can_stream
+
+    def with_options(self, options: Mapping[str, Any]) -> Runner:
+        own = copy(self)
+        own._runner = self._runner.with_options(options)
+        return own
 
     def run(self, inputs: Arrays) -> Arrays:
         with self._lock:
             if current_thread() is main_thread():
-                return self._model.run(inputs)
-            return self._worker.submit(self._model.run, inputs).result()
+                return self._runner.run(inputs)
+            return self._worker.submit(self._runner.run, inputs).result()
+
+    def stream(self, sample: Arrays) -> Iterator[Arrays]:
+        steps = self._runner.stream(sample)
+
+        # Any thread may ask for the next piece, so the worker makes them all.
+        def step() -> Any:
+            with self._lock:
+                return self._worker.submit(next, steps, None).result()
+
+        return iter(step, None)
 
 
-def open_runner(bundle: Bundle, settings: SessionSettings, decode: Decode) -> Runnable:
+def open_runner(bundle: Bundle, settings: SessionSettings, decode: Decode) -> Runner:
     graphs, rules = bundle.graphs, bundle.manifest.signature.generation
     if rules:
-        runner: Runnable = TokenByToken(Generator(graphs, rules, settings, decode))
+        runner: Runner = TokenByToken(Generator(graphs, rules, settings, decode))
     elif MAIN_GRAPH not in graphs:
         raise PipelineError(f"{bundle.folder} holds no {MAIN_GRAPH}.onnx")
     else:
-        runner = session = Session(graphs[MAIN_GRAPH], settings)
-        if session.replays and session.replays.most > 1:
-            runner = InBuckets(session, bundle.manifest)
+        session = Session(graphs[MAIN_GRAPH], settings)
+        has_buckets = session.replays and session.replays.most > 1
+        runner = Runner(InBuckets(session, bundle.manifest) if has_buckets else session)
     return OneAtATime(runner) if settings.cuda_graphs else runner
 
 

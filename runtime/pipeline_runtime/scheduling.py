@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pipeline_runtime.adapter import Adapter, Request
 from pipeline_runtime.batching import MASK, Arrays, can_join, shape_key
 from pipeline_runtime.errors import PipelineError, noting
-from pipeline_runtime.runners import Runnable, run_together
+from pipeline_runtime.runners import Runner, run_together
 
 Item = TypeVar("Item")
 Group = list[tuple[Request, int]]
@@ -49,9 +49,7 @@ def in_threads(
 class Batcher:
     """Sorts the samples of one call of ``predict`` by their shape, and runs each full batch."""
 
-    def __init__(
-        self, runner: Runnable, adapter: Adapter, size: int | None, is_on_gpu: bool
-    ) -> None:
+    def __init__(self, runner: Runner, adapter: Adapter, size: int | None, is_on_gpu: bool) -> None:
         self._runner, self._adapter, self._size = runner, adapter, size
         self._room = _MORE_ON_A_GPU if is_on_gpu else 1
         self._groups: dict[object, Group] = defaultdict(list)
@@ -83,7 +81,7 @@ class Batcher:
         manifest = self._adapter.manifest
         if manifest.batching == "alone":
             return 1
-        if size := self._fixed_batch or self._size:
+        if size := self._fixed_batch or self._size or self._runner.batch_size:
             return min(size, self._size or size)
         if manifest.signature.takes_text:
             fitting = _TOKENS_A_CALL // max(sample["input_ids"].size, 1)

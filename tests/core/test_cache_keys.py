@@ -96,6 +96,10 @@ SETTINGS = [
     ("passes", [{"fix_shapes": {"inputs": {"x": [2, 32]}}}], "fix_shapes"),
     ("passes", ["factorize"], "factorize"),
     ("passes", [{"factorize": {"error": 0.01}}], "factorize"),
+    ("passes", [{"float16": {"keep_cache_type": False}}], "float16"),
+    *(("passes", [{"prune": x}], "prune") for x in ({}, {"keep": 0.7}, {"augment": False})),
+    *(("passes", [{"distill": x}], "distill") for x in ({}, {"rate": 0.1}, {"samples": 64})),
+    *(("passes", [{"first_look": x}], "first_look") for x in ({}, {"margin": 2}, {"max_drop": 2})),
     ("passes", ["same"], "custom"),
     ("passes", [{"same": {"note": 1}}], "custom"),
 ]

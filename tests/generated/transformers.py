@@ -183,6 +183,9 @@ def text_encoder(d):
     if is_padded and lowest == -np.inf and not style.guards:
         # A fully masked sample gives NaN, which the Attention operator never does.
         d.undoable.add("fuse_attention")
+    if is_padded and lowest == -1e4:
+        # So small a number leaves a fully masked sample its scores, which a length of 0 does not.
+        d.undoable.add("mask_lengths")
     extra = d.choose(None, None, "causal", "bias", "nothing")
     if extra == "causal":
         # Under left padding the first token has no key to see, and so sees the padding.

@@ -42,7 +42,7 @@ def images(digits):
 
 @pytest.fixture(scope="module")
 def weights(images, digits):
-    """Trained mostly on full images, and now and then on smaller ones."""
+    """Trained on full images and on smaller ones in turn."""
     import torch
     from torch import nn
 
@@ -50,15 +50,15 @@ def weights(images, digits):
     shapes = (1, 16, 3, 2, 1), (16, WIDTH, 3, 2, 1), (16, WIDTH, 1, 2), (WIDTH, WIDTH, 3, 1, 1)
     layers = nn.ModuleList([*(nn.Conv2d(*shape) for shape in shapes), nn.Linear(WIDTH, 10)])
     optimizer = torch.optim.Adam(layers.parameters(), lr=0.01)
-    for step in range(600):
+    for step in range(1000):
         rows = torch.randint(TRAINING_ROWS, (32,)).numpy()
-        side = SIDE if step % 3 else SMALL
+        side = SIDE if step % 2 else SMALL
         x = nn.functional.interpolate(torch.from_numpy(images[rows]), side, mode="bilinear")
         x = layers[0](x).relu()
         x = layers[3]((layers[1](x) + layers[2](x)).relu()).relu().mean((2, 3))
         optimizer.zero_grad()
         nn.functional.cross_entropy(layers[4](x), torch.from_numpy(digits[1][rows])).backward()
-        optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / 600)
+        optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / 1000)
         optimizer.step()
     return {
         f"{kind}{index}": tensor.detach().numpy()
@@ -139,16 +139,17 @@ def test_each_image_gets_the_look_that_it_would_get_alone(network, images):
             {"image": "uint8[n, 1, 24, 24] x", "start": "pixels = Cast<to=1>(x)"},
             lambda x: (x > 0).astype(np.uint8),
         ),
-        ({"image": "float[n, 1, 24, 36] x"}, lambda x: np.pad(x, [(0, 0)] * 3 + [(6, 6)])),
+        ({"image": "float[n, 1, 24, 36] x"}, lambda x: x.repeat(3, axis=3)[..., ::2]),
     ],
     ids=["batch of one", "old opset", "max pooling", "channels last", "bytes", "oblong"],
 )
 def test_other_kinds_of_network_get_both_looks(network, images, parts, prepare):
-    x = prepare(images[:1]) if prepare else images[:1]
-    (full,) = outputs(network(**parts), x=x)
-    small, both = (outputs(both_looks(network(**parts), margin=m), x=x)[0] for m in (0, np.inf))
+    x = (prepare or np.asarray)(images[:8])
+    models = network(**parts), *(both_looks(network(**parts), margin=m) for m in (0, np.inf))
+    full, small, both = (np.concatenate([outputs(m, x=one[None])[0] for one in x]) for m in models)
     np.testing.assert_allclose(both, full, rtol=1e-4, atol=1e-4)
-    assert not np.allclose(small, full, atol=0.01) and np.corrcoef(small, full)[0, 1] > 0.5
+    assert not np.allclose(small, full, atol=0.01)
+    assert np.corrcoef(small.ravel(), full.ravel())[0, 1] > 0.5
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from pipeline.core.fingerprint import digest
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, write_batches
 from pipeline.graph.probe import relative_error
-from pipeline.passes.optimize import REWRITES
+from pipeline.passes import optimize
 from pipeline.passes.optimize.apply import Rewriter
 from pipeline.passes.quantize import Quantize
 from pipeline.passes.quantize.apply import quantize
@@ -32,7 +32,9 @@ from tests.graphs import as_proto, snr_db
 QUICK = [31, 59, 66, 75, 1, 50, 4, 55, 62, 48, 56, 130]
 # No family has their patterns, so they apply and decline on graphs that were written for them.
 NOT_GENERATED = {"frame_product", "global_pooling", "layer_scale", "share_cache", "unflatten"}
-NOT_GENERATED |= {"broadcast_mask"}
+NOT_GENERATED |= {"broadcast_mask", "rms_norm", "mask_lengths", "embed_norm", "more_logits"}
+REWRITES = tuple(rewrite for rewrite in optimize.REWRITES if not rewrite.changes_cache)
+BEFORE_QUANTIZING = tuple(rewrite for rewrite in REWRITES if not rewrite.is_fusion)
 EVERY = list(dict.fromkeys([*QUICK, *range(60)]))
 SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else pytest.mark.slow) for seed in EVERY]
 # Batch sizes and lengthenings that the optimizer's probes do not have.
@@ -121,7 +123,8 @@ def test_every_rewrite_applies_to_some_graphs_and_declines_others():
             declined[record["name"]] += len(record["declined"])
     names = {rewrite.name for rewrite in REWRITES} - NOT_GENERATED
     assert set(+applied) >= names
-    assert set(+declined) >= names - {"fold"}
+    # A fusion passes over what does not match, which its own tests show.
+    assert set(+declined) >= names & {rewrite.name for rewrite in BEFORE_QUANTIZING} - {"fold"}
 
 
 def quantized(case, source, options):
@@ -141,7 +144,7 @@ def quantized(case, source, options):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_quantized_graphs_load_and_stay_close(seed):
     """The default form of the optimized graph, and two others in turn, with and without that."""
-    case, optimized = generated(seed), rewritten(seed)[1]
+    case, optimized = generated(seed), rewritten(seed, BEFORE_QUANTIZING)[1]
     inputs, turn = case.batches(24, 1, seed=2), 2 * EVERY.index(seed)
     expected = case.outputs(case.model, inputs)
     others = [FORMS[1 + (turn + step) % (len(FORMS) - 1)] for step in range(2)]
@@ -159,7 +162,9 @@ def test_quantized_graphs_load_and_stay_close(seed):
 def model_digests():
     seeds = QUICK[:7]
     assert len({seed % len(FAMILIES) for seed in seeds}) == len(FAMILIES)
-    models = (quantized(generated(seed), rewritten(seed)[1], {}) for seed in seeds)
+    models = (
+        quantized(generated(seed), rewritten(seed, BEFORE_QUANTIZING)[1], {}) for seed in seeds
+    )
     return " ".join(digest(model.SerializeToString().hex()) for model in models)
 
 

@@ -16,6 +16,8 @@ from pipeline.passes.optimize.apply import Rewriter, optimize
 from pipeline.passes.optimize.rewrite import Outcome
 from tests.graphs import as_proto, graph, ints, normal, operators, outputs
 
+(REMOVE_PADDING,) = (rewrite for rewrite in REWRITES if rewrite.name == "remove_padding")
+
 
 def rewritten(model, *names, **inputs):
     """Applies the rewrites, checks the numbers, and returns the model and the last record."""
@@ -327,7 +329,7 @@ def test_removing_padding_keeps_the_first_token_exact(steps, lowest):
 def test_without_padding_a_padded_position_repeats_the_token_before_it():
     source = padded(-1e30)
     rewriter = Rewriter(ir.from_proto(source), {"x": (12, 8), "keep": (12,)})
-    assert vars(rewriter.attempt(REWRITES[-1]))["applied"] == 1
+    assert vars(rewriter.attempt(REMOVE_PADDING))["applied"] == 1
     before, after = (outputs(model, x=X, keep=RAGGED)[0] for model in (source, rewriter.model))
     np.testing.assert_allclose(after[RAGGED], before[RAGGED], atol=1e-5)
     np.testing.assert_array_equal(after[1, 9:], after[1, [8, 8, 8]])
@@ -343,7 +345,7 @@ def test_masked_pooling_still_skips_the_padding():
 def test_padding_stays_when_an_output_depends_on_it():
     source = padded(-1e30, end="y = ReduceMean(block, first)", first=ints(1))
     rewriter = Rewriter(ir.from_proto(source), {"x": (12, 8), "keep": (12,)})
-    assert_declined(vars(rewriter.attempt(REWRITES[-1])), "changed the outputs")
+    assert_declined(vars(rewriter.attempt(REMOVE_PADDING)), "changed the outputs")
 
 
 def cross_attention(lengths, queries="Identity(x)", kv_heads=2, mask=""):
@@ -385,7 +387,7 @@ def test_padding_is_verified_at_fixed_shapes_too(batch, tokens, reason):
         for axis, size in zip(value.type.tensor_type.shape.dim, (batch, tokens), strict=False):
             axis.dim_value = size
     rewriter = Rewriter(ir.from_proto(source), {"x": (tokens, 8), "keep": (tokens,)})
-    assert_declined(vars(rewriter.attempt(REWRITES[-1])), reason)
+    assert_declined(vars(rewriter.attempt(REMOVE_PADDING)), reason)
 
 
 def test_a_window_that_holds_every_probed_key_is_not_dropped():
@@ -468,7 +470,7 @@ def test_a_rewrite_that_is_right_only_for_short_inputs_is_undone(tmp_path, monke
         replace(window.outputs[0], window.inputs[0])
         return Outcome(applied=1)
 
-    rewrite = SimpleNamespace(name="fold", opset=13, changes_padding=False, apply=drop_window)
+    rewrite = SimpleNamespace(**vars(Rewrite("fold")), apply=drop_window)
     monkeypatch.setattr("pipeline.passes.optimize.Optimize.rewrites", [rewrite])
     text = """g (float[n, t] x) => (float[n, 1] y) {
         head = Slice(x, start, end, axes)  y = ReduceSum(head, axes) }"""

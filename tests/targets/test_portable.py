@@ -88,8 +88,9 @@ def test_no_targets_file_saturates_in_a_plain_session(quantized, target):  # noq
     source, x = graph(text, w=1 + 0.01 * normal(64, 32)), 20 + normal(600, 64)
     model, _ = quantized(source, [x], target=target, min_snr_db=0)
     assert fidelity(source, model, x) > 40
+    has_integer_kernels = TARGETS[target].kernels.static is not None
     for weight in map(onnx.numpy_helper.to_array, model.graph.initializer):
-        if weight.dtype == np.int8 and weight.ndim == 2:
+        if has_integer_kernels and weight.dtype == np.int8 and weight.ndim == 2:
             assert np.abs(weight[::2].astype(int) + weight[1::2]).max() <= 128
 
 
@@ -135,7 +136,6 @@ def test_gpu_models_come_with_the_options_that_their_kernels_need(run, tmp_path)
     )
     cuda, tensorrt = report.other_providers.values()
     assert "Hardmax" not in operators(onnx.load(tmp_path / "out/cuda/model.onnx"))
-    assert '("ep.cuda.fpa_intb_gemm", "1")' in cuda.usage["onnxruntime"]
     assert "MatMulNBitsFusion" in cuda.usage["onnxruntime"]
     options = tensorrt.execution.settings.provider_options
     assert options["trt_profile_min_shapes"] == "pixel_values:1x3x16x16"

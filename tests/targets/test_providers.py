@@ -76,7 +76,7 @@ def test_each_provider_gets_its_own_model_and_folder(recipe, tmp_path):
     report = pipeline.run({**recipe, "build_for": ["cuda", "tensorrt"], "report": {}})
     out, (cuda, tensorrt) = tmp_path / "out", report.other_providers.values()
     assert report.verdict == "pass"
-    assert [stage.precision for stage in cuda.stages] == ["fp32", "fp32", "int8", "int8+fp16"]
+    assert [stage.precision for stage in cuda.stages] == [*["fp32"] * 2, *["int8"] * 2, "int8+fp16"]
     assert report.stages[-1].latency[0].products["int8"] >= 2
     assert set(report.stages[-1].latency[0].nodes) == {"cpu"}
     assert Report.model_validate_json((out / "report.json").read_text()) == report
@@ -90,7 +90,8 @@ def test_each_provider_gets_its_own_model_and_folder(recipe, tmp_path):
         for page in ("report.md", "report.html"):
             assert "not measured" in (out / name / page).read_text()
             assert f"{name}/model.onnx" in (out / page).read_text()
-    assert "MatMulNBits" in operators(onnx.load(out / "cuda/model.onnx"))
+    weights = onnx.load(out / "cuda/model.onnx").graph.initializer
+    assert onnx.TensorProto.INT8 in {weight.data_type for weight in weights}
     assert any("may hide an overflow" in warning for warning in cuda.warnings)
     qdq = onnx.load(out / "tensorrt/model.onnx")
     assert {node.domain for node in qdq.graph.node} == {""}
@@ -342,7 +343,9 @@ def test_a_script_targets_folder_goes_with_a_later_run(tmp_path):
 
 @pytest.mark.parametrize("skip", [[], ["layer_scale"]])
 def test_a_target_adds_a_rewrite_that_is_off_by_default(tmp_path, monkeypatch, skip):
-    rewrites = [replace(x, is_default=x.name != "layer_scale") for x in optimize.REWRITES]
+    rewrites = [
+        replace(x, is_default=False) if x.name == "layer_scale" else x for x in optimize.REWRITES
+    ]
     monkeypatch.setattr(optimize, "REWRITES", rewrites)
     script = """
         from pipeline.targets.base import Target

@@ -92,8 +92,4 @@ class Runner:
         self, final: Artifact, samples: Data, settings: Settings, cache: Cache
     ) -> Batching:
         """Find which samples ``predict`` may give the model at once."""
-        return (
-            find_batching(final, self.model, samples, settings, cache)
-            if self.takes_one_call
-            else "alone"
-        )
+        return find_batching(final, self.model, samples, settings, cache)

@@ -60,6 +60,7 @@ REWRITES = (
     Rewrite("read_rows"),
     Rewrite("single_query"),
     Rewrite("merge_projections"),
+    Rewrite("more_logits", opset=15),
     Rewrite("remove_padding", opset=18, changes_padding=True),
     _fusion("leading_tokens"),
     _fusion("rms_norm", opset=23),

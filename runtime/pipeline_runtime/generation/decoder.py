@@ -1,5 +1,7 @@
 """A decoder and its key-value cache, which stays with ONNX Runtime from step to step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnxruntime as ort
 
@@ -8,6 +10,7 @@ from pipeline_runtime.errors import failing_as
 from pipeline_runtime.generation.replayed import ReplayedStep
 from pipeline_runtime.generation.rules import (
     ENCODED,
+    LOGITS_TO_KEEP,
     NEXT_TOKEN,
     PAST,
     PAST_LENGTH,
@@ -46,49 +49,88 @@ class Decoding:
     def _empty_the_cache(self) -> None:
         session, (batch, capacity) = self._session, self.mask.shape
         self.length = 0
-        """The number of cached tokens. Lowering it makes a merged decoder forget some."""
+        """The number of cached tokens. Lowering it forgets some, if ``can_forget`` says so."""
         self._cache: dict[str, ort.OrtValue] = {}
-        self._binding, self._renewed = session.new_binding(), []
+        self._binding = session.new_binding()
         # The logits come first among the bound outputs.
         self._binding.bind_output("logits")
         for name in filter(is_cache, session.input_shapes):
-            is_shared = SHARES_CACHE in session.metadata and _grows(name)
-            length = capacity if is_shared else 0
+            length = capacity if self._is_shared(name) else 0
             sizes = [x if isinstance(x, int) else length for x in session.input_shapes[name][1:]]
-            if self._replayed:
-                self._cache[name] = self._replayed.cache[name]
-                self._binding.bind_ortvalue_input(name, self._cache[name])
-            else:
-                empty = np.zeros((batch, *sizes), np.float32)
-                self._cache |= session.bind_inputs(self._binding, {name: empty})
-            if is_shared:
-                self._binding.bind_ortvalue_output(present_of(name), self._cache[name])
-            else:
-                self._binding.bind_output(present_of(name), session.device)
-            self._renewed.append(not is_shared)
+            lent = self._replayed and self._replayed.cache[name]
+            self._bind_cache(name, lent or np.zeros((batch, *sizes), np.float32))
         # A binding does not keep the arrays alive.
         self._given = session.bind_inputs(self._binding, self._taken(self._encoded))
+
+    def _is_shared(self, name: str) -> bool:
+        return SHARES_CACHE in self._session.metadata and _grows(name)
+
+    def _bind_cache(self, name: str, content: np.ndarray | ort.OrtValue) -> None:
+        if isinstance(content, np.ndarray):
+            content = self._session.bind_inputs(self._binding, {name: content})[name]
+        else:
+            self._binding.bind_ortvalue_input(name, content)
+        self._cache[name] = content
+        if self._is_shared(name):
+            self._binding.bind_ortvalue_output(present_of(name), content)
+        else:
+            # Otherwise the next step would write into the last one's result.
+            self._binding.bind_output(present_of(name), self._session.device)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """Whether its cache can be read and written as it is, and each further row takes time."""
+        return self._session.device == "cpu" and not self._replayed
+
+    @property
+    def can_forget(self) -> bool:
+        """Whether a step can give the logits of all its tokens, and then take some back."""
+        names = self._session.input_shapes
+        is_shared = all(map(self._is_shared, self._cache))
+        return PAST_LENGTH in names or (LOGITS_TO_KEEP in names and is_shared)
+
+    def reorder(self, rows: Sequence[int]) -> None:
+        """Give each row the tokens of another one, which must have the same encoder's result."""
+        moved = [index for index, row in enumerate(rows) if index != row]
+        for name in filter(_grows, self._cache) if moved else ():
+            array = self._cache[name].numpy()
+            array[moved, :, : self.length] = array[np.take(rows, moved), :, : self.length]
+            if not self.is_on_cpu:
+                self._cache[name].update_inplace(array)
+        self._tokens = self._tokens[[*rows]]
+
+    def keep_only(self, rows: list[int]) -> None:
+        """Drop the other rows of a language model's batch."""
+        self.mask, self._tokens = self.mask[rows], self._tokens[rows]
+        for name, value in self._cache.items():
+            old = value.numpy()
+            # Most of a shared cache is empty, and so takes no memory yet.
+            filled = np.s_[:, :, : self.length if self._is_shared(name) else None]
+            new = np.zeros((len(rows), *old.shape[1:]), old.dtype)
+            new[filled] = old[filled][rows]
+            self._bind_cache(name, new)
 
     def anew(self) -> "Decoding":
         """Return a decoding with the same result of the encoder, and an empty cache."""
         (batch, capacity), limits = self.mask.shape, (self._short_positions, self._positions)
         return Decoding(self._session, batch, capacity, self._encoded, *limits)
 
-    def step(self, tokens: np.ndarray) -> np.ndarray:
-        """Feed tokens, and return the last one's logits, or each one's if there is an encoder."""
-        return self._step(tokens, "logits").astype(np.float32, copy=False)
+    def step(self, tokens: np.ndarray, keep: int = 1) -> np.ndarray:
+        """Feed tokens, and return the last ``keep`` ones' logits, or all if there is an encoder."""
+        return self._step(tokens, "logits", keep).astype(np.float32, copy=False)
 
     def choose(self, tokens: np.ndarray) -> np.ndarray:
         """Feed tokens, and return each sample's likeliest next one."""
         return self._step(tokens, NEXT_TOKEN)[:, -1]
 
-    def _step(self, tokens: np.ndarray, wanted: str) -> np.ndarray:
+    def _step(self, tokens: np.ndarray, wanted: str, keep: int = 1) -> np.ndarray:
         end = self.length + tokens.shape[1]
         self._tokens[:, self.length : end] = tokens
         if self._short_positions and 0 < self.length <= self._short_positions < end:
             self._empty_the_cache()
             tokens = self._tokens[:, :end]
-        inputs, replayed = self._of_step(tokens), self._replayed
+        inputs = self._of_step(tokens) | self._taken({LOGITS_TO_KEEP: np.array([keep], np.int64)})
+        replayed = self._replayed
         is_single = self.length and tokens.shape[1] == 1 and not self._session.is_profiling
         with failing_as(f"the model failed at token {end}"):
             if replayed and is_single:
@@ -107,12 +149,9 @@ class Decoding:
         self._given |= session.bind_inputs(binding, inputs)
         session.run_bound(binding)
         logits, *presents = binding.get_outputs()
-        for name, present, is_renewed in zip(self._cache, presents, self._renewed, strict=True):
-            if is_renewed and (is_first or not is_cross(name)):
-                self._cache[name] = present
-                binding.bind_ortvalue_input(name, present)
-                # Otherwise the next step would write into this result.
-                binding.bind_output(present_of(name), self._session.device)
+        for name, present in zip(self._cache, presents, strict=True):
+            if not self._is_shared(name) and (is_first or not is_cross(name)):
+                self._bind_cache(name, present)
         result = logits.numpy().copy()
         binding.bind_output("logits")
         return result

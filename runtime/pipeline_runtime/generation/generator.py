@@ -1,16 +1,21 @@
-"""Greedy generation on ONNX Runtime, for evaluation, timing and ``predict`` alike."""
+"""Generation on ONNX Runtime, for evaluation, timing and ``predict`` alike."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+from zlib import crc32
 
 import numpy as np
 
-from pipeline_runtime.batching import MASK, Arrays, batch_size
+from pipeline_runtime.batching import MASK, Arrays, batch_size, repeat_to
 from pipeline_runtime.errors import PipelineError
+from pipeline_runtime.generation.beams import search_beams
 from pipeline_runtime.generation.decoder import Decoding
+from pipeline_runtime.generation.lookup import Lookup
+from pipeline_runtime.generation.options import CallOptions
 from pipeline_runtime.generation.rules import (
     ENCODED,
     ENCODER_MASK,
@@ -33,15 +38,22 @@ class Draft:
     prompt: list[int]
     may_be_silence: bool = False
     temperature: float = 0
+    random: np.random.Generator | None = None
+    padding: int = 0
+    """How many places of the cache come before its prompt."""
     written: list[int] = field(default_factory=list)
     log_chances: list[float] = field(default_factory=list)
     """The log probabilities of the new tokens, kept only if the recording may be silent."""
     is_complete: bool = False
 
+    def __post_init__(self) -> None:
+        self.tokens = [*self.prompt]
+        self.source = self.sample["input_ids"][0].tolist() if "input_ids" in self.sample else []
+
     def again(self, temperature: float) -> "Draft":
         """Return an empty draft of the same sample, whose tokens are sampled."""
-        decoding = self.decoding.anew()
-        return Draft(self.sample, decoding, self.prompt, self.may_be_silence, temperature)
+        decoding, random = self.decoding.anew(), np.random.default_rng(round(100 * temperature))
+        return Draft(self.sample, decoding, self.prompt, self.may_be_silence, temperature, random)
 
 
 class Generator:
@@ -63,31 +75,63 @@ class Generator:
             raise PipelineError(f"the model lacks {missing[0]}.onnx")
         self.sessions = [Session(graphs[name], settings, **options) for name in names]
         self.rules, self._decode, self._takes_best_logit = rules, decode, leave_scores_alone(rules)
+        self._options, self._repeats = CallOptions(), Counter[int]()
+
+    def with_options(self, options: CallOptions) -> Self:
+        """Return a generator for one call, which shares this one's sessions."""
+        own = copy(self)
+        own.rules, own._options, own._repeats = options.applied_to(self.rules), options, Counter()
+        own._takes_best_logit = leave_scores_alone(own.rules)
+        return own
 
     def generate(self, sample: Arrays) -> list[int]:
         """Return the new tokens for one sample. The last may be an end-of-sequence token."""
-        return self.finish(self.draft(sample))
+        return (
+            self.best_beam(sample) if self.rules.num_beams > 1 else self.finish(self.draft(sample))
+        )
 
-    def begin(self, inputs: Arrays, capacity: int) -> Decoding:
+    def stream(self, sample: Arrays) -> Iterator[list[int]]:
+        """Yield the new tokens so far, whenever more of them are final."""
+        rules = self.rules
+        if rules.num_beams > 1 or rules.retry_temperatures or rules.timestamps or rules.silence:
+            yield self.generate(sample)
+            return
+        draft = self.draft(sample)
+        yield from ([*draft.written] for _ in self.steps(draft, shows_logits=False))
+
+    def best_beam(self, sample: Arrays) -> list[int]:
+        return deque(self.beam_steps(sample), maxlen=1)[0]
+
+    def beam_steps(self, sample: Arrays) -> Iterator[list[int]]:
+        prompt, source = [x for x in self.rules.start if x is not None], sample["input_ids"][0]
+        decoding = self.begin(sample, self.longest(len(prompt)), self.rules.num_beams)
+        return search_beams(decoding, prompt, source.tolist(), self.rules, self._ends)
+
+    def begin(self, inputs: Arrays, capacity: int, beams: int = 1) -> Decoding:
         """Run the encoder, if there is one, and return an empty cache for this many tokens."""
         *encoder, decoder = self.sessions
         encoded = {ENCODED: encoder[0].run(inputs)["last_hidden_state"]} if encoder else {}
         encoded |= {ENCODER_MASK: inputs[MASK]} if encoded and MASK in inputs else {}
         limits = self.rules.short_positions, self.rules.positions
-        return Decoding(decoder, batch_size(inputs), capacity, encoded, *limits)
+        encoded = repeat_to(encoded, beams) if beams > 1 else encoded
+        return Decoding(decoder, beams * batch_size(inputs), capacity, encoded, *limits)
+
+    def longest(self, prompt: int) -> int:
+        """Return the most tokens of a prompt with its continuation, or refuse the prompt."""
+        if prompt >= (longest := self.rules.longest(prompt)):
+            option = "max_positions" if longest == self.rules.positions else "max_length"
+            raise PipelineError(
+                f"generation: the prompt has {prompt} tokens, and so leaves no room for more "
+                f"within the limit of {longest}. Shorten it or, if the model can take more, run "
+                f"the recipe with a larger generation.{option}."
+            )
+        return longest
 
     def draft(self, sample: Arrays, start: Sequence[int] = ()) -> Draft:
         """Return a draft that holds the sample's prompt. ``start`` replaces that of the rules."""
         rules, may_be_silence = self.rules, False
         tokens = [*(start or rules.start)] or sample["input_ids"][0].tolist()
-        if len(tokens) >= (longest := rules.longest(len(tokens))):
-            option = "max_positions" if longest == rules.positions else "max_length"
-            raise PipelineError(
-                f"generation: the prompt has {len(tokens)} tokens, and so leaves no room for more "
-                f"within the limit of {longest}. Shorten it or, if the model can take more, run "
-                f"the recipe with a larger generation.{option}."
-            )
-        decoding = self.begin(sample, longest)
+        decoding = self.begin(sample, self.longest(len(tokens)))
         if None in tokens or rules.silence:
             logits, languages = decoding.step(np.array([tokens[:1]]))[0, -1], [*rules.languages]
             tokens = [languages[logits[languages].argmax()] if x is None else x for x in tokens]
@@ -95,34 +139,78 @@ class Generator:
             decoding.length = min(1, len(tokens) - 1)
             if silence := rules.silence:
                 may_be_silence = np.exp(_log_chance(logits, silence.token)) > silence.least_chance
-        return Draft(sample, decoding, [x for x in tokens if x is not None], may_be_silence)
+        draft = self.draft_in(decoding, sample, [x for x in tokens if x is not None])
+        draft.may_be_silence = may_be_silence
+        return draft
+
+    def draft_in(self, decoding: Decoding, sample: Arrays, prompt: list[int]) -> Draft:
+        """Return an empty draft. Its noise follows from the seed and the sample, in any batch."""
+        draft, seed = Draft(sample, decoding, prompt), self._options.seed
+        if temperature := self._options.temperature:
+            # Copies of one prompt are there to get different texts.
+            self._repeats[digest := crc32(next(iter(sample.values())).tobytes())] += 1
+            seeds = None if seed is None else [seed, digest, self._repeats[digest]]
+            draft.temperature, draft.random = temperature, np.random.default_rng(seeds)
+        return draft
 
     def steps(self, draft: Draft, shows_logits: bool = True) -> Iterator[np.ndarray]:
         """Add one token after another to the draft, and yield the logits that each came from.
 
         Without ``shows_logits`` they may be empty, since a GPU then need not hand them over.
         """
-        rules, prompt, decoding = self.rules, len(draft.prompt), draft.decoding
-        source = draft.sample["input_ids"][0].tolist() if "input_ids" in draft.sample else []
-        # With the same noise, two models that are nearly equal sample nearly the same text.
-        random = np.random.default_rng(round(100 * draft.temperature))
-        tokens = [*draft.prompt, *draft.written]
-        needs_logits = shows_logits or draft.temperature or not self._takes_best_logit
+        decoding, tokens, lookup = draft.decoding, draft.tokens, self._lookup(draft)
+        needs_logits = shows_logits or lookup or self.needs_logits(draft)
         while not draft.is_complete:
-            new = np.array([tokens[decoding.length :]])
-            if needs_logits:
-                logits = decoding.step(new)[0, -1]
-                scores = next_scores(logits, tokens, prompt, source, rules)
-                noise = draft.temperature and draft.temperature * random.gumbel(size=len(scores))
-                token = int((scores + noise).argmax())
-            else:
-                logits, token = np.zeros(0), int(decoding.choose(new)[0])
-            tokens.append(token)
-            draft.written.append(token)
-            if draft.may_be_silence:
-                draft.log_chances.append(_log_chance(scores, token))
-            draft.is_complete = len(tokens) >= rules.longest(prompt) or self._ends(tokens)
-            yield logits
+            new = tokens[decoding.length - draft.padding :]
+            if not needs_logits:
+                self.add(draft, int(decoding.choose(np.array([new]))[0]))
+                yield np.zeros(0)
+                continue
+            guesses = lookup.guesses(self._room_to_guess(draft)) if lookup else []
+            rows = decoding.step(np.array([new + guesses]), len(guesses) + 1)[0]
+            decoding.length -= len(guesses)
+            for logits, guess in zip(rows[-1 - len(guesses) :], [*guesses, None], strict=True):
+                self.extend(draft, logits)
+                if lookup:
+                    lookup.add(tokens[-1])
+                goes_on = tokens[-1] == guess and not draft.is_complete
+                decoding.length += goes_on
+                yield logits
+                if not goes_on:
+                    break
+
+    def needs_logits(self, draft: Draft) -> bool:
+        return bool(draft.temperature) or not self._takes_best_logit
+
+    def extend(self, draft: Draft, logits: np.ndarray) -> None:
+        """Add the token that these logits lead to."""
+        scores = logits
+        if not self._takes_best_logit:
+            scores = next_scores(logits, draft.tokens, len(draft.prompt), draft.source, self.rules)
+        if draft.random:
+            token = self._options.draw(scores, draft.temperature, draft.random)
+        else:
+            token = int(scores.argmax())
+        if draft.may_be_silence:
+            draft.log_chances.append(_log_chance(scores, token))
+        self.add(draft, token)
+
+    def add(self, draft: Draft, token: int) -> None:
+        draft.tokens.append(token)
+        draft.written.append(token)
+        is_full = len(draft.tokens) >= self.rules.longest(len(draft.prompt))
+        draft.is_complete = is_full or self._ends(draft.tokens)
+
+    def _lookup(self, draft: Draft) -> Lookup | None:
+        if self._options.speculate and draft.decoding.is_on_cpu and draft.decoding.can_forget:
+            return Lookup(draft.source if self.rules.start else (), draft.tokens)
+        return None
+
+    def _room_to_guess(self, draft: Draft) -> int:
+        """No guess goes beyond the text's limit, or the length at which the cache is renewed."""
+        length, short = len(draft.tokens), self.rules.short_positions or 0
+        room = self.rules.longest(len(draft.prompt)) - 1 - length
+        return min(room, short - length) if length <= short else room
 
     def finish(self, draft: Draft) -> list[int]:
         """Complete the draft, and return the final tokens."""

@@ -1,6 +1,6 @@
 """A model's generation rules, and the names of its graphs and tensors, which follow Optimum."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pipeline_runtime.records import Check, Record
 
@@ -13,10 +13,14 @@ ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 USE_CACHE = "use_cache_branch"
 PAST_LENGTH = "past_length"
 """An optional input of a merged decoder: how much of a longer cache is filled."""
+LOGITS_TO_KEEP = "logits_to_keep"
+"""An optional input of a language model: for how many of the last tokens it gives logits."""
 NEXT_TOKEN = "next_token"
 """An output that marks a decoder whose mask may be as long as its cache: the best of the logits."""
 SHARES_CACHE = "past_present_share_buffer"
 """A metadata key that marks a model which writes new keys and values into its input cache."""
+
+NO_TOKEN = -1
 
 USUAL_POSITIONS = 4096
 """The most tokens that are judged and accepted, unless the recipe asks for more."""
@@ -72,7 +76,7 @@ class UsualRules(Record, frozen=True):
 
 
 class Generation(UsualRules, frozen=True):
-    """The rules of greedy decoding, as plain data."""
+    """The rules of decoding, as plain data."""
 
     start: tuple[int | None, ...] = ()
     """An encoder-decoder's prompt. ``None`` stands for the likeliest of ``languages``."""
@@ -88,6 +92,15 @@ class Generation(UsualRules, frozen=True):
     """The temperatures at which a text that loops is sampled again, until it does not loop."""
     timestamps: Timestamps | None = None
     silence: Silence | None = None
+    num_beams: Annotated[int, Check(gt=0)] = 1
+    length_penalty: float = 1
+    early_stopping: bool | Literal["never"] = False
+    """With the two before it, as in transformers' beam search."""
+
+    @property
+    def can_search_beams(self) -> bool:
+        """Whether it is a model that turns one text into another."""
+        return self.source_length is not None
 
     @property
     def graphs(self) -> tuple[str, ...]:

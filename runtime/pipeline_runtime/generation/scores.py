@@ -15,6 +15,7 @@ from pipeline_runtime.generation.speech import keep_timestamps_in_order
 _LIMITS = {
     *("start", "languages", "source_length", "source_language", "positions", "short_positions"),
     *("eos_token_id", "stop_strings", "max_new_tokens", "max_length", "retry_temperatures"),
+    *("num_beams", "length_penalty", "early_stopping"),
 }
 
 

@@ -1,6 +1,6 @@
 """The text of generated tokens, which depends on the tokens before them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 # A character may be spread over this many tokens, one for each of its bytes.
@@ -24,3 +24,18 @@ def completes_any(strings: Sequence[str], tokens: Sequence[int], decode: Decode)
     whole = decode(recent, is_raw=True)
     old = len(whole) - len(continuation(decode(recent[:-1], is_raw=True), whole))
     return any(string in whole[max(old - len(string) + 1, 0) :] for string in strings)
+
+
+def pieces(texts: Iterable[str], unsettled: int) -> Iterator[str]:
+    """Yield what each form of a growing text adds, so that the pieces join to the last one.
+
+    A later token may complete a character, or change the last ``unsettled`` characters.
+    """
+    sent = text = ""
+    for text in texts:
+        settled = text[: max(len(text.rstrip("\ufffd")) - unsettled, 0)]
+        if len(settled) > len(sent) and settled.startswith(sent):
+            yield settled[len(sent) :]
+            sent = settled
+    if rest := continuation(sent, text):
+        yield rest

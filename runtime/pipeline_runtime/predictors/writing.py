@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pipeline_runtime.batching import MASK, first
+from pipeline_runtime.batching import MASK, Arrays, first
 from pipeline_runtime.errors import PipelineError, failing_as, listing
+from pipeline_runtime.generation.rules import NO_TOKEN
 from pipeline_runtime.generation.text import continuation
 from pipeline_runtime.modalities.base import InputOptions, Setting
 from pipeline_runtime.modalities.columns import as_text, text_columns
@@ -17,7 +18,7 @@ class TextWriter(Predictor):
     decodes_tokens = True
 
     def result(self, answer: Answer) -> str:
-        texts = (answer.decode(first(outputs)[0].tolist()).strip() for outputs in answer.outputs)
+        texts = (answer.decode(_tokens(outputs)).strip() for outputs in answer.outputs)
         return " ".join(filter(None, texts))
 
 
@@ -47,11 +48,15 @@ class LanguageModel(TextWriter):
 
     def result(self, answer: Answer) -> str:
         """Return a chat's reply, or a text's continuation with any space that joins the two."""
-        written, is_text = answer.main.tolist(), "input_ids" not in answer.row
+        written, is_text = _tokens(answer.outputs[0]), "input_ids" not in answer.row
         if is_text and (answer.row.get("messages") or answer.processor.chat_template):
             return answer.decode(written)
         prompt = answer.samples[0].arrays["input_ids"][0].tolist()
         return continuation(answer.decode(prompt), answer.decode(prompt + written))
+
+
+def _tokens(outputs: Arrays) -> list[int]:
+    return [token for token in first(outputs)[0].tolist() if token != NO_TOKEN]
 
 
 def with_languages_as_columns(rows: Any) -> Any:

@@ -97,7 +97,7 @@ MODELS = {"linear": (outlying, ROWS, NEW_ROWS), "convolutions": (residual, IMAGE
         ({"target": "tensorrt", "symmetric": False}, "symmetric: false cannot go with target"),
         ({"target": "tensorrt", "activation_type": "uint8"}, "symmetric int8 only"),
         ({"target": "tensorrt", "operators": ["Gather"]}, "one of MatMul, Gemm, Conv"),
-        ({"target": "cuda", "mode": "static"}, "float activations"),
+        ({"target": "cuda", "mode": "static"}, "computes in float16"),
         ({"target": "cuda", "per_channel": False}, "per_channel: false"),
         ({"mode": "dynamic", "calibration": "entropy"}, "at run time"),
         ({"mode": "dynamic", "activation_type": "uint16"}, "at run time"),
@@ -144,32 +144,37 @@ def test_tensorrt_leaves_embeddings_in_float(quantized):
 @pytest.mark.parametrize("mode", ["auto", "dynamic"])
 def test_cuda_rounds_only_the_weights(quantized, mode):
     model, details = quantized(linear(), [ROWS], mode, target="cuda")
-    assert set(operators(model)) == {"MatMulNBits", "Add"}
+    assert set(operators(model)) == {"Cast", "Mul", "MatMul", "Add"}
     (layer,) = details["layers"]
     assert (details["target"], layer["activations"], layer["computes_in"]) == (
         "cuda",
         "float",
         "float",
     )
-    _, _, scales = constants(nodes(model, "MatMulNBits")[0])
-    np.testing.assert_array_equal(scales, scales.astype(np.float16))
+    assert stored_bytes(model) < stored_bytes(linear()) / 2
     assert fidelity(linear(), model, NEW_ROWS) > 43
 
 
-def test_cuda_is_smoothed_where_there_is_calibration(quantized):
-    smoothed, plain = (
-        quantized(outlying(), [ROWS], m, target="cuda")[0] for m in ("auto", "dynamic")
-    )
-    assert fidelity(outlying(), plain, NEW_ROWS) < 25
-    assert fidelity(outlying(), smoothed, NEW_ROWS) > 43
+def test_cudas_blocks_have_scales_that_float16_holds(quantized):
+    model, _ = quantized(linear(), [ROWS], target="cuda", bits=4)
+    _, _, scales = constants(nodes(model, "MatMulNBits")[0])
+    np.testing.assert_array_equal(scales, scales.astype(np.float16))
 
 
-def test_cuda_leaves_what_has_no_kernel_exact(quantized):
-    source = network("c = Conv(x, v)  e = Conv(c, v)  y = MatMul(e, w)", w=(12, 64))
-    model, details = quantized(source, target="cuda")
-    assert [len(names) for names in details["left_in_float"].values()] == [2, 1]
-    assert all("CUDA" in reason for reason in details["left_in_float"])
-    np.testing.assert_array_equal(outputs(model, x=UNSEEN)[0], outputs(source, x=UNSEEN)[0])
+@pytest.mark.parametrize("mode", ["auto", "dynamic"])
+def test_cudas_weights_survive_outlying_channels(quantized, mode):
+    model, _ = quantized(outlying(), [ROWS], mode, target="cuda")
+    assert fidelity(outlying(), model, NEW_ROWS) > 43
+
+
+def test_cuda_keeps_only_the_smallest_convolutions_exact(quantized):
+    text = """g (float[n, 8, 6, 6] x) => (float[n, 256, 4, 4] y) {
+        [small] a = Conv(x, u)  [large] y = Conv(a, v) }"""
+    source, x = graph(text, u=(160, 8, 1, 1), v=(256, 160, 3, 3)), normal(8, 8, 6, 6)
+    model, details = quantized(source, [x], target="cuda")
+    assert details["left_in_float"] == {"a small convolution is kept exact": ["small"]}
+    assert [layer["name"] for layer in details["layers"]] == ["large"]
+    assert fidelity(source, model, x) > 40
 
 
 @pytest.mark.parametrize(
@@ -327,7 +332,7 @@ def test_only_the_listed_operators_are_quantized(quantized, tmp_path):
 @pytest.mark.parametrize(
     ("build", "x", "options"),
     [
-        (outlying, ROWS, {"target": "cuda"}),
+        (outlying, ROWS, {"target": "cuda", "bits": 4}),
         (outlying, ROWS, {"target": "tensorrt", "calibration": "percentile"}),
         (outlying, ROWS, {"activation_type": "uint16", "per_channel": False}),
         (embedding, IDS, {"weight_type": "uint8", "per_channel": False, "reduce_range": True}),
@@ -354,8 +359,8 @@ def test_one_smoothed_weight_is_alive_at_a_time(tmp_path):
     source = graph(text, **{f"w{i}": weight[i % 2] for i in range(depth)})
     size = stored_bytes(source)
     onnx.save(source, tmp_path / "model.onnx", save_as_external_data=True)
-    parent, data = Artifact("fp32", tmp_path), stored(tmp_path, [normal(16, 256)])
-    options, layers = Quantize(target="cuda"), []
+    parent, data = Artifact("fp32", tmp_path), stored(tmp_path, [normal(512, 256)])
+    options, layers = Quantize(mode="static"), []
     cache = Cache(tmp_path)
 
     def work():

@@ -105,7 +105,11 @@ def test_gptq_beats_nearest_rounding_on_a_matrix(spec):
 
 @pytest.mark.parametrize(
     ("options", "gain_db"),
-    [({"target": "cuda"}, 8), ({"activation_type": "uint16"}, 2.5), ({"reduce_range": True}, 3.5)],
+    [
+        ({"target": "cuda", "bits": 4}, 8),
+        ({"activation_type": "uint16"}, 2.5),
+        ({"reduce_range": True}, 3.5),
+    ],
     ids=str,
 )
 def test_a_plan_can_give_linear_layers_gptq(tmp_path, options, gain_db):
@@ -113,7 +117,7 @@ def test_a_plan_can_give_linear_layers_gptq(tmp_path, options, gain_db):
         (folder := tmp_path / rounding).mkdir()
         plan = planned(two_layers(), folder, **options)
         for linear in plan.linears:
-            assert linear.rounding == "nearest"
+            assert linear.rounding == "nearest" or "bits" in options
             linear.rounding = rounding
         model, layers = written(plan, folder)
         assert [layer.smoothed for layer in layers] == [True, True]
@@ -123,7 +127,7 @@ def test_a_plan_can_give_linear_layers_gptq(tmp_path, options, gain_db):
 
 
 def test_the_diagnosis_measures_the_plan_that_it_is_given(tmp_path):
-    plan = planned(two_layers(), tmp_path, target="cuda")
+    plan = planned(two_layers(), tmp_path, target="cuda", bits=4)
     plan.linears[1].rounding = "gptq"
     plan.keep_float(["first"], "a test says so")
     measured = SensitivityModel(plan, stored(tmp_path, [SEEN]), Cache(tmp_path))
@@ -131,7 +135,7 @@ def test_the_diagnosis_measures_the_plan_that_it_is_given(tmp_path):
     rounded = measured.with_rounded([("second", "float")])
 
     (folder := tmp_path / "again").mkdir()
-    plan = planned(two_layers(), folder, target="cuda", keep_float=["first"])
+    plan = planned(two_layers(), folder, target="cuda", bits=4, keep_float=["first"])
     plan.linears[1].rounding = "gptq"
     model, _ = written(plan, folder)
     alike = snr_db(outputs(model, x=UNSEEN)[0], rounded.run({"x": UNSEEN})["y"] + 1e-9)

@@ -293,9 +293,8 @@ def test_a_weight_that_many_layers_share_is_stored_once(quantized, options):
 def test_an_embedding_that_is_also_read_in_float_gets_no_second_copy(quantized):
     text = """g (int64[n, t] x) => (float[n, t, 500] y) {
         e = Gather(w, x)  t = Transpose(w)  y = MatMul(e, t) }"""
-    # CUDA's kernels do not take a MatMul of this width.
     source = graph(text, w=(500, 20))
-    model, details = quantized(source, [], "dynamic", target="cuda")
+    model, details = quantized(source, [], "dynamic", operators=["Gather"])
     assert stored_bytes(model) == stored_bytes(source)
     assert ["w"] in details["left_in_float"].values()
 

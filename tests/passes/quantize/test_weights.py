@@ -131,7 +131,9 @@ def test_recurrent_layers(quantized, kind, gates, batch, kernels):
 
 
 @pytest.mark.parametrize(
-    "options", [{"keep_float": ["cell"]}, {"operators": ["MatMul"]}, {"target": "cuda"}], ids=str
+    "options",
+    [{"keep_float": ["cell"]}, {"operators": ["MatMul"]}, {"target": "tensorrt"}],
+    ids=str,
 )
 def test_a_choice_of_float_is_kept_and_counted(quantized, options):
     _, details = quantized(recurrent("LSTM", 4, 1), X[:2, None], **options)

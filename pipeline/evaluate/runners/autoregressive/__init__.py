@@ -12,6 +12,7 @@ from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
+from pipeline.evaluate.runners.autoregressive.batches import find_batching
 from pipeline.evaluate.runners.autoregressive.latency import time_generation
 from pipeline.evaluate.runners.autoregressive.lengths import compare_lengths
 from pipeline.evaluate.runners.autoregressive.stepping import (
@@ -23,7 +24,7 @@ from pipeline.evaluate.runners.base import LengthError, Runner
 from pipeline.models.generation import generation_of
 from pipeline.models.spec import ModelSpec
 from pipeline.sessions import Settings
-from pipeline_runtime.batching import Arrays, Batch
+from pipeline_runtime.batching import Arrays, Batch, Batching
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.generation.rules import ENCODER
@@ -91,3 +92,9 @@ class Autoregressive(Runner):
         unprofiled: Collection[Artifact],
     ) -> dict[Artifact, list[Latency]]:
         return time_generation(models, self._rules, batches[0], options)
+
+    def batching(
+        self, final: Artifact, samples: Data, settings: Settings, cache: Cache
+    ) -> Batching:
+        # An encoder-decoder was judged on the very texts that it writes alone.
+        return "alone" if self._rules.start else find_batching(final, settings, cache)

@@ -17,6 +17,7 @@ from pipeline.evaluate.runners.autoregressive.stepping import samples_of
 from pipeline.sessions import Settings
 from pipeline_runtime.batching import Arrays
 from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.options import CallOptions
 from pipeline_runtime.generation.rules import Generation
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 32
@@ -26,7 +27,9 @@ class _Timed:
     """Stands in for a session. Its profile is that of one decoding step."""
 
     def __init__(self, generator: Generator) -> None:
-        self._generator, self.is_profiling, decoder = generator, True, generator.sessions[-1]
+        # What guesses save depends on the text, and the export cannot make them.
+        self._generator = generator.with_options(CallOptions(speculate=False))
+        self.is_profiling, decoder = True, generator.sessions[-1]
         self.settings, self.threads = decoder.settings, decoder.threads
         self.metadata = decoder.metadata
         self.splits: list[tuple[float, float]] = []
@@ -34,7 +37,12 @@ class _Timed:
 
     def run(self, inputs: Arrays, count: int = 2) -> None:
         started = time.perf_counter()
-        steps = self._generator.steps(self._generator.draft(inputs), shows_logits=False)
+        generator = self._generator
+        steps = (
+            generator.beam_steps(inputs)
+            if generator.rules.num_beams > 1
+            else generator.steps(generator.draft(inputs), shows_logits=False)
+        )
         first, *later = [time.perf_counter() for _ in islice(steps, count)]
         self.splits.append((first - started, np.diff([first, *later]).mean() if later else np.nan))
 

@@ -81,8 +81,12 @@ class TextWriting:
 
     def _written(self, sample: Arrays) -> tuple[np.ndarray, np.ndarray, list[int], str]:
         """Return the greedy attempt's logits, choices and tokens, and then the final text."""
-        draft = self.generator.draft(sample)
-        rows, text = [*self.generator.steps(draft)], self.decode(self.generator.finish(draft))
+        generator = self.generator
+        rows, has_beams = (
+            [*generator.steps(draft := generator.draft(sample))],
+            generator.rules.num_beams > 1,
+        )
+        text = self.decode(generator.best_beam(sample) if has_beams else generator.finish(draft))
         decoding, prompt, own = draft.decoding, draft.prompt, draft.written
         is_finite = all(np.isfinite(row.max()) for row in rows)
         if (given := self.guide.get(arrays_digest(sample), own)) != own:

@@ -14,15 +14,13 @@ from scipy.spatial.distance import cdist
 
 from pipeline.graph.edit import (
     Builder,
-    attribute,
     ints,
-    is_op,
     operand,
     produced_by,
     replace,
-    scalar,
 )
 from pipeline.graph.files import tidy
+from pipeline.graph.last_token import takes_last_token
 from pipeline.passes.quantize.blocks import is_decoder
 from pipeline_runtime.batching import BOXES, LOGITS, Arrays
 from pipeline_runtime.predictors.heads import Queries
@@ -40,7 +38,7 @@ def with_sqrt_probabilities(model: ir.Model) -> ir.Model:
         return model
     model = model.clone()
     graph = model.graph
-    for node in [node for node in graph if _takes_last_token(node)]:
+    for node in [node for node in graph if takes_last_token(node)]:
         window = ints(-1), ints(0), ints(1), ints(-_STRIDE)
         replace(node.outputs[0], Builder(node).op("Slice", operand(node, 0), *window))
     for value in (value for node in graph for value in node.outputs):
@@ -54,13 +52,6 @@ def with_sqrt_probabilities(model: ir.Model) -> ir.Model:
     graph.outputs.extend(node.outputs[0] for node in (roots, *shapes))
     tidy(model)
     return model
-
-
-def _takes_last_token(node: ir.Node) -> bool:
-    """Tell whether a node picks the last token, as the export or ``read_rows`` writes that."""
-    if is_op(node, "Gather"):
-        return scalar(node.inputs[1]) == -1 and attribute(node, "axis") == -2
-    return is_op(node, "Slice") and [scalar(x) for x in node.inputs[1::2]] == [-1, 1]
 
 
 def paired_queries(expected: Arrays, actual: Arrays) -> Arrays:
