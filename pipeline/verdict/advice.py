@@ -105,7 +105,8 @@ def _candidates(
         forms.insert(0, cause.quantizer.with_schemes({layer.name: "float" for layer in worst}))
     before, after = passes[: places[0]], passes[places[0] + 1 :]
     yield from ([*before, form, *after] for form in forms)
-    yield [*before, *after]
+    # What was there to mend it goes with it.
+    yield [*before, *(item for item in after if not item.trains_weights)]
 
 
 def _measured(own: Performance, advised: Performance) -> str:

@@ -3,9 +3,9 @@
 What is checked and kept is a running mean of the weights, which lacks the noise of the last steps.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import lru_cache, partial
 from math import ceil
 from pathlib import Path
 
@@ -18,11 +18,12 @@ from pipeline.passes.distill import Distill
 from pipeline.passes.distill.objective import Objective
 from pipeline.passes.training.samples import Samples
 from pipeline.passes.training.weights import Weight
-from pipeline_runtime.batching import Arrays
+from pipeline_runtime.batching import Arrays, shape_key
 
 STEP_SAMPLES = 16
 _STAGE, _FILE = "checkpoints", "state.pt"
 _MOST_CHECKS, _FEWEST_STEPS = 12, 8
+_SORTED_STEPS = 8
 _WARM_UP = 0.05
 _MEANS_IN_A_CHECK = 2
 # For a model whose error is as large as the variance. It goes with the error's root.
@@ -54,6 +55,7 @@ class Trainer:
         rate = options.rate or _FULL_RATE * min(objective.first_error, 1) ** 0.5
         groups = [{"params": [x], "peak": rate * _usual_size(x)} for x in self._tensors]
         self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
+        self._drawn = lru_cache(1)(self._draw)
         self._best, self._mean = _clones(self._tensors), _clones(self._tensors)
 
     def train(self, divergence: Callable[[], float], cache: Cache, key: str) -> int:
@@ -79,20 +81,25 @@ class Trainer:
     def _shown(self, steps: int) -> int:
         return min(steps * STEP_SAMPLES, self._options.samples)
 
-    def _draw(self, number: int) -> Iterator[Arrays]:
+    def _draw(self, group: int) -> list[list[Arrays]]:
+        """Return the samples of a few steps. Those of a step are alike in length, to pad less."""
         samples, seed, count = self._samples, self._options.seed, len(self._samples.for_fitting)
-        random = np.random.default_rng([seed, 0, number])
-        for shown in range(self._shown(number), self._shown(number + 1)):
+        random, drawn = np.random.default_rng([seed, 0, group]), []
+        for shown in range(*(self._shown(n * _SORTED_STEPS) for n in (group, group + 1))):
             epoch, place = divmod(shown, count)
             order = np.random.default_rng([seed, 1, epoch]).permutation(count)
-            yield samples.varied(int(order[place]), random)
+            drawn.append(samples.varied(int(order[place]), random))
+        drawn.sort(key=shape_key)
+        starts = random.permutation(range(0, len(drawn), STEP_SAMPLES))
+        return [drawn[start : start + STEP_SAMPLES] for start in starts]
 
     def _step(self, number: int, progress: Progress) -> None:
         share = min((number + 1) / (_WARM_UP * self._steps), 1 - number / self._steps)
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak"] * share / _SLOWER**progress.retreats
         self._optimizer.zero_grad()
-        for batch, size in self._samples.batches(self._draw(number)):
+        group, place = divmod(number, _SORTED_STEPS)
+        for batch, size in self._samples.batches(self._drawn(group)[place]):
             (self._objective.loss(batch) * size / STEP_SAMPLES).backward()
         if torch.nn.utils.clip_grad_norm_(self._tensors, 1).isfinite():
             self._optimizer.step()

@@ -70,6 +70,9 @@ class Prune(Pass):
     def costs(self) -> tuple[Costs, ...]:
         return TARGETS[self.target].kernels.costs or X86
 
+    def gentler(self, result: PassResult) -> Iterator[Pass]:
+        yield self.model_copy(update={"keep": round((2 * self.keep + 1) / 3, 3)})
+
     def key(self, context: Context) -> Any:
         return [super().key(context), repr(self.costs)]
 
