@@ -196,7 +196,8 @@ def _per_token(outputs: Arrays, inputs: Arrays, signature: Signature) -> list[st
     """Name the outputs that have a row for each token."""
     # A row of scores may happen to be as long as the texts are.
     free = [x.name for x in signature.outputs if x.shape[1:] and type(x.shape[1]) is str]
-    return [x for x in free if MASK in inputs and outputs[x].shape[:2] == inputs[MASK].shape]
+    shape = inputs[MASK].shape if MASK in inputs else None
+    return [name for name, x in outputs.items() if name in free and x.shape[:2] == shape]
 
 
 def _as_numbers(output: np.ndarray, classes: Sequence[str]) -> np.ndarray:

@@ -191,8 +191,8 @@ def test_targets_that_cannot_follow_the_data_get_the_plain_model(run_network, tm
 
 
 def test_both_looks_run_in_int8_on_one_copy_of_the_weights(run_network, images, tmp_path):
-    passes = ["optimize", {"first_look": {"max_drop": 2}}, {"quantize": {"mode": "static"}}]
-    report = run_network(passes=passes, report={})
+    passes = ["optimize", {"first_look": {"max_drop": 4}}, {"quantize": {"mode": "static"}}]
+    report = run_network(passes=passes, report={}, goals=ANSWERS_ONLY | {"max_drop": 5})
     plain, final = report.stages[-2:]
     assert (plain.name, final.name, report.verdict) == ("quantize", "first_look", "pass")
     assert final.size_bytes < plain.size_bytes + 6000

@@ -19,8 +19,9 @@ from pipeline_runtime.manifest import read_bundle
 from tests.generating import CONFIGS, NUMBERS, Generating, counting, pair
 from tests.graphs import outputs
 
+RANDOM = np.random.default_rng(0)
 COPY = " ".join([*NUMBERS[3:20], *NUMBERS[3:6]])
-PROMPTS = [COPY, *(counting(np.random.default_rng(n), n) for n in (1, 2, 5, 5, 9, 14))]
+PROMPTS = [COPY, *(counting(RANDOM, length) for length in (1, 2, 5, 5, 9, 14))]
 LANGUAGE = [kind for kind in CONFIGS if kind not in ("t5", "bart")]
 SLOW = pytest.mark.slow
 
@@ -168,7 +169,7 @@ def test_a_bad_option_is_named_before_any_work(llama, options, message):
 def test_a_model_that_does_not_generate_refuses_options_and_streams(run, pixels, tmp_path):
     run(passes=["export"])
     model = pipeline.load(tmp_path / "out")
-    with pytest.raises(PipelineError, match="temperature: only a model that generates"):
+    with pytest.raises(PipelineError, match="'temperature': only a model that generates"):
         model.predict([pixels[0]], temperature=1)
     with pytest.raises(PipelineError, match="stream is for a model that generates"):
         model.stream(pixels[0])

@@ -54,7 +54,7 @@ def test_rows_that_the_verdict_leaves_over_guide_the_search(tmp_path, rows, has_
             (folder := tmp_path / f"two/{split}/{index % 6}").mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(folder / f"{index}.png")
     sizes = {"calibration": {"size": 16}, "evaluation": {"size": 48}}
-    inputs = Small(tmp_path).inputs({"source": str(tmp_path / "two"), **sizes})
+    inputs = Small(tmp_path).inputs({"source": str(tmp_path / "two"), **sizes}, passes=["quantize"])
     unseen = inputs.plan.prepare_unseen(32, inputs.calibration, inputs.evaluation)
     assert bool(unseen) == has_spare
     if unseen:
