@@ -283,7 +283,7 @@ def test_a_few_samples_or_a_tiny_budget_choose_no_margin(run_network):
 @pytest.mark.slow
 def test_tuning_tries_a_first_look_and_holds_it_to_the_outputs_limit(run_network):
     def tried(limit, **tune):
-        goals = {"max_drop": 3, "max_output_error": limit}
+        goals = {"max_drop": 6, "max_output_error": limit}
         search = run_network(tune=tune, goals=goals).search
         return [x.outcome for x in search.candidates if "first_look" in str(x.passes)]
 

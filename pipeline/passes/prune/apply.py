@@ -25,7 +25,7 @@ from pipeline.passes.training.network import Network, best_device
 from pipeline.passes.training.samples import Samples, has_tokens, real_rows
 
 _LEAST_SHARE_KEPT_IN_A_ROUND = 0.76
-_ROWS_PER_CHANNEL = 4
+_ROWS_PER_CHANNEL = 16
 _FEWEST_SAMPLES = 64
 
 
