@@ -54,15 +54,15 @@ class Peer:
         config.overlay(json.dumps({"model": {"decoder": {"session_options": threads}}}))
         self.folder, self._model = folder, genai.Model(config)
 
-    def _after(self, prompt: np.ndarray) -> genai.Generator:
+    def _after(self, prompt: np.ndarray, length: int = _PASSAGE) -> genai.Generator:
         options = genai.GeneratorParams(self._model)
-        options.set_search_options(max_length=_PASSAGE + 1, min_length=_PASSAGE, do_sample=False)
+        options.set_search_options(max_length=length + 1, min_length=length, do_sample=False)
         generator = genai.Generator(self._model, options)
         generator.append_tokens(prompt.astype(np.int32))
         return generator
 
-    def tokens(self, prompt: np.ndarray) -> Iterator[int]:
-        generator = self._after(prompt)
+    def tokens(self, prompt: np.ndarray, length: int = _PASSAGE) -> Iterator[int]:
+        generator = self._after(prompt, length)
         while True:
             generator.generate_next_token()
             yield generator.get_next_tokens()[0]

@@ -12,7 +12,7 @@ _LONGEST_KEY = 3
 # The chance that a match goes on, by its length. Longer ones count as the last.
 _USUAL_CHANCES = (0.2, 0.4, 0.55, 0.65, 0.75, 0.75, 0.85)
 _WEIGHT_OF_USUAL = 4
-_LEAST_CHANCE = 0.3
+_LEAST_CHANCE = 0.25
 _MOST_GUESSES = 15
 _BOUNDARY = -1
 
