@@ -50,8 +50,12 @@ def read_origins(folder: Path) -> Iterator[Origin]:
 
 
 class Tracer:
-    def __init__(self, label_column: str | None, row_count: int) -> None:
+    def __init__(
+        self, label_column: str | None, row_count: int, other_label: str | None = None
+    ) -> None:
+        """``other_label`` is a column that holds the labels where the same rows are evaluated."""
         self._label, self._row_count = label_column or "label", row_count
+        self._other_label = other_label
         # Columns, and not an object for each row, because they grow with the data.
         self._read: list[str] = []
         self._labels_read: list[str] = []
@@ -66,7 +70,7 @@ class Tracer:
         return rows.with_transform(partial(self._log_batch, content))
 
     def _is_label(self, column: str) -> bool:
-        return column in ("label", "labels", self._label)
+        return column in ("label", "labels", self._label, self._other_label)
 
     def __deepcopy__(self, memo: Any) -> "Tracer":
         """Return this tracer, so that every copy of a dataset's transform logs here."""

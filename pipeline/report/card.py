@@ -159,8 +159,10 @@ def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]
     # A model that generates has lines for pipeline, even where Optimum cannot run it.
     is_for_web = inputs.fits_processor and layout.suits_web and {"optimum", "pipeline"} & {*lines}
     if is_for_web and report.task in TASKS and (task := TASKS[report.task].hub_task):
+        has_beams = (report.recipe.get("generation", {}).get("num_beams") or 1) > 1
+        unlike = ", which decodes greedily, and not with the measured beams" * has_beams
         yield (
-            "With transformers.js:\n\n```js\n"
+            f"With transformers.js{unlike}:\n\n```js\n"
             'import { pipeline } from "@huggingface/transformers";\n\n'
             f'const run = await pipeline("{task}", "OWNER/NAME", {{ dtype: "{layout.dtype}" }});'
             "\n```"

@@ -87,6 +87,8 @@ def _replayed(
     yield from _opening(settings.with_backend.capturing, setup)
     yield from _stand_ins(model, batch)
     yield from (
+        "# Some kernels of earlier releases read freed memory in a replay.",
+        'assert [*map(int, ort.__version__.split(".")[:2])] >= [1, 32]',
         "binding, buffers = session.io_binding(), {}",
         "for name, array in inputs.items():",
         f"    buffers[name] = ort.OrtValue.ortvalue_from_numpy(array, {device})",

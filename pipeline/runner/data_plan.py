@@ -132,4 +132,4 @@ def plan_data(
     calibration = config(own, source, named, hooks.calibration_dataloader)
     is_same = calibration.source.fingerprint == evaluation.source.fingerprint
     evaluation, calibration = (replace(f, shares_source=is_same) for f in (evaluation, calibration))
-    return DataPlan(evaluation, calibration, cache)
+    return DataPlan(evaluation, replace(calibration, evaluated_label=options.label_column), cache)

@@ -79,6 +79,8 @@ class Measurement:
         is_half = target.convolution_options and "fp16" in artifact.precision
         if is_half and interface_of(artifact, job.cache).is_convolutional:
             settings = settings.with_options(target.convolution_options)
+        if not job.context.runner.takes_one_call:
+            settings = settings.with_options(target.stepping_options)
         if not target.is_gpu:
             return settings
         shapes = shape_range(job.inputs, job.batch_sizes, job.recipe.data.max_length)

@@ -1,6 +1,7 @@
 """Tuning a recipe's passes, and writing down what was found."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -12,6 +13,7 @@ from pipeline.report.model import Search
 from pipeline.runner.builds import Build
 from pipeline.runner.inputs import Inputs
 from pipeline.runner.job import Job
+from pipeline_runtime.errors import PipelineError
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,19 @@ def search_passes(job: Job, build: Build) -> Tuned:
 
     assert inputs.calibration is not None
     plan, size, warnings = inputs.plan, recipe.tune.samples, []
-    unseen = plan.prepare_unseen(size, inputs.calibration, inputs.evaluation)
+    held = inputs.calibration, inputs.evaluation
 
-    def samples_beside(own: Inputs) -> Prepared | None:
-        others = [*filter(None, (own.calibration, own.evaluation, own.training))]
-        return unseen or plan.prepare_search(size, others)
+    def samples_beside(own: Inputs) -> tuple[Prepared | None, bool]:
+        """Return samples that nothing else holds, and whether the model has never seen them."""
+        others = [*filter(None, [own.training])]
+        # No faulty row that only tuning asks for may end the run.
+        with suppress(PipelineError):
+            if unseen := plan.prepare_unseen(size, *held, *others):
+                return unseen, True
+        return plan.prepare_search(size, *held, *others), False
 
-    def bench_of(own: Job, samples: Prepared) -> Bench:
-        return Bench(own.context, replace(job.scorer, data=samples.data), unseen is not None)
-
-    if (data := samples_beside(inputs)) is None:
+    data, is_unseen = samples_beside(inputs)
+    if data is None:
         data = inputs.calibration
         warnings.append(
             "Calibration and evaluation left too few samples, so the search used the calibration "
@@ -57,10 +62,14 @@ def search_passes(job: Job, build: Build) -> Tuned:
     @cache
     def bench(to_train: int) -> Bench | None:
         """Return the samples for passes that ask for this many, unless too few are left."""
-        if (own := job.with_training(to_train)) is job:
-            return bench_of(job, data)
-        spared = own.inputs.training and samples_beside(own.inputs)
-        return bench_of(own, spared) if spared else None
+        try:
+            if (own := job.with_training(to_train)) is job:
+                return Bench(job.context, replace(job.scorer, data=data.data), is_unseen)
+            spared, is_new = samples_beside(own.inputs) if own.inputs.training else (None, False)
+        except PipelineError as error:
+            warnings.append(f"The search could not draw samples to train on: {error}")
+            return None
+        return Bench(own.context, replace(job.scorer, data=spared.data), is_new) if spared else None
 
     batches = partial(data.samples.batches_to_time, job.batch_sizes[0])
     passes, found = search(recipe, build.passes, bench, batches, job.threads)

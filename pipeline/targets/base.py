@@ -33,6 +33,8 @@ class Target(Named):
     """The provider options under which it computes float32 as the CPU does, if it can."""
     convolution_options: Mapping[str, str] = MappingProxyType({})
     """The provider options for a model that is mostly float16 convolutions of images."""
+    stepping_options: Mapping[str, str] = MappingProxyType({})
+    """The provider options for a model of many calls, whose shapes seldom repeat."""
     replays = False
     """Whether it can capture a run as a CUDA graph, and replay that."""
     in_genai = ""

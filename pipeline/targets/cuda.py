@@ -26,6 +26,8 @@ class Cuda(Target):
     exact_options = MappingProxyType({"use_tf32": "0"})
     # The layout of the tensor cores. It also moves the arithmetic of shapes to the GPU.
     convolution_options = MappingProxyType({"prefer_nhwc": "1", "fuse_conv_bias": "1"})
+    # Flash, memory-efficient and plain attention. cuDNN's would build a plan for each new length.
+    stepping_options = MappingProxyType({"sdpa_kernel": str(1 | 2 | 16)})
     replays = True
     in_genai = "cuda"
 

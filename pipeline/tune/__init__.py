@@ -96,7 +96,7 @@ def search(
     notes += _held_back(timed, chosen)
     summary = (
         f"Of {len(trials.done)} candidates, “{chosen.name}” {opening}. The search saw "
-        f"{trials.scorer.data.sample_count} samples, and none that the verdict rests on."
+        f"{chosen.n} samples, and none that the verdict rests on."
     )
     return chosen.passes, Search(
         summary=" ".join([summary, *notes]),

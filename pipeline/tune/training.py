@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
+from pipeline.core.artifact import Artifact
 from pipeline.graph.edit import is_op, produced_by
 from pipeline.graph.files import load_model
-from pipeline.graph.linear import find_linears
+from pipeline.graph.probe import fixed_batch, run_probes
 from pipeline.passes.base import Pass
+from pipeline.passes.chain import apply_passes
 from pipeline.passes.distill import Distill
 from pipeline.passes.prune import Prune
+from pipeline.passes.prune.layers import find_layers
 from pipeline.sessions import session_for
 from pipeline.tune.trials import Trial, Trials
+from pipeline_runtime.batching import repeat_to
 
 _SHARES = (0.87, 0.76, 0.66, 0.58, 0.5, 0.43, 0.35)
 _SAMPLES = (8192, 4096, 2048, 1024)
@@ -22,15 +26,15 @@ _CALLS_A_SAMPLE = 4
 _DISTILLATIONS = 3
 # Distillation on so few samples seldom removes more than half of a loss.
 _NEAR = 2.5
-# An encoder's layer has at least two, so a network with fewer is all convolutions.
-_FEWEST_LINEARS = 4
 
 
 def search_pruning(trials: Trials, start: Trial) -> None:
     """Find the least share of the layers that is accurate enough, first without distillation."""
     index, size = start.quantizer[0], _SAMPLES[0]
-    linears = find_linears(load_model(start.artifacts[index - 1].model_path).graph)
-    if not (start.is_accurate and len(linears) >= _FEWEST_LINEARS and trials.bench(size)):
+    if not (start.is_accurate and _has_layers(trials, start.artifacts[index - 1])):
+        return
+    trials.require_time()
+    if not (bench := trials.bench(size)):
         return
 
     def attempt(share: float, *later: Pass) -> Trial:
@@ -40,10 +44,11 @@ def search_pruning(trials: Trials, start: Trial) -> None:
 
     shares = [*_SHARES]
     while shares:
-        trial = attempt(shares[0])
-        if trial.artifacts[index].result.declined:
+        trials.require_time()
+        front = [*start.passes[:index], Prune(keep=shares[0], samples=size)]
+        if apply_passes(front, bench.context)[-1].result.declined:
             return
-        if not trial.is_accurate:
+        if not attempt(shares[0]).is_accurate:
             break
         del shares[0]
     for left in range(_DISTILLATIONS, 0, -1):
@@ -67,6 +72,13 @@ def distill_near_miss(trials: Trials) -> None:
     if distill and trials.bench(distill.samples):
         passes = [*nearest.passes[:at], distill, *nearest.passes[at:]]
         trials.attempt(f"{nearest.name}, and distilled", passes)
+
+
+def _has_layers(trials: Trials, parent: Artifact) -> bool:
+    """Tell whether there is anything to prune, before thousands of samples are drawn for it."""
+    model = load_model(parent.model_path)
+    sample = repeat_to(next(iter(trials.scorer.data)).arrays, fixed_batch(model) or 1)
+    return bool(find_layers(model.graph, *run_probes(model, [sample])))
 
 
 def _place(trial: Trial) -> int:

@@ -7,8 +7,8 @@ import pytest
 
 from pipeline.graph.edit import Builder, attribute, ints, replace
 from pipeline.graph.files import tidy
-from pipeline.passes.optimize import REWRITES
-from pipeline.passes.optimize.apply import Rewriter
+from pipeline.passes.optimize import REWRITES, Fuse
+from pipeline.passes.optimize.apply import Rewriter, optimize
 from pipeline.passes.pack_tokens.apply import pack_tokens
 from tests.graphs import graph, normal, operators, outputs
 from tests.passes.test_rewrites import assert_declined
@@ -185,6 +185,19 @@ def test_a_reshape_gets_a_constant_shape_where_one_says_the_same(parts, shape):
         assert model.graph[0].inputs[1].const_value.numpy().tolist() == shape
     else:
         assert_declined(record, "several of its axes")
+
+
+def test_a_squares_height_is_not_taken_for_its_width(tmp_path):
+    text = """g (float[n, h, w, 8] x) => (float[n, h, w, 8] y) {
+        whole = Shape(x)  n_ = Shape<end = 1>(x)  h_ = Shape<start = 1, end = 2>(x)
+        w_ = Shape<start = 2, end = 3>(x)  lines = Mul(n_, h_)
+        shape = Concat<axis = 0>(lines, w_, eight)  rows = Reshape(x, shape)
+        mixed = Softmax<axis = 1>(rows)  y = Reshape(mixed, whole) }"""
+    onnx.save(source := graph(text, eight=ints(8)), tmp_path / "in.onnx")
+    options, x = Fuse(add=["fixed_reshapes"]), normal(2, 24, 40, 8)
+    optimize(tmp_path / "in.onnx", options, {"x": (32, 32, 8)}, tmp_path / "out.onnx")
+    found = outputs(onnx.load(tmp_path / "out.onnx"), x=x)
+    np.testing.assert_allclose(found, outputs(source, x=x), rtol=1e-5)
 
 
 def with_standard_packing(model):

@@ -11,6 +11,7 @@ import torch
 import pipeline
 from pipeline import PipelineError
 from pipeline.sessions import Settings, session_for
+from pipeline_runtime import generation
 from pipeline_runtime.buckets import bucket
 from pipeline_runtime.generation.decoder import Decoding
 from pipeline_runtime.sessions.replay import Replay
@@ -176,7 +177,9 @@ slow = pytest.mark.slow
     ("kind", "bits"),
     [("llama", 4), *(pytest.param(x, 8, marks=slow) for x in ("llama", "qwen3", "gpt2", "phi3"))],
 )
-def test_a_language_model_is_replayed_and_takes_padding(like_cuda, replayed, tmp_path, kind, bits):
+def test_a_language_model_is_replayed_and_takes_padding(
+    like_cuda, replayed, tmp_path, monkeypatch, kind, bits
+):
     model, passes = Generating(tmp_path, kind, steps=40), ["optimize", {"quantize": {"bits": bits}}]
     report = model.run({"evaluation": {"size": 4}}, passes=passes, **like_cuda)
     assert report.stages[-1].metrics["kl"].value < 0.02
@@ -189,7 +192,13 @@ def test_a_language_model_is_replayed_and_takes_padding(like_cuda, replayed, tmp
     prompts = ["aaa1 aaa2 aaa3 aaa4", "ccc3", "ddd1 ddd2"]
     served, plain = pipeline.load(tmp_path / "out"), pipeline.load(tmp_path / "out", provider="cpu")
     assert served.predict(prompts) == plain.predict(prompts)
-    assert len(replayed) > 30 and len(set(replayed)) <= 2
+    assert len(replayed) > 9 and len(set(replayed)) <= 2
+    assert ["".join(served.stream(prompt)) for prompt in prompts] == plain.predict(prompts, 1)
+    assert len(replayed) > 40
+
+    monkeypatch.setattr(generation.replayed, "_MOST_IDLE_BYTES", 0)
+    served.predict(prompts[:2])
+    assert len(served._runner._runner._generator.sessions[0].replays.kept) == 1
 
     tokens = np.random.default_rng(0).integers(4, 60, (2, 7))
     decoding = Decoding(session_for(tmp_path / "out/model.onnx"), 2, 7, {})

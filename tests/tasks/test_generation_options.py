@@ -156,7 +156,7 @@ def test_tokens_are_drawn_as_often_as_in_transformers(top_k, top_p):
         ({"max_tokens": 3}, "Did you mean 'max_new_tokens'"),
         ({"max_new_tokens": 0}, "max_new_tokens: .*greater than 0"),
         ({"temperature": float("nan")}, "temperature"),
-        ({"top_p": 90}, "top_p: .* 1, not 90"),
+        ({"temperature": 1, "top_p": 90}, "top_p: .* 1, not 90"),
         ({"num_beams": 2}, "translate or summarize"),
     ],
 )
@@ -164,6 +164,11 @@ def test_a_bad_option_is_named_before_any_work(llama, options, message):
     for call, given in ((llama.model.predict, [COPY]), (llama.model.stream, COPY)):
         with pytest.raises(PipelineError, match=message):
             call(given, **options)
+
+
+def test_a_nucleus_without_a_temperature_is_greedy_and_says_so(llama):
+    with pytest.warns(UserWarning, match="only with a temperature"):
+        assert llama.model.predict([COPY], top_p=0.9) == llama.model.predict([COPY])
 
 
 def test_a_model_that_does_not_generate_refuses_options_and_streams(run, pixels, tmp_path):

@@ -36,6 +36,8 @@ class DataConfig:
     """Whether calibration and evaluation draw from the same source."""
     plain_pre_process: Hook | None = None
     """The task's own, to tell whether a hook prepares the rows in the same way."""
+    evaluated_label: str | None = None
+    """For other data to calibrate on, the evaluation's label column. It is not a row's content."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class DataPlan:
         return calibration, self._batches(config, "evaluation", evaluation, seen)
 
     def prepare_unseen(
-        self, size: int, calibration: Prepared, evaluation: Prepared
+        self, size: int, calibration: Prepared, evaluation: Prepared, *others: Prepared
     ) -> Prepared | None:
         """Draw rows of the evaluation's split that the verdict does not use, if enough are left.
 
@@ -83,20 +83,23 @@ class DataPlan:
         larger = options.evaluation.model_copy(update={"size": options.evaluation.size + size})
         config = replace(config, options=options.model_copy(update={"evaluation": larger}))
         samples = self._samples(config, "evaluation")
-        seen = _held_by([calibration, evaluation], samples)
+        seen = _held_by([calibration, evaluation, *others], samples)
         if len(Store(samples).without(seen)) < size / 2:
             return None
         return self._batches(config, "evaluation", samples, seen)
 
-    def prepare_search(self, size: int, others: Collection[Prepared]) -> Prepared | None:
-        """Draw more of the calibration split for tuning, without any row that ``others`` hold.
+    def prepare_search(
+        self, size: int, calibration: Prepared, evaluation: Prepared, *others: Prepared
+    ) -> Prepared | None:
+        """Draw more of the calibration split for tuning, without any row that those hold.
 
         Return ``None`` if too few are left.
         """
         config, samples = self._more(size)
-        seen = _held_by(others, samples)
+        seen = _held_by([calibration, evaluation, *others], samples)
         least = min(size, self.calibration.options.calibration.size) / 2
-        if len(Store(samples).without(seen)) < least:
+        is_unsafe = self._may_hide_overlap(samples, calibration, evaluation)
+        if is_unsafe or len(Store(samples).without(seen)) < least:
             return None
         return self._batches(config, "evaluation", samples, seen)
 
@@ -108,16 +111,12 @@ class DataPlan:
         The first rows after calibration's own are spared for ``prepare_search``, whether or not a
         search follows, so that a tuned recipe trains on the same samples without it.
         """
-        sample_bytes = sum(x.nbytes for x in calibration.samples.store[0].arrays.values())
-        size = min(size, _MOST_TRAINING_BYTES // sample_bytes)
-        config, samples = self._more(size + _MOST_SPARED)
-        is_traced = all(next(read_origins(x), None) for x in (samples, evaluation.folder))
-        if (
-            self.evaluation.shares_source
-            and calibration.split == evaluation.split
-            and not is_traced
-        ):
-            # A hook hides which rows the samples come from, and some are the evaluation's.
+        store = calibration.samples.store
+        total = sum(x.nbytes for sample in store for x in sample.arrays.values())
+        config, samples = self._more(
+            min(size, _MOST_TRAINING_BYTES * len(store) // total) + _MOST_SPARED
+        )
+        if self._may_hide_overlap(samples, calibration, evaluation):
             samples = calibration.folder
         excluded, known = _held_by([evaluation], samples), _held_by([calibration], samples)
         fresh = Store(samples).without(excluded | known).digests
@@ -125,6 +124,12 @@ class DataPlan:
         if not len(Store(samples).without(excluded)):
             return None
         return self._batches(config, "training", samples, excluded)
+
+    def _may_hide_overlap(self, samples: Path, calibration: Prepared, evaluation: Prepared) -> bool:
+        """Tell whether a hook hides which rows samples come from, and some may be the verdict's."""
+        is_traced = all(next(read_origins(x), None) for x in (samples, evaluation.folder))
+        is_apart = self.evaluation.shares_source and calibration.split != evaluation.split
+        return not (is_traced or is_apart)
 
     def _more(self, size: int) -> tuple[Preprocessor, Path]:
         """Draw the calibration's rows, and this many after them."""

@@ -69,6 +69,7 @@ class Preprocessor(DataConfig):
             [role, options.calibration.split, options.evaluation.split],
             [options.calibration.size, role == "evaluation" and options.evaluation.size],
             [self.source.fingerprint, self.replaces_recipe_source, self.shares_source],
+            self.evaluated_label,
             options.model_dump(include=_SELECTION_OPTIONS),
             [self.model.model_dump(), self.processor_fingerprint],
             [self.pre_process.name, self.pre_process.fingerprint],
@@ -79,7 +80,8 @@ class Preprocessor(DataConfig):
         # The rows stay mapped until this returns, so the cache removes their folder afterwards.
         drawn = draw(self, role, Path(mkdtemp(dir=folder)), self.match)
         rows, processor = self.rows_for_hook(drawn), self.processor()
-        tracer = Tracer(drawn.label_column or self.options.label_column, len(rows))
+        label = drawn.label_column or self.options.label_column
+        tracer = Tracer(label, len(rows), self.evaluated_label)
 
         def write(rows: Any) -> None:
             samples = self._through_hook(role, rows, processor, tracer)

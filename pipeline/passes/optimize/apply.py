@@ -65,7 +65,22 @@ def _longer_inputs(model: ir.Model, shapes: Shapes, known: Sequence[Arrays]) -> 
         isinstance(axis, str) for s in specs if s.name in shapes for axis in s.shape[1:]
     ):
         return []
-    return known or [synthetic_inputs(specs, shapes, batch=2, shorter_by=-_LONGER_BY)]
+    longer = known or [synthetic_inputs(specs, shapes, batch=2, shorter_by=-_LONGER_BY)]
+    # All free axes grow alike there, so a square's height could be taken for its width.
+    oblong = {s.name: _oblong(s.shape[1:], shapes[s.name]) for s in specs if s.name in shapes}
+    is_new = any(shape != shapes[name] for name, shape in oblong.items())
+    return [*longer, synthetic_inputs(specs, shapes | oblong, batch=1)] if is_new else longer
+
+
+def _oblong(axes: Sequence[int | str], sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Multiply each free axis by how many of those up to it have its size."""
+    free = [
+        size if isinstance(axis, str) else None for axis, size in zip(axes, sizes, strict=False)
+    ]
+    return tuple(
+        size * (free[: at + 1].count(size) if free[at : at + 1] == [size] else 1)
+        for at, size in enumerate(sizes)
+    )
 
 
 class Rewriter:

@@ -1,5 +1,6 @@
 """The options of one call of ``predict`` or ``stream``, and how a token is drawn under them."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -32,6 +33,10 @@ class CallOptions(Record, frozen=True):
         for name in given.keys() - cls.model_fields.keys():
             raise PipelineError(
                 f"there is no option {name!r}. {suggestion(name, cls.model_fields)}"
+            )
+        if given.keys() & {"top_k", "top_p"} and "temperature" not in given:
+            warnings.warn(
+                "top_k and top_p act only with a temperature, so the text is greedy.", stacklevel=2
             )
         if isinstance(text := given.get("stop_strings"), str):
             given = {**given, "stop_strings": [text]}

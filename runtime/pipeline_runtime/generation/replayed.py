@@ -12,6 +12,8 @@ from pipeline_runtime.sessions.replay import Replay, Replays, agree
 from pipeline_runtime.sessions.session import Session
 
 _LEAST_CAPACITY = 256
+# Each size of batch and of cache has a step of its own.
+_MOST_IDLE_BYTES = 2**30
 
 
 class ReplayedStep:
@@ -31,6 +33,7 @@ class ReplayedStep:
                 {name: np.zeros((batch, heads, capacity, width), "f")}
             ).values()
             self.cache[name] = ort.OrtValue.ortvalue_from_numpy(empty, session.device)
+        self._bytes = sum(x.tensor_size_in_bytes() for x in self.cache.values())
         self._replay: Replay | None = None
         self._is_proven = False
         self._user: ref[object] | None = None
@@ -49,6 +52,9 @@ class ReplayedStep:
         capacity = max(min(max(2 ** (length - 1).bit_length(), _LEAST_CAPACITY), longest), length)
         step = replays.kept.get((get_ident(), batch, capacity))
         if not step or (step._user and step._user()):
+            idle = (x for x in replays.kept.values() if not (x._user and x._user()))
+            if sum(x._bytes for x in idle) > _MOST_IDLE_BYTES:
+                replays.drop()
             if not replays.has_room:
                 return None
             step = cls(session, replays, batch, capacity)

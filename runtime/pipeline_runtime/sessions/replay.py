@@ -117,13 +117,13 @@ class Replays:
         if not any(covers(shapes, seen) for seen in self._largest):
             others = self._largest[-_MOST_SHAPES_REMEMBERED:] if self.most > 1 else []
             self._largest = [*(seen for seen in others if not _fits_in(seen, shapes)), shapes]
-            self._drop()
+            self.drop()
 
     def give_up(self) -> None:
         self.most = 0
-        self._drop()
+        self.drop()
 
-    def _drop(self) -> None:
+    def drop(self) -> None:
         for replay in self._live:
             # One that has not run has no graph yet.
             with suppress(Exception):
@@ -170,7 +170,7 @@ class Replays:
         outputs = [self.run_plainly(inputs, names) for inputs in batches]
         if len({_shapes(inputs) for inputs in batches}) > self.most:
             return []
-        self._drop()
+        self.drop()
         calls = [self.new(*pair).run for pair in zip(batches, outputs, strict=True)]
         for call in calls:
             call()

@@ -8,7 +8,7 @@ from PIL import Image
 
 import pipeline
 from pipeline import PipelineError
-from tests.graphs import operators, outputs
+from tests.graphs import graph, operators, outputs
 from tests.small import Small
 from tests.tasks.test_text_tasks import TOKENIZER, jsonl, sentences, special, trained
 
@@ -123,15 +123,45 @@ def test_training_gets_no_row_of_the_evaluation_or_the_search(tmp_path, script):
 
     assert len(rows(inputs.evaluation)) == 60
     assert not rows(inputs.training) & rows(inputs.evaluation)
+    search = inputs.plan.prepare_search(32, inputs.calibration, inputs.evaluation, inputs.training)
     if script and "if True" in script:
+        assert search is None
         assert rows(inputs.training) == rows(inputs.calibration)
         return
     assert len(rows(inputs.training)) > 50
-    search = inputs.plan.prepare_search(
-        32, [inputs.calibration, inputs.evaluation, inputs.training]
-    )
     assert len(rows(search)) >= 8
     assert not rows(search) & (rows(inputs.training) | rows(inputs.evaluation))
+
+
+@pytest.mark.parametrize("rows", ["rows", "list(rows)"])
+def test_other_data_that_holds_the_evaluations_rows_does_not_teach_them(tmp_path, rows):
+    script = f"""
+    import numpy as np
+
+    @Registry.register_pre_process()
+    def plain(rows):
+        for row in rows:
+            yield np.float32([row["v"], 0]), row["gold"]
+
+    @Registry.register_pre_process()
+    def other(rows):
+        for row in {rows}:
+            yield np.float32([row["v"], 1]), None
+    """
+    text = "g (float[n, 2] x) => (float[n, 2] y) { y = MatMul(x, w) }"
+    onnx.save(graph(text, w=(2, 2)), tmp_path / "m.onnx")
+    table = jsonl(tmp_path, [{"v": number, "gold": number % 2} for number in range(400)])
+    data = {"source": table, "pre_process": "plain", "label_column": "gold"}
+    data["calibration"] = {"size": 16, "data": {"source": table, "pre_process": "other"}}
+    data["evaluation"] = {"size": 200}
+    sections = {"model": str(tmp_path / "m.onnx"), "passes": ["distill"]}
+    inputs = Small(tmp_path).inputs(data, script, **sections)
+    taught, judged = (
+        {batch.arrays["x"][0, 0] for batch in part.data}
+        for part in (inputs.training, inputs.evaluation)
+    )
+    assert (len(taught) > 100) == (rows == "rows")
+    assert len(judged) == 200 and not taught & judged
 
 
 @pytest.mark.parametrize("options", [{}, {"keep": 7}, {"keep": 0.5}, {"below": 0.1}])

@@ -41,6 +41,7 @@ from pipeline.passes.optimize.rewrite import Decline, Outcome, Probes, at_each
 from pipeline_runtime.batching import MASK, Arrays
 from pipeline_runtime.generation.decoder import Decoding
 from pipeline_runtime.generation.rules import ENCODED, NEXT_TOKEN, SHARES_CACHE, is_cache
+from pipeline_runtime.sessions.session import Session
 
 _IDS, _POSITIONS = "input_ids", "position_ids"
 _BY_POSITION = (*ELEMENTWISE, "Cos", "Sin", "Unsqueeze", "Slice", "Concat")
@@ -190,4 +191,17 @@ def decoding_error(before: ir.Model, after: ir.Model, positions: int) -> float:
         for end in ends:
             logits = [{"": x.step(tokens[:, x.length : end])} for x in decodings]
             worst = max(worst, relative_error(*logits))
-    return worst
+    return max(worst, _error_under_a_long_mask(sessions[1], positions))
+
+
+def _error_under_a_long_mask(session: Session, positions: int) -> float:
+    """Compare a step with its form in a replay, where the mask is as long as the cache."""
+    decoding = Decoding(session, 1, 3, {})
+    decoding.step(np.array([[1, 2]]))
+    inputs, results = decoding.inputs(np.array([[3]])), []
+    for length in (3, positions):
+        longer = {MASK: np.pad(inputs[MASK], [(0, 0), (0, length - 3)])}
+        for name in filter(is_cache, inputs):
+            longer[name] = np.pad(inputs[name], [(0, 0), (0, 0), (0, length - 2), (0, 0)])
+        results.append(session.run(inputs | longer, ["logits"]))
+    return relative_error(*results)
