@@ -18,7 +18,7 @@ import onnxruntime as ort
 from pipeline_runtime.generation import replayed
 from pipeline_runtime.generation.decoder import Decoding
 from pipeline_runtime.manifest import read_bundle
-from pipeline_runtime.runners import OneAtATime
+from pipeline_runtime.runners import OneAtATime, Runner
 from pipeline_runtime.sessions import replay
 from pipeline_runtime.sessions.session import Session
 
@@ -70,7 +70,7 @@ def calls(session, signature):
         with ThreadPoolExecutor() as pool:
             pool.submit(call, number).result()
 
-    runner = OneAtATime(session)
+    runner = OneAtATime(Runner(session))
     return [counted(way, number) for way in (call, from_a_new_thread) for number in range(3)]
 
 

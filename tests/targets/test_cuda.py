@@ -198,7 +198,8 @@ def test_a_language_model_is_replayed_and_takes_padding(
 
     monkeypatch.setattr(generation.replayed, "_MOST_IDLE_BYTES", 0)
     served.predict(prompts[:2])
-    assert len(served._runner._runner._generator.sessions[0].replays.kept) == 1
+    # Phi-3's prompts go alone, and so need no new step.
+    assert len(served._runner._runner._generator.sessions[0].replays.kept) == 1 + (kind == "phi3")
 
     tokens = np.random.default_rng(0).integers(4, 60, (2, 7))
     decoding = Decoding(session_for(tmp_path / "out/model.onnx"), 2, 7, {})
