@@ -59,7 +59,8 @@ cudaError_t cudaMemcpyAsync(
     *read = (Read){from, memcpy(malloc(n), from, n), n, capturing->reads};
     capturing->reads = read, host_reads_in_capture++;
   }
-  return memmove(to, from, n), launched();
+  // A kernel that copies to the host does so to read the result at once.
+  return memmove(to, from, n), launched(), kind == cudaMemcpyDeviceToHost ? waiting() : 0;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode mode) {
