@@ -77,7 +77,7 @@ class Bench:
             return session_for(path, self.target.name, self._threads)
         # OpenVINO's own format has the export's inputs and outputs.
         session = self._open(self._artifacts[0].model_path)
-        session._session.compile(path)
+        session.engine.compile(path)
         return session
 
     def _speed(self, sessions: list[Session], size: int) -> dict[str, list[str]]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 from pipeline.core.artifact import Precision
@@ -54,7 +53,7 @@ class Settings(SessionChoices, frozen=True):
 
 
 def session_for(
-    model: Path | bytes,
+    model: Any,
     provider: str | Settings = DEFAULT_TARGET,
     threads: int | None = None,
     **options: Any,

@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from pipeline.core import paging
 from pipeline_runtime.generation.rules import MAIN_GRAPH
 from pipeline_runtime.signature import TensorSpec
 
@@ -118,3 +119,8 @@ class Artifact:
     def is_small(self) -> bool:
         """Whether running it many more times costs little."""
         return self.size_bytes <= _SMALL_BYTES
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is worked through block by block."""
+        return paging.is_large(self.size_bytes)

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.graph.weights import array_of, kept_for
+
 Use = tuple[ir.Node, int]
 
+_NOT_TENSORS = {"Loop", "SplitToSequence", "ZipMap", "Optional"}
+_NOT_TENSORS |= {f"Sequence{verb}" for verb in ("Construct", "Empty", "Insert", "Erase", "Map")}
 RUNTIME_DOMAIN = "com.microsoft"
 
 
@@ -44,12 +48,18 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     if value is None or value.is_graph_input():
         return None
     tensor = ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
+    return None if tensor is None else array_of(tensor)
 
 
 def scalar(value: ir.Value | None) -> float | None:
     array = constant(value)
     return array.item() if array is not None and array.size == 1 else None
+
+
+def holds_tensor(value: ir.Value) -> bool:
+    if value.type is not None:
+        return isinstance(value.type, ir.TensorType)
+    return getattr(value.producer(), "op_type", None) not in _NOT_TENSORS
 
 
 def readers(value: ir.Value) -> list[ir.Node]:
@@ -112,7 +122,8 @@ class Builder:
     def constant(self, array: np.ndarray | np.generic, name: str = "constant") -> ir.Value:
         taken = self._graph.initializers
         unique = next(n for i in count(len(taken)) if (n := f"{name}_{i}") not in taken)
-        tensor = ir.tensor(np.array(array, order="C", copy=None), name=unique)
+        kept = kept_for(self._graph, np.array(array, order="C", copy=None))
+        tensor = ir.tensor(kept, name=unique)
         value = ir.val(unique, tensor.dtype, array.shape, const_value=tensor)
         self._graph.register_initializer(value)
         return value

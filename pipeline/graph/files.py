@@ -1,7 +1,6 @@
 """Loading, tidying and saving whole models."""
 
 import json
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,7 +10,9 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from pipeline.core.paging import page_out
 from pipeline.graph.edit import RUNTIME_DOMAIN, attribute, is_op
+from pipeline.graph.weights import weight_bytes
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.signature import TensorSpec
 
@@ -96,24 +97,11 @@ def _tensors(model: ir.Model) -> Iterator[object]:
             yield from item.value if item.type == ir.AttributeType.TENSORS else [item.value]
 
 
-def weight_bytes(model: ir.Model) -> int:
-    tensors = (v.const_value for graph in model.graphs() for v in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
-
-
-def unmap_weights(model: ir.Model) -> None:
-    """Give back the pages of external weights that have been read. They return when read again."""
-    for value in model.graph.initializers.values():
-        mapping = getattr(value.const_value, "raw", None)
-        if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            mapping.madvise(mmap.MADV_DONTNEED)
-
-
 def save_model(model: ir.Model, path: Path) -> None:
     """Save a model as one file, or beyond 256 MiB with its weights in ``<name>.data``."""
     maps = model.metadata_props.pop(_MAP_OUTPUTS, None)
-    if weight_bytes(model) > _SINGLE_FILE_BYTES:
-        ir.save(model, path, external_data=f"{path.name}.data")
+    if weight_bytes(model.graph) > _SINGLE_FILE_BYTES:
+        ir.save(model, path, external_data=f"{path.name}.data", callback=lambda *_: page_out())
     else:
         ir.save(ir.external_data.load_to_model(model), path)
     if maps:

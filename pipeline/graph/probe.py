@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.core.paging import page_out
 from pipeline.core.synthetic import synthetic_inputs
-from pipeline.graph.files import raise_opset, tidy, unmap_weights
+from pipeline.graph.edit import holds_tensor
+from pipeline.graph.files import raise_opset, tidy
 from pipeline.graph.inputs import input_specs
 from pipeline.graph.noise import with_fixed_noise
+from pipeline.graph.stages import Stages, runs_in_stages
 from pipeline.sessions import Settings, session_for
 from pipeline.targets.base import DEFAULT_TARGET
 from pipeline_runtime.batching import BOXES, LOGITS, Arrays
@@ -24,8 +27,6 @@ from pipeline_runtime.signature import Signature
 
 Shape = tuple[int, ...]
 
-_NOT_TENSORS = {"Loop", "SplitToSequence", "ZipMap", "Optional"}
-_NOT_TENSORS |= {f"Sequence{verb}" for verb in ("Construct", "Empty", "Insert", "Erase", "Map")}
 # From here on, onnxscript converts a model itself. Older ones go through onnx's converter.
 _RECENT_OPSET = 18
 _TOLERANCE = 1e-4
@@ -54,18 +55,26 @@ def open_session(
     outputs = model.graph.outputs
     count = len(outputs)
     outputs.extend(value for value in extra_outputs if not value.is_graph_output())
-    folder, session = Path(mkdtemp()), None
     try:
-        path = folder / "model.onnx"
-        ir.save(with_fixed_noise(model), path, external_data="weights")
-        unmap_weights(model)
         # It would fuse a convolution with the Add after it, and lose it as an output.
         skipped = ["ConvAddActivationFusion"] if extra_outputs else []
-        session = session_for(path, provider, optimize=optimize, skipped_optimizers=skipped)
-        return session
+        options: Any = {"optimize": optimize, "skipped_optimizers": skipped}
+        if runs_in_stages(model, provider):
+            return session_for(with_fixed_noise(model), provider, engine=Stages, **options)
+        return _open_saved(with_fixed_noise(model), provider, options)
     finally:
         while len(outputs) > count:
             outputs.pop()
+
+
+def _open_saved(model: ir.Model, provider: str | Settings, options: dict[str, Any]) -> Session:
+    folder, session = Path(mkdtemp()), None
+    try:
+        ir.save(model, path := folder / "model.onnx", external_data="weights")
+        page_out()
+        session = session_for(path, provider, **options)
+        return session
+    finally:
         shutil.rmtree(folder, ignore_errors=True)
         # The runtime maps the weights, and Windows does not remove a file that is mapped.
         if session and folder.exists():
@@ -138,7 +147,7 @@ def run_probes(model: ir.Model, inputs: Sequence[Arrays]) -> list[Probe]:
     readers = {
         str(value.name): ir.node("Shape", [value], outputs=[ir.val(f"{value.name}/probed_shape")])
         for value in values
-        if value.name and _is_tensor(value)
+        if value.name and holds_tensor(value)
     }
     graph.extend(readers.values())
     try:
@@ -152,12 +161,6 @@ def run_probes(model: ir.Model, inputs: Sequence[Arrays]) -> list[Probe]:
         )
         for results in map(session.run, inputs)
     ]
-
-
-def _is_tensor(value: ir.Value) -> bool:
-    if value.type is not None:
-        return isinstance(value.type, ir.TensorType)
-    return getattr(value.producer(), "op_type", None) not in _NOT_TENSORS
 
 
 def relative_error(expected: Arrays, actual: Arrays) -> float:

@@ -9,11 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from pipeline.core.paging import is_large
 from pipeline.core.verbosity import quiet_streams
 from pipeline.models.adapters import ADAPTER_FILE
 from pipeline.models.architectures import auto_class
 from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.configs import ONLY_FOR_TRAINING, loading
+from pipeline.models.large import float32_bytes, page_out_after_layers, paged_weights
 from pipeline.models.saved import SavedModel
 from pipeline.tasks.base import Task
 from pipeline_runtime.errors import PipelineError, listing
@@ -122,15 +124,34 @@ class Loader:
                 module = self._from_files(options)
             return (self.saved.adapter.merged_into(module) if self.saved.adapter else module).eval()
 
+    @property
+    def _is_paged(self) -> bool:
+        if self.task.runner != "autoregressive" or "quantization_config" in self.saved.config:
+            return False
+        return is_large(float32_bytes(self.name, self.saved.base))
+
+    def _paged(self, config: Any, options: dict[str, Any], checks: dict[str, bool]) -> Any:
+        import torch
+
+        # An Auto class takes weights only from a folder, so its choice of class is asked for first.
+        with torch.device("meta"):
+            empty = self._class.from_config(config, **options)
+        weights = paged_weights(self.saved.base)
+        module, outcome = type(empty).from_pretrained(
+            None, config=empty.config, state_dict=weights, **checks, **options
+        )
+        page_out_after_layers(module)
+        return module, outcome
+
     def _from_files(self, options: dict[str, Any]) -> Any:
-        with _without_adapter(self.saved.base) as folder:
-            module, outcome = self._class.from_pretrained(
-                folder,
-                config=deepcopy(self.config),
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                **options,
-            )
+        checks = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        config = deepcopy(self.config)
+        if self._is_paged:
+            module, outcome = self._paged(config, options, checks)
+        else:
+            with _without_adapter(self.saved.base) as folder:
+                load = self._class.from_pretrained
+                module, outcome = load(folder, config=config, **checks, **options)
         replaced = self.saved.adapter.shapes.keys() if self.saved.adapter else set()
         if misfits := sorted({key for key, *_ in outcome["mismatched_keys"]} - replaced):
             raise PipelineError(

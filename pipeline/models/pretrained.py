@@ -14,6 +14,7 @@ from pipeline.models.checkpoints import Checkpoint
 from pipeline.models.configs import weight_files
 from pipeline.models.hub import download as download
 from pipeline.models.images import ImageProcessor, processor_in_folder
+from pipeline.models.large import float32_bytes
 from pipeline.models.loader import Loader
 from pipeline.models.saved import read_saved
 from pipeline.models.sentence.drop_in import Files, as_text, with_modules
@@ -71,6 +72,10 @@ class PretrainedModel(ModelSpec):
         tasks = [self._named] if self._named else [t for t in TASKS.values() if t.hub_task]
         interface = [self._declared.inputs, self._declared.outputs, [t.fingerprint for t in tasks]]
         return digest([self.preprocessing_fingerprint, base, adapter, *interface])
+
+    @property
+    def float32_bytes(self) -> int:
+        return float32_bytes(self.name, self._saved.base)
 
     @property
     def companion_files(self) -> list[Path]:

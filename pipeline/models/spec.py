@@ -99,6 +99,11 @@ class ModelSpec(ABC):
         return Signature.model_validate_json((entry / "signature.json").read_bytes())
 
     @property
+    def float32_bytes(self) -> int:
+        """The size of the weights, or 0 if only loading them would tell."""
+        return 0
+
+    @property
     def companion_files(self) -> list[Path]:
         paths = [self.folder / name for name in COMPANION_FILES] if self.folder else []
         return [path for path in paths if path.is_file()]

@@ -16,7 +16,7 @@ def setting(report: Report) -> list[str]:
     )
     if data.label_match != "none":
         parts.append(f"labels matched by {data.label_match}")
-    runs = min((timing.runs for timing in report.stages[0].latency), default="no")
+    runs = min((timing.runs for timing in report.stages[-1].latency), default="no")
     gpus = {r.environment.gpu: None for r in report.by_provider.values() if r.environment.gpu}
     tuned = [_settings(run.settings)] if run and run.trials else []
     runtime = f"ONNX Runtime {machine.versions['onnxruntime']}"

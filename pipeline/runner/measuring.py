@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from pipeline.core.artifact import Artifact
+from pipeline.core.memory import release_memory
+from pipeline.core.needs import in_gb, memory_at_hand
 from pipeline.core.progress import say
 from pipeline.data.store import Store
 from pipeline.evaluate.intervals import Estimate
@@ -42,6 +44,7 @@ from pipeline_runtime.buckets import with_bucket_length
 from pipeline_runtime.errors import summary
 
 _MOST_LOOPED_SAMPLES = 32
+_SPARE_BYTES = 1.5e9
 _SAME_NOISE = (
     "The model draws random numbers. Every stage was given the same ones to be measured; the "
     "written model draws its own, as the original does."
@@ -211,7 +214,7 @@ class Measurement:
         """Return the stages, timing those whose accuracy has been measured."""
         job, latency = self.job, {}
         if self.build.is_present:
-            timed = {a: settings for a, settings in self._settings.items() if a in self._metrics}
+            timed = {artifact: self._settings[artifact] for artifact in self._to_time()}
             batches = [*map(self.batches_to_time, job.batch_sizes)]
             # A profile has an event for each node of each turn, and a loop may turn per sample.
             is_large = job.batch_sizes[0] > _MOST_LOOPED_SAMPLES
@@ -234,6 +237,20 @@ class Measurement:
             )
             for artifact in self.artifacts
         ]
+
+    def _to_time(self) -> list[Artifact]:
+        """Return the stages to time. They are all in memory at once, as users would load them."""
+        export, last = self.artifacts[0], self.artifacts[-1]
+        if not export.is_large:
+            return [artifact for artifact in self.artifacts if artifact in self._metrics]
+        release_memory()
+        need = export.size_bytes + last.size_bytes + _SPARE_BYTES
+        if export is last or need <= memory_at_hand():
+            return [*dict.fromkeys([export, last])]
+        self.warnings.append(
+            f"fp32 was not timed, so there is no speed-up: that takes {in_gb(need)} of memory."
+        )
+        return [last]
 
     @cached_property
     def batching(self) -> Batching:

@@ -35,7 +35,7 @@ def run_steps(checked: Checked, hooks: Hooks) -> Report:
         goals += judge_limits(
             job.recipe.goals.limits, measurement.comparison, stages, job.scorer.task
         )
-        goals += judge_cost(stages[-1], job.recipe.goals, build.target.name)
+        goals += judge_cost(stages, job.recipe.goals, build.target.name)
         report = write_up(measurement, tuned, diagnosis, stages, goals, judged_outputs)
         report = against_baseline(report, job.baseline, job.recipe.goals, build.is_main)
         outputs.append(output_of(measurement, report, tuned))

@@ -11,11 +11,15 @@ from pipeline.verdict import goals as judging
 from pipeline.verdict.goals import judge, unjudged
 
 
-def judge_cost(final: Stage, goals: Goals, provider: str) -> Iterator[Goal]:
-    """Judge the model's size, and its time at every provider and batch size."""
+def judge_cost(stages: Sequence[Stage], goals: Goals, provider: str) -> Iterator[Goal]:
+    """Judge the final model's size, and its time at every provider and batch size."""
+    final, is_export = stages[-1], len(stages) == 1
     for timing in final.latency:
         where = timing.where
-        if wanted := goals.min_speedup:
+        if (wanted := goals.min_speedup) and not (timing.speedup or is_export):
+            reason = "goals.min_speedup cannot be judged: fp32 was not timed."
+            yield unjudged("min_speedup", wanted, reason, where)
+        elif wanted:
             ratio = timing.speedup or Estimate.exact(1, timing.runs)
             yield judge("min_speedup", wanted, "Speed-up", ratio, judging.RATIO, where)
         if wanted := goals.max_latency_ms:

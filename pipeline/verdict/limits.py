@@ -37,8 +37,8 @@ def judge_limits(
         if name == "size_bytes":
             base, final = (Estimate.exact(stage.size_bytes) for stage in (first, last))
             yield _judge(limit, metric, base, final, Quantity(" MB", 1e-6, None, style=".4g"))
-        elif name in COSTS and last.latency:
-            for before, after in zip(first.latency, last.latency, strict=True):
+        elif name in COSTS and last.latency and (first.latency or limit.of == "value"):
+            for before, after in zip(first.latency or last.latency, last.latency, strict=True):
                 is_time = name.startswith("latency")
                 unit = (
                     Quantity(" ms", 1, "runs", style=".4g")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
 from pipeline.core.generation import GenerationOptions
+from pipeline.core.needs import Needs
 from pipeline.data.batches import Data
 from pipeline.data.store import Store
 from pipeline.evaluate.latency import Latency, time_models
@@ -63,6 +64,10 @@ class Runner:
     def calibration(self, export: Artifact, samples: Data, cache: Cache) -> Data:
         """Return what ``export.graph`` is fed while fp32 works on these samples."""
         return samples
+
+    def needs(self, spec: ModelSpec) -> Needs | None:
+        """Estimate what a run needs, if the model is so large that a machine may lack it."""
+        return None
 
     def require(self, settings: Settings) -> None:
         """Refuse a target on which the model cannot be run in this way."""

@@ -105,6 +105,8 @@ class Export(Pass):
         from pipeline.passes.export.apply import export
 
         model = run.context.model
+        if needs := run.context.runner.needs(model):
+            needs.require(model.name, run.context.cache.root)
         with step(f"Exporting {model.name}"):
             # Not the context's signature, in which a later pass may have fixed shapes.
             signature = self.signature_after(model.signature(run.context.cache))

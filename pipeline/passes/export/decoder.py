@@ -17,8 +17,9 @@ from transformers.cache_utils import (
 )
 
 from pipeline.core.verbosity import quiet_streams
-from pipeline.graph.files import save_model
+from pipeline.graph.files import load_model, save_model
 from pipeline.graph.probe import relative_error
+from pipeline.graph.stages import Stages, runs_in_stages
 from pipeline.models.positions import decoder_positions, short_positions
 from pipeline.models.spec import TorchModel
 from pipeline.models.structured import Tensors
@@ -28,6 +29,7 @@ from pipeline.passes.export.experts import exportable_experts
 from pipeline.passes.export.exporters import Edge, TorchExport
 from pipeline.passes.export.merged_decoder import merge_steps
 from pipeline.sessions import session_for
+from pipeline.targets.base import DEFAULT_TARGET
 from pipeline_runtime.batching import MASK, Arrays, repeat_to
 from pipeline_runtime.errors import PipelineError, failing_as, summary
 from pipeline_runtime.generation.decoder import Decoding
@@ -61,7 +63,7 @@ def export_decoder(name: str, source: TorchModel, target: Path) -> ExportResult:
         try:
             with failing_as("it cannot be traced"), torch.no_grad():
                 edges = _trace(source, layers, is_fused, target)
-                error, feeds = _check(source, session_for(target, optimize=False), edges)
+                error, feeds = _check(source, _opened(target), edges)
         except PipelineError as failure:
             cause = failure.__cause__ and (failure.__cause__.__cause__ or failure.__cause__)
             failures[_WAYS[is_fused]] = summary(cause) if cause else str(failure)
@@ -72,6 +74,11 @@ def export_decoder(name: str, source: TorchModel, target: Path) -> ExportResult:
         return ExportResult(max_error=error, checked_shapes=shapes, way=way, failed_ways=failures)
     reasons = " ".join(f"With {way}: {reason.rstrip('.')}." for way, reason in failures.items())
     raise PipelineError(f"export: found no way to export the decoder of {name}. {reasons}")
+
+
+def _opened(path: Path) -> Session:
+    is_staged = runs_in_stages(load_model(path), DEFAULT_TARGET)
+    return session_for(path, optimize=False, engine=Stages if is_staged else None)
 
 
 def _encoded(source: TorchModel, batch: int) -> Arrays:

@@ -7,11 +7,12 @@ from typing import Any
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
+from pipeline.core.paging import page_out
 from pipeline.data.batches import Data
-from pipeline.graph.files import save_model, tidy, unmap_weights
+from pipeline.graph.files import save_model, tidy
 from pipeline.passes.quantize import EMBEDDING, Quantize, QuantizedLayer, QuantizeResult
 from pipeline.passes.quantize.algorithms.predicted_noise import embedding_noise
-from pipeline.passes.quantize.drafts import SLOW, WEAK, drafter
+from pipeline.passes.quantize.drafts import SLOW, WEAK, discard_rotated, drafter
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import Emitter
 from pipeline.passes.quantize.guard.fallback import Guard
@@ -56,6 +57,8 @@ def quantize(
     unfit = [*filterfalse(set(stored).__contains__, leftovers)]
     left, sizes = count_floats(plan, _reasons(plan, stored, unfit))
     save_model(plan.model, target)
+    if data:
+        discard_rotated(parent, data, cache)
     return QuantizeResult(
         mode="static" if options.is_static else options.mode,
         target=options.target,
@@ -82,7 +85,7 @@ def carry_out(plan: Plan, data: Data | None, cache: Cache) -> list[QuantizedLaye
         round_with_gptq(plan, plan.linears, data)
     emitter.write_linears(plan)
     emitter.write_embeddings(plan)
-    unmap_weights(plan.model)
+    page_out()
     tidy(plan.model)
     layers = [_describe(layer, emitter) for layer in quantized(plan.layers)]
     # Drop the layers to save memory, since they hold the float weights.

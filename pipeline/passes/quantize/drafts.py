@@ -79,6 +79,16 @@ def _sample(model: ir.Model, data: Data) -> Arrays:
     return repeat_to(next(iter(data)).arrays, fixed_batch(model) or 1)
 
 
+def discard_rotated(parent: Artifact, data: Data, cache: Cache) -> None:
+    """Drop a large model's rotated copy from the cache, since a rerun does not read it."""
+    if parent.is_large:
+        cache.discard(*_rotated_key(parent, data))
+
+
+def _rotated_key(parent: Artifact, data: Data) -> tuple[str, list[str]]:
+    return "rotated", [parent.key, data.fingerprint]
+
+
 def _rotated(parent: Artifact, config: Config, data: Data, cache: Cache) -> Artifact | None:
     def build(folder: Path) -> None:
         model = load_model(parent.model_path)
@@ -94,7 +104,7 @@ def _rotated(parent: Artifact, config: Config, data: Data, cache: Cache) -> Arti
     gains = config.has_blocks or config.weights.block_size
     if config.bits == 8 and not (gains and reads_prompts(load_model(parent.model_path).graph)):
         return None
-    folder = cache.entry("rotated", [parent.key, data.fingerprint], build)
+    folder = cache.entry(*_rotated_key(parent, data), build)
     release_memory()
     rotated = Artifact(parent.name, folder, graph=parent.graph)
     return rotated if rotated.graphs else None

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.core.cache import Cache, read_json, write_json
+from pipeline.core.paging import page_out
 from pipeline.core.progress import track
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.data.batches import Data
@@ -53,6 +54,7 @@ def calibrate_groups(plan: Plan, data: Data, cache: Cache) -> list[Group]:
     plan.compute_in_float((x.layer.name for x in quantized(unseen)), _UNSEEN)
 
     def search(group: Group) -> list[ActivationPlan]:
+        page_out()
         seen = statistics.pooled([seen_by(x) for x in group.members])
         matrices = [member.layer.matrix for member in group.members]
         matrix = np.concatenate(matrices, axis=-1) if len(matrices) > 1 else matrices[0]

@@ -1,13 +1,16 @@
 """Improving a plan with calibration data: which algorithms run, and in what order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pipeline.core.cache import Cache
+from pipeline.core.paging import page_out
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
-from pipeline.graph.files import tidy, unmap_weights
+from pipeline.graph.files import tidy
+from pipeline.graph.stages import runs_in_stages
+from pipeline.graph.weights import kept_for
 from pipeline.passes.quantize.algorithms.equalization import equalize, unlike_joins
 from pipeline.passes.quantize.algorithms.predicted_noise import convolution_noise
 from pipeline.passes.quantize.algorithms.range_search import region_ranges
@@ -15,8 +18,10 @@ from pipeline.passes.quantize.algorithms.weights import quantize_weights
 from pipeline.passes.quantize.calibration import Runs
 from pipeline.passes.quantize.calibration.covariance import (
     CovarianceObserver,
+    Moments,
     fit_one_pass,
     observe_covariances,
+    sweep_covariances,
 )
 from pipeline.passes.quantize.calibration.histogram import Histogram
 from pipeline.passes.quantize.calibration.region import observe_reach, region_runs
@@ -25,6 +30,7 @@ from pipeline.passes.quantize.layers.convolution import Convolution
 from pipeline.passes.quantize.layers.folding import ColumnFold
 from pipeline.passes.quantize.layers.region import find_region, tensors_of
 from pipeline.passes.quantize.plan import LayerPlan, Plan, quantized
+from pipeline.sessions import calibrating
 
 _PER_TOKEN_GAIN = 1.6
 
@@ -39,7 +45,7 @@ def improve_convolutions(plan: Plan, data: Data) -> None:
     reach = observe_reach(model, region, data)
     unlike = unlike_joins(region, reach)
     changed = equalize(find_region(model.graph, layers, config, unlike), reach)
-    unmap_weights(model)
+    page_out()
     tidy(model)
     plan.model_key += [repr(config), *(layer.name for layer in layers)]
     plan.region = find_region(model.graph, layers, config, unlike)
@@ -52,7 +58,7 @@ def improve_convolutions(plan: Plan, data: Data) -> None:
             for convolution in plans:
                 convolution.input = plan.ranges[convolution.layer.input]
                 convolution.equalized = convolution.layer.node in changed
-        _round(plans, seen)
+        _round(plans, _drained(seen), len(seen))
 
 
 def improve_linears(plan: Plan, data: Data, cache: Cache) -> None:
@@ -106,15 +112,28 @@ def round_with_gptq(plan: Plan, linears: Sequence[LayerPlan[Any]], data: Data) -
     if plans := [x for x in quantized(linears) if x.rounding == "gptq" and not x.tie]:
         layers = [linear.layer for linear in plans]
         inputs = list(dict.fromkeys(layer.input for layer in layers))
-        for seen in observe_covariances(Runs(plan.model, data, inputs, singly=True), layers):
-            _round(plans, seen)
+        runs = Runs(plan.model, data, inputs, singly=True)
+        if runs_in_stages(plan.model, calibrating()):
+            each = (item for seen in sweep_covariances(runs, layers) for item in _drained(seen))
+            _round(plans, each, len(plans))
+            return
+        for seen in observe_covariances(runs, layers):
+            _round(plans, _drained(seen), len(seen))
 
 
-def _round(plans: Sequence[LayerPlan[Any]], seen: dict[int, CovarianceObserver]) -> None:
-    """Round each layer, and then drop its covariance, which is several times its size."""
-    for place in track(list(seen), "Rounding with GPTQ", len(seen)):
-        plan, moments = plans[place], seen.pop(place).result()
-        plan.rounded = quantize_weights(plan, moments)
+def _drained(seen: dict[int, CovarianceObserver]) -> Iterator[tuple[int, Moments]]:
+    """Hand over each covariance in turn, since it is several times its layer's size."""
+    return ((place, seen.pop(place).result()) for place in list(seen))
+
+
+def _round(
+    plans: Sequence[LayerPlan[Any]], seen: Iterator[tuple[int, Moments]], count: int
+) -> None:
+    for place, moments in track(seen, "Rounding with GPTQ", count):
+        plan = plans[place]
+        rounded, graph = quantize_weights(plan, moments), plan.layer.node.graph
+        assert graph is not None
+        plan.rounded = replace(rounded, values=kept_for(graph, rounded.values))
         if isinstance(plan.layer, Convolution):
             plan.input = replace(plan.input, noise=convolution_noise(plan, moments))
         del moments

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from pipeline.graph.edit import RUNTIME_DOMAIN, is_op, readers
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import fixed_batch
+from pipeline.graph.weights import array_of
 from pipeline.passes.quantize import SMALL_CONSTANTS, QuantizedLayer
 from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.emit.recurrent import fits_kernel, write_lstm
@@ -28,7 +29,7 @@ def storable(plan: Plan) -> list[Weight]:
         for weight in find_weights(plan.model.graph)
         if weight.is_float and weight.is_matrix and weight.tensor.size >= FEWEST_WEIGHTS
         if weight.is_of_layers and chosen.isdisjoint(weight.names)
-        if not _refusal(plan, weight) and np.isfinite(weight.tensor.numpy()).all()
+        if not _refusal(plan, weight) and np.isfinite(array_of(weight.tensor)).all()
     ]
 
 

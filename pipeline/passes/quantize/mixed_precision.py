@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.core.cache import Cache
 from pipeline.data.batches import Data
-from pipeline.graph.files import weight_bytes
+from pipeline.graph.weights import is_large, weight_bytes
 from pipeline.passes.quantize.guard.check import NoiseCheck
 from pipeline.passes.quantize.plan import Plan, quantized
 from pipeline.passes.quantize.ranking import attribute_error
@@ -31,7 +31,9 @@ def needing_eight_bits(draft: Callable[[], Plan], data: Data, cache: Cache) -> l
         return []
     for linear in plan.linears:
         linear.rounding = "nearest"
-    count = int(np.clip(_SAMPLE_BYTES // weight_bytes(plan.model), _FEWEST_SAMPLES, _MOST_SAMPLES))
+    graph = plan.model.graph
+    fewest = 1 if is_large(graph) else _FEWEST_SAMPLES
+    count = int(np.clip(_SAMPLE_BYTES // weight_bytes(graph), fewest, _MOST_SAMPLES))
     check = NoiseCheck(plan.model, data, count, min_snr_db=0)
     variants = [(x.layer.name, x.input.scheme) for x in narrow]
     model = SensitivityModel(plan, data, cache, variants, check.open)

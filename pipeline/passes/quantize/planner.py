@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.artifact import Artifact
+from pipeline.core.paging import page_out
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.graph.edit import is_op, with_constant
 from pipeline.graph.files import load_model, tidy
@@ -162,6 +163,7 @@ def _linears(
     heads = box_heads(plan.model.graph, layers) & unnamed
     positional = position_readers(layers) & unnamed if config.static else set()
     for layer in layers:
+        page_out()
         is_stem = layer.reads_patches and layer.name not in named
         if reason := config.refusal("linear", layer.node.op_type):
             _leave(plan, layer.name, reason)

@@ -14,9 +14,10 @@ import onnx_ir as ir
 
 from pipeline.core.cache import Cache
 from pipeline.core.memory import release_memory
+from pipeline.core.paging import page_out
 from pipeline.data.batches import Data
 from pipeline.graph.edit import RUNTIME_DOMAIN, Builder, replace
-from pipeline.graph.files import tidy, unmap_weights
+from pipeline.graph.files import tidy
 from pipeline.graph.probe import open_session
 from pipeline.passes.quantize import EMBEDDING
 from pipeline.passes.quantize.emit import emitter_for
@@ -63,7 +64,7 @@ class SensitivityModel:
         self.variants = list(self._places)
         # The layers hold float weights, and the session is about to hold them all.
         plan.convolutions, plan.linears = [], []
-        unmap_weights(plan.model)
+        page_out()
         tidy(plan.model)
         release_memory()
         self._session = open(plan.model)

@@ -38,7 +38,9 @@ class Session:
         optimize: bool = True,
         profile_in: Path | None = None,
         skipped_optimizers: Sequence[str] = (),
+        engine: Callable[..., Any] | None = None,
     ) -> None:
+        """Load the model. ``engine`` stands in for ONNX Runtime's ``InferenceSession``."""
         self.settings, self.threads, self.device = (
             settings,
             settings.threads,
@@ -53,10 +55,10 @@ class Session:
             from pipeline_runtime.sessions.openvino import OpenVinoSession
 
             with failing_as("OpenVINO cannot load the model"):
-                self._session: Any = OpenVinoSession(model, settings)
+                self.engine: Any = OpenVinoSession(model, settings)
         else:
             opener = partial(
-                ort.InferenceSession,
+                engine or ort.InferenceSession,
                 model,
                 options,
                 enable_fallback=False,
@@ -65,12 +67,12 @@ class Session:
             self.replays = open_for_replays(opener, settings)
             with failing_as("ONNX Runtime cannot load the model"):
                 replays = self.replays
-                self._session = replays.session if replays else opener(providers=settings.providers)
-        if settings.backend.execution_providers[0] not in self._session.get_providers():
+                self.engine = replays.session if replays else opener(providers=settings.providers)
+        if settings.backend.execution_providers[0] not in self.engine.get_providers():
             raise PipelineError(f"provider {settings.provider!r} is installed but did not start")
-        inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
-        outputs = self._session.get_outputs()
-        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        inputs = [*self.engine.get_inputs(), *self.engine.get_overridable_initializers()]
+        outputs = self.engine.get_outputs()
+        self.metadata: dict[str, str] = self.engine.get_modelmeta().custom_metadata_map
         self.output_names: list[str] = [output.name for output in outputs]
         self.input_shapes = {value.name: tuple(value.shape) for value in inputs}
         self.output_shapes = {value.name: tuple(value.shape) for value in outputs}
@@ -83,7 +85,7 @@ class Session:
         with _naming_shapes(inputs):
             typed = self.typed(inputs)
             if not replays:
-                results = self._session.run(names, typed)
+                results = self.engine.run(names, typed)
             elif outputs or self.is_profiling:
                 results = replays.run_plainly(typed, names).values()
             else:
@@ -105,7 +107,7 @@ class Session:
     def call_to_time(self, inputs: Arrays) -> Callable[[], object]:
         """Return a function that runs the model once, and converts or copies no tensor."""
         if self.device == "cpu":
-            run = partial(self._session.run, self.output_names, self.typed(inputs))
+            run = partial(self.engine.run, self.output_names, self.typed(inputs))
         else:
             run = partial(self.run_bound, self.bind(inputs))
 
@@ -130,7 +132,7 @@ class Session:
         return binding
 
     def new_binding(self) -> ort.IOBinding:
-        return self._session.io_binding()
+        return self.engine.io_binding()
 
     def bind_inputs(self, binding: ort.IOBinding, inputs: Arrays) -> dict[str, ort.OrtValue]:
         """Bind the inputs and return their values, which on the CPU share the arrays' memory."""
@@ -141,7 +143,7 @@ class Session:
         return values
 
     def run_bound(self, binding: ort.IOBinding) -> None:
-        self._session.run_with_iobinding(binding, self.replays and self.replays.plainly)
+        self.engine.run_with_iobinding(binding, self.replays and self.replays.plainly)
         binding.synchronize_outputs()
 
     def feed(self, inputs: Arrays) -> Arrays:
@@ -161,8 +163,8 @@ class Session:
     def end_profiling(self) -> list[dict[str, Any]]:
         self.is_profiling = False
         if self.settings.backend.runtime == "openvino":
-            return self._session.kernels()
-        file = Path(self._session.end_profiling())
+            return self.engine.kernels()
+        file = Path(self.engine.end_profiling())
         try:
             return json.loads(file.read_bytes())
         except (OSError, ValueError) as error:

@@ -6,6 +6,8 @@ from pathlib import Path
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
 from pipeline.core.generation import GenerationOptions
+from pipeline.core.needs import Needs
+from pipeline.core.paging import is_large
 from pipeline.core.progress import track
 from pipeline.data.batches import Data
 from pipeline.data.store import Store, write_batches
@@ -15,18 +17,20 @@ from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.runners.autoregressive.batches import find_batching
 from pipeline.evaluate.runners.autoregressive.latency import time_generation
 from pipeline.evaluate.runners.autoregressive.lengths import compare_lengths
+from pipeline.evaluate.runners.autoregressive.needs import needs_of
 from pipeline.evaluate.runners.autoregressive.stepping import (
     decoder_inputs,
     generated_outputs,
+    generator_of,
     samples_of,
 )
 from pipeline.evaluate.runners.base import LengthError, Runner
+from pipeline.models.configs import read_config
 from pipeline.models.generation import generation_of
 from pipeline.models.spec import ModelSpec
 from pipeline.sessions import Settings
 from pipeline_runtime.batching import Arrays, Batch, Batching
 from pipeline_runtime.errors import PipelineError
-from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.generation.rules import ENCODER
 from pipeline_runtime.sessions.availability import require_cache
 from pipeline_runtime.signature import Signature
@@ -63,13 +67,19 @@ class Autoregressive(Runner):
             return samples
 
         def build(folder: Path) -> None:
-            generator = Generator(export.graphs, self._rules, Settings.suiting().with_backend)
+            generator = generator_of(export, self._rules, Settings.suiting())
             batches = track(samples, "Generating for calibration", samples.batch_count)
             each = (sample for batch in batches for sample in samples_of(batch.arrays))
             write_batches(folder, (Batch(decoder_inputs(generator, x), [None]) for x in each))
 
         key = [export.key, samples.fingerprint, self._rules.model_dump()]
         return Data(Store(cache.entry("steps", key, build)), maker=samples.maker)
+
+    def needs(self, spec: ModelSpec) -> Needs | None:
+        if not is_large(size := spec.float32_bytes):
+            return None
+        (config,) = (read_config(x) for x in spec.companion_files if x.name == "config.json")
+        return needs_of(size, config, self._rules.positions or 0)
 
     def require(self, settings: Settings) -> None:
         require_cache(settings.with_backend)

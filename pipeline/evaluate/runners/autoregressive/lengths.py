@@ -23,7 +23,7 @@ from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.output_error import without_row_offsets
 from pipeline.evaluate.outputs import session_outputs
-from pipeline.evaluate.runners.autoregressive.stepping import fp32_tokens, samples_of
+from pipeline.evaluate.runners.autoregressive.stepping import fp32_tokens, generator_of, samples_of
 from pipeline.evaluate.runners.base import LengthError
 from pipeline.sessions import Settings
 from pipeline_runtime.batching import MASK, Arrays, Batch
@@ -66,9 +66,7 @@ def compare_lengths(
 
     def logits(artifact: Artifact, own: Settings) -> Iterator[np.ndarray]:
         def start() -> _Calls:
-            return _Calls(
-                Generator(artifact.graphs, rules, own.with_backend), may_fail=artifact is not export
-            )
+            return _Calls(generator_of(artifact, rules, own), may_fail=artifact is not export)
 
         outputs = session_outputs(artifact, long, own, cache, start)
         return (batch.arrays["logits"][0] for batch in outputs)

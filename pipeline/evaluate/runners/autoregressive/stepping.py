@@ -6,6 +6,7 @@ that fp32 generates. All logits would take gigabytes, so those of a few position
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import log_softmax
@@ -19,6 +20,7 @@ from pipeline.sessions import Settings
 from pipeline.tasks.generative import CHOICES, LOG_CHANCES, TEXT, TOKENS, as_rows
 from pipeline_runtime.batching import MASK, Arrays, batch_size, sample_at, unpadded
 from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.rules import Generation
 from pipeline_runtime.generation.text import Decode
 
 _KEPT_OF_TEXT, _KEPT_OF_RESULT = 16, 4
@@ -100,6 +102,18 @@ class TextWriting:
         return kept, logits.argmax(axis=1), own, text
 
 
+def generator_of(
+    artifact: Artifact, rules: Generation, settings: Settings, decode: Decode | None = None
+) -> Generator:
+    """Open a stage for its outputs. A large one in float32 runs block by block on the CPU."""
+    options: dict[str, Any] = {}
+    if artifact.is_large and artifact.precision == "fp32" and settings.target.is_default:
+        from pipeline.graph.stages import Stages
+
+        options["engine"] = Stages
+    return Generator(artifact.graphs, rules, settings.with_backend, decode, **options)
+
+
 def fp32_tokens(
     export: Artifact, scorer: Scorer, settings: Settings, cache: Cache
 ) -> dict[str, list[int]]:
@@ -133,7 +147,7 @@ def generated_outputs(
             if rules.start and artifact.export
             else {}
         )
-        generator = Generator(artifact.graphs, rules, settings.with_backend, decode)
+        generator = generator_of(artifact, rules, settings, decode)
         return TextWriting(generator, decode, guide) if rules.start else TextReading(generator)
 
     return session_outputs(artifact, scorer, settings, cache, start)

@@ -141,21 +141,27 @@ class _ResidualStream:
         for uses, is_exit in ((self.entries, False), (self.exits, True)):
             for node, index in uses:
                 node.replace_input_with(index, turned(operand(node, index), is_exit))
+        reading: dict[ir.Node, tuple[np.ndarray, np.ndarray | None]] = {}
         for norm, linears in self.norms.items():
             gain, offset = (constant(optional_operand(norm, index)) for index in (1, 2))
             assert gain is not None
-            for x in linears:
-                x.bias = x.bias if offset is None else x.bias + offset @ x.weight
-                x.weight = (rotation.T * gain) @ x.weight
+            reading |= {x.node: (gain, offset) for x in linears}
             norm.resize_inputs(2)
             norm.replace_input_with(1, Builder(norm).constant(np.ones_like(gain), "ones"))
             norm.metadata_props[_MARK] = "true"
-        for x in self.writers:
-            x.weight, x.bias = x.weight @ rotation, x.bias @ rotation
+        writing = {x.node for x in self.writers}
+        # One layer at a time, since all the new weights may not fit in memory.
         changed = {x.node: x for group in (*self.norms.values(), self.writers) for x in group}
         for x in changed.values():
+            weight, bias = x.weight, x.bias
+            if x.node in reading:
+                gain, offset = reading[x.node]
+                bias = bias if offset is None else bias + offset @ weight
+                weight = (rotation.T * gain) @ weight
+            if x.node in writing:
+                weight, bias = weight @ rotation, bias @ rotation
             own, x.node.name = x.name, None
-            x.replace(build_linear(Builder(x.node), x.input, x.weight, x.bias, own))
+            x.replace(build_linear(Builder(x.node), x.input, weight, bias, own))
 
 
 def _orthogonal(width: int) -> np.ndarray:

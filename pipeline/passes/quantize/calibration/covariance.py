@@ -88,12 +88,30 @@ def observe_covariances(
     It may take several passes, since a 3×3 layer's covariance is nine times its weights. ``others``
     share the first pass.
     """
-    rows = max(_ROWS // runs.count(), _LEAST_ROWS_PER_RUN)
     for places in _rounds(layers):
-        seen = {place: CovarianceObserver(layers[place], rows) for place in places}
+        seen = _observers(runs, layers, places)
         runs.show([*others, *((layers[place].input, seen[place].observe) for place in places)])
         others = ()
         yield seen
+
+
+def sweep_covariances(
+    runs: Runs, layers: Sequence[Layer]
+) -> Iterator[dict[int, CovarianceObserver]]:
+    """Do the same for a large model in a single pass, and yield the observers of each stage."""
+    for values, results in runs.by_stage():
+        seen = _observers(runs, layers, [at for at, x in enumerate(layers) if x.input in values])
+        for tensors in results:
+            for place in seen:
+                seen[place].observe(tensors[layers[place].input])
+        yield seen
+
+
+def _observers(
+    runs: Runs, layers: Sequence[Layer], places: Sequence[int]
+) -> dict[int, CovarianceObserver]:
+    rows = max(_ROWS // runs.count(), _LEAST_ROWS_PER_RUN)
+    return {place: CovarianceObserver(layers[place], rows) for place in places}
 
 
 def fit_one_pass(layers: Sequence[Layer]) -> bool:

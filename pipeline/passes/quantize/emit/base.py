@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from pipeline.core.paging import page_out
 from pipeline.core.progress import track
 from pipeline.core.quant_spec import QuantSpec
 from pipeline.graph.edit import Builder, operand
-from pipeline.graph.files import tidy, unmap_weights
+from pipeline.graph.files import tidy
 from pipeline.graph.linear import build_linear
 from pipeline.passes.quantize.algorithms.weights import quantize_weights
 from pipeline.passes.quantize.config import CHANNEL_OPSET, TOKEN_OPSET, WIDE_OPSET, Config
@@ -132,7 +133,7 @@ class Emitter:
                 layer.node.name = None
                 layer.linear.replace(_build_in_float(builder, linear))
         # The replaced weights' pages would otherwise stay until the garbage is collected.
-        unmap_weights(plan.model)
+        page_out()
         tidy(plan.model)
 
     def build_linear(
