@@ -160,7 +160,8 @@ def test_other_data_that_holds_the_evaluations_rows_does_not_teach_them(tmp_path
         {batch.arrays["x"][0, 0] for batch in part.data}
         for part in (inputs.training, inputs.evaluation)
     )
-    assert (len(taught) > 100) == (rows == "rows")
+    # Where the rows cannot be traced, only calibration's own are known to be safe.
+    assert (len(taught) > 16) == (rows == "rows")
     assert len(judged) == 200 and not taught & judged
 
 
