@@ -107,7 +107,8 @@ def test_an_interrupted_search_resumes(run_hostile, monkeypatch, tmp_path):
 
 def test_a_larger_budget_buys_fewer_tokens(run):
     def fewest_tokens(max_drop):
-        report = run(tune={"samples": 128, "training": False}, goals={"max_drop": max_drop})
+        # The default limit on the outputs' error would bind before the larger budget does.
+        report = run(tune={"samples": 128}, goals={"max_drop": max_drop, "max_output_error": 90})
         meeting = [item for item in report.search.candidates if item.outcome in ("meets", "chosen")]
         passes = (p for item in meeting for p in item.passes if isinstance(p, dict))
         return min(
