@@ -74,8 +74,8 @@ class _Binding:
     def bind_output(self, name: str, device: str = "cpu") -> None:
         self.buffers[name] = None
 
-    def get_outputs(self) -> list[ort.OrtValue]:
-        return [*self.results.values()]
+    def get_outputs_as_ortvaluevector(self) -> list[Any]:
+        return [value._get_c_value() for value in self.results.values()]
 
     def synchronize_outputs(self) -> None:
         """Do nothing, since the CPU has finished when a run returns."""

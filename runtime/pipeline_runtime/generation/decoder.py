@@ -59,6 +59,8 @@ class Decoding:
             sizes = [x if isinstance(x, int) else length for x in session.input_shapes[name][1:]]
             lent = self._replayed and self._replayed.cache[name]
             self._bind_cache(name, lent or np.zeros((batch, *sizes), np.float32))
+        self._copied = [(at, x) for at, x in enumerate(self._cache, 1) if not self._is_shared(x)]
+        self._renewed = [(at, name) for at, name in self._copied if not is_cross(name)]
         # A binding does not keep the arrays alive.
         self._given = session.bind_inputs(self._binding, self._taken(self._encoded))
 
@@ -148,11 +150,11 @@ class Decoding:
             session.replays.note(inputs)
         self._given |= session.bind_inputs(binding, inputs)
         session.run_bound(binding)
-        logits, *presents = binding.get_outputs()
-        for name, present in zip(self._cache, presents, strict=True):
-            if not self._is_shared(name) and (is_first or not is_cross(name)):
-                self._bind_cache(name, present)
-        result = logits.numpy().copy()
+        # Wrapping every output would take a twentieth of a small model's step.
+        outputs = binding.get_outputs_as_ortvaluevector()
+        result = outputs[0].numpy().copy()
+        for place, name in self._copied if is_first else self._renewed:
+            self._bind_cache(name, ort.OrtValue(outputs[place]))
         binding.bind_output("logits")
         return result
 
