@@ -13,7 +13,7 @@ from pipeline.report.model import Diagnosis, LayerEffect, StageLoss
 from pipeline_runtime.errors import listing
 
 _MOST_NAMED, _NOTABLE_SHARE = 5, 0.1
-_RUINED = 0.2
+_RUINED, _LEAST_DROP = 0.2, 5e-5
 
 
 def compare_steps(
@@ -72,8 +72,8 @@ def with_cause(diagnosis: Diagnosis, passes: Sequence[Pass]) -> Diagnosis:
     if not diagnosis.steps:
         return diagnosis
     step = max(diagnosis.steps, key=loss_order)
-    if step.drop and step.drop.value > 0:
-        effect = f"it alone costs {step.drop.value * 100:.2f} points"
+    if drop := _notable_drop(step):
+        effect = f"it alone costs {drop * 100:.2f} points"
     elif step.agreement and step.agreement.value < 1:
         effect = f"it alone changes {1 - step.agreement.value:.1%} of the predictions"
     elif step.output_error > _RUINED:
@@ -98,11 +98,15 @@ def worst_layers(diagnosis: Diagnosis) -> list[LayerEffect]:
 
 def loss_order(step: StageLoss) -> tuple[float, ...]:
     """Return a key that sorts the step with the most loss last."""
-    drop = max(step.drop.value, 0) if step.drop else 0
     # An output that no metric reads may be the one that was ruined.
     return (
         step.output_error > _RUINED,
-        drop,
+        _notable_drop(step),
         -step.agreement.value if step.agreement else 0,
         -step.snr_db,
     )
+
+
+def _notable_drop(step: StageLoss) -> float:
+    """Return the drop, or 0 for one as small as an exact rewrite's rounding leaves."""
+    return step.drop.value if step.drop and step.drop.value >= _LEAST_DROP else 0

@@ -11,8 +11,9 @@ import yaml
 from pipeline import PipelineError, model_zoo
 from pipeline.evaluate.intervals import Estimate
 from pipeline.passes.quantize import Quantize
-from pipeline.report.model import StageLoss
+from pipeline.report.model import Diagnosis, StageLoss
 from pipeline.verdict.advice import Performance
+from pipeline.verdict.diagnosis import with_cause
 from tests.conftest import DAMAGE
 from tests.graphs import operators
 
@@ -153,3 +154,12 @@ def test_layers_are_kept_by_name_parent_or_glob(run, tmp_path):
     assert "QuantizeLinear" not in operators(onnx.load(tmp_path / "out/model.onnx"))
     with pytest.raises(PipelineError, match="Did you mean 'classifier'"):
         quantized(keep_float=["clasifier"])
+
+
+def test_an_exact_stage_is_not_blamed_for_its_rounding():
+    def step(stage, drop, snr_db):
+        return StageLoss(stage=stage, drop=Estimate.exact(drop), agreement=None, snr_db=snr_db)
+
+    steps = [step("optimize", 1e-8, 139), step("quantize", -1e-5, 36)]
+    found = with_cause(Diagnosis(steps=steps), [])
+    assert found.cause == "quantize" and "36.0 dB" in found.summary
