@@ -85,9 +85,10 @@ def test_every_kind_of_decoder_writes_transformers_texts_in_a_batch(tmp_path_fac
     assert read_bundle(case.folder / "out", None).manifest.batching == "padded"
     assert case.model.predict(PROMPTS) == [*map(case.greedy, PROMPTS)]
     for prompt in (COPY, " ".join(NUMBERS[3:6] * 2)):
-        assert case.model.predict([prompt], max_new_tokens=99) == [
-            case.greedy(prompt, max_new_tokens=48 - len(prompt.split()))
-        ]
+        # BLOOM has no limit on its positions.
+        room = 99 if kind == "bloom" else 48 - len(prompt.split())
+        expected = case.greedy(prompt, max_new_tokens=room)
+        assert case.model.predict([prompt], max_new_tokens=99) == [expected]
 
 
 @SLOW

@@ -92,6 +92,11 @@ def test_a_quantized_mobile_network_from_a_live_loader(tmp_path, pixels, digits,
         optimizer.zero_grad()
         nn.functional.cross_entropy(module(x[rows]), y[rows]).backward()
         optimizer.step()
+    # One huge weight, in a channel that nothing reads, leaves few levels for all the others.
+    with torch.no_grad():
+        module[5].weight[0] = 0
+        module[5].weight[0, 0] = -20 * module[5].weight.abs().max()
+        module[5].bias[0], module[8].weight[:, :16] = -1, 0
     coarse = {"mode": mode, "per_channel": False, "reduce_range": True}
     passes = ["optimize", {"quantize": coarse}, {"distill": {"samples": 3000}}]
     report = pipeline.run(
@@ -101,9 +106,11 @@ def test_a_quantized_mobile_network_from_a_live_loader(tmp_path, pixels, digits,
         output=str(tmp_path / "out"),
         cache=str(tmp_path / "cache"),
     )
-    assert details(report, "distill")["different"] > 500
-    before, after = (stage.metrics["kl"].value for stage in report.stages[-2:])
-    assert after < before
+    learned = details(report, "distill")
+    assert learned["different"] > 500 and learned["after"] < 0.9 * learned["before"]
+    # Its output is not known to be class scores, so it was trained on the squared error.
+    before, after = (stage.metrics["snr_db"].value for stage in report.stages[-2:])
+    assert after > before + 0.5
     assert report.stages[-1].precision == "int8"
 
 
