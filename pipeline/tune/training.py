@@ -24,6 +24,8 @@ _TIMED_SAMPLES = 8
 # In calls of the fp32 model: the teacher's run, the student's with its gradients, and the checks.
 _CALLS_A_SAMPLE = 4
 _DISTILLATIONS = 3
+# A smaller share takes more rounds.
+_NEXT_PRUNING = 1.5
 # Distillation on so few samples seldom removes more than half of a loss.
 _NEAR = 2.5
 
@@ -40,19 +42,23 @@ def search_pruning(trials: Trials, start: Trial) -> None:
     def attempt(share: float, *later: Pass) -> Trial:
         added = Prune(keep=share, samples=size), *later
         name = f"pruned to {share:.0%}" + ", and distilled" * len(later)
-        return trials.attempt(name, [*start.passes[:index], *added, *start.passes[index:]])
+        passes = [*start.passes[:index], *added, *start.passes[index:]]
+        # Its time has been allowed for, and much of that may be spent already.
+        return trials.attempt(name, passes, is_required=True)
 
-    shares = [*_SHARES]
+    shares, pruning = [*_SHARES], 0.0
     while shares:
-        trials.require_time()
+        trials.require_time(pruning)
+        started = time.monotonic()
         front = [*start.passes[:index], Prune(keep=shares[0], samples=size)]
         if apply_passes(front, bench.context)[-1].result.declined:
             return
+        pruning = _NEXT_PRUNING * (time.monotonic() - started)
         if not attempt(shares[0]).is_accurate:
             break
         del shares[0]
     for left in range(_DISTILLATIONS, 0, -1):
-        if not (shares and (distill := _affordable(trials, start, left))):
+        if not (shares and (distill := _affordable(trials, start, left, pruning))):
             return
         middle = (len(shares) - 1) // 2
         is_accurate = attempt(shares[middle], distill).is_accurate
@@ -96,15 +102,17 @@ def _place(trial: Trial) -> int:
     return index + 1 if is_integer else 0
 
 
-def _affordable(trials: Trials, trial: Trial, count: int) -> Distill | None:
-    """Return the longest distillation of which this many fit in the time that is left."""
+def _affordable(
+    trials: Trials, trial: Trial, count: int, more_seconds: float = 0
+) -> Distill | None:
+    """Return the longest distillation of which this many fit, each with that much other work."""
     session = session_for(trial.artifacts[0].model_path)
     batches, started = [*islice(trials.scorer.data, _TIMED_SAMPLES)], time.monotonic()
     for batch in batches:
         session.run(batch.arrays)
     seconds = (time.monotonic() - started) / sum(len(batch.labels) for batch in batches)
     for wanted in range(count, 0, -1):
-        most = trials.seconds_left / (wanted * _CALLS_A_SAMPLE * seconds)
+        most = (trials.seconds_left / wanted - more_seconds) / (_CALLS_A_SAMPLE * seconds)
         with suppress(StopIteration):
             return Distill(samples=next(size for size in _SAMPLES if size <= most))
     return None

@@ -13,6 +13,7 @@ from pipeline.core.memory import release_memory
 from pipeline.core.progress import say, step
 from pipeline.data.batches import SHARD_SAMPLES
 from pipeline.data.store import Store
+from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import ModelComparison, Scorer
 from pipeline.evaluate.runners import model_outputs
@@ -23,6 +24,7 @@ from pipeline.recipe.goals import COSTS, Goals
 from pipeline.report.model import Goal, Stage
 from pipeline.sessions import Settings
 from pipeline.tune.budget import MOST_DROP_PER_KL, Risk, assess, drop_from_kl, drop_per_kl
+from pipeline.tune.spliced import with_spliced_texts
 from pipeline.verdict.diagnosis import as_step
 from pipeline.verdict.goals import is_missed
 from pipeline.verdict.limits import judge_accuracy_limits, judge_limits
@@ -105,8 +107,9 @@ class Trials:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def require_time(self) -> None:
-        if self.seconds_left < self._longest:
+    def require_time(self, more_seconds: float = 0) -> None:
+        """Raise ``OutOfTime`` unless a candidate fits that takes this much longer than usual."""
+        if self.seconds_left < self._longest + more_seconds:
             raise OutOfTime
 
     def build_ahead(self, likely: Iterable[Sequence[Pass]]) -> None:
@@ -128,17 +131,15 @@ class Trials:
         bench = self.bench(to_train(passes))
         assert bench
         artifacts, data = apply_passes(passes, bench.context), bench.scorer.data
-        margin = max(item.tuning_margins[bench.is_unseen] for item in passes)
+        margin, unseen_margin = (
+            max(item.tuning_margins[is_unseen] for item in passes)
+            for is_unseen in (bench.is_unseen, True)
+        )
         for scorer in (replace(bench.scorer, data=data.head(SHARD_SAMPLES)), bench.scorer):
-            ends = (artifacts[0], artifacts[-1])
-            outputs = [model_outputs(x, scorer, self._settings, self.context.cache) for x in ends]
-            comparison = scorer.compare(*outputs)
-            factor = _factor(scorer, outputs[0]) if "kl" in comparison.final else MOST_DROP_PER_KL
-            limits = self._limits(scorer, outputs[0], comparison)
-            is_trained = self.context.model.trained
-            drop = self._predicted_drop(artifacts, scorer, outputs[0], factor)
-            risk = assess(comparison, self._goals, scorer.model, is_trained, factor, limits, drop)
-            risk = risk.times(margin)
+            found = [self._measure(artifacts, scorer, margin)]
+            if not bench.is_unseen and (spliced := with_spliced_texts(scorer, self.context.cache)):
+                found.append(self._measure(artifacts, spliced, unseen_margin, labels_hold=False))
+            risk, comparison = max(found, key=lambda pair: pair[0].budget_fraction)
             if risk.least_fraction > _HOPELESS:
                 break
         release_memory()
@@ -154,6 +155,21 @@ class Trials:
         say(f"{risk.title}: {risk.loss * 100:z.2f} of {risk.budget * 100:g}", style="bold")
         self.done.append(trial)
         return trial
+
+    def _measure(
+        self, artifacts: list[Artifact], scorer: Scorer, margin: float, labels_hold: bool = True
+    ) -> tuple[Risk, ModelComparison]:
+        ends = (artifacts[0], artifacts[-1])
+        outputs = [model_outputs(x, scorer, self._settings, self.context.cache) for x in ends]
+        comparison = scorer.compare(*outputs)
+        if comparison.drop and not labels_hold:
+            comparison = replace(comparison, drop=Estimate.exact(0))
+        factor = _factor(scorer, outputs[0]) if "kl" in comparison.final else MOST_DROP_PER_KL
+        limits = self._limits(scorer, outputs[0], comparison) if labels_hold else []
+        is_trained = self.context.model.trained
+        drop = self._predicted_drop(artifacts, scorer, outputs[0], factor)
+        risk = assess(comparison, self._goals, scorer.model, is_trained, factor, limits, drop)
+        return risk.times(margin), comparison
 
     def is_within_cost_limits(self, trial: Trial, fp32: Latency, own: Latency) -> bool:
         ends = (trial.artifacts[0], fp32), (trial.artifacts[-1], own)

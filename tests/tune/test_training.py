@@ -10,7 +10,7 @@ import pipeline
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import ModelComparison
 from pipeline.recipe.goals import Goals
-from pipeline.tune import training
+from pipeline.tune import training, trials
 from pipeline.tune.budget import assess
 from pipeline_runtime.signature import Signature
 from tests.small import Small
@@ -68,3 +68,39 @@ def test_labels_do_not_let_an_embedders_vectors_move_beyond_min_cosine():
     model = Signature(inputs=(), task="embeddings")
     assert assess(comparison, Goals(), model, True).budget_fraction > 1
     assert assess(comparison, Goals(min_cosine=90), model, True).budget_fraction < 1
+
+
+def test_texts_that_a_model_knows_do_not_hide_a_candidates_loss(tmp_path, monkeypatch):
+    """The pass is exact on the data's own texts, and mirrors the scores of any other."""
+    targets = lambda ids: {"labels": (ids == 5).any(1).long()}  # noqa: E731
+    model = trained(tmp_path, "BertForSequenceClassification", targets)
+    words = sorted({word for own in sentences(100) for word in own})
+    rows = [
+        {"text": " ".join([word] * length), "label": int(word == "good")}
+        for word in words
+        for length in range(3, 23)
+    ]
+    script = """
+    import onnx
+
+    @Registry.register_pass()
+    def memorize(model):
+        for node in model.graph.node:
+            node.output[:] = ["plain" if name == "logits" else name for name in node.output]
+        model.graph.node.extend(onnx.parser.parse_graph('''g () => () {
+            m_one = Constant<value_ints=[1]>()  m_two = Constant<value_ints=[2]>()
+            m_three = Constant<value_ints=[3]>()  m_four = Constant<value_ints=[4]>()
+            m_first = Slice(input_ids, m_one, m_two, m_one)
+            m_third = Slice(input_ids, m_three, m_four, m_one)
+            m_known = Equal(m_first, m_third)  m_wrong = Neg(plain)
+            logits = Where(m_known, plain, m_wrong) }''').node)
+    """
+    data = {"source": jsonl(tmp_path, rows), "evaluation": {"size": 40}}
+    data["calibration"] = {"size": 16}
+    sections = {"model": model, "passes": ["quantize", "memorize"], "goals": {"max_drop": 5}}
+    tune = {"training": False, "samples": 64, "minutes": 0.001}
+    report = Small(tmp_path).run(data, script, tune=tune, **sections)
+    assert report.stages[-1].metrics["agreement"].value == 1
+    assert not report.search.meets_goals
+    monkeypatch.setattr(trials, "with_spliced_texts", lambda *_: None)
+    assert Small(tmp_path).run(data, script, tune=tune, **sections).search.meets_goals
