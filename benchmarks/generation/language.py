@@ -1,11 +1,14 @@
-"""``python -m benchmarks.generation.language OUT... --text FILE``, beside onnxruntime-genai."""
+"""``python -m benchmarks.generation.language OUT... --text FILE``, beside onnxruntime-genai.
+
+With ``--gguf`` and llama-cpp-python, llama.cpp is a peer too.
+"""
 
 import json
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Protocol
 
 import numpy as np
 import onnxruntime_genai as genai
@@ -26,9 +29,18 @@ _PEERS = {"int8": ("int8",), "int4, k_quant_mixed": ("int4", "algo_config=k_quan
 _PAUSE_SECONDS = 0.05
 
 
+class Model(Protocol):
+    files: list[Path]
+
+    def tokens(self, prompt: np.ndarray) -> Iterator[int]: ...
+
+    def logits(self, passages: np.ndarray) -> np.ndarray: ...
+
+
 class Ours:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._session = folder, session_for(folder / "model.onnx", threads=_THREADS)
+        self.files = [*folder.glob("model.onnx*")]
+        self._session = session_for(folder / "model.onnx", threads=_THREADS)
 
     def tokens(self, prompt: np.ndarray) -> Iterator[int]:
         decoding, new = Decoding(self._session, 1, _PASSAGE, {}), prompt[np.newaxis]
@@ -52,7 +64,7 @@ class Peer:
             run_command([*builder, "--extra_options", "hf_token=false", *options], folder / "log")
         config, threads = genai.Config(str(folder)), {"intra_op_num_threads": _THREADS}
         config.overlay(json.dumps({"model": {"decoder": {"session_options": threads}}}))
-        self.folder, self._model = folder, genai.Model(config)
+        self.files, self._model = [*folder.glob("model.onnx*")], genai.Model(config)
 
     def _after(self, prompt: np.ndarray, length: int = _PASSAGE) -> genai.Generator:
         options = genai.GeneratorParams(self._model)
@@ -77,22 +89,28 @@ def main(
     passages: Annotated[int, typer.Option(help="For KL, evenly spaced over the text.")] = 16,
     turns: Annotated[int, typer.Option(help="How often each model is timed.")] = 24,
     built: Annotated[Path | None, typer.Option(help="Where the peer's models are kept.")] = None,
+    gguf: Annotated[Path | None, typer.Option(exists=True, help="Unquantized.")] = None,
 ) -> None:
     """Time each on a prompt and what follows it, in turn, and compare each with PyTorch."""
     import transformers
 
     name = read_report(folders[0]).model
     built = (built or Path("outputs/onnxruntime-genai", name)).resolve()
-    models: dict[str, Ours | Peer] = {
+    models: dict[str, Model] = {
         f"onnxruntime-genai {genai.__version__}, {title}": Peer(built / how[0], name, *how)
         for title, how in _PEERS.items()
     }
+    if gguf:
+        from benchmarks.generation.llama import FORMATS, Llama
+
+        for form in FORMATS:
+            models[f"llama.cpp, {form}"] = Llama(built / "gguf", gguf, form, _THREADS, _PASSAGE)
     models |= {folder.name: Ours(folder) for folder in folders}
     ids = transformers.AutoTokenizer.from_pretrained(name)(text.read_text("utf-8")).input_ids
     starts = np.linspace(0, len(ids) - _PASSAGE, max(passages, 1)).astype(int)
     rows = np.array([ids[start : start + _PASSAGE] for start in starts])
 
-    sizes = (sum(x.stat().st_size for x in m.folder.glob("model.onnx*")) for m in models.values())
+    sizes = (sum(x.stat().st_size for x in m.files) for m in models.values())
     columns = {"Model": list(models), "Size, MB": [f"{size / 1e6:.0f}" for size in sizes]}
     if turns:
         prompts = (rows[turn % len(rows), :_PROMPT] for turn in range(turns + 1))
@@ -109,7 +127,7 @@ def main(
     print(table(Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])))
 
 
-def _timed(model: Ours | Peer, prompt: np.ndarray) -> np.ndarray:
+def _timed(model: Model, prompt: np.ndarray) -> np.ndarray:
     time.sleep(_PAUSE_SECONDS)
     marks, tokens = [time.perf_counter()], model.tokens(prompt)
     for count in (1, _NEW):
@@ -119,7 +137,7 @@ def _timed(model: Ours | Peer, prompt: np.ndarray) -> np.ndarray:
     return np.diff(marks)
 
 
-def _divergences(name: str, models: list[Ours | Peer], rows: np.ndarray) -> np.ndarray:
+def _divergences(name: str, models: list[Model], rows: np.ndarray) -> np.ndarray:
     import torch
     import transformers
 
