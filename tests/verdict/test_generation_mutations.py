@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from tests import speech
 from tests.generating import END, Generating
+from tests.whisper import Whisper
 
 # ``y`` is the sound output. ``is_late`` holds only once the cache has been used.
 LOGITS = {
@@ -45,7 +47,7 @@ def damage(model, output, text, where=""):
     }
     constants = {k: np.float32(x) for k, x in constants.items()}
     constants |= {"rolled": np.roll(tokens, 1), "eight": np.array([8]), "nine": np.array([9])}
-    constants |= {f"n{n}": np.array([n]) for n in (1, 40, 300, 400, 600, 1000)}
+    constants |= {f"n{n}": np.array([n]) for n in (1, 40, 99, 300, 400, 600, 1000)}
     for name in names:
         own = {x.name: x.name for x in graph.input} | {"z": name}
         for node in graph.node:
@@ -106,6 +108,25 @@ def test_damage_beyond_the_datas_lengths_never_passes(kind, labels, tmp_path):
         if ("sources" if kind == "llama" else "prompts") not in name
     }
     assert [name for name, said in verdicts.items() if said != "fail"] == []
+
+
+@pytest.mark.slow
+def test_a_long_transcript_is_judged_with_long_speech(tmp_path):
+    Whisper(tmp_path, positions=448)
+    (script := tmp_path / "damage.py").write_text(f"END = {END}\n{DAMAGE}")
+
+    def long_texts(*passes):
+        passes = ["optimize", {"reduce_tokens": {"pool": 2}}, *passes]
+        recipe = {"passes": passes, "user_script": str(script), "generation": {"max_new_tokens": 9}}
+        report = speech.run(tmp_path, tmp_path / "model", tmp_path / "data", **recipe)
+        return next(goal for goal in report.goals if goal.where == "long texts")
+
+    # Only a recording without silence keeps all 100 tokens.
+    where = "heard = Shape<start=1, end=2>(encoder_hidden_states)  is_full = Greater(heard, n99)"
+    where += "  far = Greater(total, n300)  is_wrong = And(is_full, far)"
+    damaged = long_texts({"damage": {"output": "logits", "text": LOGITS["negate"], "where": where}})
+    assert (long_texts().verdict, damaged.verdict) == ("pass", "fail")
+    assert "positions 226 to 448" in damaged.summary
 
 
 @pytest.mark.slow

@@ -42,6 +42,7 @@ _LONGEST_TARGET = 1024
 _TRIED_TWICE = 2048
 _MOST_SAMPLES = 512
 _TOKENS, _ENDS = "decoder tokens", "call ends"
+_FULL_WINDOW = "a recording that fills the window"
 
 
 def compare_lengths(
@@ -189,11 +190,14 @@ def _for_encoder_decoder(
         return np.r_[start, _joined(bodies, first, length)][:length]
 
     ends = range(len(rules.start), min(len(start) + _STEPS_AFTER_SOURCE, rules.positions) + 1)
-    for place, sources in _long_sources(samples, rules):
+    long = dict(_long_sources(samples, rules))
+    for place, sources in long.items():
         for first, source in enumerate(sources):
             yield _text(source, target(first, ends[-1]), [(end, place) for end in ends])
     longest = max(rules.longest(len(rules.start)), min(rules.positions, _LONGEST_TARGET))
-    yield _late_positions(samples[0], target(0, longest), len(rules.start))
+    # Only long speech has a long transcript. After a short clip, the decoder would search silence.
+    (source,) = long.get(_FULL_WINDOW, samples[:1])
+    yield _late_positions(source, target(0, longest), len(rules.start))
 
 
 def _long_sources(
@@ -212,4 +216,4 @@ def _long_sources(
             each = (sample[name][0].T for sample in samples)
             sound = np.concatenate([x[(x != x[-1]).any(axis=1)] for x in each])
             full = np.resize(sound, (frames, features.shape[1])).T[np.newaxis]
-            yield "a recording that fills the window", [{name: np.ascontiguousarray(full)}]
+            yield _FULL_WINDOW, [{name: np.ascontiguousarray(full)}]
