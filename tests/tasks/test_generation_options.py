@@ -79,6 +79,14 @@ def test_prompts_share_steps_and_get_the_texts_that_they_get_alone(llama, steps)
     assert together == llama.model.predict(PROMPTS[2:], batch_size=1, **options)
 
 
+def test_a_prompt_whose_guesses_pay_leaves_the_batch_and_no_text_changes(llama, steps):
+    prompts = [" ".join(NUMBERS[30:48]), COPY, " ".join(NUMBERS[25:46])]
+    together = llama.model.predict(prompts)
+    alone = next(at for at, (size, tokens) in enumerate(steps) if size == 1 and tokens > 1)
+    assert steps[alone - 1][0] == 3 and (2, 1) in steps[alone:]
+    assert together == [*map(llama.greedy, prompts)]
+
+
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=SLOW) for kind in LANGUAGE])
 def test_every_kind_of_decoder_writes_transformers_texts_in_a_batch(tmp_path_factory, kind):
     case = built(tmp_path_factory, kind)

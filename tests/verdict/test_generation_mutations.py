@@ -74,6 +74,9 @@ PLACES = {
     "sources over 1000": "is_wrong = Greater(source, n1000)",
     "positions over 300": "is_wrong = Greater(total, n300)",
     "decoding over 1000": f"{IS_ONE}  far = Greater(total, n1000)  is_wrong = And(is_one, far)",
+    "late positions of long sources": (
+        "a = Greater(total, n300)  b = Greater(source, n600)  is_wrong = And(a, b)"
+    ),
     "300 to 400": "a = Greater(total, n300)  b = Less(total, n400)  is_wrong = And(a, b)",
 }
 LONG = {f"negate {name}": ("logits", LOGITS["negate"], where) for name, where in PLACES.items()}

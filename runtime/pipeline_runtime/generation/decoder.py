@@ -1,6 +1,7 @@
 """A decoder and its key-value cache, which stays with ONNX Runtime from step to step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 
 import numpy as np
 import onnxruntime as ort
@@ -44,25 +45,33 @@ class Decoding:
         self.mask = np.ones((batch, capacity), np.int64)
         self._tokens, self._positions = np.zeros_like(self.mask), positions
         self._replayed = ReplayedStep.lent(self, session, batch, capacity, positions or capacity)
+        self._whole: Decoding | None = None
+        """The batch that owns the memory of this part's cache."""
         self._empty_the_cache()
 
     def _empty_the_cache(self) -> None:
         session, (batch, capacity) = self._session, self.mask.shape
         self.length = 0
-        """The number of cached tokens. Lowering it forgets some, if ``can_forget`` says so."""
-        self._cache: dict[str, ort.OrtValue] = {}
-        self._binding = session.new_binding()
-        # The logits come first among the bound outputs.
-        self._binding.bind_output("logits")
+        """The number of cached tokens. Lowering it forgets some, if ``can_guess`` says so."""
+        empty: dict[str, np.ndarray | ort.OrtValue] = {}
         for name in filter(is_cache, session.input_shapes):
             length = capacity if self._is_shared(name) else 0
             sizes = [x if isinstance(x, int) else length for x in session.input_shapes[name][1:]]
             lent = self._replayed and self._replayed.cache[name]
-            self._bind_cache(name, lent or np.zeros((batch, *sizes), np.float32))
+            empty[name] = lent or np.zeros((batch, *sizes), np.float32)
+        self._bind(empty)
+
+    def _bind(self, cache: Mapping[str, np.ndarray | ort.OrtValue]) -> None:
+        self._cache: dict[str, ort.OrtValue] = {}
+        self._binding = self._session.new_binding()
+        # The logits come first among the bound outputs.
+        self._binding.bind_output("logits")
+        for name, content in cache.items():
+            self._bind_cache(name, content)
         self._copied = [(at, x) for at, x in enumerate(self._cache, 1) if not self._is_shared(x)]
         self._renewed = [(at, name) for at, name in self._copied if not is_cross(name)]
         # A binding does not keep the arrays alive.
-        self._given = session.bind_inputs(self._binding, self._taken(self._encoded))
+        self._given = self._session.bind_inputs(self._binding, self._taken(self._encoded))
 
     def _is_shared(self, name: str) -> bool:
         return SHARES_CACHE in self._session.metadata and _grows(name)
@@ -85,11 +94,11 @@ class Decoding:
         return self._session.device == "cpu" and not self._replayed
 
     @property
-    def can_forget(self) -> bool:
-        """Whether a step can give the logits of all its tokens, and then take some back."""
+    def can_guess(self) -> bool:
+        """Whether a step on the CPU can give all its tokens' logits, and then take some back."""
         names = self._session.input_shapes
         is_shared = all(map(self._is_shared, self._cache))
-        return PAST_LENGTH in names or (LOGITS_TO_KEEP in names and is_shared)
+        return self.is_on_cpu and (PAST_LENGTH in names or (LOGITS_TO_KEEP in names and is_shared))
 
     def reorder(self, rows: Sequence[int]) -> None:
         """Give each row the tokens of another one, which must have the same encoder's result."""
@@ -101,16 +110,20 @@ class Decoding:
                 self._cache[name].update_inplace(array)
         self._tokens = self._tokens[[*rows]]
 
-    def keep_only(self, rows: list[int]) -> None:
-        """Drop the other rows of a language model's batch."""
-        self.mask, self._tokens = self.mask[rows], self._tokens[rows]
+    def move(self, row: int, place: int) -> None:
+        """Write one row of a language model's batch over another, on the CPU."""
         for name, value in self._cache.items():
-            old = value.numpy()
             # Most of a shared cache is empty, and so takes no memory yet.
-            filled = np.s_[:, :, : self.length if self._is_shared(name) else None]
-            new = np.zeros((len(rows), *old.shape[1:]), old.dtype)
-            new[filled] = old[filled][rows]
-            self._bind_cache(name, new)
+            filled = value.numpy()[:, :, : self.length if self._is_shared(name) else None]
+            filled[place] = filled[row]
+        self.mask[place], self._tokens[place] = self.mask[row], self._tokens[row]
+
+    def part(self, rows: slice) -> "Decoding":
+        """Return some rows of a language model's batch, which go on in the same memory."""
+        part = copy(self)
+        part.mask, part._tokens, part._whole = self.mask[rows], self._tokens[rows], self
+        part._bind({name: value.numpy()[rows] for name, value in self._cache.items()})
+        return part
 
     def anew(self) -> "Decoding":
         """Return a decoding with the same result of the encoder, and an empty cache."""

@@ -45,6 +45,7 @@ class Draft:
     log_chances: list[float] = field(default_factory=list)
     """The log probabilities of the new tokens, kept only if the recording may be silent."""
     is_complete: bool = False
+    lookup: Lookup | None = None
 
     def __post_init__(self) -> None:
         self.tokens = [*self.prompt]
@@ -158,7 +159,7 @@ class Generator:
 
         Without ``shows_logits`` they may be empty, since a GPU then need not hand them over.
         """
-        decoding, tokens, lookup = draft.decoding, draft.tokens, self._lookup(draft)
+        decoding, tokens, lookup = draft.decoding, draft.tokens, self.lookup(draft)
         needs_logits = shows_logits or lookup or self.needs_logits(draft)
         while not draft.is_complete:
             new = tokens[decoding.length - draft.padding :]
@@ -171,8 +172,6 @@ class Generator:
             decoding.length -= len(guesses)
             for logits, guess in zip(rows[-1 - len(guesses) :], [*guesses, None], strict=True):
                 self.extend(draft, logits)
-                if lookup:
-                    lookup.add(tokens[-1])
                 goes_on = tokens[-1] == guess and not draft.is_complete
                 decoding.length += goes_on
                 yield logits
@@ -198,13 +197,16 @@ class Generator:
     def add(self, draft: Draft, token: int) -> None:
         draft.tokens.append(token)
         draft.written.append(token)
+        if draft.lookup:
+            draft.lookup.add(token)
         is_full = len(draft.tokens) >= self.rules.longest(len(draft.prompt))
         draft.is_complete = is_full or self._ends(draft.tokens)
 
-    def _lookup(self, draft: Draft) -> Lookup | None:
-        if self._options.speculate and draft.decoding.is_on_cpu and draft.decoding.can_forget:
-            return Lookup(draft.source if self.rules.start else (), draft.tokens)
-        return None
+    def lookup(self, draft: Draft) -> Lookup | None:
+        """Return the source of the draft's guesses, if it can make any."""
+        if not draft.lookup and self._options.speculate and draft.decoding.can_guess:
+            draft.lookup = Lookup(draft.source if self.rules.start else (), draft.tokens)
+        return draft.lookup
 
     def _room_to_guess(self, draft: Draft) -> int:
         """No guess goes beyond the text's limit, or the length at which the cache is renewed."""

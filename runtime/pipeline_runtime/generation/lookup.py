@@ -6,7 +6,8 @@ are counted on the text itself, also for guesses that were not made, so guessing
 not pay and starts again where it does. Nothing is timed, so a prompt always takes the same steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 _LONGEST_KEY = 3
 # The chance that a match goes on, by its length. Longer ones count as the last.
@@ -37,15 +38,21 @@ class Lookup:
         self._append(token)
 
     def guesses(self, most: int) -> list[int]:
-        found, chance = list[int](), 1.0
-        following = self._tokens[self._next : self._next + max(min(most, _MOST_GUESSES), 0)]
-        for token in following if self._matched else ():
-            kind = _kind(self._matched + len(found))
-            chance *= self._hits[kind] / self._tries[kind]
+        return [token for token, _ in islice(self._likely(), max(most, 0))]
+
+    @property
+    def tokens_a_step(self) -> float:
+        """How many tokens the next step is expected to give, with its guesses."""
+        return 1 + sum(chance for _, chance in self._likely())
+
+    def _likely(self) -> Iterator[tuple[int, float]]:
+        """Yield each guess that pays, with the chance that it and all before it are right."""
+        following, chance = self._tokens[self._next : self._next + _MOST_GUESSES], 1.0
+        for matched, token in enumerate(following if self._matched else (), self._matched):
+            chance *= self._hits[_kind(matched)] / self._tries[_kind(matched)]
             if chance < _LEAST_CHANCE or token == _BOUNDARY:
-                break
-            found.append(token)
-        return found
+                return
+            yield token, chance
 
     def _append(self, token: int) -> None:
         goes_on = self._matched and self._tokens[self._next] == token

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline_runtime.batching import Arrays
-from pipeline_runtime.generation.generator import Generator
+from pipeline_runtime.generation.generator import Draft, Generator
 
 # Attention on a batch of prompts takes memory for each pair of a prompt's tokens.
 _MOST_PROMPT_TOKENS = 4096
@@ -26,22 +26,37 @@ def generate_together(generator: Generator, samples: Sequence[Arrays]) -> list[l
 
     tokens = np.array([[x[0]] * (width - len(x)) + x for x in prompts])
     decoding = generator.begin({"input_ids": tokens}, capacity)
-    rows = drafts = [generator.draft_in(decoding, *x) for x in zip(samples, prompts, strict=True)]
+    drafts = [generator.draft_in(decoding, *x) for x in zip(samples, prompts, strict=True)]
     for row, draft in enumerate(drafts):
         draft.padding = width - len(draft.prompt)
         decoding.mask[row, : draft.padding] = 0
-    needs_logits = generator.needs_logits(drafts[0])
-    while len(rows) > 1:
+    rows, needs_logits = [*drafts], generator.needs_logits(drafts[0])
+    while not all(draft.is_complete for draft in rows):
         results = decoding.step(tokens)[:, -1] if needs_logits else decoding.choose(tokens).tolist()
         for draft, result in zip(rows, results, strict=True):
             if not draft.is_complete:
                 (generator.extend if needs_logits else generator.add)(draft, result)
-        if not (going := [row for row, draft in enumerate(rows) if not draft.is_complete]):
-            break
         # A row that has ended costs a GPU nothing, and its graph needs the batch to stay the same.
-        if len(going) < len(rows) and decoding.is_on_cpu:
-            decoding.keep_only(going)
-            rows = [rows[row] for row in going]
+        while decoding.is_on_cpu and (row := _leaving(generator, rows)) is not None:
+            if not rows[row].is_complete:
+                rows[row].decoding = decoding.part(np.s_[row : row + 1])
+                generator.finish(rows[row])
+            if row < len(rows) - 1:
+                rows[row] = rows[-1]
+                decoding.move(len(rows) - 1, row)
+            rows.pop()
+            decoding = decoding.part(np.s_[: len(rows)]) if rows else decoding
         tokens = np.array([draft.tokens[-1:] for draft in rows])
-    # The last one goes on alone, and so can guess.
-    return [generator.finish(draft) for draft in drafts]
+    return [draft.written for draft in drafts]
+
+
+def _leaving(generator: Generator, rows: Sequence[Draft]) -> int | None:
+    """Find a row that has ended, or that gets as many tokens a step alone as the whole batch does.
+
+    The attention operator checks guesses only for a single row.
+    """
+    for row, draft in enumerate(rows):
+        lookup = generator.lookup(draft)
+        if draft.is_complete or (lookup and lookup.tokens_a_step >= len(rows)):
+            return row
+    return None

@@ -150,14 +150,14 @@ def _long_texts(samples: Sequence[Arrays], length: int) -> Iterator[np.ndarray]:
         yield np.array([*texts[0][:opening], *body, *ending][:length])
 
 
-def _late_positions(source: Arrays, tokens: np.ndarray, start: int) -> Batch:
+def _late_positions(source: Arrays, tokens: np.ndarray, start: int, note: str = "") -> Batch:
     """Go through a whole text in strides, and decode a few tokens one by one after each."""
     calls: dict[int, str] = {}
     edges = [start, *(edge for edge in reversed(_lengths(len(tokens))) if edge > start)]
     for low, high in pairwise(edges):
         for stop in np.linspace(low, high, _STOPS + 1)[1:].round().astype(int).tolist():
             ends = range(max(stop - _STEPS_AT_STOP, low + 1), stop + 1)
-            calls |= dict.fromkeys(ends, f"positions {low + 1} to {high}")
+            calls |= dict.fromkeys(ends, f"positions {low + 1} to {high}{note}")
     return _text(source, tokens, sorted(calls.items()))
 
 
@@ -195,14 +195,18 @@ def _for_encoder_decoder(
         for first, source in enumerate(sources):
             yield _text(source, target(first, ends[-1]), [(end, place) for end in ends])
     longest = max(rules.longest(len(rules.start)), min(rules.positions, _LONGEST_TARGET))
+    tokens = target(0, longest)
     # Only long speech has a long transcript. After a short clip, the decoder would search silence.
-    (source,) = long.get(_FULL_WINDOW, samples[:1])
-    yield _late_positions(source, target(0, longest), len(rules.start))
+    if _FULL_WINDOW not in long:
+        yield _late_positions(samples[0], tokens, len(rules.start))
+    for place, sources in islice(long.items(), 1):
+        yield _late_positions(sources[0], tokens, len(rules.start), f" with {place}")
 
 
 def _long_sources(
     samples: Sequence[Arrays], rules: Generation
 ) -> Iterator[tuple[str, list[Arrays]]]:
+    """Yield the name of each place with its sources. The longest come first."""
     if "input_ids" in samples[0] and rules.source_length:
         for length in _lengths(rules.source_length):
             texts = (tokens[np.newaxis] for tokens in _long_texts(samples, length))
