@@ -148,7 +148,9 @@ class Delimited:
         name, cells = names[index], [row[index] for row in rows]
         labels = {plain(self.label_column)} if self.label_column else set(_LABEL_NAMES)
         is_label = plain(name) in labels
-        is_text = plain(name) in map(plain, self.text_columns) or _TEXT_NAME.fullmatch(plain(name))
+        is_named = plain(name) in map(plain, self.text_columns)
+        is_text = is_named or _TEXT_NAME.fullmatch(plain(name))
+        is_label &= not is_named or bool(self.label_column)
         if not any(cells):
             return [None] * len(cells)
         if not is_label and (is_text or any(re.match(r"0\d", cell) for cell in cells)):

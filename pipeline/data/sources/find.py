@@ -20,6 +20,7 @@ from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
 from pipeline.data.sources.audio_folder import audio_splits
 from pipeline.data.sources.beir import beir_source
+from pipeline.data.sources.captions import captioned_splits
 from pipeline.data.sources.files import files_fingerprint, visible_files
 from pipeline.data.sources.hook import RowsMaker, hook_source
 from pipeline.data.sources.image_folder import image_splits, left_out
@@ -135,9 +136,21 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
         by_split = _by_split(arrays, named) if is_split else {"all": arrays}
         return {s: NpzSplit(file, scratch / s, more) for s, (file, *more) in by_split.items()}
 
+    def open_captioned(scratch: Path) -> Splits:
+        tables, named = list(files("table")), _named_splits(options)
+        listed = captioned_splits(path, files("image"), tables, named, options)
+        # Tables that name no image are only notes, perhaps beside class folders.
+        splits = listed if _has_more_than_images(listed) else open_splits(scratch)
+        if found[".xlsx"] and not _has_more_than_images(splits):
+            raise PipelineError(f"data: save the workbook in {path} as CSV UTF-8")
+        return splits
+
     fingerprint = [files_fingerprint(path, ignored), options.subset]
     corpus = beir_source(path, options, fingerprint)
-    return Source(str(path), fingerprint, open_splits, corpus=corpus)
+    has_tables = counts["table"] or found[".xlsx"]
+    is_captioned = has_images and has_tables and not (counts["parquet"] or _is_saved_dataset(path))
+    captioned = Source(str(path), [fingerprint, "texts"], open_captioned) if is_captioned else None
+    return Source(str(path), fingerprint, open_splits, corpus=corpus, captioned=captioned)
 
 
 def _by_split(files: list[Path], named: set[str], are_splits: bool = True) -> dict[str, list[Path]]:
@@ -153,6 +166,10 @@ def _by_split(files: list[Path], named: set[str], are_splits: bool = True) -> di
         if split or not has_names or file.suffix.lower() != ".json":
             found.setdefault(split or (file.stem if are_splits else "all"), []).append(file)
     return found
+
+
+def _has_more_than_images(splits: Splits) -> bool:
+    return any(len(split.columns) > 1 for split in splits.values())
 
 
 def _is_saved_dataset(path: Path) -> bool:

@@ -44,6 +44,8 @@ class Source:
     usual_splits: Mapping[Subset, tuple[str, ...]] = field(default_factory=PREFERRED_SPLITS.copy)
     corpus: "Source | None" = None
     """The same files as queries and documents, if they are a BEIR folder."""
+    captioned: "Source | None" = None
+    """The same files as images with a text each, if they are images with tables beside them."""
     holds_inputs: bool = False
     """Whether the rows are the model's inputs already, so that no pre-process hook applies."""
     output_kind: Callable[[Signature], OutputKind] | None = None
