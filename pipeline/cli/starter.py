@@ -57,7 +57,7 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     signature = with_search_task(signature, FoundRows(recipe.data, False, set(), source))
     takes_images = signature.inputs[0].role == "image" and model.image_processor is not None
     task = TASKS[signature.task]
-    takes_classes = takes_images and not task.fits_output("detections")
+    takes_classes = takes_images and not (task.fits_output("detections") or task.decodes_tokens)
     data: dict[str, Any]
     if recipe.data.source:
         data, advice = {"source": _relative(recipe.data.source, folder)}, []

@@ -24,9 +24,10 @@ class Images(ImageReader, Modality):
         if model.image_processor:
             shape = model.image_processor(Image.new("RGB", (256, 256))).shape
         else:
-            size = getattr(model.config, "image_size", 224)
+            config = getattr(model.config, "encoder", model.config)
+            size = getattr(config, "image_size", 224)
             sides = (size, size) if isinstance(size, int) else size
-            shape = (getattr(model.config, "num_channels", 3), *sides)
+            shape = (getattr(config, "num_channels", 3), *sides)
         return {"pixel_values": torch.randn(1, *shape, generator=random)}
 
     def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:

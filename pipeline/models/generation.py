@@ -70,7 +70,7 @@ def generation_of(
                 fields |= target_language_rules(model.tokenizer, start, options.language)
     if (options.num_beams or 1) > 1 and "source_length" not in fields:
         raise PipelineError(
-            "generation.num_beams: beams are for models that translate or summarize"
+            "generation.num_beams: beams are for models that translate, summarize or read images"
         )
     fields["num_beams"] = options.num_beams or 1
     if options.source_language:

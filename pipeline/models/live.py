@@ -48,6 +48,26 @@ def ready_to_export(module: Any, checkpoint: Checkpoint | None) -> Any:
     return module
 
 
+def writes_from_images(module: Any) -> bool:
+    """Tell whether a module generates a text for an image, of which ``forward`` shows nothing.
+
+    Refuse a module that only holds such a model, since its ``forward`` is all that is known of it.
+    """
+    for name, part in module.named_modules():
+        if not (hasattr(part, "can_generate") and part.can_generate()):
+            continue
+        reads_images = part.config.is_encoder_decoder and "image" in part.input_modalities
+        if not (reads_images or part.main_input_name == "pixel_values"):
+            continue
+        if part is module:
+            return True
+        raise PipelineError(
+            f"model: {name_of(module)} holds a model that generates text. Pass its .{name}, or "
+            "set task to 'tensors' to export forward alone, which generates nothing."
+        )
+    return False
+
+
 def saved_folder(module: Any, may_generate: bool) -> Path | None:
     """Save a model that generates, or one of sentence-transformers, and return its folder.
 

@@ -166,7 +166,15 @@ class Loader:
         if missing := sorted(key for key in absent if not key.startswith(unused)):
             # transformers would fill these with random numbers and carry on.
             raise PipelineError(f"model: {self.name} has no weights for {listing(missing)}")
+        _restore_sinusoids(module)
         return module
+
+
+def _restore_sinusoids(module: Any) -> None:
+    """Compute the tables of positions that transformers leaves empty, as in the larger TrOCRs."""
+    for part in module.modules():
+        if hasattr(part, "get_embedding") and getattr(vars(part).get("weights"), "is_meta", False):
+            part.weights = part.get_embedding(*part.weights.shape, part.padding_idx)
 
 
 @contextmanager

@@ -29,6 +29,7 @@ from pipeline_runtime.generation.rules import (
 GENAI_FILE = "genai_config.json"
 
 _SETTINGS_FILE = "generation_config.json"
+_FILES = {"audio": "speech.wav", "image": "image.png"}
 _IN_BOTH = {"min_length", "repetition_penalty", "no_repeat_ngram_size"}
 _IN_OPTIMUM = {*_IN_BOTH, "max_new_tokens", "max_length", "min_new_tokens"}
 _NOT_IN_GENAI = {*UsualRules.model_fields} - {
@@ -116,12 +117,13 @@ class Generating(Libraries):
         return {GENAI_FILE: json.dumps({"model": whole, "search": search}, indent=2) + "\n"}
 
     def usage(self, files: Mapping[str, str | Path], batch: Arrays) -> dict[str, str]:
-        sample = quoted("speech.wav" if self._hears else "Your text.")
+        sample = quoted(_FILES.get(self.signature.inputs[0].role, "Your text."))
         own = ["import pipeline", "", f'(text,) = pipeline.load(".").predict([{sample}])']
         snippets = {"pipeline": own}
         if not self.settings.target.uses_onnxruntime or self._has_convolutions:
             return {"pipeline": "\n".join(own)}
-        if self._hears or TASKS[self.signature.task].modality.processor_call(self.signature, files):
+        modality = TASKS[self.signature.task].modality
+        if self._hears or self._sees or modality.processor_call(self.signature, files):
             snippets["optimum"] = [*self._optimum(files)]
             if self._suits_genai:
                 snippets["onnxruntime-genai"] = [*self._genai(files)]
@@ -140,6 +142,10 @@ class Generating(Libraries):
     @property
     def _hears(self) -> bool:
         return self.signature.inputs[0].role == "audio"
+
+    @property
+    def _sees(self) -> bool:
+        return self.signature.inputs[0].role == "image"
 
     def _text(self, files: Mapping[str, str | Path], tokenizer: str) -> tuple[list[str], str]:
         """Return the lines that make ``predict``'s prompt, and the tokenizer's arguments."""
@@ -190,7 +196,11 @@ class Generating(Libraries):
         yield "import onnxruntime as ort"
         yield from ["import soundfile"] * self._hears
         yield f"from optimum.onnxruntime import {name}"
-        yield from (f"from transformers import {processor}", "")
+        yield from ["from PIL import Image"] * self._sees
+        yield from (
+            f"from transformers import {'AutoImageProcessor, ' * self._sees}{processor}",
+            "",
+        )
         yield from session_setup(settings, self.recipe.threads is not None)
         flags = f"provider_options={settings.provider_options}, " * bool(settings.provider_options)
         provider = settings.target.execution_provider
@@ -201,18 +211,26 @@ class Generating(Libraries):
         owner, kind = ("model.decoder", "attention") if rules.start else ("model", "key_value")
         yield f"{owner}.num_{kind}_heads, {owner}.embed_size_per_head = {self._cache_shape}"
         yield f'processor = {processor}.from_pretrained(".")'
-        yield from ['wave, rate = soundfile.read("speech.wav")  # mono, 16 kHz'] * self._hears
-        lines, text = self._text(files, "processor")
-        yield from lines
-        sample = "wave, sampling_rate=rate" if self._hears else text
-        sample += ", return_token_type_ids=False" * (not self._hears)
-        yield f'inputs = processor({sample}, return_tensors="pt")'
+        yield from self._inputs(files)
         options = "".join(f", {key}={json.dumps(x)}" for key, x in self._options(files).items())
         options += ", tokenizer=processor" * bool(rules.stop_strings and not self._hears)
         beams = rules.num_beams
         cut = "" if rules.start else "[inputs.input_ids.shape[1] :]"
         yield f"tokens = model.generate(**inputs, do_sample=False, num_beams={beams}{options})[0]"
         yield f"text = processor.decode(tokens{cut}, skip_special_tokens=True)"
+
+    def _inputs(self, files: Mapping[str, str | Path]) -> Iterator[str]:
+        if self._hears:
+            yield 'wave, rate = soundfile.read("speech.wav")  # mono, 16 kHz'
+            call = "processor(wave, sampling_rate=rate"
+        elif self._sees:
+            yield 'image = Image.open("image.png").convert("RGB")'
+            call = 'AutoImageProcessor.from_pretrained(".")(image'
+        else:
+            lines, text = self._text(files, "processor")
+            yield from lines
+            call = f"processor({text}, return_token_type_ids=False"
+        yield f'inputs = {call}, return_tensors="pt")'
 
     def _options(self, files: Mapping[str, str | Path]) -> dict[str, Any]:
         """Return the options of transformers' ``generate`` that the run was judged under."""

@@ -15,7 +15,7 @@ from pipeline.data.sources.source import Source
 from pipeline.models.calling import Call, find_call
 from pipeline.models.checkpoints import find_checkpoint
 from pipeline.models.find import find_model
-from pipeline.models.live import LiveModel, ready_to_export, saved_folder
+from pipeline.models.live import LiveModel, ready_to_export, saved_folder, writes_from_images
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.schema import Recipe
 from pipeline.runner.data_plan import FoundRows
@@ -23,6 +23,8 @@ from pipeline.runner.feed import layout_for, loader_source
 from pipeline.runner.live import Live
 from pipeline.tasks import TASKS
 from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.modalities.columns import CAPTION_COLUMNS, find_column
+from pipeline_runtime.preprocessing.processors import Processors
 from pipeline_runtime.signature import Signature, TensorSpec
 
 _ROWS_TO_LEARN_FROM = 64
@@ -43,7 +45,7 @@ def load_model(
     if isinstance(model, LiveModel):
         read = _learn_from_loader(model, live.data, options, spare)
     else:
-        fit = partial(layout_for, model.signature(cache), options.label_column)
+        fit = partial(_layout, model, model.signature(cache), options.label_column)
         read = read_loaders(live.data, options, spare, fit)
     source = loader_source(str(options.source), read, is_models_own=isinstance(model, LiveModel))
     return model, replace(rows, source=source)
@@ -51,20 +53,30 @@ def load_model(
 
 def _find_model(recipe: Recipe, live: Live, cache: Cache) -> ModelSpec:
     checkpoint = find_checkpoint(recipe.weights, cache) if recipe.weights else None
-    # A loader's batches are for ``forward``.
-    may_generate = (
-        TASKS.find(recipe.task, "task").runner == "autoregressive"
-        if recipe.task
-        else live.data is None
-    )
     if live.module is None:
         return find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
     module = ready_to_export(live.module, checkpoint)
+    if recipe.task:
+        may_generate = TASKS.find(recipe.task, "task").runner == "autoregressive"
+    else:
+        # Otherwise a loader's batches are for ``forward``.
+        may_generate = writes_from_images(module) or live.data is None
     if not (folder := saved_folder(module, may_generate)):
         return LiveModel(module, recipe.task, recipe.trust_remote_code)
     model = find_model(str(folder), recipe.task, None, recipe.trust_remote_code)
     model.name = type(module).__name__
     return model
+
+
+def _layout(
+    model: ModelSpec, signature: Signature, named_label: str | None, sample: Fields
+) -> SampleLayout:
+    """Find a sample's inputs and its label. A text to be written may come as its tokens."""
+    layout, task = layout_for(signature, named_label, sample), TASKS[signature.task]
+    if not (task.decodes_tokens and task.predicts_words and model.tokenizer is not None):
+        return layout
+    label = layout.label or find_column(sample, CAPTION_COLUMNS)
+    return replace(layout, label=label, decode=Processors(model.name, model.tokenizer).decode)
 
 
 def _learn_from_loader(model: LiveModel, data: Any, options: DataOptions, spare: int) -> LoaderRows:

@@ -29,7 +29,7 @@ WER = Metric(name="wer", title="WER", is_percentage=True, style=".2f", higher_is
 CER = WER.model_copy(update={"name": "cer", "title": "CER"})
 
 _APOSTROPHES = str.maketrans(dict.fromkeys("\u2018\u2019\u02bc`\u00b4", "'"))
-_MOSTLY_WRONG = 0.75
+MOSTLY_WRONG = 0.75
 _CONTEXT_WORDS = 6
 
 
@@ -57,16 +57,47 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
     return isinstance(label, str) or has_fields(label, clip=int | str, text=str)
 
 
-class Transcription(Task):
+class ErrorRateTask(Task):
+    """The base of tasks that write a text down, and are judged by the edits that it needs."""
+
+    predicts_class = False
+    predicts_words = True
+    stored_types = str, str, evidence_row(2)
+
+    def main_statistic(self, table: np.ndarray) -> Statistic:
+        return error_rate(table)
+
+    def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> np.ndarray:
+        """Count each text's unchanged words and all its words. An added word counts as changed."""
+        counts = edit_counts(map(str.split, after), map(str.split, before))
+        return counts - np.minimum(counts[:, :1], 0)
+
+    def concealed(self, value: Any) -> str:
+        """Give each word four bits, which still shows all but one in 16 of the changed words."""
+        return " ".join(f"{crc32(word.encode()) % 16:x}" for word in value.split())
+
+    def show(self, value: Any, class_names: Mapping[int, str]) -> str:
+        return value or "no words"
+
+    def aligned(self, before: Any, after: Any) -> list[tuple[str, str]]:
+        old, new, parts = before.split(), after.split(), []
+        for is_same, run in groupby(Levenshtein.opcodes(old, new), lambda x: x.tag == "equal"):
+            edits = [*run]
+            was = old[edits[0].src_start : edits[-1].src_end]
+            now = new[edits[0].dest_start : edits[-1].dest_end]
+            if is_same and len(was) > 3 * _CONTEXT_WORDS:
+                was = now = [*was[:_CONTEXT_WORDS], "…", *was[-_CONTEXT_WORDS:]]
+            parts.append((" ".join(was), " ".join(now)))
+        return parts
+
+
+class Transcription(ErrorRateTask):
     """The base of speech tasks. Each adds ``score``, which decodes and calls ``score_texts``."""
 
     modality: Audio = Audio()
     metrics = (WER, CER)
     role: Role = "token_scores"
     label_rule = LabelRule("a transcript", _is_label, case_field="clip")
-    predicts_class = False
-    predicts_words = True
-    stored_types = str, str, evidence_row(2)
 
     def complete(self, model: Signature) -> Signature:
         inputs = self.modality.with_usual_lengths(model.inputs)
@@ -101,35 +132,9 @@ class Transcription(Task):
         said, meant = zip(*known, strict=True)
         words = self.main_statistic(edit_counts(map(str.split, said), map(str.split, meant)))
         statistics, doubt = {"wer": words, "cer": error_rate(edit_counts(said, meant))}, None
-        if (rate := words.function(words.table)) >= _MOSTLY_WRONG:
+        if (rate := words.function(words.table)) >= MOSTLY_WRONG:
             doubt = (
                 f"fp32's WER is {rate:.0%}. Check that the transcripts belong to the recordings, "
                 "are in the model's language, and have spaces between their words"
             )
         return Scores(None, statistics, (objects(said), objects(meant)), cases, doubt=doubt)
-
-    def main_statistic(self, table: np.ndarray) -> Statistic:
-        return error_rate(table)
-
-    def agreement(self, before: Sequence[Any], after: Sequence[Any]) -> np.ndarray:
-        """Count each text's unchanged words and all its words. An added word counts as changed."""
-        counts = edit_counts(map(str.split, after), map(str.split, before))
-        return counts - np.minimum(counts[:, :1], 0)
-
-    def concealed(self, value: Any) -> str:
-        """Give each word four bits, which still shows all but one in 16 of the changed words."""
-        return " ".join(f"{crc32(word.encode()) % 16:x}" for word in value.split())
-
-    def show(self, value: Any, class_names: Mapping[int, str]) -> str:
-        return value or "no words"
-
-    def aligned(self, before: Any, after: Any) -> list[tuple[str, str]]:
-        old, new, parts = before.split(), after.split(), []
-        for is_same, run in groupby(Levenshtein.opcodes(old, new), lambda x: x.tag == "equal"):
-            edits = [*run]
-            was = old[edits[0].src_start : edits[-1].src_end]
-            now = new[edits[0].dest_start : edits[-1].dest_end]
-            if is_same and len(was) > 3 * _CONTEXT_WORDS:
-                was = now = [*was[:_CONTEXT_WORDS], "…", *was[-_CONTEXT_WORDS:]]
-            parts.append((" ".join(was), " ".join(now)))
-        return parts

@@ -11,11 +11,9 @@ from pipeline.data.options import DataOptions
 from pipeline.data.sources.listed import Listing, Medium, Row, listed_splits, needs_header
 from pipeline.data.sources.splits import Split
 from pipeline_runtime.errors import PipelineError
-from pipeline_runtime.modalities.columns import TRANSCRIPT_COLUMNS, plain
+from pipeline_runtime.modalities.columns import CAPTION_COLUMNS, plain
 from pipeline_runtime.modalities.image import image_suffixes
 
-CAPTION_COLUMNS = (*TRANSCRIPT_COLUMNS, "caption", "captions", "ground_truth", "words", "label")
-"""The usual names of the column that holds an image's text."""
 _FILE_COLUMNS = ("file_name", "image", "path", "file", "image_path", "file_path", "image_file_name")
 
 

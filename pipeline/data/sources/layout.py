@@ -1,7 +1,7 @@
 """Which of a sample's fields are the model's inputs, and which is its label."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,16 +23,23 @@ class SampleLayout:
     label: str | None
     trims: bool = False
     """Whether padding is cut off, so that a sample does not depend on the rest of its batch."""
+    decode: Callable[[list[int]], str] | None = None
+    """Where the label is a text: what turns its tokens into it."""
 
     def row(self, sample: Fields) -> Fields:
         arrays = arrays_in(sample)
         if not arrays.keys() >= set(self.inputs.values()):
             raise PipelineError(f"data: a sample is unlike the first, and holds {shown(sample)}")
-        row = {name: arrays[field] for name, field in self.inputs.items()}
+        row: Fields = {name: arrays[field] for name, field in self.inputs.items()}
         if self.label in sample:
             row[LABEL] = arrays.get(self.label, np.asarray(sample[self.label]))
+        label = row.pop(LABEL).tolist() if self.decode and LABEL in row else None
         if self.trims and row[MASK].any():
             row = {k: v[0] for k, v in unpadded({k: v[None] for k, v in row.items()}).items()}
+        if self.decode and label is not None:
+            # Training marks the padding of labels with -100.
+            is_tokens = isinstance(label, list) and all(type(x) is int for x in label)
+            row[LABEL] = self.decode([x for x in label if x >= 0]) if is_tokens else label
         return row
 
 
@@ -100,5 +107,5 @@ def raw_row(sample: Fields, named_label: str | None) -> Fields:
         return sample
     label = label_field(sample, named_label) or next(iter(arrays_in(sample)), None)
     content = [value for field, value in sample.items() if field != label]
-    names = ("text", "text_pair") if isinstance(content[0], str) else ("image",)
+    names = ("text", "text_pair") if isinstance(content[0], str) else ("image", "text")
     return dict(zip(names, content, strict=False)) | ({LABEL: sample[label]} if label else {})

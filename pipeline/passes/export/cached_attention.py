@@ -8,6 +8,7 @@ included, and the cache may be longer than what it holds.
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from pipeline_runtime.generation.rules import ENCODED, ENCODER_MASK
 OPSET = 23
 _IMPLEMENTATION = "onnx_attention"
 _HIDDEN = -1e30
+_OF_BARTS_ATTENTION = ("q_proj", "k_proj", "v_proj", "out_proj", "head_dim", "scaling", "layer_idx")
 
 
 class _Layer(DynamicLayer):
@@ -92,7 +94,7 @@ class Step(torch.nn.Module):
         cache = Cache(layers=own)
         if cross:
             cache = EncoderDecoderCache(cache, Cache(layers=cross))
-        with self._attending():
+        with self._attending(), _with_interchangeable_attention(self.model if cross else None):
             logits = logits_of(self.model, inputs, cache)
         layers = [layer for pair in zip(own, cross, strict=False) for layer in pair] or own
         self.waiting, self.past_length, self._masks, self._encoder_mask = None, 0, {}, None
@@ -150,6 +152,27 @@ class Step(torch.nn.Module):
             hidden = torch.where(self._encoder_mask[:, None, None] != 0, 0.0, _HIDDEN)
             self._masks[ENCODER_MASK] = hidden.expand(-1, 1, query.shape[2], -1)
         return self._masks.get(ENCODER_MASK)
+
+
+@contextmanager
+def _with_interchangeable_attention(model: Any) -> Iterator[None]:
+    """Lend BART's code to its older copies, such as TrOCR's, whose attention cannot be replaced.
+
+    The export is checked against the model's own code.
+    """
+    from transformers.models.bart.modeling_bart import BartAttention
+
+    parts = model.modules() if model else ()
+    copies = [x for x in parts if all(hasattr(x, name) for name in _OF_BARTS_ATTENTION)]
+    copies = [x for x in copies if not hasattr(x, "config")]
+    for part in copies:
+        part.config = SimpleNamespace(_attn_implementation=_IMPLEMENTATION)
+        part.forward = MethodType(BartAttention.forward, part)
+    try:
+        yield
+    finally:
+        for part in copies:
+            del part.config, part.forward
 
 
 def logits_of(model: Any, inputs: Tensors, cache: Any = None) -> Any:

@@ -49,7 +49,7 @@ class Draft:
 
     def __post_init__(self) -> None:
         self.tokens = [*self.prompt]
-        self.source = self.sample["input_ids"][0].tolist() if "input_ids" in self.sample else []
+        self.source = _source_of(self.sample)
 
     def again(self, temperature: float) -> "Draft":
         """Return an empty draft of the same sample, whose tokens are sampled."""
@@ -104,9 +104,9 @@ class Generator:
         return deque(self.beam_steps(sample), maxlen=1)[0]
 
     def beam_steps(self, sample: Arrays) -> Iterator[list[int]]:
-        prompt, source = [x for x in self.rules.start if x is not None], sample["input_ids"][0]
+        prompt = [x for x in self.rules.start if x is not None]
         decoding = self.begin(sample, self.longest(len(prompt)), self.rules.num_beams)
-        return search_beams(decoding, prompt, source.tolist(), self.rules, self._ends)
+        return search_beams(decoding, prompt, _source_of(sample), self.rules, self._ends)
 
     def begin(self, inputs: Arrays, capacity: int, beams: int = 1) -> Decoding:
         """Run the encoder, if there is one, and return an empty cache for this many tokens."""
@@ -253,6 +253,10 @@ class Generator:
         silence = self.rules.silence if draft.may_be_silence else None
         is_silence = silence and np.mean(draft.log_chances) < silence.most_log_chance
         return [] if is_silence else draft.written
+
+
+def _source_of(sample: Arrays) -> list[int]:
+    return sample["input_ids"][0].tolist() if "input_ids" in sample else []
 
 
 def _log_chance(scores: np.ndarray, token: int) -> float:

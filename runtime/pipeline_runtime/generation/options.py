@@ -52,7 +52,9 @@ class CallOptions(Record, frozen=True):
         if self.max_new_tokens:
             changes["max_length"] = None
         if (self.num_beams or 1) > 1 and not rules.can_search_beams:
-            raise PipelineError("num_beams: beams are for models that translate or summarize")
+            raise PipelineError(
+                "num_beams: beams are for models that translate, summarize or read images"
+            )
         if self.temperature:
             if (self.num_beams or 1) > 1:
                 raise PipelineError("num_beams: beams cannot go with a temperature")

@@ -84,7 +84,7 @@ class Generation(UsualRules, frozen=True):
     positions: int | None = None
     """The most tokens that the decoder is given."""
     source_length: int | None = None
-    """The most tokens that an encoder of texts is given."""
+    """The most tokens that an encoder is given, if it takes texts. Whisper has no such limit."""
     source_language: str | None = None
     short_positions: int | None = None
     """The length beyond which the rotary frequencies change, so the cache is computed again."""
@@ -99,7 +99,7 @@ class Generation(UsualRules, frozen=True):
 
     @property
     def can_search_beams(self) -> bool:
-        """Whether it is a model that turns one text into another."""
+        """Whether it is a model that turns a text or an image into a text."""
         return self.source_length is not None
 
     @property

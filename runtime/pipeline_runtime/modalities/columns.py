@@ -13,6 +13,8 @@ TRANSCRIPT_COLUMNS = (
     *("text", "transcription", "transcript", "sentence", "normalized_text", "raw_transcription"),
     *("target_text", "reference"),
 )
+CAPTION_COLUMNS = (*TRANSCRIPT_COLUMNS, "caption", "captions", "ground_truth", "words", "label")
+"""The usual names of the column that holds an image's text."""
 _PAIRS = (
     *((f"{stem}1", f"{stem}2") for stem in ("sentence", "question", "text")),
     *((f"{stem}a", f"{stem}b") for stem in ("sentence", "text")),

@@ -12,6 +12,7 @@ PREDICTORS = {
     "fill-mask": "masks.MaskFiller",
     "image-classification": "base.Predictor",
     "image-embeddings": "embeddings.ImageEmbedder",
+    "image-to-text": "writing.TextWriter",
     "multi-label": "numbers.MultiLabeller",
     "object-detection": "detection.ObjectDetector",
     "question-answering": "answers.AnswerFinder",

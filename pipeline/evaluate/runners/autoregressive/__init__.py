@@ -25,6 +25,7 @@ from pipeline.evaluate.runners.autoregressive.stepping import (
     samples_of,
 )
 from pipeline.evaluate.runners.base import LengthError, Runner
+from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.configs import read_config
 from pipeline.models.generation import generation_of
 from pipeline.models.spec import ModelSpec
@@ -53,7 +54,13 @@ class Autoregressive(Runner):
                 f"model: the task {model.task!r} takes a hub id, or a folder that "
                 "save_pretrained wrote"
             )
-        return model.model_copy(update={"generation": generation_of(spec, options, max_length)})
+        rules = generation_of(spec, options, max_length)
+        if rules.start and not any(file.name in TOKENIZER_FILES for file in spec.companion_files):
+            raise PipelineError(
+                f"model: {spec.name} has no tokenizer files, so what it writes cannot be read. "
+                "Save the model and its processor in one folder, and load it from there."
+            )
+        return model.model_copy(update={"generation": rules})
 
     @property
     def graphs(self) -> Sequence[str]:
