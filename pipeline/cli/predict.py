@@ -30,6 +30,16 @@ def predict(
     pairs: Annotated[
         bool, typer.Option("--pairs", help="Take the texts two at a time, as pairs.")
     ] = False,
+    texts: Annotated[
+        bool, typer.Option("--texts", help="For two towers: take every input as a text.")
+    ] = False,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="For two towers: a class to choose among. Repeat it."),
+    ] = None,
+    template: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text around each label, which is {}.")
+    ] = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which of the run's prompts the texts get.")
     ] = None,
@@ -68,7 +78,15 @@ def predict(
         model = load(
             folder, provider=provider, user_script=user_script, trust_remote_code=trust_remote_code
         )
-        items: list[Any] = [x for given in inputs for x in _expanded(given, model.adapter.reader)]
+        reader, has_towers = model.adapter.reader, bool(model.adapter.signature.towers)
+        if texts and not has_towers:
+            raise PipelineError("--texts: only a model of two towers takes both images and texts")
+        takes_texts = reader.is_padded or (has_towers and not label)
+        items: list[Any] = [
+            item
+            for given in inputs
+            for item in ([{"text": given}] if texts else _expanded(given, reader, takes_texts))
+        ]
         has_folder = any(isinstance(item, Path) for item in items)
         if pairs or model.adapter.predictor.takes_pairs:
             if len(items) % 2:
@@ -76,6 +94,7 @@ def predict(
             items = list(zip(items[::2], items[1::2], strict=True))
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
         options |= {"top_p": top_p, "seed": seed, "prompt": prompt}
+        options |= {"labels": label or None, "template": template}
         if model.can_stream and len(items) == 1 and not as_json:
             _print_pieces(items[0], model.stream(items[0], **options))
             return
@@ -110,12 +129,12 @@ def _print_pieces(item: Any, pieces: Iterator[str]) -> None:
     print(clean(text)[shown:], flush=True)
 
 
-def _expanded(given: str, reader: "Reader") -> list[Any]:
+def _expanded(given: str, reader: "Reader", takes_texts: bool) -> list[Any]:
     """Return a folder's files. A text may be any word, so it names a folder only with a slash."""
     from pipeline_runtime.errors import PipelineError, listing
     from pipeline_runtime.paths import from_home
 
-    is_path = given.endswith(("/", os.sep)) or not reader.is_padded
+    is_path = given.endswith(("/", os.sep)) or not takes_texts
     # Unlike Path's, this does not raise for a text that is too long to be a name.
     if not (given and is_path and os.path.isdir(folder := from_home(given))):  # noqa: PTH112
         return [given]
@@ -132,6 +151,7 @@ def _expanded(given: str, reader: "Reader") -> list[Any]:
 
 
 def _name(item: Any) -> str:
+    item = item["text"] if isinstance(item, dict) else item
     return " | ".join(map(str, item)) if isinstance(item, tuple) else str(item)
 
 

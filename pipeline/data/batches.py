@@ -1,7 +1,7 @@
 """Grouping stored samples into batches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from math import prod
 from typing import Any
@@ -35,10 +35,13 @@ class Data:
     padding: Mapping[str, int] | None = None
     maker: str = "the source"
     """The hook or the file that the samples come from."""
+    beside: Mapping[str, "Data"] = field(default_factory=dict)
+    """What the model's other graphs are fed, under names that its runner gives."""
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.store.fingerprint, self.group, self.padding])
+        others = (data.fingerprint for data in self.beside.values())
+        return digest([self.store.fingerprint, self.group, self.padding, *others])
 
     @property
     def sample_count(self) -> int:

@@ -3,9 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, StrictInt, StrictStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
 
 from pipeline.core.options import Count, HookChoice, Options, Text
+from pipeline_runtime.matching import USUAL_TEMPLATE, checked_template
 from pipeline_runtime.modalities.base import InputOptions
 
 
@@ -69,6 +78,8 @@ class DataOptions(SourceOptions, InputOptions):
     """Decides which rows are drawn."""
     prompts: dict[Literal["query", "document", "input"], StrictStr] = Field(default_factory=dict)
     """Put before each query, each document, or any text. By default the model's own."""
+    label_template: Annotated[StrictStr, AfterValidator(checked_template)] = USUAL_TEMPLATE
+    """For a model of two towers, the text that each class name is put into, in the place of {}."""
     corpus_size: Count = 100_000
     """The most documents of a BEIR folder to search. The relevant ones are always among them."""
     candidates: Annotated[StrictInt, Field(ge=2)] = 20

@@ -44,6 +44,8 @@ class Timing(BaseModel, frozen=True):
 class Latency(BaseModel, frozen=True):
     provider: str
     batch_size: int
+    graph: str | None = _IF_ANY
+    """The graph, if the model's graphs are timed apart."""
     runs: int
     p50_ms: float
     p90_ms: float
@@ -88,7 +90,7 @@ class Latency(BaseModel, frozen=True):
 
     @property
     def where(self) -> str:
-        return f"{self.provider}, batch {self.batch_size}"
+        return f"{self.provider}, batch {self.batch_size}" + f", {self.graph}" * bool(self.graph)
 
 
 def models_to_time(artifacts: Sequence[Artifact]) -> list[tuple[Artifact, Path]]:

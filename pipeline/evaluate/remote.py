@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from pipeline.cluster.files import Files, write_files
-from pipeline.core.artifact import MODEL_FILE, Artifact
+from pipeline.core.artifact import Artifact
 from pipeline.core.progress import track
 from pipeline.evaluate.machine import integer_features
 from pipeline.evaluate.metrics import Scorer
@@ -33,6 +33,7 @@ def remote_outputs(
     model = (
         f"{artifact.key} {one_thread}",
         workers.send(artifact.folder),
+        artifact.model_path.name,
         integer_features(),
         one_thread,
     )
@@ -44,6 +45,7 @@ def remote_outputs(
 def _evaluate(
     key: str,
     files: Files,
+    name: str,
     features: str,
     settings: Settings,
     signature: Signature,
@@ -59,7 +61,7 @@ def _evaluate(
         _session.clear()
         with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             write_files(files, Path(folder))
-            _session[key] = session_for(Path(folder, MODEL_FILE), settings)
+            _session[key] = session_for(Path(folder, name), settings)
     outputs = ((run_batch(_session[key], batch, signature), batch) for batch in batches)
     return [
         Batch(stored_form(task, arrays, batch) if task else arrays, [None] * len(batch.labels))

@@ -16,7 +16,26 @@ TOKENIZER_FILES = (
     *("tokenizer.model", "source.spm", "target.spm", "target_vocab.json"),
 )
 _INPUTS = {"input_ids", MASK, "token_type_ids"}
-_EXAMPLE_TOKENS = 16
+EXAMPLE_TOKENS = 16
+
+
+def example_tokens(config: Any, length: int, random: Any) -> dict[str, Any]:
+    """Make up the ids and the mask of two texts, the second half as long as the first."""
+    import torch
+
+    ids = torch.randint(config.vocab_size, (2, length), generator=random)
+    lengths = torch.tensor([[length], [length // 2]])
+    mask = torch.arange(length) < lengths
+    end, padding = (getattr(config, f"{k}_token_id", None) for k in ("eos", "pad"))
+    # Some heads read the token that ends a text, and others the one before the padding.
+    special = [i for i in (end, padding) if type(i) is int and 0 <= i < config.vocab_size]
+    is_special = torch.isin(ids, torch.tensor(special, dtype=ids.dtype))
+    ids[is_special] = ids[~is_special][0]
+    if end in special:
+        ids.scatter_(1, lengths - 1, end)
+    if padding in special:
+        ids[~mask] = padding
+    return {"input_ids": ids, MASK: mask.long()}
 
 
 class Texts(TextReader, Modality):
@@ -25,22 +44,10 @@ class Texts(TextReader, Modality):
 
         if not hasattr(model.config, "vocab_size"):
             raise PipelineError(f"task: it needs a text model, and {model.name} is not one")
-        ids = torch.randint(model.config.vocab_size, (2, _EXAMPLE_TOKENS), generator=random)
-        lengths = torch.tensor([[_EXAMPLE_TOKENS], [_EXAMPLE_TOKENS // 2]])
-        mask = torch.arange(_EXAMPLE_TOKENS) < lengths
-        end, padding = (getattr(model.config, f"{k}_token_id", None) for k in ("eos", "pad"))
-        # Some heads read the token that ends a text, and others the one before the padding.
-        special = [i for i in (end, padding) if type(i) is int and 0 <= i < model.config.vocab_size]
-        is_special = torch.isin(ids, torch.tensor(special, dtype=ids.dtype))
-        ids[is_special] = ids[~is_special][0]
-        if end in special:
-            ids.scatter_(1, lengths - 1, end)
-        if padding in special:
-            ids[~mask] = padding
-        example = {"input_ids": ids, MASK: mask.long()}
+        example = example_tokens(model.config, EXAMPLE_TOKENS, random)
         tokenizer = model.takes("token_type_ids") and model.tokenizer
         if tokenizer and "token_type_ids" in tokenizer("a"):
-            example["token_type_ids"] = torch.zeros_like(ids)
+            example["token_type_ids"] = torch.zeros_like(example[MASK])
         return example
 
     def processor_call(self, model: Signature, files: Collection[str]) -> ProcessorCall | None:

@@ -68,8 +68,9 @@ def task_of_folder(name: str, saved: SavedModel, named: Task | None) -> Task:
     kind = f"task: {name} is a {architecture(saved.config) or 'model of unknown class'}"
     if {"text_config", "vision_config"} <= saved.config.keys():
         raise PipelineError(
-            f"{kind}, which has one part for images and one for texts. Save the part that you need "
-            "as a folder of its own, beside its processor: for CLIP's images, that is "
+            f"{kind}, which has one part for images and one for texts. A model such as CLIP or "
+            "SigLIP needs no task, and gives a graph for each. To get only one, save it as a "
+            "folder of its own, beside its processor: for CLIP's images, that is "
             "CLIPVisionModelWithProjection.from_pretrained(model).save_pretrained(folder)."
         )
     unfit = f", which does not fit {named.name!r}" if named else ""

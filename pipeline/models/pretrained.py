@@ -20,6 +20,7 @@ from pipeline.models.saved import read_saved
 from pipeline.models.sentence.drop_in import Files, as_text, with_modules
 from pipeline.models.spec import COMPANION_FILES, ModelSpec, TorchModel, class_names, input_specs
 from pipeline.models.text import load_tokenizer
+from pipeline.models.towers import with_towers
 from pipeline.models.zoo.registry import Pretrained
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
@@ -142,6 +143,8 @@ class PretrainedModel(ModelSpec):
     def _read_signature(self) -> Signature:
         inputs = self._task.modality.input_specs(input_specs(self._example(), self.config), self)
         signature = Signature(inputs=inputs, task=self.task or self._task.name)
+        if self._task.runner == "two_towers":
+            return with_towers(signature, self)
         return self._task.with_classes(signature, self._classes)
 
     def _classes(self) -> tuple[int, tuple[str, ...] | None, OutputKind]:

@@ -135,9 +135,11 @@ class ModelSpec(ABC):
     def library_processors(self, signature: Signature, task: Task | None = None) -> Processors:
         """Return the library's own processors, for hooks. Load only those that the model uses."""
         is_text, task = signature.takes_text, task or TASKS[signature.task]
-        tokenizer = self.tokenizer if is_text or task.decodes_tokens else None
+        tokenizer = self.tokenizer if is_text or task.decodes_tokens or signature.towers else None
         if tokenizer is not None and (length := signature.longest_text):
             tokenizer.model_max_length = length
+            if signature.towers:
+                tokenizer.position_limit = length
         audio = None if is_text else self.audio_processor
         images = None if is_text or audio else self.image_processor
         return Processors(self.name, tokenizer, images, audio)

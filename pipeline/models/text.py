@@ -32,6 +32,10 @@ def load_tokenizer(
         # Marian's tokenizer asks for this package, and never uses it on a text.
         warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+        if hasattr(tokenizer, "canonicalize_text") and "text_config" in config:
+            from pipeline.models.tokenizer_core import with_core
+
+            tokenizer = with_core(tokenizer)
         if not sentence and (
             length := read_config(folder / ENCODER_SETTINGS).get("max_seq_length")
         ):

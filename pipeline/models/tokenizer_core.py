@@ -1,11 +1,14 @@
 """Making a ``tokenizer.json`` for a tokenizer that was saved without one."""
 
+import re
+import string
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 _BPE = 2
 _CHECKED_TOKENS = 500
+_UNTIDY = " The café's 3,141 ÉCLAIRS / <b>  a_b - don't!\n\tЖидж ΟΔΟΣ 東京 🙂 "
 
 
 def core_of(tokenizer: Any) -> Tokenizer | None:
@@ -24,6 +27,34 @@ def core_of(tokenizer: Any) -> Tokenizer | None:
     words = [word for word in text.split() if tokenizer.unk_token_id not in tokenizer.encode(word)]
     text = " ".join(words)
     return core if core.encode(text).ids == tokenizer.encode(text, verbose=False) else None
+
+
+def with_core(tokenizer: Any) -> Any:
+    """Return SigLIP's tokenizer as one that can be described, if that gives the same tokens.
+
+    The ``tokenizer.json`` on the hub does not: it keeps slashes and angle brackets.
+    """
+    from transformers import TokenizersBackend
+
+    core = core_of(tokenizer)
+    if not core or core.encode(_UNTIDY).ids != tokenizer.encode(_UNTIDY, verbose=False):
+        return tokenizer
+    names = "model_max_length", "model_input_names", "padding_side", "truncation_side"
+    own = {name: getattr(tokenizer, name) for name in names}
+    return TokenizersBackend(tokenizer_object=core, **own, **tokenizer.special_tokens_map)
+
+
+def _canonical(tokenizer: Any) -> list[Any]:
+    """Return the steps that SigLIP's tokenizer takes before SentencePiece."""
+    if not hasattr(tokenizer, "canonicalize_text"):
+        return []
+    # Python gives a sigma its other form at the end of a word.
+    lower = [normalizers.Replace(Regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς"), normalizers.Lowercase()]
+    return [
+        *(lower if tokenizer.do_lower_case else ()),
+        normalizers.Replace(Regex(f"[{re.escape(string.punctuation)}]"), ""),
+        normalizers.Replace(Regex(r"[\s▁]+"), " "),
+    ]
 
 
 def _of_letters(tokenizer: Any) -> Tokenizer:
@@ -52,9 +83,10 @@ def _of_pieces(tokenizer: Any, pieces: Any) -> Tokenizer:
         names, least = {index: name for name, index in vocabulary.items()}, -1e4
         every = (names.get(index, f"<unused{index}>") for index in range(max(names) + 1))
         table = [(name, scores.get(name, least)) for name in every]
-        core = Tokenizer(models.Unigram(table, tokenizer.unk_token_id))
+        has_bytes = proto.trainer_spec.byte_fallback
+        core = Tokenizer(models.Unigram(table, tokenizer.unk_token_id, has_bytes))
     characters = proto.normalizer_spec.precompiled_charsmap
-    steps: list[Any] = [normalizers.Precompiled(characters)] if characters else []
+    steps = _canonical(tokenizer) + ([normalizers.Precompiled(characters)] if characters else [])
     steps += [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
     core.normalizer = normalizers.Sequence(steps)
     core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()

@@ -134,7 +134,7 @@ def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]
     named = ((key, layout.graphs.get(old)) for old, key in _OPTIMUM_FILES.items())
     files = "".join(f'{key}="{new}", ' for key, new in named if new)
     changes = {
-        f'"{MODEL_FILE}"': path,
+        **{f'"{old}"': f'"{layout.subfolder}/{new}"' for old, new in layout.graphs.items()},
         # Told of the subfolder, Optimum would look for generation_config.json there and miss it.
         '".", provider=': f'".", {files}provider=',
         "runtime = {": f'runtime = {{"file_name": {path}, ',

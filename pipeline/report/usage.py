@@ -61,11 +61,15 @@ def without_processors(lines: Mapping[str, str]) -> dict[str, str]:
 
 def _opening(settings: SessionSettings, setup: list[str]) -> Iterator[str]:
     yield from ("import numpy as np", "import onnxruntime as ort", "", *setup)
+    yield from session_lines(settings, MODEL_FILE)
+
+
+def session_lines(settings: SessionSettings, file: str) -> Iterator[str]:
     providers, own = (
         repr(settings.providers).replace("'", '"'),
         settings.backend.execution_providers[0],
     )
-    yield f'session = ort.InferenceSession("{MODEL_FILE}", options, providers={providers})'
+    yield f'session = ort.InferenceSession("{file}", options, providers={providers})'
     if own != CPU_PROVIDER:
         # ONNX Runtime falls back to the CPU with no more than a line in its log.
         yield f'assert "{own}" in session.get_providers()'
@@ -73,7 +77,7 @@ def _opening(settings: SessionSettings, setup: list[str]) -> Iterator[str]:
 
 def _plain(model: Interface, settings: Settings, setup: list[str], batch: Arrays) -> Iterator[str]:
     yield from _opening(settings.with_backend, setup)
-    yield from _stand_ins(model, batch)
+    yield from stand_ins(model, batch)
     yield f"outputs = session.run({quoted(model.outputs)}, inputs)"
 
 
@@ -85,7 +89,7 @@ def _replayed(
         return
     device = quoted(settings.target.device)
     yield from _opening(settings.with_backend.capturing, setup)
-    yield from _stand_ins(model, batch)
+    yield from stand_ins(model, batch)
     yield from (
         "# Some kernels of earlier releases read freed memory in a replay.",
         'assert [*map(int, ort.__version__.split(".")[:2])] >= [1, 32]',
@@ -108,11 +112,11 @@ def _replayed(
 def _openvino(model: Interface, batch: Arrays) -> Iterator[str]:
     yield from ("import numpy as np", "import openvino as ov", "")
     yield f'model = ov.Core().compile_model("{MODEL_FILE}", "CPU", {json.dumps(PRECISION)})'
-    yield from _stand_ins(model, batch)
+    yield from stand_ins(model, batch)
     yield "outputs = model(inputs).to_tuple()"
 
 
-def _stand_ins(model: Interface, batch: Arrays) -> Iterator[str]:
+def stand_ins(model: Interface, batch: Arrays) -> Iterator[str]:
     yield "inputs = {  # stand-ins for your own"
     jagged = jagged_pairs(batch)
     for name, array in batch.items():

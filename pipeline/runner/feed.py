@@ -10,7 +10,7 @@ from datasets import ClassLabel
 
 from pipeline.data.rows import RowsView
 from pipeline.data.sources.fields import Fields, arrays_in, shown
-from pipeline.data.sources.layout import LABEL, SampleLayout, is_place, layouts
+from pipeline.data.sources.layout import LABEL, SampleLayout, is_place, label_field, layouts
 from pipeline.data.sources.loader import LoaderRows
 from pipeline.data.sources.source import Source, Splits
 from pipeline.data.sources.splits import SequenceSplit
@@ -111,6 +111,9 @@ def layout_for(model: Signature, named_label: str | None, sample: Fields) -> Sam
     """Find which fields of a sample are the inputs of a model whose signature is known."""
     is_open = MASK in model.names and len(model.inputs[model.names.index(MASK)].shape) == 2
     problems, arrays = [], arrays_in(sample)
+    if model.towers and "input_ids" in sample:
+        # An image's caption is its label.
+        named_label = label_field(sample, named_label) or "input_ids"
     needed = (model.names, [name for name in model.names if name != _SEGMENTS])
     for layout in (x for names in needed for x in layouts(sample, names, len(names), named_label)):
         shapes = {name: arrays[field].shape for name, field in layout.inputs.items()}
@@ -150,7 +153,7 @@ def _label_fits(row: Fields, model: Signature) -> bool:
     task, size = TASKS[model.task], np.size(row[LABEL])
     rule, label = task.label_rule, task.label_in(row, model)
     if rule.fits is None or rule.read:
-        return size == 1 or bool(rule.read and size == model.class_count)
+        return size == 1 or bool(rule.read and (size == model.class_count or model.towers))
     # A text may have no hidden token.
     is_missing = label is None and size > 1
     arrays = model.conform(row, batched=False)

@@ -14,7 +14,7 @@ from pipeline.data.sources.source import Source
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.roles import with_roles
-from pipeline.evaluate.runners import RUNNERS
+from pipeline.evaluate.runners import RUNNERS, runner_of
 from pipeline.evaluate.samples import single_samples
 from pipeline.models.spec import ModelSpec
 from pipeline.passes.base import Context, to_train
@@ -255,7 +255,10 @@ def gather_inputs(
     has_static_ranges = any(p.quantizer and p.quantizer.has_static_ranges for p in hooks.passes)
     prepared = plan.prepare(calibrate)
     fed = fed.fed_with(prepared[1].samples.store.shapes())
-    inputs = Inputs(model, fed, rows.unreachable, *prepared, plan, has_static_ranges)
+    fed, calibration, evaluation = runner_of(fed).with_data(
+        model, *prepared, plan.evaluation.options, cache
+    )
+    inputs = Inputs(model, fed, rows.unreachable, calibration, evaluation, plan, has_static_ranges)
     if inputs.uses_labels and not hooks.post_process:
         data = inputs.evaluation.data
         TASKS[signature.task].label_rule.check_classes(data.store.labels, signature, data.name_of)
@@ -267,10 +270,11 @@ def _for_its_runner(
 ) -> Signature:
     """Add the runner's settings, and refuse what the recipe asks for and the runner cannot do."""
     runner = RUNNERS[TASKS[signature.task].runner]
+    sizes = set(recipe.latency.batch_sizes or ()) - {1}
     needing_one_call = {
         "tune": recipe.tune,
         "data.post_process": hooks.post_process,
-        "latency.batch_sizes": set(recipe.latency.batch_sizes or ()) - {1},
+        "latency.batch_sizes": sizes and not runner.times_batches,
         **{f"passes.{item.name}": item.needs_one_call for item in hooks.passes},
     }
     for field, is_used in needing_one_call.items():

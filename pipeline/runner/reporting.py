@@ -16,6 +16,7 @@ from pipeline.report.interface import interface_of
 from pipeline.report.libraries import Libraries
 from pipeline.report.manifest import Serving
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
+from pipeline.report.towers import TowerLibraries
 from pipeline.report.usage import without_processors
 from pipeline.runner.builds import Build
 from pipeline.runner.measuring import Measurement
@@ -31,6 +32,7 @@ from pipeline_runtime.signature import RunnerName, Signature
 _LIBRARIES: dict[RunnerName, type[Libraries]] = {
     "single_call": Libraries,
     "autoregressive": Generating,
+    "two_towers": TowerLibraries,
 }
 
 

@@ -17,13 +17,13 @@ from pipeline.data.batches import SamplePairs
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.hook_results import checked_batches, checked_samples, one_by_one
 from pipeline.data.preprocessing.label_rule import LabelRule
+from pipeline.evaluate.runners import runner_of
 from pipeline.hooks.hook import Hook
 from pipeline.serve.script import UsersCode
 from pipeline.tasks.post_processing import post_processed
 from pipeline_runtime.adapter import Adapter, Request
 from pipeline_runtime.batching import Arrays, Batch, unpadded
 from pipeline_runtime.errors import PipelineError
-from pipeline_runtime.generation.rules import ENCODER, MAIN_GRAPH
 from pipeline_runtime.manifest import Bundle
 from pipeline_runtime.modalities.columns import input_columns
 from pipeline_runtime.preprocessing.processors import Processors
@@ -63,7 +63,7 @@ class HookedAdapter(Adapter):
         graphs, folder = self.bundle.graphs, self.bundle.folder / self.manifest.processor_folder
         with self._running():
             model = OnnxModel(
-                graphs.get(ENCODER) or graphs[MAIN_GRAPH], None, self._trusts_code, folder
+                graphs[runner_of(self.signature).graphs[0]], None, self._trusts_code, folder
             )
             return model.library_processors(self.signature, self._code.task)
 

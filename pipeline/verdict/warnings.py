@@ -23,7 +23,8 @@ def result_warnings(final: Stage) -> Iterator[str]:
         if timing.speedup and timing.speedup.value < 1:
             yield (
                 f"The final model {'is' if timing.speedup.high < 1 else 'may be'} slower than fp32 "
-                f"at batch {timing.batch_size} on {timing.provider}: {timing.speedup.value:.2f}×."
+                f"at batch {timing.batch_size} on {timing.provider}: {timing.speedup.value:.2f}×"
+                + (f", in {timing.graph}." if timing.graph else ".")
             )
 
 

@@ -36,12 +36,20 @@ def load(
         adapter = _adapter(bundle, script, trust_remote_code)
         # A damaged tokenizer is reported now, and not as a fault of the first input.
         _ = adapter.processors
-        model = Model(bundle, adapter, settings)
+        model = _kind_of(bundle)(bundle, adapter, settings)
     if reason := UNFIT.get(bundle.manifest.standing):
         warnings.warn(f"The model in {bundle.folder} {reason}.", stacklevel=2)
     for doubt in adapter.doubts:
         warnings.warn(doubt, stacklevel=2)
     return model
+
+
+def _kind_of(bundle: Bundle) -> type[Model]:
+    if not bundle.manifest.signature.towers:
+        return Model
+    from pipeline_runtime.towers.model import TwoTowerModel
+
+    return TwoTowerModel
 
 
 def _migrated(folder: Path, provider: str | None, script: Path | None, trusts_code: bool) -> Bundle:

@@ -46,7 +46,8 @@ class Model:
         array or a dict. ``batch_size`` is the most samples in one call of the model. ``prompt``
         names one of the run's prompts, such as ``"query"``. A model that generates takes the
         ``options`` ``max_new_tokens``, ``temperature``, ``top_p``, ``top_k``, ``seed``,
-        ``stop_strings``, ``repetition_penalty``, ``num_beams`` and ``speculate``.
+        ``stop_strings``, ``repetition_penalty``, ``num_beams`` and ``speculate``. A model of two
+        towers classifies images by ``labels``, each of which is put into a ``template``.
         """
         results, doubts = [], defaultdict(list)
         for request, result in self._results(inputs, batch_size, prompt, options):
@@ -99,7 +100,15 @@ class Model:
         batch_size: int | None,
         prompt: str | None,
         options: Mapping[str, Any],
+        start: int = 1,
     ) -> Iterator[tuple[Request, Any]]:
+        """Yield each input's request and result. ``start`` is the first one's number."""
+        self._check(inputs, batch_size)
+        batcher = Batcher(self._runner_for(options), self.adapter, batch_size, self._is_on_gpu)
+        with clean_errors():
+            yield from batcher.results(self._prepared(inputs, prompt, start))
+
+    def _check(self, inputs: Iterable[Any], batch_size: int | None) -> None:
         is_single = isinstance(inputs, str | bytes | bytearray | Mapping)
         if (
             is_single
@@ -109,11 +118,10 @@ class Model:
             raise PipelineError("predict takes a list of inputs. Put a single one in a list.")
         if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
             raise PipelineError(f"batch_size: expected a whole number above 0, not {batch_size!r}")
-        batcher = Batcher(self._runner_for(options), self.adapter, batch_size, self._is_on_gpu)
-        with clean_errors():
-            yield from batcher.results(self._prepared(inputs, prompt))
 
-    def _prepared(self, inputs: Iterable[Any], prompt: str | None) -> Iterator[Request]:
+    def _prepared(
+        self, inputs: Iterable[Any], prompt: str | None, start: int = 1
+    ) -> Iterator[Request]:
         adapter = self.adapter
 
         def started(number: int, item: Any) -> Request:
@@ -129,7 +137,7 @@ class Model:
                     adapter.prepare(request)
             return request
 
-        requests = (started(number, item) for number, item in enumerate(inputs, 1))
+        requests = (started(number, item) for number, item in enumerate(inputs, start))
         is_threaded = adapter.reader.is_slow and not (isinstance(inputs, Sized) and len(inputs) < 2)
         threads = min(self._settings.threads, _MOST_THREADS)
         for request in (

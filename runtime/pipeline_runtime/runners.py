@@ -49,7 +49,9 @@ class Runner:
         """Return the runner for one call of ``predict``."""
         if options:
             names = listing([*options])
-            raise PipelineError(f"{names}: only a model that generates text takes more options")
+            is_matching = options.keys() <= {"labels", "template"}
+            kind = "of two towers" if is_matching else "that generates text"
+            raise PipelineError(f"{names}: only a model {kind} takes more options")
         return self
 
     def run(self, inputs: Arrays) -> Arrays:

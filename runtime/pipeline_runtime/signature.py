@@ -8,6 +8,7 @@ import numpy as np
 from pipeline_runtime.batching import Arrays, jagged_pairs
 from pipeline_runtime.errors import PipelineError, listing
 from pipeline_runtime.generation.rules import Generation
+from pipeline_runtime.matching import Matching
 from pipeline_runtime.records import Record
 
 DEFAULT_TASK = "tensors"
@@ -28,7 +29,7 @@ OutputRole = Literal[
 Role = Literal["image", "audio"] | OutputRole
 """What a tensor's numbers mean."""
 
-RunnerName = Literal["single_call", "autoregressive"]
+RunnerName = Literal["single_call", "autoregressive", "two_towers"]
 """How a model's graphs are run on a sample."""
 
 OutputKind = Literal["label", "number", "multi_label", "detections", "other"]
@@ -74,6 +75,14 @@ class ValueRange(Record, frozen=True):
     most_rms: float
 
 
+class Towers(Record, frozen=True):
+    """What a model of two towers has besides the image tower, whose inputs are the model's."""
+
+    text_inputs: tuple[TensorSpec, ...]
+    longest_text: int
+    matching: Matching
+
+
 class Signature(Record, frozen=True):
     inputs: tuple[TensorSpec, ...]
     task: str = DEFAULT_TASK
@@ -90,6 +99,7 @@ class Signature(Record, frozen=True):
     """Whether its graph draws random numbers."""
     generation: Generation | None = None
     """The rules of a model that generates, whose inputs are the prompt's or the encoder's."""
+    towers: Towers | None = None
 
     @property
     def names(self) -> list[str]:
@@ -97,7 +107,19 @@ class Signature(Record, frozen=True):
 
     @property
     def runner(self) -> RunnerName:
+        if self.towers:
+            return "two_towers"
         return "autoregressive" if self.generation else "single_call"
+
+    @property
+    def image_tower(self) -> "Signature":
+        """The signature that the first of two towers has as a model of its own."""
+        return Signature(inputs=self.inputs, task="image-embeddings")
+
+    @property
+    def text_tower(self) -> "Signature":
+        assert self.towers
+        return Signature(inputs=self.towers.text_inputs, task="embeddings")
 
     @property
     def passage_length(self) -> int | None:
@@ -117,6 +139,8 @@ class Signature(Record, frozen=True):
     @property
     def longest_text(self) -> int | None:
         """The most tokens of an input, where that replaces the tokenizer's usual limit."""
+        if self.towers:
+            return self.towers.longest_text
         rules = self.generation
         return (rules.source_length if rules.start else rules.positions) if rules else None
 

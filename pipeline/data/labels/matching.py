@@ -10,9 +10,9 @@ from typing import Any
 
 from pipeline.data.options import DataOptions
 from pipeline_runtime.errors import PipelineError, listing, suggestion
+from pipeline_runtime.matching import SYNSET
 from pipeline_runtime.signature import Signature
 
-_SYNSET = re.compile(r"n\d{8}(?!\d)", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(\.0*)?")
 _IMAGENET_CLASSES = 1000
 _CURE = (
@@ -85,7 +85,7 @@ def are_classes(labels: Labels, model: Signature, options: DataOptions) -> bool:
 
 
 def are_synsets(names: Sequence[str] | None) -> bool:
-    return bool(names) and all(map(_SYNSET.match, names or ()))
+    return bool(names) and all(map(SYNSET.match, names or ()))
 
 
 def natural_order(names: set[str]) -> list[str]:
@@ -180,7 +180,7 @@ def _by_number(keys: list[str], model: Signature, options: DataOptions) -> dict[
 
 
 def _synsets(keys: list[str], names: Sequence[str] | None) -> dict[str, str] | None:
-    found = {key: match[0].lower() for key in keys if (match := _SYNSET.match(key))}
+    found = {key: match[0].lower() for key in keys if (match := SYNSET.match(key))}
     if len(found) == len(keys):
         return found
     if names and len(set(names)) == _IMAGENET_CLASSES and _in_imagenet_order(names):
@@ -190,7 +190,7 @@ def _synsets(keys: list[str], names: Sequence[str] | None) -> dict[str, str] | N
 
 def _by_synset(synsets: dict[str, str], model: Signature, options: DataOptions) -> dict[str, int]:
     names = model.class_names or ()
-    known = {m[0].lower(): index for index, name in enumerate(names) if (m := _SYNSET.match(name))}
+    known = {m[0].lower(): index for index, name in enumerate(names) if (m := SYNSET.match(name))}
     if not known:
         if (offset := _imagenet_offset(model, options)) is not None:
             known = {synset: index + offset for index, synset in enumerate(_imagenet())}

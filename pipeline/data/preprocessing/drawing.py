@@ -103,8 +103,14 @@ def draw(
         numbers,
         split.notes,
         [x for x in split.columns if has_names or x in config.model.names],
-        names_in_the_data(own, labels) if labels and rule.is_class and not rule.read else {},
+        _class_names(own, labels, rule) if labels else {},
     )
+
+
+def _class_names(own: Labels, labels: Labels, rule: LabelRule) -> dict[int, str]:
+    if rule.read:
+        return dict(enumerate(labels.names or ()))
+    return names_in_the_data(own, labels) if rule.is_class else {}
 
 
 def _image_columns(config: DataConfig) -> ImageColumns:

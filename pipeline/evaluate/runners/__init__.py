@@ -9,10 +9,15 @@ from pipeline.data.store import Store
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.runners.autoregressive import Autoregressive
 from pipeline.evaluate.runners.base import Runner
+from pipeline.evaluate.runners.two_towers import TwoTowers
 from pipeline.sessions import Settings
 from pipeline_runtime.signature import RunnerName, Signature
 
-RUNNERS: dict[RunnerName, type[Runner]] = {"single_call": Runner, "autoregressive": Autoregressive}
+RUNNERS: dict[RunnerName, type[Runner]] = {
+    "single_call": Runner,
+    "autoregressive": Autoregressive,
+    "two_towers": TwoTowers,
+}
 
 
 def runner_of(model: Signature) -> Runner:

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
 from pipeline.core.generation import GenerationOptions
 from pipeline.core.needs import Needs
 from pipeline.data.batches import Data
+from pipeline.data.options import DataOptions
 from pipeline.data.store import Store
 from pipeline.evaluate.latency import Latency, time_models
 from pipeline.evaluate.metrics import Scorer
@@ -20,6 +22,9 @@ from pipeline_runtime.batching import Arrays, Batching
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.generation.rules import MAIN_GRAPH
 from pipeline_runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from pipeline.data.preprocessing.prepare import Prepared
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class LengthError:
 class Runner:
     takes_one_call = True
     """Whether one call of one graph gives a sample's outputs, as many measurements assume."""
+    times_batches = False
+    """Whether a model that takes several calls can still be timed on batches."""
     kind = "a model of one graph"
     """The kind of model, as messages describe it."""
 
@@ -51,6 +58,17 @@ class Runner:
         if options != GenerationOptions():
             raise PipelineError(f"generation: the task {model.task!r} does not generate")
         return model
+
+    def with_data(
+        self,
+        spec: ModelSpec,
+        calibration: "Prepared | None",
+        evaluation: "Prepared",
+        options: DataOptions,
+        cache: Cache,
+    ) -> "tuple[Signature, Prepared | None, Prepared]":
+        """Add what the data says of the model, and what its other graphs are fed."""
+        return self.model, calibration, evaluation
 
     @property
     def graphs(self) -> Sequence[str]:

@@ -6,6 +6,7 @@ from pipeline.core.artifact import PassResult
 from pipeline.graph.files import load_model, save_model, unlist_weights
 from pipeline.graph.roles import output_specs
 from pipeline.models.spec import ModelSpec, TorchModel
+from pipeline.models.towers import Tower
 from pipeline.passes.export import ExportResult
 from pipeline.passes.graphs import merged
 from pipeline.sessions import session_for
@@ -16,9 +17,12 @@ from pipeline_runtime.signature import Signature, TensorSpec
 _LOGITS = TensorSpec(
     name="logits", dtype="FLOAT", shape=("batch", "position", "token"), role="token_scores"
 )
+_MATCHES = TensorSpec(name="logits", dtype="FLOAT", shape=("batch", "text"), role="class_scores")
 
 
 def export(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> PassResult:
+    if signature.towers:
+        return _export_towers(spec, signature, opset, target)
     source = spec.load()
     if isinstance(source, Path) or source.generator is None:
         result: PassResult = _export_graph(spec, source, signature, opset, target)
@@ -33,6 +37,15 @@ def export(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> P
         encoder = _export_graph(spec, source, signature, opset, target.with_stem(ENCODER))
         result = merged(decoder, encoder)
     return result.model_copy(update={"outputs": [_LOGITS]})
+
+
+def _export_towers(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> PassResult:
+    results, outputs = [], []
+    for graph, tower in Tower.both(spec, signature).items():
+        file = target.with_stem(graph)
+        results.append(_export_graph(tower, tower.load(), tower.own, opset, file))
+        outputs += output_specs(load_model(file).graph)
+    return merged(*results).model_copy(update={"outputs": [*outputs, _MATCHES]})
 
 
 def _export_graph(

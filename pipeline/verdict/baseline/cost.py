@@ -51,14 +51,14 @@ def _growth(pairing: Pairing) -> Estimate:
 
 def _slowdowns(pairing: Pairing) -> Iterator[tuple[str, Estimate]]:
     old, new = pairing.old, pairing.new
-    earlier = {(t.provider, t.batch_size): t for t in old.stages[-1].latency}
+    earlier = {t.where: t for t in old.stages[-1].latency}
     is_alike = len({report.environment.versions.get("onnxruntime") for report in (old, new)}) == 1
     # Other inputs would slow fp32 down as well.
     is_alike &= not pairing.preprocessed_differently
     # A machine's speed drifts between runs. Each run also timed fp32, which cancels that.
     same_fp32 = is_alike and old.stages[0].size_bytes == new.stages[0].size_bytes
     for after in new.stages[-1].latency if _has_same_hardware(pairing) else ():
-        if not (before := earlier.get((after.provider, after.batch_size))):
+        if not (before := earlier.get(after.where)):
             continue
         # Settling can halve a time, and so would hide a slowdown from a run that had none.
         was, now = (x if before.cold and after.cold else x.cold or x for x in (before, after))

@@ -26,6 +26,7 @@ PREDICTORS = {
     "text-generation": "writing.LanguageModel",
     "token-classification": "entities.EntityFinder",
     "translation": "writing.Translator",
+    "zero-shot-image-classification": "embeddings.ImageEmbedder",
 }
 
 

@@ -1,0 +1,1 @@
+"""Models with one graph for images and one for texts, whose vectors share a space."""
