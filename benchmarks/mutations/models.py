@@ -96,6 +96,10 @@ _VOCABULARY = f"float[n, t, {WORDS}]"
 _OFFSET_ROWS = (
     "plain = MatMul(tokens, vocabulary)  own = MatMul(tokens, single)  level = Mul(own, large)  "
 )
+_PIXELS = (
+    "plane = Reshape(pooled, by_pixel)  near = Conv<pads=[1, 1, 1, 1]>(plane, window)"
+    "  features = Tanh(near)  "
+)
 _UNIT = "length = ReduceL2(pooled, last)  y = Div(pooled, length)"
 
 MODELS = {
@@ -153,6 +157,21 @@ MODELS = {
         "float[n, 1, 8, 8] x",
         label=_objects,
     ),
+    "semantic-segmentation": Case(
+        "semantic-segmentation",
+        f"float[n, {CLASSES}, 8, 8] logits",
+        f"{_PIXELS}logits = Conv(features, pixel_classes)",
+        "float[n, 1, 8, 8] x",
+        has_softmax=True,
+        label=lambda y: y[0].argmax(axis=0),
+    ),
+    "a foreground's mask": Case(
+        "semantic-segmentation",
+        "float[n, 1, 8, 8] logits",
+        f"{_PIXELS}logits = Conv(features, pixel_single)",
+        "float[n, 1, 8, 8] x",
+        label=lambda y: y[0] > 0,
+    ),
     "speech-recognition": Case(
         "speech-recognition",
         f"float[n, {LONGEST}, {CLASSES}] logits",
@@ -201,6 +220,7 @@ MODELS = {
         _TEXT,
         has_softmax=True,
     ),
+    "custom": Case("custom", f"float[n, {CLASSES}] y", f"y = {_ROW}"),
     "unknown, with an offset": Case(
         "tensors", f"float[n, {CLASSES}] y", f"plain = {_ROW}  y = Add(plain, large)"
     ),
@@ -226,9 +246,13 @@ def build(name: str, seed: int, noise: float = 0) -> onnx.ModelProto:
     floats["inner"] += random.normal(0, noise / 8, (64, 64))
     floats |= {"queries": random.normal(0, 0.5, (64, 2 * CLASSES))}
     floats |= {"rarity": np.array(3.5), "spread": np.array(8)}
+    floats |= {"window": random.normal(0, 0.5, (16, 1, 3, 3))}
+    for name, width in (("pixel_classes", CLASSES), ("pixel_single", 1)):
+        floats[name] = random.normal(0, 1, (width, 16, 1, 1))
     if case.label is _objects:
         model.metadata_props.add(key="names", value=str(list("abcdefgh")))
     whole = {"by_query": [0, 2, -1], "last": [-1], "one": [1], "first": 0, "second": 1}
+    whole["by_pixel"] = [0, 1, 8, 8]
     arrays = {k: v.astype(np.float32) for k, v in floats.items()} | {
         k: np.array(v) for k, v in whole.items()
     }

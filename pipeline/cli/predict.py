@@ -110,7 +110,10 @@ def predict(
                     named = {"input": _name(item), "result": result} if has_folder else result
                     pending.write(", " * bool(number) + _as_json(named))
                 else:
-                    for line in (_name(item), *(f"  {line}" for line in _lines(result))):
+                    for line in (
+                        _name(item),
+                        *(f"  {line}" for line in _lines(model.adapter.shown(result))),
+                    ):
                         tell(line, pending)
             pending.seek(0)
             sys.stdout.writelines(chain(["["], pending, ["]\n"]) if as_json else pending)

@@ -107,6 +107,8 @@ class OlivePreprocessor(Preprocessor):
 
     def settle_labels(self, drawn: Drawn, tracer: Tracer, folder: Path) -> str:
         """Map the labels that the hook handed on unchanged, and return how they were matched."""
+        if self.label_rule.dense:
+            return super().settle_labels(drawn, tracer, folder)
         given = Store(folder).labels if self._has_raw_labels else []
         if all(label is None for label in given):
             return drawn.label_match
@@ -114,7 +116,7 @@ class OlivePreprocessor(Preprocessor):
         own = [drawn.own.values[number] for number in drawn.numbers]
         if not classes or not are_unchanged(given, tracer.labels_read(), own, classes):
             return "hook"
-        relabel(folder, classes)
+        relabel(folder, classes.get)
         return drawn.label_match
 
     def hook_warnings(self, drawn: Drawn, tracer: Tracer, folder: Path) -> Iterator[str]:

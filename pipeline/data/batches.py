@@ -6,9 +6,11 @@ from itertools import islice
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from pipeline.core.fingerprint import digest
 from pipeline.data.origins import read_origins
-from pipeline.data.store import Store
+from pipeline.data.store import Store, StoredArray
 from pipeline_runtime.batching import (
     Arrays,
     Batch,
@@ -129,6 +131,7 @@ class SamplePairs(Sequence[Any]):
             return [self[position] for position in range(len(self))[index]]
         sample = self._store[index]
         label = self._no_label if sample.labels[0] is None else sample.labels[0]
+        label = np.asarray(label) if isinstance(label, StoredArray) else label
         jagged = jagged_pairs(sample.arrays)
         inputs = {
             name: array if name in jagged else array[0] for name, array in sample.arrays.items()

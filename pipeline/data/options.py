@@ -92,6 +92,8 @@ class DataOptions(SourceOptions, InputOptions):
     """Dataset label to the model's class index or name, for labels that do not match."""
     label_offset: StrictInt | None = None
     """Added to numbered labels, for a head that starts with a background class."""
+    ignore_index: StrictInt | None = None
+    """The number that marks a mask's unlabelled pixels, besides 255 and negative ones."""
     skip_unreadable: StrictBool = False
     """Leave out images and recordings that cannot be read, and count them, instead of stopping."""
     post_process: HookChoice | None = None

@@ -11,6 +11,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -152,6 +153,8 @@ class Tracer:
 
 
 def _text(label: Any) -> str:
+    if isinstance(label, Image.Image) or prod(getattr(label, "shape", ())) > 1:
+        return "None"  # a mask is no class, and as text it would fill the memory
     return str(np.squeeze(label).tolist() if hasattr(label, "shape") else label)
 
 

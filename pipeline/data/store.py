@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from math import prod
@@ -15,6 +16,7 @@ from pipeline.core.fingerprint import digest
 from pipeline_runtime.batching import Arrays, Batch
 
 _ARRAYS, _INDEX = "arrays.bin", "index.jsonl"
+_ARRAY_LABEL = "pipeline/array"
 # A dict for each would take ten times the memory.
 _RECORD = np.dtype(
     [("layout", "O"), ("labels", "O"), ("number", "i4"), ("offset", "i8"), ("digest", "S32")]
@@ -27,6 +29,45 @@ class _Layout:
 
     folder: Path
     arrays: list[tuple[str, str, list[int]]]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class StoredArray:
+    """A label that stays on disk until NumPy asks for it, such as a mask."""
+
+    file: Path
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int
+    length: int
+    digest: str
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        with self.file.open("rb") as file:
+            file.seek(self.offset)
+            content = bytearray(zlib.decompress(file.read(self.length)))
+        return np.asarray(np.frombuffer(content, self.dtype).reshape(self.shape), dtype)
+
+    def __repr__(self) -> str:
+        """Name the content and not the file, since cache keys hold this."""
+        return f"array {self.digest}"
+
+
+def _written_label(label: Any, file: BinaryIO) -> Any:
+    """Return a label as the index holds it. An array goes to the end of the file."""
+    if not isinstance(label, np.ndarray | StoredArray):
+        return label
+    array, offset = np.asarray(label), file.tell()
+    length = file.write(zlib.compress(array.tobytes(), 1))
+    content = arrays_digest({"": array})
+    return {_ARRAY_LABEL: [array.dtype.str, array.shape, offset, length, content]}
+
+
+def _read_label(label: Any, file: Path) -> Any:
+    if not (isinstance(label, dict) and _ARRAY_LABEL in label):
+        return label
+    dtype, shape, *rest = label[_ARRAY_LABEL]
+    return StoredArray(file, np.dtype(dtype), tuple(shape), *rest)
 
 
 def arrays_digest(arrays: Arrays) -> str:
@@ -51,24 +92,33 @@ def write_batches(folder: Path, batches: Iterable[Batch]) -> None:
         offset = file.tell()
         file.writelines(array.tobytes() for array in batch.arrays.values())
         layout = [(name, array.dtype.str, array.shape) for name, array in batch.arrays.items()]
-        return [layout, list(batch.labels), offset, arrays_digest(batch.arrays)]
+        labels = [_written_label(label, file) for label in batch.labels]
+        return [layout, labels, offset, arrays_digest(batch.arrays)]
 
     with (folder / _ARRAYS).open("wb") as file:
         write_lines(folder / _INDEX, map(written, batches))
 
 
-def relabel(folder: Path, classes: Mapping[Any, Any]) -> None:
+def relabel(folder: Path, change: Callable[[Any], Any]) -> None:
+    """Replace each label but ``None``."""
+
+    def changed(label: Any) -> Any:
+        label = _read_label(label, folder / _ARRAYS)
+        return None if label is None else _written_label(change(label), file)
+
     old = (folder / _INDEX).rename(folder / "unmapped.jsonl")
-    rows = ([layout, [*map(classes.get, own)], *rest] for layout, own, *rest in read_lines(old))
-    write_lines(folder / _INDEX, rows)
+    with (folder / _ARRAYS).open("ab") as file:
+        rows = ([layout, [*map(changed, own)], *rest] for layout, own, *rest in read_lines(old))
+        write_lines(folder / _INDEX, rows)
     old.unlink()
 
 
 def _records_in(folder: Path) -> Iterator[tuple[Any, ...]]:
     layouts: dict[str, _Layout] = {}
+    file = folder / _ARRAYS
     for number, (arrays, labels, offset, content) in enumerate(read_lines(folder / _INDEX)):
         layout = layouts.setdefault(str(arrays), _Layout(folder, arrays))
-        yield layout, tuple(labels), number, offset, content
+        yield layout, tuple(_read_label(x, file) for x in labels), number, offset, content
 
 
 def _read(file: BinaryIO, record: np.void) -> Batch:

@@ -16,23 +16,37 @@ def custom_statistic(
     scores: np.ndarray | None,
     is_reference: bool,
 ) -> Statistic:
-    """Wrap a metric hook as a statistic.
-
-    It may give NaN on a resample or for a model that has collapsed, as a correlation does.
-    """
+    """Wrap a metric hook as a statistic."""
     everything = np.arange(len(labels))
 
     def measure(chosen: np.ndarray) -> float:
         is_whole = np.array_equal(chosen, everything)
         offered = {} if scores is None else {"scores": scores[chosen]}
-        with noting(lambda: f"on {'' if is_whole else 'a resample of '}the {len(labels)} samples"):
-            result = hook(predictions[chosen], labels[chosen], **offered)
-            value = _number(result)
-            if np.isinf(value) or (np.isnan(value) and is_whole and is_reference and hook.place):
-                raise hook.returned(result, "one finite number")
-        return value
+        pair = predictions[chosen], labels[chosen]
+        return metric_value(hook, *pair, offered, len(labels), is_whole, is_reference)
 
     return Statistic(measure, everything, "stepped" if scores is None else "smooth")
+
+
+def metric_value(
+    hook: Hook,
+    predictions: np.ndarray,
+    labels: np.ndarray,
+    offered: dict[str, Any],
+    total: int,
+    is_whole: bool,
+    is_reference: bool,
+) -> float:
+    """Call a metric hook on all of ``total`` samples, or on a resample of them.
+
+    It may give NaN on a resample or for a model that has collapsed, as a correlation does.
+    """
+    with noting(lambda: f"on {'' if is_whole else 'a resample of '}the {total} samples"):
+        result = hook(predictions, labels, **offered)
+        value = _number(result)
+        if np.isinf(value) or (np.isnan(value) and is_whole and is_reference and hook.place):
+            raise hook.returned(result, "one finite number")
+    return value
 
 
 def _number(result: Any) -> float:

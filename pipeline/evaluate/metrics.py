@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline.data.batches import Data
 from pipeline.data.store import Store
+from pipeline.evaluate.dense_hooks import dense_statistics
 from pipeline.evaluate.fidelity import NoReferenceError, fidelity, whole_fidelity
 from pipeline.evaluate.hooks import custom_statistic
 from pipeline.evaluate.intervals import (
@@ -113,16 +114,22 @@ class Scorer:
             "picks_classes": self._picks_classes(outputs),
             "has_rows": is_regular,
         }
+        together = task.score_together(self.read(reference), self.read(final)) if is_regular else {}
         if before.predictions is not None and after.predictions is not None:
             real = before.predictions == before.predictions  # NaN marks padding
             near = {"agreement": rate((before.predictions == after.predictions)[real]), **near}
-        elif (counts := task.agreement(*said)) is not None and len(counts):
-            near = {"agreement": shared, **near} if (shared := pooled_rate(counts)) else near
-        together = task.score_together(self.read(reference), self.read(final)) if is_regular else {}
+        elif "agreement" not in together and (counts := task.agreement(*said)) is not None:
+            shared = pooled_rate(counts) if len(counts) else None
+            near = {"agreement": shared, **near} if shared else near
         near = {n: estimate(x) for n, x in together.items() if n not in before.statistics} | near
-        if not self.uses_labels or main not in before.statistics:
+        is_scored = main in before.statistics
+        if not (self.uses_labels and (is_scored or (task.label_rule.dense and is_regular))):
             return ModelComparison({}, near, None, broken, (before, after), **known)
-        drop = measure_loss(before.statistics[main], after.statistics[main], task)
+        drop = (
+            measure_loss(before.statistics[main], after.statistics[main], task)
+            if is_scored
+            else None
+        )
         statistics = (
             self._statistics(before, reference, True),
             self._statistics(after, final, False)
@@ -168,6 +175,7 @@ class Scorer:
             if hook:
                 with noting(partial(self.batch_name, done, size)):
                     outputs = post_processed(hook, outputs, batch, self.task)
+                    outputs = self.task.reduced(outputs, batch)
             yield Batch(self.task.counted(outputs, has_rows), batch.labels)
             done += size
 
@@ -175,18 +183,22 @@ class Scorer:
         return ("a batch that starts with " if size > 1 else "") + self.data.name_of(start)
 
     def _statistics(self, scores: Scores, store: Store, is_reference: bool) -> dict[str, Statistic]:
-        statistics = dict(scores.statistics)
-        for hook in self.custom:
-            if hook.name in statistics:
+        statistics, rule = dict(scores.statistics), self.task.label_rule
+        for index, hook in enumerate(self.custom):
+            if hook.name in (*statistics, *(other.name for other in self.custom[:index])):
                 raise PipelineError(f"metrics: {hook.name!r} is reported already")
+            if hook.asks_for("scores") and not rule.is_class:
+                raise hook.fault("it asks for scores, which only classifiers have")
+        if rule.dense and self.custom:
+            pairs = self.task.dense_pairs(self.read(store))
+            return statistics | dense_statistics(self.custom, pairs, is_reference)
+        for hook in self.custom:
             assert scores.labelled is not None
-            outputs = self._labelled_outputs(store, hook) if hook.asks_for("scores") else None
+            outputs = self._labelled_outputs(store) if hook.asks_for("scores") else None
             statistics[hook.name] = custom_statistic(hook, *scores.labelled, outputs, is_reference)
         return statistics
 
-    def _labelled_outputs(self, store: Store, hook: Hook) -> np.ndarray:
-        if not self.task.label_rule.is_class:
-            raise hook.fault("it asks for scores, which only classifiers have")
+    def _labelled_outputs(self, store: Store) -> np.ndarray:
         known = [label is not None for label in self.data.store.labels]
         return np.concatenate([first(batch.arrays) for batch in store])[known]
 
@@ -200,7 +212,8 @@ def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:
     for _, group in groupby(batches, layout):
         run = iter(group)
         for head in run:
-            more = min(_VALUES_AT_ONCE // (first(head.arrays).size or 1), _BATCHES_AT_ONCE)
+            largest = max(array.size for array in head.arrays.values())
+            more = min(_VALUES_AT_ONCE // (largest or 1), _BATCHES_AT_ONCE)
             some = [head, *islice(run, more)]
             arrays = {name: np.concatenate([b.arrays[name] for b in some]) for name in head.arrays}
             yield Batch(arrays, [label for batch in some for label in batch.labels])

@@ -36,6 +36,7 @@ _SCORES = View(without_row_offsets, is_centred=False)
 _VIEWS: dict[str, tuple[View, ...]] = {
     "class_scores": (_SCORES,),
     "token_scores": (_SCORES,),
+    "pixel_scores": (_SCORES,),
     "probabilities": (View(log_odds, least_channel=0.5),),
     # They may be scores, whose rows' offsets can vary far more than the scores themselves.
     "unknown": (_AS_IT_IS, View(without_row_offsets)),
@@ -95,7 +96,7 @@ def _measure(output: StoredOutput) -> OutputFidelity:
         return OutputFidelity(
             name=name, role=role, unjudged=output.obstacle, broken=broken, skew=skew
         )
-    could_be = role in ("class_scores", "token_scores", "probabilities", "unknown")
+    could_be = role in _VIEWS
     is_distribution = could_be and all(_add_up(r.expected[r.real]).all() for r in output.batches())
     role = "probabilities" if is_distribution else role
     found = _compare_rows(output.batches, name, role)

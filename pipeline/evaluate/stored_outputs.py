@@ -11,6 +11,7 @@ from pipeline.data.batches import Data
 from pipeline.data.store import Store
 from pipeline.evaluate.output_error import OutputRows
 from pipeline.tasks.base import Task
+from pipeline.tasks.pixels import some_pixels
 from pipeline_runtime.batching import MASK, Arrays, Batch, first
 from pipeline_runtime.signature import Signature, TensorSpec
 
@@ -28,7 +29,8 @@ def has_rows(shape: tuple[int, ...], samples: int) -> bool:
 def stored_form(task: Task, outputs: Arrays, batch: Batch) -> Arrays:
     """Return what the task keeps, and then the outputs that it leaves out or reshapes."""
     is_kept = has_rows(first(outputs).shape, len(batch.labels))
-    kept, mask = task.keep(outputs, batch) if is_kept else {}, batch.arrays.get(MASK)
+    kept = task.reduced(task.keep(outputs, batch), batch) if is_kept else {}
+    mask, outputs = batch.arrays.get(MASK), {n: task.thinned(x, batch) for n, x in outputs.items()}
     others = {n: x for n, x in outputs.items() if n not in kept or kept[n].shape != x.shape}
     return kept | {_WHOLE + n: _some_tokens(x, mask, task.stored_values) for n, x in others.items()}
 
@@ -71,6 +73,8 @@ class StoredOutput:
         shapes = [shape if self._is_batched else (1, *shape) for shape in shapes]
         axes = zip(*(shape[1:] for shape in shapes), strict=False)
         self._varying = [axis for axis, lengths in enumerate(axes, 1) if len(set(lengths)) > 1]
+        self._is_per_pixel = spec.role == "pixel_scores"
+        self._varying = [1] if self._is_per_pixel else self._varying
         mask = next((s for s in model.inputs if s.name == MASK and len(s.shape) == 2), None)
         # A row of scores may happen to be as long as the texts are.
         is_row = len(spec.shape) == 2 and type(spec.shape[1]) is int and spec.role != "token_scores"
@@ -116,6 +120,9 @@ class StoredOutput:
         )
         may_join &= self._is_batched and not self._is_per_token
         for expected, actual, mask in _joined(calls) if may_join else calls:
+            # A post-process hook has it stored whole.
+            if self._is_per_pixel and expected.ndim == 4:
+                expected, actual = some_pixels(expected), some_pixels(actual)
             if self._is_flattened:
                 expected, actual = expected.ravel(), actual.ravel()
             if not self._is_batched:

@@ -1,4 +1,4 @@
-"""Whole images, as detectors take them: resized and perhaps padded, but never cropped."""
+"""Images as detectors and segmenters take them, whose inputs may keep their proportions."""
 
 from typing import Any
 
@@ -32,10 +32,11 @@ class Frames(Images):
     def input_specs(
         self, specs: tuple[TensorSpec, ...], model: ModelParts
     ) -> tuple[TensorSpec, ...]:
-        if not _keeps_proportions(model):
-            return specs
-        free = (x.model_copy(update={"shape": (*x.shape[:-2], "height", "width")}) for x in specs)
-        return tuple(free)
+        return with_free_sides(specs) if _keeps_proportions(model) else specs
+
+
+def with_free_sides(specs: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+    return tuple(x.model_copy(update={"shape": (*x.shape[:-2], "height", "width")}) for x in specs)
 
 
 def _keeps_proportions(model: ModelParts) -> bool:

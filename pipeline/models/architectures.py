@@ -94,10 +94,21 @@ def infer_task(
     # A single file is a single graph.
     tasks = (x for x in TASKS.values() if x.hub_task == hub_task and x.runner == "single_call")
     named = [task.name for task in tasks if hub_task]
+    named += [name for name, task in TASKS.items() if task.fits_class(class_name)]
     # Asking for the parts may download a text model's tokenizer, which the run may never need.
     named += [n for n, task in TASKS.items() if not reads_text and task.fits_parts(parts, output)]
     fitting = (name for name, task in TASKS.items() if task.fits_graph(inputs, width))
     return named[0] if named else next(fitting, DEFAULT_TASK)
+
+
+def map_facts(
+    inputs: Sequence[TensorSpec], output: Sequence[Any], is_float: bool
+) -> dict[str, Any]:
+    """Return the signature's fields on a first output that could be a map of an image's pixels."""
+    if len(inputs[0].shape) != 4 or len(output) not in (3, 4):
+        return {}
+    shape = tuple(axis if isinstance(axis, int) else "any" for axis in output[1:])
+    return {"map_shape": shape, "gives_integers": not is_float}
 
 
 def output_kind(shape: Sequence[Any], is_float: bool, problem_type: str | None) -> OutputKind:

@@ -1,6 +1,6 @@
 """Reading the files in a model's folder, with one message for whatever is wrong with them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,19 @@ def read_config(file: Path) -> dict[str, Any]:
     """Read a JSON config, or return an empty one if there is no such file."""
     with loading(str(file)):
         return {**read_json(file)} if file.is_file() else {}
+
+
+def mask_settings(files: Iterable[Path]) -> dict[str, Any]:
+    """Return the signature's fields on how the model's configs have its masks read."""
+    found: dict[str, Any] = {}
+    for file in files:
+        if file.name in ("config.json", "preprocessor_config.json", "processor_config.json"):
+            found |= (config := read_config(file)) | config.get("image_processor", {})
+    return {
+        # The second is the name that the published SegFormers have.
+        "reduces_labels": bool(found.get("do_reduce_labels", found.get("reduce_labels"))),
+        "ignore_index": found.get("semantic_loss_ignore_index"),
+    }
 
 
 def weight_files(folder: Path) -> list[Path]:

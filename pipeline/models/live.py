@@ -149,7 +149,8 @@ class LiveModel(ModuleModel):
                 return {name: x[0] for name, x in noise(self.audio_processor, seconds).items()}
         elif any(isinstance(cell, Image.Image) for cell in raw.values()):
             if process := self.image_processor:
-                return {"0": process(Image.new("RGB", (256, 256)))}
+                # Both sides differ between two tries, in case the processor keeps proportions.
+                return {"0": process(Image.new("RGB", (320, 256) if seconds == 1 else (256, 320)))}
         elif self.tokenizer is not None:
             return dict(self.tokenizer("a b c d e f g h i j k l m n", truncation=True))
         raise PipelineError(

@@ -8,7 +8,7 @@ from pipeline.graph.files import external_files, load_model, unlist_weights
 from pipeline.graph.inputs import input_specs
 from pipeline.graph.noise import is_random
 from pipeline.graph.roles import classes_in, first_shape
-from pipeline.models.architectures import infer_task, output_kind
+from pipeline.models.architectures import infer_task, map_facts, output_kind
 from pipeline.models.configs import loading, read_config
 from pipeline.models.detectors import Detector
 from pipeline.models.images import ImageProcessor, processor_in_folder
@@ -87,6 +87,7 @@ class OnnxModel(ModelSpec):
             is_random=self._is_random,
             first_output=kind,
             head=self.head,
+            **map_facts(self._inputs, self._output_shape, self._is_float),
         )
 
     def load(self) -> Path:

@@ -15,8 +15,9 @@ from pipeline.core.run_scope import at_end
 from pipeline.core.seeding import random_state, seeded
 from pipeline.hooks.faults import user_code
 from pipeline.hooks.scripts import model_code_digest
-from pipeline.models import images
-from pipeline.models.architectures import infer_task, output_kind
+from pipeline.modalities.frames import with_free_sides
+from pipeline.models import images, vision
+from pipeline.models.architectures import infer_task, map_facts, output_kind
 from pipeline.models.audio import extractor_in_folder
 from pipeline.models.borrowing import borrow
 from pipeline.models.checkpoints import Checkpoint
@@ -47,6 +48,8 @@ def _relates_samples(model: TorchModel) -> bool:
 class ModuleModel(ModelSpec):
     module: Any
     _built: TorchModel
+    _has_own_example = False
+    """Whether its example is made up, and so says nothing of the sizes that it is given."""
     _embedding_rows: Mapping[str, tuple[int, ...]] | None = None
 
     @abstractmethod
@@ -98,7 +101,8 @@ class ModuleModel(ModelSpec):
                 shape = "batch", "batch"
         config = getattr(model.module, "config", None)
         inputs = self._input_specs()
-        task = self.task or infer_task(inputs, shape, self._class_name, self)
+        task = self.task or vision.task_of(self.module)
+        task = task or infer_task(inputs, shape, self._class_name, self)
         return Signature(
             inputs=inputs,
             task=task,
@@ -107,6 +111,7 @@ class ModuleModel(ModelSpec):
             first_output=output_kind(
                 shape[1:], scores.is_floating_point(), getattr(config, "problem_type", None)
             ),
+            **map_facts(inputs, shape, scores.is_floating_point()),
         )
 
     def _input_specs(self) -> tuple[TensorSpec, ...]:
@@ -115,6 +120,8 @@ class ModuleModel(ModelSpec):
 
         config = getattr(self.module, "config", None)
         inputs = input_specs(self._built.example, config, self._embedding_rows)
+        if vision.task_of(self.module) and self._has_own_example:
+            return with_free_sides(inputs)
         shorter, fixed = dict(self._built.example), []
         for spec in inputs:
             if "sequence" in spec.shape:
@@ -140,12 +147,16 @@ class ModuleModel(ModelSpec):
     @property
     def _timm_config(self) -> dict[str, Any] | None:
         if type(self.module).__module__.startswith("torchvision."):
+            if vision.task_of(self.module):
+                return None
             preset = getattr(self.module, "image_transform", None)
             return images.torchvision_config(preset, self._image_side)
         return getattr(self.module, "pretrained_cfg", None)
 
     @cached_property
     def image_processor(self) -> images.ImageProcessor | None:
+        if vision.task_of(self.module):
+            return vision.segmentation_steps()
         if config := self._timm_config:
             return images.timm_processor(config)
         return images.processor_in_folder(self._origin) if self._origin else None
@@ -168,6 +179,8 @@ class ModuleModel(ModelSpec):
 
 
 class RegisteredModel(ModuleModel):
+    _has_own_example = True
+
     def __init__(
         self, name: str, entry: ZooEntry, task: str | None, checkpoint: Checkpoint | None
     ) -> None:

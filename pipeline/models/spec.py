@@ -12,7 +12,7 @@ from pipeline.core.cache import Cache
 from pipeline.core.fingerprint import code_digest, content_digest
 from pipeline.modalities.text import TOKENIZER_FILES
 from pipeline.models.audio import extractor_in_folder
-from pipeline.models.configs import read_config
+from pipeline.models.configs import mask_settings, read_config
 from pipeline.models.describing import Description, describe
 from pipeline.models.images import ImageProcessor, processor_in_folder
 from pipeline.models.structured import Tensors, named_tensors
@@ -84,6 +84,8 @@ class ModelSpec(ABC):
         if symbols := (task := TASKS[signature.task]).symbols(self):
             vocabulary = {"class_names": symbols, "class_count": len(symbols)}
             signature = signature.model_copy(update=vocabulary)
+        if signature.map_shape or task.label_rule.dense:
+            signature = signature.model_copy(update=mask_settings(self.companion_files))
         return task.complete(signature)
 
     def signature(self, cache: Cache) -> Signature:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pipeline.evaluate.samples import Results, StoredSamples
-from pipeline.report.model import ClassLoss, Differences, Flip
+from pipeline.report.model import ClassIou, ClassLoss, Differences, Flip
 from pipeline.tasks.base import Task
 from pipeline.tasks.matching import Matched
+from pipeline.tasks.scores import as_table
 
 _CLASSES_SHOWN = 10
 _ORDER = ("lost", "changed", "gained")
@@ -48,11 +49,10 @@ def find_differences(
 
     def rank(item: tuple[SampleResult, SampleResult, str]) -> tuple[Any, ...]:
         before, after, change = item
-        moved = abs(after.prediction - before.prediction) if _is_score(before, after) else 0
         return (
             before.key not in pictured and after.key not in pictured,
             _ORDER.index(change),
-            -moved,
+            -task.distance(before.prediction, after.prediction),
         )
 
     flips = [
@@ -65,6 +65,7 @@ def find_differences(
             lost=before.prediction if images else [],
             new=after.prediction if images else [],
             words=task.aligned(before.prediction, after.prediction),
+            changed_pixels=task.changed_pixels(before.prediction, after.prediction),
         )
         for before, after, change in sorted(changed, key=rank)[:gallery]
     ]
@@ -76,6 +77,7 @@ def find_differences(
         are_scores=any(_is_score(*pair) for pair in pairs),
         flips=flips,
         classes=_class_losses(pairs, task),
+        ious=_class_ious(pairs, task),
     )
 
 
@@ -119,6 +121,17 @@ def _label(before: SampleResult, after: SampleResult, task: Task) -> str | None:
         if side.label is not None
     )
     return " → ".join(dict.fromkeys(texts)) or None
+
+
+def _class_ious(pairs: Pairs, task: Task) -> list[ClassIou]:
+    if not (rows := [(a.evidence, b.evidence) for a, b in pairs if a.evidence and b.evidence]):
+        return []
+    before, after = (task.class_ious(as_table(side)) for side in zip(*rows, strict=True))
+    names = pairs[0][1].class_names
+    return [
+        ClassIou(number=n, name=task.show([n], names), before=before.get(n), after=after.get(n))
+        for n in sorted(before | after)
+    ]
 
 
 def _class_losses(pairs: Pairs, task: Task) -> list[ClassLoss]:

@@ -1,13 +1,13 @@
 """``report.html``: one file with no scripts and nothing to fetch."""
 
 from functools import cache
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from pipeline.report import charts, method, tables
 from pipeline.report.concealing import Words
-from pipeline.report.model import Comparison, Report
+from pipeline.report.model import Base64, Comparison, Report
 
 _RUN_HEADLINES = {
     "pass": "The {} model meets its goals.",
@@ -25,9 +25,11 @@ class Preview(BaseModel, frozen=True):
     """What the gallery shows of a sample."""
 
     caption: str
-    jpeg: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] = ""
+    jpeg: Base64 = ""
     """The picture, in base64."""
     words: Words | None = None
+    changed_pixels: Base64 = ""
+    """A PNG that marks the pixels whose class is not fp32's."""
 
 
 Previews = dict[str, Preview]

@@ -96,7 +96,7 @@ def _differences(title: str, differences: Differences | None) -> str:
     if differences is None:
         return ""
     counts = f"{title}: {tables.flip_counts(differences)}"
-    return _folded(counts, tables.classes(differences)) or counts
+    return _folded(counts, tables.classes(differences), tables.ious(differences)) or counts
 
 
 def _folded(title: str, *contents: tables.Table) -> str:

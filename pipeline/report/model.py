@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel, BeforeValidator, Field
 
 from pipeline.core.artifact import Precision
 from pipeline.core.requirements import Requirements
@@ -24,6 +24,7 @@ from pipeline_runtime.redaction import clean
 from pipeline_runtime.signature import Signature
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+Base64 = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
 Cause = Literal["labels", "preprocessing", "weights", "post_process", "passes"]
 
 WORST_FIRST = ("fail", "inconclusive", "pass")
@@ -156,6 +157,17 @@ class Flip(BaseModel, frozen=True):
     new: list[Detection] = []
     words: list[tuple[str, str]] = []
     """Two transcripts in parts, which are equal or replace each other."""
+    changed_pixels: Base64 = ""
+    """A PNG that marks where two masks differ, on the coarse grid that a report keeps."""
+
+
+class ClassIou(BaseModel, frozen=True):
+    """A side has ``None`` where neither its predictions nor the masks have the class."""
+
+    number: int
+    name: str
+    before: float | None
+    after: float | None
 
 
 class ClassLoss(BaseModel, frozen=True):
@@ -175,6 +187,8 @@ class Differences(BaseModel, frozen=True):
     flips: list[Flip]
     """The changed predictions that the gallery shows."""
     classes: list[ClassLoss]
+    ious: list[ClassIou] = []
+    """For segmentation, each class's intersection over union."""
 
 
 class Provenance(BaseModel, frozen=True):

@@ -97,7 +97,7 @@ def providers(report: Report) -> Table:
 
 
 def _accuracy_rows(stages: list[Stage], result: Report | Comparison) -> Iterator[list[str]]:
-    if result.main_metric.name not in stages[0].metrics | stages[-1].metrics:
+    if result.main_metric.name not in ("", *stages[0].metrics, *stages[-1].metrics):
         yield [result.main_metric.title, *[_UNMEASURED] * len(stages)]
     for metric in map(result.metric, stages[-1].metrics):
         cells = (interval(s.metrics.get(metric.name), metric.factor, metric.style) for s in stages)
@@ -175,6 +175,16 @@ def layers(report: Report, limit: int) -> Table:
 def classes(differences: Differences) -> Table:
     rows = [[c.name, *map(str, (c.n, c.right_before, c.right_after))] for c in differences.classes]
     return Table(["Class", "Samples", "Right before", "Right after"], rows)
+
+
+def ious(differences: Differences) -> Table:
+    """Tabulate each class's IoU, beginning with those that lost most."""
+    ordered = sorted(differences.ious, key=lambda x: (x.after or 0) - (x.before or 0))
+    rows = [
+        [x.name, *("" if iou is None else f"{100 * iou:.2f}" for iou in (x.before, x.after))]
+        for x in ordered
+    ]
+    return Table(["Class", "IoU before, %", "IoU after, %"], rows)
 
 
 def flip_counts(differences: Differences) -> str:

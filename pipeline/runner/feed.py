@@ -10,7 +10,7 @@ from datasets import ClassLabel
 
 from pipeline.data.rows import RowsView
 from pipeline.data.sources.fields import Fields, arrays_in, shown
-from pipeline.data.sources.layout import LABEL, SampleLayout, is_place, label_field, layouts
+from pipeline.data.sources.layout import DENSE, LABEL, SampleLayout, is_place, label_field, layouts
 from pipeline.data.sources.loader import LoaderRows
 from pipeline.data.sources.source import Source, Splits
 from pipeline.data.sources.splits import SequenceSplit
@@ -60,11 +60,12 @@ class _LoaderSplit(SequenceSplit):
         is_one_hot = vectors is not None and task.are_one_hot(vectors)
         first = _for_model(model, is_one_hot, whole.splits["evaluation"][0])
         is_labelled = _label_fits(first, model)
-        if LABEL in first and not is_labelled:
+        unused = LABEL if LABEL in first else DENSE
+        if unused in first and not (is_labelled or task.label_rule.dense):
             self.notes = [
                 *whole.notes,
-                f"The labels, of shape {list(np.shape(first[LABEL]))}, were not used: the task "
-                f"{task.name!r} takes {task.label_rule.expected}.",
+                f"The labels, of shape {list(np.shape(first[unused]))}, were not used: the task "
+                f"{task.name!r} takes {task.label_rule.expected}. A metric hook can read any.",
             ]
 
         def read(index: int) -> Fields:
@@ -152,6 +153,8 @@ def _label_fits(row: Fields, model: Signature) -> bool:
         return False
     task, size = TASKS[model.task], np.size(row[LABEL])
     rule, label = task.label_rule, task.label_in(row, model)
+    if rule.dense:
+        return True  # each is checked as it is stored
     if rule.fits is None or rule.read:
         return size == 1 or bool(rule.read and (size == model.class_count or model.towers))
     # A text may have no hidden token.

@@ -22,10 +22,12 @@ from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
 from pipeline.runner.data_plan import find_rows, plan_data, with_search_task
+from pipeline.runner.label_tasks import require_called, with_task_of_labels
 from pipeline.runner.live import NOTHING_LIVE, Live
 from pipeline.runner.loaded import load_model
 from pipeline.tasks import TASKS
 from pipeline.tasks.guessing import with_exact_task
+from pipeline.tasks.metrics import NO_METRIC
 from pipeline.verdict.accuracy import Basis
 from pipeline_runtime.batching import MASK, Batch
 from pipeline_runtime.errors import PipelineError, listing
@@ -92,6 +94,11 @@ class Inputs:
             return "the model has random weights"
         if TASKS[self.signature.task].label_rule.lacks_classes(self.signature):
             return "the first output is not a row of class scores"
+        if (
+            TASKS[self.signature.task].main_metric is NO_METRIC
+            and self.evaluation.label_match != "none"
+        ):
+            return "no metric hook reads the labels"
         if any(isinstance(label, int) for label in self.evaluation.data.store.labels):
             return "the first output was not taken for class scores"
         return "the data has no labels for this task"
@@ -243,6 +250,11 @@ def gather_inputs(
         )
     signature = with_exact_task(signature, hooks.post_process is not None)
     signature = with_search_task(signature, rows)
+    if rows.options.ignore_index is not None:
+        signature = signature.model_copy(update={"ignore_index": rows.options.ignore_index})
+    signature = with_task_of_labels(
+        signature, rows, cache, recipe.task, hooks.metrics, hooks.post_process is not None
+    )
     signature = _for_its_runner(signature, model, recipe, hooks)
     rows = replace(rows, options=rows.options.with_usual_sizes(TASKS[signature.task].usual_sizes))
     calibrate = bool(training or recipe.tune) or any(x.needs_calibration for x in hooks.passes)
@@ -259,6 +271,8 @@ def gather_inputs(
         model, *prepared, plan.evaluation.options, cache
     )
     inputs = Inputs(model, fed, rows.unreachable, calibration, evaluation, plan, has_static_ranges)
+    if not inputs.uses_labels or all(x is None for x in inputs.evaluation.data.store.labels):
+        require_called(hooks.metrics, inputs.why_unmeasured)
     if inputs.uses_labels and not hooks.post_process:
         data = inputs.evaluation.data
         TASKS[signature.task].label_rule.check_classes(data.store.labels, signature, data.name_of)

@@ -31,6 +31,7 @@ from pipeline.report.model import (
 )
 from pipeline.runner.builds import Build
 from pipeline.runner.job import Job
+from pipeline.runner.label_tasks import require_called
 from pipeline.runner.shapes import shape_range
 from pipeline.sessions import Settings
 from pipeline.verdict.accuracy import judge_accuracy
@@ -70,6 +71,9 @@ class Measurement:
         self.reference = find_reference(job.inputs.model, export, job.scorer, exact, job.cache)
         self.outputs = self._outputs(last)
         self.comparison = job.scorer.compare(self.reference.outputs, self.outputs)
+        if not self.comparison.reference:
+            reason = self.comparison.scores[0].doubt or job.inputs.why_unmeasured
+            require_called(job.hooks.metrics, reason)
         self._metrics = {last: self.comparison.final, export: self.comparison.reference}
         self._of_hooks: dict[Artifact, Metrics] = {}
 

@@ -1,6 +1,6 @@
 """What a run keeps of each sample, for the gallery and for a later comparison."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
 from pipeline.data.batches import Data
 from pipeline.data.origins import read_origins
@@ -21,6 +21,7 @@ from pipeline.report.model import Report
 from pipeline.runner.inputs import Inputs
 from pipeline.tasks import TASKS
 from pipeline.verdict.baseline.pairing import check_selection, check_task, shared_samples
+from pipeline_runtime.batching import Batch
 from pipeline_runtime.signature import Signature
 
 
@@ -44,24 +45,32 @@ def named_samples(
 ) -> StoredSamples:
     samples = record_samples(comparison, scorer, final, _rows(inputs))
     values = (*samples.labels, *samples.reference.predictions, *samples.final.predictions)
-    flat = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    used = sorted({item for item in flat if isinstance(item, int) and item >= 0})
+    used = scorer.task.classes_in(values, inputs.signature)
     names = scorer.task.class_names(inputs.signature, inputs.model, used)
     return samples.model_copy(update={"class_names": {i: names[i] for i in used if names.get(i)}})
 
 
 def make_previews(
-    comparison: ModelComparison, samples: StoredSamples, inputs: Inputs, shown: Collection[str]
+    comparison: ModelComparison,
+    samples: StoredSamples,
+    inputs: Inputs,
+    shown: Collection[str],
+    outputs: Sequence[Iterable[Batch]],
 ) -> Previews:
-    """Return the captions, thumbnails and words of the samples that the gallery shows."""
-    data, words = inputs.evaluation.data, words_in(samples, TASKS[inputs.signature.task])
+    """Return what the gallery shows of some samples. ``outputs`` has fp32's and the final ones."""
+    task = TASKS[inputs.signature.task]
+    data, words = inputs.evaluation.data, words_in(samples, task)
     cases = zip(samples.keys, cases_of(comparison.scores[0], data), strict=True)
     chosen = {key: case.samples for key, case in cases if key in shown}
     captions = _captions(chosen.values(), inputs)
     images = _thumbnails({indices[0] for indices in chosen.values()}, data, inputs.signature)
+    overlays = task.overlays(outputs[0], outputs[1], images)
     return {
         key: Preview(
-            caption=caption or f"Sample {index}", jpeg=images.get(index, ""), words=words.get(key)
+            caption=caption or f"Sample {index}",
+            jpeg=images.get(index, ""),
+            words=words.get(key),
+            changed_pixels=overlays.get(index, ""),
         )
         for (key, (index, *_)), caption in zip(chosen.items(), captions, strict=True)
     }

@@ -50,7 +50,7 @@ def write_up(
     pairs = zip(outcomes(samples, samples.reference), outcomes(samples, samples.final), strict=True)
     batch = measured.batches_to_time(inputs.signature.fixed_batch or 1)[0]
     files = inputs.model.output_files(job.cache)
-    summary = " ".join([*why_unmeasured(comparison, recipe, inputs.basis), summarize(goals)])
+    summary = " ".join([*why_unmeasured(comparison, inputs.basis), summarize(goals)])
     unsaid = {f" {x.changes}." for x in outputs if x.changes and x.changes not in summary}
     runs_on = measured.build.runs_on
     data, libraries = inputs.summary(), _libraries(measured)
@@ -133,7 +133,8 @@ def output_of(measured: Measurement, report: Report, tuned: Tuned) -> Output:
     if job.recipe.report.gallery and report.samples:
         found = (report.differences, report.baseline and report.baseline.differences)
         shown = {flip.key for differences in found if differences for flip in differences.flips}
-        previews = make_previews(measured.comparison, report.samples, job.inputs, shown)
+        outputs = map(job.scorer.read, (measured.reference.outputs, measured.outputs))
+        previews = make_previews(measured.comparison, report.samples, job.inputs, shown, [*outputs])
     graphs = {file.name: file for file in measured.artifacts[-1].model_files}
     files = {**graphs, **with_portable_tokenizer(job.inputs.model.output_files(job.cache))}
     files |= _libraries(measured).files(files, job.inputs.model)

@@ -18,15 +18,20 @@ class AnyInputTask(RowPredictor, Task):
     can_be_cut = True
 
     def input_task(self, model: Signature) -> Task:
-        classifiers = (task for task in TASKS.values() if task.is_classifier)
-        # Any width will do: the inputs decide.
-        return next((t for t in classifiers if t.fits_graph(model.inputs, 2)), TASKS[DEFAULT_TASK])
+        return input_task_of(model)
 
     def hub_tag(self, model: Signature | None, hints: str) -> str | None:
         return (self.input_task(model) if model else self).hub_task
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:
         return row.get("label")
+
+
+def input_task_of(model: Signature) -> Task:
+    """Return the task of a classifier that has this model's inputs."""
+    classifiers = (task for task in TASKS.values() if task.is_classifier)
+    # Any width will do: the inputs decide.
+    return next((t for t in classifiers if t.fits_graph(model.inputs, 2)), TASKS[DEFAULT_TASK])
 
 
 def outputs_and_labels(batches: Iterable[Batch]) -> tuple[np.ndarray, list[Any]]:

@@ -1,6 +1,6 @@
 """What a run asks of a task. The defaults are those of a classifier of plain tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from zlib import crc32
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from pipeline.data.sources.source import Source
     from pipeline.tasks.matching import Matched
 
+ANY_RANK = -1
 _Classes = tuple[int, tuple[str, ...] | None, OutputKind]
 _NO_CLASS_SCORES = {"embedding", "values", "boxes", "label_scores", "ranking"}
 
@@ -84,6 +85,14 @@ class Task(Predictor, Named):
 
     def fits_folder(self, folder: Path, config: Mapping[str, Any]) -> bool:
         """Tell whether a model's folder names this task, whatever the model's class."""
+        return False
+
+    def fits_class(self, name: str) -> bool:
+        """Tell it by the name of a transformers class, where Optimum has no task for that alone."""
+        return False
+
+    def fits_rows(self, rows: Any, model: Signature, options: DataOptions) -> bool:
+        """Tell whether a few rows of the data have this task's labels, and not a classifier's."""
         return False
 
     def fits_graph(self, inputs: Sequence[TensorSpec], width: int | None) -> bool:
@@ -177,6 +186,14 @@ class Task(Predictor, Named):
         is_open = is_post_processed and self.class_labels and len(names) > 1
         return () if is_open or not names else self.scored_outputs(names)
 
+    def reduced(self, kept: Arrays, batch: Batch) -> Arrays:
+        """Return as much of the kept arrays as ``score`` needs, if they are too large to store."""
+        return kept
+
+    def thinned(self, output: np.ndarray, batch: Batch) -> np.ndarray:
+        """Return as much of any output as its fidelity is measured on."""
+        return output
+
     def counted(self, kept: Arrays, has_rows: bool) -> Arrays:
         """Return the kept arrays that ``score`` reads. ``has_rows`` is said of the first."""
         main = PREDICTION if PREDICTION in kept and not has_rows else next(iter(kept))
@@ -185,6 +202,10 @@ class Task(Predictor, Named):
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         """Compute the metrics from batches of kept outputs with their labels."""
         return score_classes(batches, model, self.main_metric.name)
+
+    def dense_pairs(self, batches: Iterable[Batch]) -> Iterator[tuple[Any, Any]]:
+        """Yield each sample's prediction and label for metric hooks, if the labels are dense."""
+        return iter(())
 
     def score_together(
         self, reference: Iterable[Batch], final: Iterable[Batch]
@@ -219,6 +240,29 @@ class Task(Predictor, Named):
     def matched(self, before: Sequence[Any], after: Sequence[Any]) -> list["Matched"]:
         """Pair the boxes of two models' predictions, for each case. Most tasks have none."""
         return []
+
+    def distance(self, before: Any, after: Any) -> float:
+        """Say how far apart two stored predictions are. The gallery begins with the furthest."""
+        return abs(after - before) if isinstance(before, float) and after is not None else 0
+
+    def changed_pixels(self, before: Any, after: Any) -> str:
+        """Return a PNG in base64 that marks where two stored predictions differ, if maps."""
+        return ""
+
+    def overlays(
+        self, reference: Iterable[Batch], final: Iterable[Batch], samples: Collection[int]
+    ) -> dict[int, str]:
+        """Return the same for some samples from both models' outputs, which have every pixel."""
+        return {}
+
+    def class_ious(self, table: np.ndarray) -> dict[int, float]:
+        """Return each class's IoU, if the main metric's table holds it."""
+        return {}
+
+    def classes_in(self, values: Iterable[Any], model: Signature) -> list[int]:
+        """Return the classes whose names a report needs, given its labels and predictions."""
+        flat = (x for value in values for x in (value if isinstance(value, list) else [value]))
+        return sorted({item for item in flat if isinstance(item, int) and item >= 0})
 
     def as_first_stored(self, prediction: Any) -> Any:
         """Return as much of a prediction as the reports of the first release kept."""

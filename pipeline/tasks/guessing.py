@@ -22,4 +22,5 @@ def was_mistaken(old: str, new: str) -> bool:
         return False
     task = TASKS[new]
     is_audio = task.modality.input_role == "audio"
-    return task.takes_any_input or task.fits_output("detections") or is_audio
+    is_spatial = task.fits_output("detections") or task.role == "pixel_scores"
+    return task.takes_any_input or is_spatial or is_audio

@@ -28,6 +28,8 @@ class Metric(BaseModel, frozen=True):
         return f"{self.title}, %" if self.is_percentage else self.title
 
 
+NO_METRIC = Metric(name="", title="Accuracy")
+"""The main metric of a task that has only the user's."""
 TOP1 = Metric(name="top1", title="Top-1", is_percentage=True, style=".1f")
 TOP5 = Metric(name="top5", title="Top-5", is_percentage=True, style=".1f")
 ACCURACY = Metric(name="accuracy", title="Accuracy", is_percentage=True, style=".2f")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pipeline.hooks.hook import Hook
-from pipeline.tasks.base import Task
+from pipeline.tasks.base import ANY_RANK, Task
 from pipeline_runtime.batching import PREDICTION, Arrays, Batch, first
 from pipeline_runtime.errors import PipelineError
 
@@ -38,7 +38,7 @@ def post_processed(hook: Hook, outputs: Arrays, batch: Batch, task: Task) -> Arr
         kept = task.keep(arrays, batch)
     except (PipelineError, ValueError, IndexError) as error:
         raise hook.returned(result, expected) from error
-    if first(kept).ndim != rank:
+    if rank not in (first(kept).ndim, ANY_RANK):
         raise hook.returned(result, expected)
     return kept
 

@@ -8,7 +8,6 @@ from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.metrics import ModelComparison
 from pipeline.evaluate.output_fidelity import OutputFidelity
 from pipeline.recipe.goals import Goals
-from pipeline.recipe.schema import Recipe
 from pipeline.report.model import Goal, JudgedOutput
 from pipeline.tasks import TASKS
 from pipeline.tasks.base import Task
@@ -21,6 +20,7 @@ from pipeline_runtime.signature import Signature
 
 _PROVES_NOTHING = "that proves nothing"
 _NO_PREDICTIONS = "cannot be judged: this model predicts no class or answer."
+_ONLY_HOOKS = "this task has no metric of its own. Bound a metric hook in goals.limits"
 _ONE_ANSWER = f"{_PROVES_NOTHING}: fp32 gives every sample the same answer."
 
 
@@ -97,6 +97,7 @@ def _task_goals(comparison: ModelComparison, goals: Goals, basis: Basis) -> Iter
         doubt = basis.uses_labels and comparison.scores[0].doubt
         if basis.is_real and (doubt or goals.is_set("max_drop")):
             reason = doubt or f"{basis.why_unmeasured}{basis.label_advice}"
+            reason = _ONLY_HOOKS if comparison.reference else reason
             yield unjudged(
                 "max_drop", goals.max_drop / 100, f"goals.max_drop cannot be judged: {reason}."
             )
@@ -132,12 +133,10 @@ def _only_shown(goal: Goal) -> Goal:
     )
 
 
-def why_unmeasured(comparison: ModelComparison, recipe: Recipe, basis: Basis) -> Iterator[str]:
-    if not (comparison.drop or comparison.broken_samples or comparison.scores[0].doubt):
+def why_unmeasured(comparison: ModelComparison, basis: Basis) -> Iterator[str]:
+    if not (comparison.reference or comparison.broken_samples or comparison.scores[0].doubt):
         metric = TASKS[basis.signature.task].main_metric.title
         yield f"{metric} was not measured: {basis.why_unmeasured}."
-        if recipe.metrics:
-            yield "Metric hooks need labels too."
 
 
 def unused_goals(comparison: ModelComparison, goals: Goals, has_baseline: bool) -> Iterator[str]:

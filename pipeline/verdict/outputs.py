@@ -106,6 +106,7 @@ def _error_goals(
     is_ranked = output.is_distribution or output.role in (
         "class_scores",
         "token_scores",
+        "pixel_scores",
         "embedding",
     )
     overall = min(stretch * (_WITH_LABELS if drop and is_ranked else 1), _WIDEST / usual)

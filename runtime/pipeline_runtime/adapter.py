@@ -173,6 +173,9 @@ class Adapter:
     def result(self, request: Request) -> Any:
         return self.predictor.result(self.answer(request))
 
+    def shown(self, result: Any) -> Any:
+        return self.predictor.shown(result, self.signature)
+
     def answer(self, request: Request) -> Answer:
         outputs = [request.outputs[index] for index in sorted(request.outputs)]
         known = self.signature, self.processor, self.decode

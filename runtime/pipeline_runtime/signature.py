@@ -23,6 +23,7 @@ OutputRole = Literal[
     "values",
     "embedding",
     "token_scores",
+    "pixel_scores",
     "boxes",
     "unknown",
 ]
@@ -91,6 +92,14 @@ class Signature(Record, frozen=True):
     first_output: OutputKind = "other"
     head: str | None = None
     """The class of an Ultralytics model's head, which says how its output is laid out."""
+    map_shape: tuple[int | str, ...] = ()
+    """The shape of an image's first output, if that could be a map of its pixels."""
+    gives_integers: bool = False
+    """Whether that map holds whole numbers."""
+    reduces_labels: bool = False
+    """Whether its processor ignores a mask's 0, and counts the other classes from there."""
+    ignore_index: int | None = None
+    """A number in a mask that marks the pixels which are not scored."""
     outputs: tuple[TensorSpec, ...] = ()
     """The outputs with their roles, known only once the model has been exported."""
     ranges: dict[str, ValueRange] = {}

@@ -11,6 +11,7 @@ from pipeline.tasks import TASKS
 ONLY_SLOW = {"object-detection", "question-answering", "token-classification", "fill-mask"}
 ONLY_SLOW |= {"speech-recognition", "reranking", "next-token scores", "a probability"}
 ONLY_SLOW |= {"regression", "retrieval", "embeddings"}
+ONLY_SLOW |= {"semantic-segmentation", "a foreground's mask", "custom"}
 RUNS = [
     pytest.param(
         name,

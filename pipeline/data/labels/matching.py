@@ -54,7 +54,7 @@ def match_labels(labels: Labels, model: Signature, options: DataOptions) -> tupl
     present = natural_order({key for key in keys if key is not None})
     if not present:
         return Labels([None] * len(keys)), "none"
-    classes = {key: _declared(key, declared[key], model) for key in present if key in declared}
+    classes = {key: declared_class(key, declared[key], model) for key in present if key in declared}
     method = "label_map"
     if rest := [key for key in present if key not in classes]:
         own_names = labels.names and [*map(_composed, labels.names)]
@@ -108,7 +108,8 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _declared(key: str, target: int | str, model: Signature) -> int:
+def declared_class(key: str, target: int | str, model: Signature) -> int:
+    """Return the class that an entry of ``data.label_map`` names."""
     names = model.class_names or ()
     if isinstance(target, int):
         return target
@@ -130,7 +131,7 @@ def _match(
         return "index", {k: index + (options.label_offset or 0) for k, index in positions.items()}
     if synsets := _synsets(keys, names):
         return "synset", _by_synset(synsets, model, options)
-    lookup = _ClassLookup(model.class_names or ())
+    lookup = ClassLookup(model.class_names or ())
     by_name = {key: lookup.find([key]) for key in keys}
     if None not in by_name.values() and (names or not numbered):
         return "name", {key: index for key, index in by_name.items() if index is not None}
@@ -195,7 +196,7 @@ def _by_synset(synsets: dict[str, str], model: Signature, options: DataOptions) 
         if (offset := _imagenet_offset(model, options)) is not None:
             known = {synset: index + offset for index, synset in enumerate(_imagenet())}
         else:
-            lookup = _ClassLookup(names)
+            lookup = ClassLookup(names)
             found = {s: lookup.find([text, *text.split(",")]) for s, text in _imagenet().items()}
             known = {synset: index for synset, index in found.items() if index is not None}
     if missing := [key for key, synset in synsets.items() if synset not in known]:
@@ -254,7 +255,7 @@ def _imagenet() -> dict[str, str]:
     return {s: info.label_name_to_description(s, detailed=False) for s in info.label_names()}
 
 
-class _ClassLookup:
+class ClassLookup:
     """Finds a class by its whole name, or by a synonym that no other class shares."""
 
     def __init__(self, names: Sequence[str]) -> None:

@@ -64,7 +64,7 @@ def draw(
     match: Callable[[Labels, Split], tuple[Labels | None, str]],
 ) -> Drawn:
     options = config.options
-    with _reading(config.source):
+    with reading(config.source):
         splits = config.source.open(scratch)
         only = None if config.shares_source else role
         lenient, usual = config.replaces_recipe_source, config.source.usual_splits
@@ -85,10 +85,10 @@ def draw(
             select_rows(classes, role, options, shared), role, config.model
         )
         labels, method = match(own, split)
-        if labels and labels.column and not options.pre_process:
+        if labels and labels.column and (rule.dense or not options.pre_process):
             column = labels.column
     images = _image_columns(config)
-    with _reading(config.source):
+    with reading(config.source):
         rows = split.take(numbers, labels, column, images, scratch)
     # A hook that reads the columns shows that their names are names.
     has_names = options.pre_process or not split.is_header_in_doubt
@@ -118,11 +118,12 @@ def _image_columns(config: DataConfig) -> ImageColumns:
     shape = config.model.inputs[0].shape
     channels = {axis for axis in (*shape[1:2], *shape[-1:]) if isinstance(axis, int)}
     is_usual = config.model.inputs[0].role == "image" and bool(channels & {1, 3} or not channels)
-    return ImageColumns(config.options.skip_unreadable, is_usual)
+    # A mask's palette holds its classes.
+    return ImageColumns(config.options.skip_unreadable, is_usual and not config.label_rule.dense)
 
 
 @contextmanager
-def _reading(source: Source) -> Iterator[None]:
+def reading(source: Source) -> Iterator[None]:
     """Add the source's name to any error that is raised in the block."""
     try:
         with source.hook.locating_errors() if source.hook else nullcontext():

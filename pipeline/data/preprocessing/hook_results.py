@@ -67,11 +67,18 @@ def _batch(item: Any, model: Signature, rule: LabelRule | None, batched: bool) -
 def _labels(given: Any, arrays: Arrays, model: Signature, rule: LabelRule, batched: bool) -> Any:
     if rule.fits is None:
         labels = np.asarray(given).reshape(-1).tolist()
+    elif dense := rule.dense:
+        each = given if batched and np.iterable(given) else [given]
+        labels = [_plain(dense.as_array(label, model)) for label in each]
     else:
-        plain = json.loads(json.dumps(given, default=_as_lists))
+        plain = _as_json(given)
         labels = plain if batched and isinstance(plain, list) else [plain]
     if len(labels) != (size := batch_size(arrays)):
-        raise PipelineError(f"expected a label for each of {size} samples, but got {len(labels)}")
+        is_dense = rule.is_class and len(labels) > size
+        advice = ". For masks, set task to 'semantic-segmentation'; for other labels, to 'custom'"
+        raise PipelineError(
+            f"expected a label for each of {size} samples, but got {len(labels)}{advice * is_dense}"
+        )
     labels = [None if _is_missing(label, rule) else label for label in labels]
     for index, label in enumerate(labels):
         if label is not None and not (
@@ -84,7 +91,17 @@ def _labels(given: Any, arrays: Arrays, model: Signature, rule: LabelRule, batch
 
 
 def _is_missing(label: Any, rule: LabelRule) -> bool:
-    return label != label if rule.read else label == -1
+    if isinstance(label, np.ndarray):
+        return False
+    return label != label if rule.read or rule.dense else label == -1
+
+
+def _plain(label: Any) -> Any:
+    return label if isinstance(label, np.ndarray) else _as_json(label)
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=_as_lists))
 
 
 def _as_lists(value: Any) -> Any:

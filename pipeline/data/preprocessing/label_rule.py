@@ -16,6 +16,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class DenseLabels:
+    """How to handle labels that may be as large as their samples, and so are kept on disk."""
+
+    as_array: Callable[[Any, Signature], Any]
+    """Turns one label into an array, if it can be one."""
+    read: "Callable[[Split, Signature, DataOptions], Labels | None] | None" = None
+    """Gives labels that are made as their rows are taken, for a split that needs that."""
+    settle: Callable[[Sequence[Any], Signature, DataOptions], Callable[[Any], Any]] | None = None
+    """Takes all the labels that were drawn, and gives the function that finishes each."""
+
+
+@dataclass(frozen=True)
 class LabelRule:
     """Describes what a task takes as the label of one sample."""
 
@@ -30,6 +42,7 @@ class LabelRule:
     """Whether sizes count cases, and a sample whose label lacks that field serves them all."""
     is_stratified: bool = True
     """Whether every label is drawn once before any is drawn again."""
+    dense: DenseLabels | None = None
 
     def is_document(self, label: Any) -> bool:
         """Tell whether a sample is a corpus document, which is kept even if it is a copy."""
@@ -59,7 +72,7 @@ class LabelRule:
     @property
     def missing(self) -> float:
         """Return the value that stands for no label, since torch cannot collate ``None``."""
-        return math.nan if self.read else -1
+        return math.nan if self.read or self.dense else -1
 
     @property
     def is_class(self) -> bool:

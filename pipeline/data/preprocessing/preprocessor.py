@@ -15,7 +15,7 @@ from pipeline.data.preprocessing.hook_results import checked_samples
 from pipeline.data.preprocessing.processor_check import holds_all, range_warning
 from pipeline.data.sampling import Subset
 from pipeline.data.sources.splits import Split
-from pipeline.data.store import Store, write_batches
+from pipeline.data.store import Store, relabel, write_batches
 from pipeline.hooks.hook import Hook
 from pipeline_runtime.batching import Batch
 from pipeline_runtime.errors import PipelineError, noting
@@ -43,6 +43,7 @@ _SELECTION_OPTIONS = {
     "labels",
     "label_map",
     "label_offset",
+    "ignore_index",
     "skip_unreadable",
 }
 
@@ -124,6 +125,10 @@ class Preprocessor(DataConfig):
 
     def match(self, own: Labels, split: Split) -> tuple[Labels | None, str]:
         """Return the labels that replace the rows' own, if any do, and how they were matched."""
+        if dense := self.label_rule.dense:
+            is_read = dense.read and self.options.labels != "none"
+            made = dense.read(split, self.model, self.options) if dense.read and is_read else None
+            return made, made.method if made else "value"
         if self.label_rule.read:
             if self.options.labels == "none":
                 return Labels([None] * len(own.values)), "none"
@@ -144,6 +149,14 @@ class Preprocessor(DataConfig):
 
     def settle_labels(self, drawn: Drawn, tracer: Tracer, folder: Path) -> str:
         """Finish the stored samples' labels, and return how they were matched."""
+        if not (dense := self.label_rule.dense):
+            return drawn.label_match
+        labels = [label for label in Store(folder).labels if label is not None]
+        if not labels or self.options.labels == "none":
+            relabel(folder, lambda label: None)
+            return "none"
+        if dense.settle:
+            relabel(folder, dense.settle(labels, self.model, self.options))
         return drawn.label_match
 
     def hook_warnings(self, drawn: Drawn, tracer: Tracer, folder: Path) -> Iterator[str]:

@@ -25,12 +25,15 @@ _OTHER_TASKS = re.compile(r"captions|person_keypoints|image_info|panoptic|stuff"
 # Of the rest, outlines alone would take gigabytes.
 _FIELDS = {
     *("images", "annotations", "categories", "id", "name", "file_name", "width", "height"),
-    *("image_id", "category_id", "bbox", "iscrowd"),
+    *("image_id", "category_id", "bbox", "iscrowd", "counts", "size"),
 }
 
 
-def with_annotations(source: Source, ignored: set[Path]) -> Source:
-    """Read a local source as COCO data if it has annotation files, and else return it unchanged."""
+def with_annotations(source: Source, ignored: set[Path], has_outlines: bool = False) -> Source:
+    """Read a local source as COCO data if it has annotation files, and else return it unchanged.
+
+    With ``has_outlines``, each object keeps its polygons or its run lengths, as JSON.
+    """
     path = Path(source.name)
     if source.hook or not path.is_absolute():
         return source
@@ -38,14 +41,17 @@ def with_annotations(source: Source, ignored: set[Path]) -> Source:
 
         def open_splits(scratch: Path) -> Mapping[str, Split]:
             files = _annotation_files(path, ignored)
-            return _Splits(files, _images(path, ignored)) if files else source.open(scratch)
+            if not files:
+                return source.open(scratch)
+            return _Splits(files, _images(path, ignored), has_outlines)
 
-        return replace(source, fingerprint=[source.fingerprint, "COCO"], open=open_splits)
+        content = [source.fingerprint, "COCO", has_outlines]
+        return replace(source, fingerprint=content, open=open_splits)
     if path.suffix.lower() != ".json":
         return source
     images = _images(path.parents[path.parent.name.lower().startswith("annotation")], ignored)
-    splits = _Splits([path], images)
-    content = [source.fingerprint, listing_digest(filter(Path.exists, images))]
+    splits = _Splits([path], images, has_outlines)
+    content = [source.fingerprint, listing_digest(filter(Path.exists, images)), has_outlines]
     return replace(source, fingerprint=content, open=lambda scratch: splits)
 
 
@@ -71,7 +77,8 @@ def _annotation_files(root: Path, ignored: set[Path]) -> list[Path]:
 class _Splits(Mapping[str, Split]):
     """Reads each split only when it is asked for, because COCO's training file has 450 MB."""
 
-    def __init__(self, files: Sequence[Path], images: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], images: Sequence[Path], has_outlines: bool) -> None:
+        self._has_outlines = has_outlines
         self._images, self._files = images, defaultdict[str, list[Path]](list)
         for file in files:
             self._files[split_in_name(file) or file.stem].append(file)
@@ -102,14 +109,16 @@ class _Splits(Mapping[str, Split]):
         problem = f"data: {file} is not a COCO annotation file"
         with failing_as(problem, (OSError, ValueError, TypeError, AttributeError)):
             try:
-                return _split(file, self._images)
+                return _split(file, self._images, self._has_outlines)
             except KeyError as error:
                 raise PipelineError(f"{problem}: an entry has no {error}") from error
 
 
-def _split(file: Path, on_disk: Sequence[Path]) -> Split:
+def _split(file: Path, on_disk: Sequence[Path], has_outlines: bool) -> Split:
     def needed(entry: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in entry.items() if key in _FIELDS}
+        kept = {key: value for key, value in entry.items() if key in _FIELDS}
+        outline = has_outlines and entry.get("segmentation")
+        return kept | {"outline": json.dumps(outline, separators=(",", ":"))} if outline else kept
 
     content = json.loads(file.read_bytes(), object_hook=needed)
     if not (isinstance(content, dict) and (images := content.get("images"))):
@@ -124,21 +133,29 @@ def _split(file: Path, on_disk: Sequence[Path]) -> Split:
         names = list(dict.fromkeys(str(category["name"]) for category in categories))
         positions = {str(x["id"]): names.index(str(x["name"])) for x in categories}
         columns["width"], columns["height"] = map(list, zip(*sizes, strict=True))
-        columns["objects"] = _objects(images, content["annotations"], positions)
+        is_outlined = any("outline" in entry for entry in content["annotations"])
+        texts = ("outline", "category_id") if is_outlined else ()
+        columns["objects"] = _objects(images, content["annotations"], positions, texts)
         features |= dict.fromkeys(("width", "height"), datasets.Value("float64"))
         features["objects"] = {
             "bbox": datasets.List(datasets.List(datasets.Value("float64"))),
             "category": datasets.List(datasets.ClassLabel(names=names)),
             "iscrowd": datasets.List(datasets.Value("bool")),
+            **dict.fromkeys(texts, datasets.List(datasets.Value("large_string"))),
         }
     return DatasetSplit(datasets.Dataset.from_dict(columns, datasets.Features(features)))
 
 
 def _objects(
-    images: list[dict[str, Any]], annotations: list[dict[str, Any]], positions: Mapping[str, int]
+    images: list[dict[str, Any]],
+    annotations: list[dict[str, Any]],
+    positions: Mapping[str, int],
+    texts: Sequence[str],
 ) -> list[dict[str, list[Any]]]:
+    """Gather each image's objects. ``texts`` names further fields, which are kept as text."""
+    fields = ("bbox", "category", "iscrowd", *texts)
     found: dict[str, dict[str, list[Any]]] = {
-        str(image["id"]): {"bbox": [], "category": [], "iscrowd": []} for image in images
+        str(image["id"]): {field: [] for field in fields} for image in images
     }
     if len(found) < len(images):
         raise ValueError("two images have the same id")
@@ -147,13 +164,16 @@ def _objects(
         for field, known in (("image_id", found), ("category_id", positions)):
             if str(entry[field]) not in known:
                 raise ValueError(f"{which} has the {field} {entry[field]!r}, which is not listed")
-        box = [*map(float, entry["bbox"])]
+        # Tools that draw only outlines may write no box.
+        box = [*map(float, (entry.get("bbox") or [0] * 4) if texts else entry["bbox"])]
         if len(box) != 4 or not all(map(math.isfinite, box)) or min(box[2:]) < 0:
             raise ValueError(f"{which} has the bbox {box}, and not [left, top, width, height]")
         row = found[str(entry["image_id"])]
         row["bbox"].append(box)
         row["category"].append(positions[str(entry["category_id"])])
         row["iscrowd"].append(bool(int(entry.get("iscrowd") or 0)))
+        for field in texts:
+            row[field].append(str(entry.get(field, "null")))
     return list(found.values())
 
 

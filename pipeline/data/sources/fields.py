@@ -81,11 +81,19 @@ def shown(fields: Fields) -> str:
     )
 
 
+def is_whole_plane(value: Any) -> bool:
+    is_whole = isinstance(value, np.ndarray) and value.dtype.kind in "biu"
+    return is_whole and value.squeeze().ndim == 2
+
+
 def is_raw(sample: Fields) -> bool:
     """Tell whether a sample is a text, a picture or a recording that still needs preparing.
 
-    Beside a tensor, a text is only a note, such as a file's name.
+    Beside a tensor, a text is only a note, such as a file's name. Beside a picture, a plane of
+    whole numbers is its mask.
     """
+    if isinstance(next(iter(sample.values()), None), Image.Image):
+        sample = {name: x for name, x in sample.items() if not is_whole_plane(x)}
     cells = (x[0] if isinstance(x, list) and x else x for x in sample.values())
     has_tensors = any(np.size(x) > 1 for x in sample.values() if isinstance(x, np.ndarray))
     return (

@@ -2,16 +2,22 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from PIL import Image
 
 from pipeline.data.sources.fields import Fields, arrays_in, shown
 from pipeline_runtime.batching import MASK, unpadded
 from pipeline_runtime.errors import PipelineError
-from pipeline_runtime.modalities.columns import LABEL_COLUMNS, find_column, require_column
+from pipeline_runtime.modalities.columns import (
+    LABEL_COLUMNS,
+    MASK_COLUMNS,
+    find_column,
+    require_column,
+)
 
-LABEL = "label"
+LABEL, DENSE = "label", "segmentation_map"
 _LABEL_NAMES = (*LABEL_COLUMNS, "targets", "label_ids", "y")
 _FOR_THE_LOSS = re.compile("(^|_)labels?$|^(start|end)_positions$")
 
@@ -25,6 +31,22 @@ class SampleLayout:
     """Whether padding is cut off, so that a sample does not depend on the rest of its batch."""
     decode: Callable[[list[int]], str] | None = None
     """Where the label is a text: what turns its tokens into it."""
+    dense: str | None = None
+    """The field of a label with a value for each pixel, if that is not the ``label``."""
+
+    def with_dense_label(self, sample: Fields) -> "SampleLayout":
+        """Find a mask among the fields that are left, whatever it is called."""
+        arrays, taken = arrays_in(sample), {*self.inputs.values()}
+        maps = [
+            field
+            for field, value in sample.items()
+            if field not in taken
+            and (isinstance(value, Image.Image) or np.squeeze(arrays.get(field, 0)).ndim > 1)
+        ]
+        takes_image = any(arrays[field].ndim == 3 for field in taken)
+        if not (maps and takes_image) or self.label in maps:
+            return self
+        return replace(self, dense=find_column(maps, MASK_COLUMNS) or maps[0])
 
     def row(self, sample: Fields) -> Fields:
         arrays = arrays_in(sample)
@@ -34,6 +56,8 @@ class SampleLayout:
         if self.label in sample:
             row[LABEL] = arrays.get(self.label, np.asarray(sample[self.label]))
         label = row.pop(LABEL).tolist() if self.decode and LABEL in row else None
+        if self.dense in sample:
+            row[DENSE] = arrays.get(self.dense, sample[self.dense])
         if self.trims and row[MASK].any():
             row = {k: v[0] for k, v in unpadded({k: v[None] for k, v in row.items()}).items()}
         if self.decode and label is not None:
@@ -105,7 +129,8 @@ def raw_row(sample: Fields, named_label: str | None) -> Fields:
     """Give a sample's texts or picture the names that a table would give them."""
     if not all(map(is_place, sample)):
         return sample
-    label = label_field(sample, named_label) or next(iter(arrays_in(sample)), None)
+    masks = [field for field, value in sample.items() if isinstance(value, Image.Image)][1:]
+    label = label_field(sample, named_label) or next(iter([*arrays_in(sample), *masks]), None)
     content = [value for field, value in sample.items() if field != label]
     names = ("text", "text_pair") if isinstance(content[0], str) else ("image", "text")
     return dict(zip(names, content, strict=False)) | ({LABEL: sample[label]} if label else {})

@@ -89,7 +89,8 @@ def read_loaders(
             evaluation = last.read(is_batched, as_row, for_evaluation)
             calibration = first.read(first.fitting(fit)[0], as_row, for_calibration)
     if layout:
-        label = f"the label is {layout.label!r}" if layout.label else "there is no label"
+        field = layout.label or layout.dense
+        label = f"the label is {field!r}" if field else "there is no label"
         say(f"Of each sample, the model gets {listing(layout.inputs.values())}; {label}", "dim")
     label_field = layout.label if layout else "1"
     return LoaderRows(
@@ -189,7 +190,7 @@ class _LoaderReader:
         problems = []
         for is_batched, sample in ways:
             try:
-                return is_batched, fit(sample)
+                return is_batched, fit(sample).with_dense_label(sample)
             except PipelineError as error:
                 problems.append(error)
         is_batched, sample = ways[0]

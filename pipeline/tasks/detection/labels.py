@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pipeline.data.sources.splits import Split
 
 # Darknet's list of COCO's classes, which RT-DETR and many YOLO files have, takes these from VOC.
-_OLDER_NAMES = {
+OLDER_NAMES = {
     "motorcycle": "motorbike",
     "airplane": "aeroplane",
     "couch": "sofa",
@@ -85,7 +85,7 @@ def _classes(
     used = list({category for cell in cells if cell for category in cell["category"]})
     names = getattr(getattr((feature or {}).get("category"), "feature", None), "names", None)
     own = model.class_names or ()
-    older = {new: old for new, old in _OLDER_NAMES.items() if old in own and new not in own}
+    older = {new: old for new, old in OLDER_NAMES.items() if old in own and new not in own}
     options = options.model_copy(update={"label_map": older | options.label_map})
     matched, method = match_labels(Labels(used, names), model, options)
     if (highest := max(filter(None, matched.values), default=0)) >= (model.class_count or np.inf):

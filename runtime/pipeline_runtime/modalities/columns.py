@@ -15,6 +15,10 @@ TRANSCRIPT_COLUMNS = (
 )
 CAPTION_COLUMNS = (*TRANSCRIPT_COLUMNS, "caption", "captions", "ground_truth", "words", "label")
 """The usual names of the column that holds an image's text."""
+MASK_COLUMNS = (
+    *("mask", "masks", "label", "labels", "annotation", "segmentation", "segmentation_map"),
+    *("segmentation_mask", "seg", "target", "gt"),
+)
 _PAIRS = (
     *((f"{stem}1", f"{stem}2") for stem in ("sentence", "question", "text")),
     *((f"{stem}a", f"{stem}b") for stem in ("sentence", "text")),

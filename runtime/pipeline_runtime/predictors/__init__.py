@@ -8,6 +8,7 @@ from pipeline_runtime.predictors.base import Predictor
 # Each is imported only when a model needs it, since a quick start matters here.
 PREDICTORS = {
     "click-prediction": "clicks.ClickPredictor",
+    "custom": "tensors.TensorPredictor",
     "embeddings": "embeddings.TextEmbedder",
     "fill-mask": "masks.MaskFiller",
     "image-classification": "base.Predictor",
@@ -19,6 +20,7 @@ PREDICTORS = {
     "regression": "numbers.Regressor",
     "reranking": "numbers.Reranker",
     "retrieval": "embeddings.Retriever",
+    "semantic-segmentation": "segmentation.Segmenter",
     "speech-recognition": "ctc.CtcRecognizer",
     "speech-to-text": "writing.TextWriter",
     "tensors": "tensors.TensorPredictor",

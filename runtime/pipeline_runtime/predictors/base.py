@@ -46,3 +46,7 @@ class Predictor:
     def result(self, answer: Answer) -> Any:
         """Return what ``predict`` gives for one input."""
         return classes_or_tensors(answer)
+
+    def shown(self, result: Any, model: Signature) -> Any:
+        """Return what a terminal shows of a result."""
+        return result
