@@ -64,7 +64,9 @@ def main(
         random = np.random.default_rng([seed, number])
         # WikiText puts a space before punctuation.
         text = re.sub(r" ([,.;:]|'s)", r"\1", (texts / f"{split}.txt").read_text("utf-8"))
-        words = [word for word in text.split() if re.fullmatch(r"[A-Za-z0-9][\w,.;:']*", word, re.A)]
+        words = [
+            word for word in text.split() if re.fullmatch(r"[A-Za-z0-9][\w,.;:']*", word, re.A)
+        ]
         (folder := output / split).mkdir(parents=True, exist_ok=True)
         rows = [(f"{index:04}.jpg", _line(words, random)) for index in range(count)]
         for name, line in rows:

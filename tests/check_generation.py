@@ -13,6 +13,7 @@ import pytest
 import pipeline
 from tests import translators
 from tests.generating import Generating
+from tests.reading import Reading, picture
 from tests.tasks.test_whisper import WAVES
 from tests.translators import LANGUAGES, Translator
 from tests.whisper import Whisper
@@ -31,6 +32,7 @@ CASES = {
     "bart": ("bart", INT8),
     "qwen3_moe": ("qwen3_moe", INT8),
     **{kind: (kind, INT8) for kind in LANGUAGES},
+    "trocr": ("trocr", INT8),
     "whisper-saved": ("whisper", INT8),
     "whisper": ("whisper", INT8),
     "whisper-pooled": ("whisper", ["optimize", {"reduce_tokens": {"pool": 2}}, "quantize"]),
@@ -59,6 +61,8 @@ def test_each_library_writes_what_predict_does(case, tmp_path, cli):
             model.module.generation_config.save_pretrained(tmp_path / "model")
         report = model.run(passes, language=None if passes == INT8 else "de")
         sample = model.clip("speech", WAVES[0])
+    elif kind == "trocr":
+        report, sample = Reading(tmp_path, steps=120).run(passes=passes), picture(18)
     elif kind in LANGUAGES:
         report, text = Translator(tmp_path, kind).run(passes=passes), translators.TEXTS[0]
         sample = text
@@ -74,6 +78,8 @@ def test_each_library_writes_what_predict_does(case, tmp_path, cli):
     for place, lines in ((folder, map(report.usage.get, libraries)), (tmp_path / "hub", card)):
         if kind == "whisper":
             model.clip(place.name + "/speech", WAVES[0])
+        if kind == "trocr":
+            sample.save(place / "image.png")
         for library, code in zip(libraries, lines, strict=False):
             (place / f"{library}.py").write_text(code.replace("Your text.", text))
         command = [os.environ["OPTIMUM_PYTHON"], "-P", "-c", RUN_SNIPPETS]

@@ -145,6 +145,19 @@ def translator(folder):
     return table(folder, text=text, target=text)
 
 
+def image_reader(folder):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 64}
+    sizes |= {"vocab_size": save_tokenizer(folder / "model"), "max_position_embeddings": 32}
+    parts = hf.ViTConfig(image_size=16, patch_size=8, **SMALL), hf.TrOCRConfig(d_model=32, **sizes)
+    config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(*parts)
+    hf.VisionEncoderDecoderModel(config).save_pretrained(folder / "model")
+    hf.ViTImageProcessor(size=16).save_pretrained(folder / "model")
+    found = pictures(folder)
+    lines = ["file_name,text", *(f"{n % 2}/{n}.png,{text()}" for n in range(12))]
+    (folder / "data/metadata.csv").write_text("\n".join(lines), "utf-8")
+    return found
+
+
 def arrays(folder):
     layers = [torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 3)]
     example, names = (torch.zeros(1, 32),), {"input_names": ["x"]}
@@ -196,7 +209,7 @@ if __name__ == "__main__":
     hf.logging.disable_progress_bar()
     torch.manual_seed(0)
     builders = [image_classifier, convolutional_network, detector, text_classifier, text_embedder]
-    builders += [speech_recognizer, translator, arrays]
+    builders += [speech_recognizer, translator, image_reader, arrays]
     chosen = [build for build in builders if build.__name__ in sys.argv[1:]] or builders
     # check_runtime.py goes on with what is left in this folder.
     with tempfile.TemporaryDirectory() as scratch:

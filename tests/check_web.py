@@ -20,6 +20,7 @@ from tests import translators
 from tests.generating import Generating
 from tests.graphs import snr_db
 from tests.kinds import KINDS, build, feed_for, graphs_of
+from tests.reading import Reading
 from tests.tasks.test_whisper import WAVES
 from tests.translators import LANGUAGES, Translator
 from tests.whisper import Whisper
@@ -136,6 +137,13 @@ def test_whispers_package_transcribes(page, cli, tmp_path):
     clip, wave = model.clip("speech", WAVES[0]), {"wave": WAVES[0].tolist()}
     found, expected = in_both(page, cli, clip, wave)
     assert found["text"].strip() == expected != ""
+
+
+def test_trocrs_package_reads(page, cli, tmp_path):
+    Reading(tmp_path, steps=120).run(passes=["optimize", "quantize"])
+    image = "data/validation/18.png"
+    found, expected = in_both(page, cli, image, f"{ORIGIN}/files/{image}")
+    assert found["generated_text"] == expected != ""
 
 
 def test_minilms_package_gives_the_originals_embeddings(page, tmp_path):

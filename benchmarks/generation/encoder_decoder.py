@@ -1,9 +1,6 @@
 """``python -m benchmarks.generation.encoder_decoder OUT... --data PATH``, beside CTranslate2."""
 
-import csv
 import json
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,18 +11,12 @@ import soundfile
 import transformers
 import typer
 
-import pipeline
+from benchmarks.generation.turns import THREADS, Write, compared, listed_files, writer
 from pipeline.report.folder import read_report
-from pipeline.report.markdown import table
 from pipeline.report.model import Report
-from pipeline.report.tables import Table
 from pipeline.tasks.transcripts import edit_counts, error_rate, normalized
 
-Write = Callable[[str], str]
-_THREADS = 2
-_IN_INT8: dict[str, Any] = {"compute_type": "int8", "intra_threads": _THREADS}
-# Long enough for the last model's idle threads to stop spinning.
-_PAUSE_SECONDS = 0.02
+_IN_INT8: dict[str, Any] = {"compute_type": "int8", "intra_threads": THREADS}
 
 
 def _recognizer(report: Report, converted: Path) -> Write:
@@ -59,8 +50,7 @@ def _translator(report: Report, converted: Path) -> Write:
 
 
 def _recordings(report: Report, split: Path) -> list[tuple[str, str]]:
-    with (split / "metadata.csv").open(encoding="utf-8") as file:
-        return [(str(split / row["file_name"]), row["text"]) for row in csv.DictReader(file)]
+    return listed_files(split)
 
 
 def _texts(report: Report, split: Path) -> list[tuple[str, str]]:
@@ -97,27 +87,8 @@ def main(
         converter = ctranslate2.converters.TransformersConverter(report.model)
         converter.convert(str(converted), quantization="int8")
     writers = {f"CTranslate2 {ctranslate2.__version__}, int8": peer(report, converted)}
-    writers |= {folder.name: _ours(folder) for folder in folders}
-    inputs, meant = map(list, zip(*read(report, data / split)[:samples], strict=True))
-    turns = [[_timed(write, x) for write in writers.values()] for x in (inputs[0], *inputs)][1:]
-    means = np.mean([[seconds for _, seconds in turn] for turn in turns], axis=0)
-    scores = [score([turn[i][0] for turn in turns], meant) for i in range(len(writers))]
-    rows = [
-        [name, f"{1000 * mean:.1f}", f"{means[0] / mean:.2f}", f"{value:.2f}"]
-        for name, mean, value in zip(writers, means, scores, strict=True)
-    ]
-    print(table(Table(["Model", f"Mean of {len(inputs)}, ms", "× the peer", metric], rows)))
-
-
-def _ours(folder: Path) -> Write:
-    model = pipeline.load(folder, threads=_THREADS)
-    return lambda item: model.predict([item])[0]
-
-
-def _timed(write: Write, item: str) -> tuple[str, float]:
-    time.sleep(_PAUSE_SECONDS)
-    started = time.perf_counter()
-    return write(item), time.perf_counter() - started
+    writers |= {folder.name: writer(folder) for folder in folders}
+    print(compared(writers, read(report, data / split)[:samples], score, ["× the peer", metric]))
 
 
 if __name__ == "__main__":

@@ -80,13 +80,14 @@ class ImageToText(GenerativeTask, ErrorRateTask):
         return _text_in(row.get(find_column(row, CAPTION_COLUMNS) or ""))
 
     def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-        samples = self.modality.samples(rows, processor, setting)
         if not isinstance(rows[0], Mapping):
-            return samples
+            yield from self.modality.samples(rows, processor, setting)
+            return
         # Unlike a text, a number would be a class.
         column = label_column(rows, setting, CAPTION_COLUMNS, lambda x: _text_in(x) is not None)
-        texts = (_text_in(row[column]) if column else None for row in rows)
-        return ((inputs, text) for (inputs, _), text in zip(samples, texts, strict=True))
+        for row in rows:
+            ((inputs, _),) = self.modality.samples([row], processor, setting)
+            yield inputs, _text_in(row[column]) if column else None
 
     def score(self, batches: Iterable[Batch], model: Signature) -> Scores:
         light = without_logits(batches)

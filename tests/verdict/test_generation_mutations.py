@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests import speech
 from tests.generating import END, Generating
+from tests.reading import ID, Reading
 from tests.whisper import Whisper
 
 # ``y`` is the sound output. ``is_late`` holds only once the cache has been used.
@@ -151,6 +153,33 @@ def test_damage_never_passes_and_soundness_never_fails(kind, tmp_path):
             name: verdict(labels, "quantize", {"damage": {"output": output, "text": text}})
             for name, (output, text) in DAMAGES.items()
             if has_encoder or name != "the encoder"
+        }
+        assert [name for name, said in verdicts.items() if said != "fail"] == []
+
+
+@pytest.mark.slow
+def test_a_damaged_reader_of_images_never_passes(tmp_path):
+    model = Reading(tmp_path, steps=120, positions=64, samples=40)
+    cases = np.arange(len(ID))
+    cases[[ID["a"], ID["A"]]] = ID["A"], ID["a"]
+    (script := tmp_path / "damage.py").write_text(f"END = {ID['</s>']}\n{DAMAGE}")
+    damages = {name: (*x, "") for name, x in DAMAGES.items()}
+    # CER itself sees neither of these.
+    swap = f"cases = Constant<value_ints={cases.tolist()}>()  z = Gather<axis=-1>(y, cases)"
+    damages["letter case"] = "logits", swap, ""
+    damages["late positions"] = "logits", LOGITS["negate"], "is_wrong = Greater(total, n40)"
+
+    def verdict(labels, *passes):
+        # Forty samples could not prove one point, whatever the model.
+        goals = {"max_drop": 15} if labels == "auto" else {"min_agreement": 0.9}
+        recipe = {"passes": ["quantize", *passes], "user_script": str(script), "goals": goals}
+        return model.run({"labels": labels}, **recipe).verdict
+
+    for labels in ("auto", "none"):
+        assert verdict(labels) == "pass"
+        verdicts = {
+            name: verdict(labels, {"damage": {"output": output, "text": text, "where": where}})
+            for name, (output, text, where) in damages.items()
         }
         assert [name for name, said in verdicts.items() if said != "fail"] == []
 
