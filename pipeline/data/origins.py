@@ -92,7 +92,8 @@ class Tracer:
             cells = [cell for name, cell in content.items() if not self._is_label(name)]
         # The other cells beside a recording are its path, its transcript and notes.
         cells = [cell for cell in cells if isinstance(cell, Recording)] or cells
-        caption = " · ".join(filter(None, map(_caption, cells)))[:_LONGEST_CAPTION]
+        parts = dict.fromkeys(filter(None, map(_caption, cells)))
+        caption = " · ".join(parts)[:_LONGEST_CAPTION]
         self._read.append(f"{digest([*map(_content, cells)])} {caption}")
         self._labels_read.append(sys.intern(_text(label)))
         return row

@@ -111,7 +111,10 @@ def _change(before: SampleResult, after: SampleResult) -> Literal["lost", "chang
 
 def merit(evidence: Sequence[float]) -> float:
     """Return how right a prediction is, from 0 to 1, given a hit, an F1, or an F1's two counts."""
-    return evidence[0] if len(evidence) == 1 else evidence[0] / evidence[1] if evidence[1] else 1
+    if len(evidence) == 1:
+        return evidence[0]
+    # Where there is nothing to find, an error rate counts each addition as -1.
+    return evidence[0] / evidence[1] if evidence[1] else float(evidence[0] >= 0)
 
 
 def _label(before: SampleResult, after: SampleResult, task: Task) -> str | None:
