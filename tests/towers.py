@@ -2,16 +2,19 @@
 
 import io
 import json
+from functools import cache
 
 import numpy as np
+import pytest
 import sentencepiece
 import torch
 import transformers
 from PIL import Image
 
+import pipeline
 from pipeline.data.stock_texts import stock_text
 
-SIDE, LONGEST = 16, 32
+SIDE, LONGEST = 16, 64
 COLOURS = {
     "red": (210, 40, 40),
     "green": (40, 190, 60),
@@ -126,3 +129,41 @@ class Towers:
     @torch.no_grad()
     def __call__(self, images, texts):
         return self.model(**self.inputs(images, texts))
+
+
+class Trials:
+    """Both kinds of model and of data, which a test session makes once, and runs of them."""
+
+    def __init__(self, root):
+        self.root = root
+        self.classes = write_classes(root / "classes", 480)
+        self.captions = write_captions(root / "captions", 480)
+
+    @cache  # noqa: B019
+    def model(self, kind):
+        return Towers(kind, self.root / kind)
+
+    def settings(self, output, **changes):
+        sizes = {"data.calibration.size": 48, "data.batch_size": 16, "threads": 1}
+        quick = {"latency": {"runs": 1, "warmup": 0}, "report.diagnose": "never"}
+        return {
+            **sizes,
+            **quick,
+            "cache": str(self.root / "cache"),
+            "output": str(output),
+            **changes,
+        }
+
+    def run(self, kind, data, output, baseline=None, **changes):
+        recipe = {"model": str(self.model(kind).folder), "data": {"source": str(data)}}
+        return pipeline.run(recipe, overrides=self.settings(output, **changes), baseline=baseline)
+
+
+@cache
+def trials_in(base):
+    return Trials(base / "towers")
+
+
+@pytest.fixture(scope="session")
+def trials(tmp_path_factory):
+    return trials_in(tmp_path_factory.getbasetemp())

@@ -79,7 +79,7 @@ def with_damage(model: onnx.ModelProto, how: str, has_softmax: bool) -> None:
         "longest": np.array(LONGEST),
         "rare": np.array(9, np.float32),
     }
-    _append(model.graph, output.name, " ".join(lines), constants)
+    append(model.graph, output.name, " ".join(lines), constants)
 
 
 def _typical(model: onnx.ModelProto, name: str) -> np.ndarray:
@@ -91,7 +91,7 @@ def _typical(model: onnx.ModelProto, name: str) -> np.ndarray:
     return session.run([name], inputs)[0]
 
 
-def _append(graph: onnx.GraphProto, name: str, text: str, constants: dict[str, np.ndarray]) -> None:
+def append(graph: onnx.GraphProto, name: str, text: str, constants: dict[str, np.ndarray]) -> None:
     names = {value.name: value.name for value in graph.input} | {"result": name}
     for node in graph.node:
         for values in (node.input, node.output):

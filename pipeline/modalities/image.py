@@ -24,7 +24,8 @@ class Images(ImageReader, Modality):
         if model.image_processor:
             shape = model.image_processor(Image.new("RGB", (256, 256))).shape
         else:
-            config = getattr(model.config, "encoder", model.config)
+            parts = (getattr(model.config, name, None) for name in ("encoder", "vision_config"))
+            config = next(filter(None, parts), model.config)
             size = getattr(config, "image_size", 224)
             sides = (size, size) if isinstance(size, int) else size
             shape = (getattr(config, "num_channels", 3), *sides)

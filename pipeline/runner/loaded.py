@@ -16,6 +16,7 @@ from pipeline.models.calling import Call, find_call
 from pipeline.models.checkpoints import find_checkpoint
 from pipeline.models.find import find_model
 from pipeline.models.live import LiveModel, ready_to_export, saved_folder, writes_from_images
+from pipeline.models.live_towers import LiveTowers, is_taken_apart
 from pipeline.models.spec import ModelSpec
 from pipeline.recipe.schema import Recipe
 from pipeline.runner.data_plan import FoundRows
@@ -38,16 +39,18 @@ def load_model(
 ) -> tuple[ModelSpec, FoundRows]:
     """Return the model, and the rows with any live loader as their source."""
     model = _find_model(recipe, live, cache)
+    # Only the data shows how a module is called, unless that is one of two towers.
+    unknown = model if type(model) is LiveModel else None
     if live.data is None:
-        return model, _learn_from_source(model, rows) if isinstance(model, LiveModel) else rows
+        return model, _learn_from_source(unknown, rows) if unknown else rows
     options, spare = recipe.data, recipe.tune.samples if recipe.tune else 0
     spare += min(to_train, _MOST_ROWS_TO_TRAIN_ON)
-    if isinstance(model, LiveModel):
-        read = _learn_from_loader(model, live.data, options, spare)
+    if unknown:
+        read = _learn_from_loader(unknown, live.data, options, spare)
     else:
         fit = partial(_layout, model, model.signature(cache), options.label_column)
         read = read_loaders(live.data, options, spare, fit)
-    source = loader_source(str(options.source), read, is_models_own=isinstance(model, LiveModel))
+    source = loader_source(str(options.source), read, is_models_own=bool(unknown))
     return model, replace(rows, source=source)
 
 
@@ -56,6 +59,8 @@ def _find_model(recipe: Recipe, live: Live, cache: Cache) -> ModelSpec:
     if live.module is None:
         return find_model(recipe.model, recipe.task, checkpoint, recipe.trust_remote_code)
     module = ready_to_export(live.module, checkpoint)
+    if is_taken_apart(module, recipe.task):
+        return LiveTowers(module, recipe.task, recipe.trust_remote_code)
     if recipe.task:
         may_generate = TASKS.find(recipe.task, "task").runner == "autoregressive"
     else:

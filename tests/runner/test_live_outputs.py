@@ -96,8 +96,10 @@ def test_clip_is_no_text_embedder_and_its_folder_gets_advice_that_works(tmp_path
         for pixels in torch.randn(80, 3, 16, 16)
     ]
     report = run(model, rows, tmp_path)
-    assert (report.task, report.verdict) == ("tensors", "inconclusive")
-    assert report.outputs[0].role != "embedding"
+    assert (report.task, report.verdict) == ("zero-shot-image-classification", "inconclusive")
+    assert "no better than guessing" in report.summary
+    report = run(model, rows, tmp_path, task="tensors")
+    assert (report.verdict, report.outputs[0].name) == ("inconclusive", "logits_per_image")
 
     model.save_pretrained(folder := tmp_path / "clip")
     recipe = {"model": str(folder), "task": "image-embeddings"}

@@ -57,7 +57,7 @@ class ReduceTokens(Pass):
         runner = runner_of(before)
         is_speech = not runner.takes_one_call and before.inputs[0].role == "audio"
         if not (runner.takes_one_call or is_speech):
-            problem = f"{runner.kind} from text has no tokens to reduce. Leave it out"
+            problem = f"{runner.kind} has no tokens to reduce but those of speech. Leave it out"
         elif is_speech and self.keep is not None:
             problem = "keep is for images. Leave it out, and the silence after speech is pooled"
         elif not is_speech and self.keep is None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import chain, groupby
@@ -48,7 +49,9 @@ class TwoTowerModel(Model):
     @cached_property
     def _image_tower(self) -> Model:
         bundle = _alone(self._bundle, IMAGE_GRAPH, self.adapter.signature.image_tower)
-        return Model(bundle, self.adapter, self._settings)
+        images = copy(self.adapter)
+        images.manifest = bundle.manifest
+        return Model(bundle, images, self._settings)
 
     def _runner_for(self, options: Mapping[str, Any]) -> Runner:
         return self._image_tower._runner_for(options)
