@@ -2,9 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+import shutil
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any, TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -16,6 +20,7 @@ from pipeline.graph.weights import weight_bytes
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.signature import TensorSpec
 
+S = TypeVar("S")
 # Weights inside the ONNX file are copied several times over on every save and load.
 _SINGLE_FILE_BYTES = 256 * 2**20
 _MAP_OUTPUTS = "pipeline.map_outputs"
@@ -111,6 +116,25 @@ def save_model(model: ir.Model, path: Path) -> None:
             if value.name in types:
                 value.type.ParseFromString(bytes.fromhex(types[value.name]))
         path.write_bytes(proto.SerializeToString())
+
+
+def with_temporary_file(opened: Callable[[Path], S]) -> S:
+    """Return the session that ``opened`` makes of a model that it saves, and remove the files."""
+    folder, session = Path(mkdtemp()), None
+    try:
+        session = opened(folder / "model.onnx")
+        return session
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        # The runtime maps the weights, and Windows does not remove a file that is mapped.
+        if session and folder.exists():
+            weakref.finalize(session, _close_and_remove, vars(session), folder)
+
+
+def _close_and_remove(attributes: dict[str, Any], folder: Path) -> None:
+    """Drop the runtime's session, which would outlive this call, and then remove its files."""
+    attributes.clear()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def tidy(model: ir.Model) -> None:

@@ -1,11 +1,8 @@
 """Running a graph on synthetic inputs, to compare its outputs and to learn its shapes."""
 
-import shutil
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -14,7 +11,7 @@ import onnx_ir as ir
 from pipeline.core.paging import page_out
 from pipeline.core.synthetic import synthetic_inputs
 from pipeline.graph.edit import holds_tensor
-from pipeline.graph.files import raise_opset, tidy
+from pipeline.graph.files import raise_opset, tidy, with_temporary_file
 from pipeline.graph.inputs import input_specs
 from pipeline.graph.noise import with_fixed_noise
 from pipeline.graph.stages import Stages, runs_in_stages
@@ -68,23 +65,12 @@ def open_session(
 
 
 def _open_saved(model: ir.Model, provider: str | Settings, options: dict[str, Any]) -> Session:
-    folder, session = Path(mkdtemp()), None
-    try:
-        ir.save(model, path := folder / "model.onnx", external_data="weights")
+    def opened(path: Path) -> Session:
+        ir.save(model, path, external_data="weights")
         page_out()
-        session = session_for(path, provider, **options)
-        return session
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        # The runtime maps the weights, and Windows does not remove a file that is mapped.
-        if session and folder.exists():
-            weakref.finalize(session, _close_and_remove, vars(session), folder)
+        return session_for(path, provider, **options)
 
-
-def _close_and_remove(attributes: dict[str, Any], folder: Path) -> None:
-    """Drop the runtime's session, which would outlive this call, and then remove its files."""
-    attributes.clear()
-    shutil.rmtree(folder, ignore_errors=True)
+    return with_temporary_file(opened)
 
 
 def evaluate(model: ir.Model, values: Sequence[ir.Value], inputs: Arrays) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ so the runtime reads them where they are mapped, and neither copies nor packs th
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
+from pipeline.core import paging
 from pipeline.core.paging import is_worth_paging, page_out
 from pipeline.graph.edit import holds_tensor, is_op
-from pipeline.graph.files import load_model
+from pipeline.graph.files import load_model, with_temporary_file
 from pipeline.graph.weights import array_of, is_large
 from pipeline.sessions import Settings
 from pipeline.targets.base import DEFAULT_TARGET
@@ -101,8 +103,8 @@ class Stages:
             outputs = [value for value in made if value in later or value.is_graph_output()]
             outputs += [x for x in graph.outputs if not x.producer() and read is reads[-1]]
             taken = [value for value in read if value not in made]
-            content, weights = self._serialized(model, part, taken, outputs)
-            session = ort.InferenceSession(content, options, **more)
+            proto, weights = self._serialized(model, part, taken, outputs)
+            session = with_temporary_file(partial(_opened, proto, options, more))
             inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
             self._facts = {x.name: x for x in (*inputs, *session.get_outputs())} | self._facts
             names = [x.name for x in inputs], _names(outputs), {*_names([*later])}
@@ -116,7 +118,7 @@ class Stages:
         nodes: list[ir.Node],
         taken: list[ir.Value],
         outputs: list[ir.Value],
-    ) -> tuple[bytes, Values]:
+    ) -> tuple[onnx.ModelProto, Values]:
         """Return a stage's model, and the weights that it takes as inputs."""
         paged = {
             x: array_of(x.const_value) for x in taken if x.const_value is not None and _is_paged(x)
@@ -142,7 +144,7 @@ class Stages:
                 kind = self._facts[declared.name].type.removeprefix("tensor(").removesuffix(")")
                 number = onnx.TensorProto.DataType.Value(kind.upper())
                 declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(number, None))
-        return proto.SerializeToString(), _as_values({str(x.name): w for x, w in paged.items()})
+        return proto, _as_values({str(x.name): w for x, w in paged.items()})
 
     def get_inputs(self) -> list[Any]:
         return [self._facts[name] for name in self._inputs]
@@ -182,17 +184,27 @@ class Stages:
         For each stage, yield the names that it has values for, and then those of each feed. They
         must be read to their end before the next stage is asked for.
         """
-        states = [*map(_as_values, feeds)]
+        states = [*feeds]
 
         def through(stage: _Stage) -> Iterator[Arrays]:
             for at, state in enumerate(states):
-                values = state | stage.run(state, {})
-                states[at] = {name: x for name, x in values.items() if name in stage.carried}
-                yield {name: x.numpy() for name, x in values.items()}
+                made = stage.run(_as_values(state), {})
+                values = state | {name: x.numpy() for name, x in made.items()}
+                # One output of the runtime's would keep all the others of its run in memory.
+                states[at] = {n: x.copy() for n, x in values.items() if n in stage.carried}
+                yield values
             page_out()
 
         for stage in self._stages:
             yield {*stage.outputs, *states[0]}, through(stage)
+
+
+def _opened(
+    proto: onnx.ModelProto, options: ort.SessionOptions, more: dict[str, Any], path: Path
+) -> ort.InferenceSession:
+    """Open a stage from a file. A session would keep several copies of weights given as bytes."""
+    onnx.save(proto, path, save_as_external_data=True, size_threshold=paging.LEAST_PAGED_BYTES)
+    return ort.InferenceSession(path, options, **more)
 
 
 def _names(values: Sequence[ir.Value]) -> list[str]:

@@ -19,6 +19,7 @@ from pipeline.data.batches import Data
 from pipeline.graph.edit import RUNTIME_DOMAIN, Builder, replace
 from pipeline.graph.files import tidy
 from pipeline.graph.probe import open_session
+from pipeline.graph.weights import kept_for
 from pipeline.passes.quantize import EMBEDDING
 from pipeline.passes.quantize.emit import emitter_for
 from pipeline.passes.quantize.emit.base import Emitter
@@ -125,6 +126,10 @@ class SensitivityModel:
         inside = (value for node in (*rounded, *exact) for value in node.outputs)
         for value in (*inside, *list(rounded.initializers.values())):
             value.name = f"variant/{next(self._numbers)}"
+            if value.const_value is not None:
+                # The branch is small, however large the model is.
+                kept = kept_for(output.graph, value.const_value.numpy())
+                value.const_value = ir.Tensor(kept, value.const_value.dtype, name=value.name)
 
 
 def _restored(weight: ir.Value, builder: Builder) -> ir.Value:
