@@ -27,9 +27,9 @@ def generate_together(generator: Generator, samples: Sequence[Arrays]) -> list[l
     tokens = np.array([[x[0]] * (width - len(x)) + x for x in prompts])
     decoding = generator.begin({"input_ids": tokens}, capacity)
     drafts = [generator.draft_in(decoding, *x) for x in zip(samples, prompts, strict=True)]
-    for row, draft in enumerate(drafts):
+    for mask, draft in zip(decoding.mask, drafts, strict=True):
         draft.padding = width - len(draft.prompt)
-        decoding.mask[row, : draft.padding] = 0
+        mask[: draft.padding] = 0
     rows, needs_logits = [*drafts], generator.needs_logits(drafts[0])
     while not all(draft.is_complete for draft in rows):
         results = decoding.step(tokens)[:, -1] if needs_logits else decoding.choose(tokens).tolist()
