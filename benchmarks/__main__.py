@@ -46,20 +46,25 @@ def main(
             costs[title] = run_command(command, work / "log")
 
         from benchmarks.comparison import Bench
+        from benchmarks.towers import TowerBench
         from pipeline.evaluate.machine import environment
         from pipeline.report.markdown import table
         from pipeline.report.tables import Table
 
-        bench = Bench(ROOT / case.recipe, settings, str(data), work)
-        bench.hand_over()
-        models = {}
+        bench = (TowerBench if case.has_towers else Bench)(
+            ROOT / case.recipe, settings, str(data), work
+        )
+        graphs, models = bench.hand_over(), {}
         for name in peer or case.peers:
             title = PEERS[name][0]
             print(f"Building {title}", file=sys.stderr)
-            cost = run_command([peers_python, "-m", "benchmarks.peers", name, work], work / "log")
+            for graph in graphs:
+                cost = run_command(
+                    [peers_python, "-m", "benchmarks.peers", name, graph], work / "log"
+                )
             if name == "olive":
                 costs[title] = cost
-            models[title] = next(x for x in work.glob(f"{name}.*") if x.suffix != ".bin")
+            models[title] = bench.built_by(name)
         print(table(bench.table(models, case.batch_sizes)), end="\n\n")
         rows = [[title, *cost.cells()] for title, cost in costs.items()]
         print(table(Table(["Whole run", "Seconds", "Peak memory, GB"], rows)), end="\n\n")

@@ -12,6 +12,7 @@ class Case:
     evaluation: int = 256
     batch_sizes: tuple[int, ...] = (1,)
     provider: str = "cpu"
+    has_towers: bool = False
 
 
 _TEXT_PEERS = ("ort-dynamic-per-channel", "ort-dynamic")
@@ -38,6 +39,7 @@ CASES = {
     "e5": Case("recipes/e5-scifact.json", _SEARCH_PEERS, 32, 300),
     "reranker": Case("recipes/minilm-reranker.json", _SEARCH_PEERS, 64, 100, (20,)),
     "dinov2": Case("recipes/dinov2-small.json", _SEARCH_PEERS),
+    "siglip": Case("recipes/siglip-base.json", _SEARCH_PEERS, 128, has_towers=True),
     "wav2vec2": Case(
         "recipes/wav2vec2-base.json", ("ort-dynamic-tuned", "ort-dynamic"), 32, evaluation=100
     ),

@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.core.cache import Cache
 from pipeline.core.progress import track
 from pipeline.core.verbosity import quiet_datasets, quiet_libraries
+from pipeline.data.batches import Data
 from pipeline.data.store import Store, write_batches
 from pipeline.evaluate.inference import run_over_data
 from pipeline.evaluate.latency import speedup, time_in_turn
@@ -26,7 +27,7 @@ from pipeline.runner.inputs import gather_inputs
 from pipeline.sessions import session_for
 from pipeline.targets import TARGETS
 from pipeline.tasks.metrics import FIDELITY, find_metric
-from pipeline_runtime.batching import first
+from pipeline_runtime.batching import Arrays, first
 from pipeline_runtime.sessions.session import Session
 
 _SECONDS, _RUNS = 20, (3, 200)
@@ -48,14 +49,15 @@ class Bench:
             passes, _ = suited_to(self.target, self._hooks.passes)
             self._artifacts = apply_passes(passes, self._inputs.context(cache))
 
-    def hand_over(self) -> None:
-        """Write the plain export and the samples where the peers expect them."""
+    def hand_over(self) -> list[Path]:
+        """Write the plain export and the samples for the peers. Return a folder for each graph."""
         shutil.copytree(self._artifacts[0].folder, self._work / "fp32", dirs_exist_ok=True)
         for role in ("calibration", "evaluation"):
-            (self._work / role).mkdir(exist_ok=True)
-            for index, batch in enumerate(getattr(self._inputs, role).data.store):
-                label = batch.labels[0] if isinstance(batch.labels[0], int) else -1
-                np.savez(self._work / role / f"{index:06}.npz", label=label, **batch.arrays)
+            write_samples(self._work / role, getattr(self._inputs, role).data)
+        return [self._work]
+
+    def built_by(self, peer: str) -> Path:
+        return next(x for x in self._work.glob(f"{peer}.*") if x.suffix != ".bin")
 
     def table(self, peers: dict[str, Path], batch_sizes: tuple[int, ...]) -> Table:
         """``peers`` starts with the best one."""
@@ -68,9 +70,7 @@ class Bench:
         columns = {"Model": list(paths), "Size, MB": [f"{size / 1e6:.1f}" for size in sizes]}
         for size in batch_sizes:
             columns |= self._speed(sessions, size)
-        return Table(
-            *_transposed(columns | self._accuracy(dict(zip(paths, sessions, strict=True))))
-        )
+        return Table(*transposed(columns | self._accuracy(dict(zip(paths, sessions, strict=True)))))
 
     def _open(self, path: Path) -> Session:
         if path.suffix != ".xml":
@@ -80,11 +80,13 @@ class Bench:
         session.engine.compile(path)
         return session
 
-    def _speed(self, sessions: list[Session], size: int) -> dict[str, list[str]]:
+    def _speed(
+        self, sessions: list[Session], size: int, batches: list[Arrays] | None = None
+    ) -> dict[str, list[str]]:
         """Time the models. If ours varies in work, all get mean times, and it its worst case."""
         ours = self._artifacts[-1]
         varies = ours.varies_in_work
-        batches = self._inputs.evaluation.samples.batches_to_time(size, varies)
+        batches = batches or self._inputs.evaluation.samples.batches_to_time(size, varies)
         worst = [self._open(ours.worst_case_path)] if varies else []
         one_round = time_in_turn(sessions, batches, LatencyOptions(runs=1, warmup=0)).sum()
         runs = int(np.clip(_SECONDS / one_round, *_RUNS))
@@ -131,9 +133,17 @@ class Bench:
         return Store(folder)
 
 
+def write_samples(folder: Path, data: Data) -> None:
+    folder.mkdir(exist_ok=True)
+    for index, batch in enumerate(data.store):
+        label = batch.labels[0] if isinstance(batch.labels[0], int) else -1
+        arrays: Any = batch.arrays
+        np.savez(folder / f"{index:06}.npz", label=label, **arrays)
+
+
 def _classes(outputs: Store) -> np.ndarray:
     return np.concatenate([first(batch.arrays).argmax(axis=1) for batch in outputs])
 
 
-def _transposed(columns: dict[str, list[str]]) -> tuple[list[str], list[list[str]]]:
+def transposed(columns: dict[str, list[str]]) -> tuple[list[str], list[list[str]]]:
     return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]

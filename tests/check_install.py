@@ -92,6 +92,15 @@ def detector(folder):
     return found
 
 
+def two_towers(folder):
+    size = save_tokenizer(folder / "model")
+    texts = {"vocab_size": size, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    parts = {"text_config": SMALL | texts, "vision_config": SMALL | {"image_size": 32}}
+    hf.CLIPModel(hf.CLIPConfig(projection_dim=16, **parts)).save_pretrained(folder / "model")
+    hf.CLIPImageProcessor(size=32, crop_size=32).save_pretrained(folder / "model")
+    return pictures(folder)[0], text()
+
+
 def text_classifier(folder):
     size = save_tokenizer(folder / "model")
     config = hf.BertConfig(vocab_size=size, id2label=dict(enumerate(CLASSES)), **SMALL)
@@ -209,7 +218,7 @@ if __name__ == "__main__":
     hf.logging.disable_progress_bar()
     torch.manual_seed(0)
     builders = [image_classifier, convolutional_network, detector, text_classifier, text_embedder]
-    builders += [speech_recognizer, translator, image_reader, arrays]
+    builders += [speech_recognizer, translator, image_reader, two_towers, arrays]
     chosen = [build for build in builders if build.__name__ in sys.argv[1:]] or builders
     # check_runtime.py goes on with what is left in this folder.
     with tempfile.TemporaryDirectory() as scratch:
