@@ -1,0 +1,133 @@
+"""A user's metric reads any labels and can be the goal. One that is never called is an error."""
+
+import numpy as np
+import onnx
+import pytest
+
+import pipeline
+import pipeline_runtime
+from pipeline import PipelineError
+from pipeline.evaluate.dense_hooks import dense_statistics
+from pipeline.evaluate.metrics import estimate
+from pipeline.hooks.hook import Hook
+
+SCRIPT = """
+import numpy as np, onnx
+from pipeline import Registry
+
+@Registry.register_metric
+def error(predictions, labels):
+    return np.abs(predictions.reshape(labels.shape) - labels).mean()
+
+@Registry.register_metric
+def dice(predictions, labels):
+    predictions[labels == 255] = 0
+    labels[labels == 255] = 0
+    return 2 * (predictions * labels).sum() / (predictions.sum() + labels.sum())
+
+@Registry.register_metric
+def named(predictions, labels):
+    return np.mean([x["sign"] == "+-"[int(y < 0)] for y, x in zip(predictions, labels)])
+
+@Registry.register_post_process
+def total(output):
+    return output.sum(axis=(1, 2, 3))
+
+@Registry.register_pre_process
+def signed(rows):
+    for row in rows:
+        yield row, {"sign": "+-"[int(row["x"].sum() < 0)]}
+
+@Registry.register_pass
+def nudge(model):
+    bias = next(x for x in model.graph.initializer if x.name == "bias")
+    bias.CopyFrom(onnx.numpy_helper.from_array(np.float32([0.1]), "bias"))
+"""
+X = np.random.default_rng(0).normal(size=(80, 1, 12, 12)).astype(np.float32)
+DEPTHS = X + np.random.default_rng(1).normal(0, 0.1, X.shape).astype(np.float32)
+
+
+@pytest.fixture
+def run(tmp_path, shared_cache):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[batch, 1, 12, 12] x) => (float[batch, 1, 12, 12] y)
+        <float[1, 1, 1, 1] weight = {1}, float[1] bias = {0}> { y = Conv(x, weight, bias) }""")
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "script.py").write_text(SCRIPT)
+
+    def run(metric, labels=None, is_loader=False, **overrides):
+        arrays = {"x": X} | ({} if labels is None else {"labels": labels})
+        np.savez(tmp_path / "val.npz", **arrays)
+        np.savez(tmp_path / "train.npz", **{name: -x[:2] for name, x in arrays.items()})
+        rows = [*zip(*arrays.values(), strict=True)]
+        recipe = {
+            "model": str(tmp_path / "model.onnx"),
+            "user_script": str(tmp_path / "script.py"),
+            "metrics": [metric],
+            "passes": ["export"],
+            "latency": {"runs": 1},
+            "report": {"diagnose": "never"},
+        }
+        data = {"train": rows[:2], "val": rows} if is_loader else str(tmp_path)
+        places = {"output": tmp_path / "out", "cache": shared_cache}
+        return pipeline.run(recipe, data=data, overrides=overrides, **places)
+
+    return run
+
+
+@pytest.mark.parametrize("is_loader", [False, True])
+def test_a_metric_on_depth_maps_is_the_goal(is_loader, run, tmp_path):
+    goal = {"goals.limits": [{"metric": "error", "of": "change", "max": 0.01}]}
+    report = run("error", DEPTHS, is_loader, **goal)
+    assert (report.task, report.verdict) == ("custom", "pass")
+    assert report.stages[0].metrics["error"].value == pytest.approx(np.abs(X - DEPTHS).mean())
+    assert "not measured" not in (tmp_path / "out/report.md").read_text()
+    np.testing.assert_array_equal(pipeline_runtime.load(tmp_path / "out").predict([X[0]]), X[:1])
+    worse = run("error", DEPTHS, is_loader, passes=["nudge"], **goal)
+    assert worse.missed_goals == {"max_error_change": "fail"}
+
+
+def test_a_metric_on_masks_gets_classes_and_may_change_them(run):
+    masks = (DEPTHS[:, 0] > 0).astype(np.int16)
+    masks[:, 0] = 255
+    report = run("dice", masks, **{"goals.limits": [{"metric": "dice", "min": 0.99}]})
+    said, meant = X[:, 0, 1:] > 0, masks[:, 1:]
+    wanted = 2 * (said * meant).sum() / (said.sum() + meant.sum())
+    assert report.stages[0].metrics["dice"].value == pytest.approx(wanted)
+    assert (report.task, report.missed_goals) == ("semantic-segmentation", {"min_dice": "fail"})
+
+
+def test_labels_of_any_form_beside_a_post_process(run):
+    hooks = {"data.pre_process": "signed", "data.post_process": "total"}
+    assert run("named", task="custom", **hooks).stages[0].metrics["named"].value == 1
+
+
+@pytest.mark.parametrize(
+    ("labels", "overrides"),
+    [
+        (None, {}),
+        (DEPTHS, {"data.labels": "none"}),
+        (None, {"task": "semantic-segmentation"}),
+    ],
+)
+def test_a_metric_that_is_never_called_is_an_error(labels, overrides, run):
+    with pytest.raises(PipelineError, match=r"hook 'error' at .* would never be called, because"):
+        run("error", labels, **overrides)
+
+
+def test_the_interval_of_a_mean_is_the_usual_one_for_arrays_of_unlike_shapes():
+    def mean(predictions, labels):
+        assert [x.shape for x in predictions] == [x.shape for x in labels]
+        return np.mean([x.mean() for x in labels])
+
+    widths = []
+    for seed in range(10):
+        values = np.random.default_rng(seed).normal(size=205)
+        maps = [np.full((8, 8 + index % 3), x) for index, x in enumerate(values)]
+        found = estimate(
+            dense_statistics([Hook("m", mean)], zip(maps, maps, strict=True), True)["m"]
+        )
+        assert (found.value, found.n) == (pytest.approx(values.mean()), 205)
+        widths.append(found.high - found.low)
+    # Student's t for 20 groups is 2.09.
+    assert np.mean(widths) == pytest.approx(2 * 2.09 / 205**0.5, rel=0.12)
