@@ -10,9 +10,11 @@ from typing import Any
 
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.fingerprint import code_digest
+from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.drawing import reading
 from pipeline.data.sampling import choose_splits
 from pipeline.data.sources.image_columns import ImageColumns
+from pipeline.data.sources.source import Source
 from pipeline.hooks.hook import Hook
 from pipeline.runner.data_plan import FoundRows
 from pipeline.tasks import TASKS
@@ -36,24 +38,26 @@ def with_task_of_labels(
         return model
     if model.map_shape and named != DEFAULT_TASK and not rows.unreachable:
         segmenter = _as(_SEGMENTATION, model)
-        if _fits(segmenter, rows, cache):
+        source = TASKS[_SEGMENTATION].source(rows.source, rows.ignored)
+        if _fits(segmenter, source, rows.options, cache):
             return segmenter
     if not metrics:
         return model
-    custom = _as(_CUSTOM, model)
-    has_classes = model.has_classes or is_post_processed
-    return custom if not has_classes or _fits(custom, rows, cache) else model
+    custom, options = _as(_CUSTOM, model), rows.options
+    if not (model.has_classes or is_post_processed):
+        return custom
+    # A hook may make a class of anything, and a stream would be read once more.
+    is_open = options.pre_process or options.dataloader or options.streaming
+    return custom if not is_open and _fits(custom, rows.source, options, cache) else model
 
 
 def _as(task: str, model: Signature) -> Signature:
     return TASKS[task].complete(model.model_copy(update={"task": task}))
 
 
-def _fits(model: Signature, rows: FoundRows, cache: Cache) -> bool:
+def _fits(model: Signature, source: Source, options: DataOptions, cache: Cache) -> bool:
     """Tell whether the first evaluation rows have labels for the model's task."""
-    assert rows.source
-    task, options = TASKS[model.task], rows.options
-    source = task.source(rows.source, rows.ignored)
+    task = TASKS[model.task]
 
     def build(folder: Path) -> None:
         scratch = Path(mkdtemp(dir=folder))
@@ -75,6 +79,6 @@ def require_called(metrics: Sequence[Hook], reason: str) -> None:
     """Refuse metric hooks that cannot be called, since the verdict would ignore them."""
     for hook in metrics:
         raise PipelineError(
-            f"metrics: {hook} would never be called, because {reason}. Give it labelled data, or "
-            "remove it from metrics."
+            f"metrics: {hook} would never be called, because {reason}. Give it labelled data, "
+            "set task to 'custom' for labels that only it reads, or remove it from metrics."
         )

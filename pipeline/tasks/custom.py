@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import DenseLabels, LabelRule
 from pipeline.hooks.registry import Registry
 from pipeline.tasks.any_input import input_task_of
 from pipeline.tasks.base import ANY_RANK, Task, data_options
+from pipeline.tasks.classes import are_classes
 from pipeline.tasks.metrics import NO_METRIC
 from pipeline.tasks.scores import Scores
 from pipeline_runtime.batching import Batch, first
@@ -58,10 +58,9 @@ class Custom(TensorPredictor, Task):
     takes_any_input = True
 
     def fits_rows(self, rows: Any, model: Signature, options: DataOptions) -> bool:
-        """Tell whether the labels are more than a class."""
-        columns = [(row, _column(row, model, options)) for row in rows if isinstance(row, Mapping)]
-        cells = [_as_array(row[column], model) for row, column in columns if column]
-        return any(np.size(x) > 1 if isinstance(x, np.ndarray) else _is_rich(x) for x in cells)
+        names = [*filter(None, [options.label_column]), *LABEL_COLUMNS]
+        cells = (row.get(find_column(row, names)) for row in rows if isinstance(row, Mapping))
+        return not all(_is_class(_as_array(cell, model), model) for cell in cells)
 
     def input_task(self, model: Signature) -> Task:
         return input_task_of(model)
@@ -80,12 +79,7 @@ class Custom(TensorPredictor, Task):
             for inputs, _ in super().pre_process([content], processor, setting):
                 yield inputs, label
 
-    def pre_process_input(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-        return TensorPredictor.pre_process(self, rows, processor, setting)
-
     def as_samples(self, rows: Any, setting: Setting) -> Iterator[Any]:
-        if not isinstance(setting.options, DataOptions):
-            return super().as_samples(rows, setting)
         return ((row, row["label"]) for row in self._labelled(rows, setting))
 
     def _labelled(self, rows: Any, setting: Setting) -> Iterator[dict[str, Any]]:
@@ -108,5 +102,8 @@ class Custom(TensorPredictor, Task):
             yield from zip(first(batch.arrays), batch.labels, strict=True)
 
 
-def _is_rich(label: Any) -> bool:
-    return isinstance(label, list | dict | Image.Image) or (type(label) is float and label % 1 > 0)
+def _is_class(label: Any, model: Signature) -> bool:
+    """Tell whether a label could be a class: a name, a whole number, a one-hot row, or missing."""
+    if isinstance(label, np.ndarray):
+        return label.size == 1 or (label.shape == (model.class_count,) and are_classes(label[None]))
+    return not (isinstance(label, list | dict) or (isinstance(label, float) and label % 1 > 0))

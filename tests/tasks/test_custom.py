@@ -29,6 +29,10 @@ def dice(predictions, labels):
 def named(predictions, labels):
     return np.mean([x["sign"] == "+-"[int(y < 0)] for y, x in zip(predictions, labels)])
 
+@Registry.register_metric
+def largest(predictions, labels):
+    return labels.max()
+
 @Registry.register_post_process
 def total(output):
     return output.sum(axis=(1, 2, 3))
@@ -113,6 +117,23 @@ def test_labels_of_any_form_beside_a_post_process(run):
 def test_a_metric_that_is_never_called_is_an_error(labels, overrides, run):
     with pytest.raises(PipelineError, match=r"hook 'error' at .* would never be called, because"):
         run("error", labels, **overrides)
+
+
+@pytest.mark.slow
+def test_a_classifier_keeps_its_task_unless_its_labels_are_no_classes(tmp_path, shared_cache):
+    import torch
+
+    (tmp_path / "script.py").write_text(SCRIPT)
+    settings = {"user_script": str(tmp_path / "script.py"), "metrics": ["largest"]}
+    settings |= {"passes": ["export"], "latency.runs": 1, "report.diagnose": "never"}
+    rows, places = X[:, 0, 0], {"output": tmp_path / "out", "cache": shared_cache}
+    for labels, task, largest in (
+        (np.eye(3)[np.arange(80) % 3], "tensors", 2),
+        (np.full((80, 5), 0.25), "custom", 0.25),
+    ):
+        data = [*zip(rows, labels, strict=True)]
+        report = pipeline.run(torch.nn.Linear(12, 3), data=data, overrides=settings, **places)
+        assert (report.task, report.stages[0].metrics["largest"].value) == (task, largest)
 
 
 def test_the_interval_of_a_mean_is_the_usual_one_for_arrays_of_unlike_shapes():

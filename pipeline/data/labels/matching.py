@@ -213,8 +213,8 @@ def imagenet_names(model: Signature, options: DataOptions) -> tuple[str, ...] | 
 
 def names_in_the_data(own: Labels, matched: Labels) -> dict[int, str]:
     """Return what the data calls each class, where that is more than a number."""
-    pairs = set(zip(matched.values, own.values, strict=True))
-    names = sorted((i, _key(value, own.names) or "") for i, value in pairs if i is not None)
+    pairs = {pair for pair in zip(matched.values, own.values, strict=True) if pair[0] is not None}
+    names = sorted((index, _key(value, own.names) or "") for index, value in pairs)
     return {index: name for index, name in names if not _NUMBER.fullmatch(name)}
 
 

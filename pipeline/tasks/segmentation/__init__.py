@@ -126,9 +126,6 @@ class SemanticSegmentation(Segmenter, Task):
                 mask = _over_input(mask, covered_box(processor, name, image.size), image, file)
             yield inputs, mask
 
-    def pre_process_input(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
-        return Segmenter.pre_process(self, rows, processor, setting)
-
     def reduced(self, kept: Arrays, batch: Batch) -> Arrays:
         """Keep the scores of a few pixels, and the classes of all at the size of the mask."""
         ((name, planes),) = kept.items()

@@ -22,6 +22,7 @@ _COLOUR = 1 << 24
 """Is added to the number of a colour, to tell it from a grey."""
 # JPEG and smooth resizing leave greys, but only along the edges.
 _NEAR, _LEAST_PURE = 48, 0.9
+_MOST_VALUES = 64
 
 
 def class_limit(model: Signature) -> int:
@@ -116,18 +117,18 @@ def _value_of(key: str) -> int | None:
 
 def are_masks(labels: Iterable[Any], model: Signature) -> bool:
     """Tell masks from pictures and measurements, such as depth, which have many more values."""
-    found = [np.asarray(label) for label in labels if label is not None]
-    most = 3 * (min(class_limit(model), WHITE) + 1)
+    found, count = [np.asarray(label) for label in labels if _is_map(label)], class_limit(model)
 
     def is_mask(values: np.ndarray) -> bool:
         is_whole = not (values % 1).any()
-        has_one_plane = np.squeeze(values).ndim < 3
-        few = most if is_whole and has_one_plane else min(most, 64)
-        if len(np.unique(values)) <= few:
+        # Fewer planes than the model has scores are masks, even if JPEG or resizing spoiled them.
+        is_narrower = count > 2 and np.squeeze(values).ndim < 3 and not model.gives_integers
+        is_narrower |= count > 4 and is_whole and 3 in values.shape
+        if is_narrower or len(np.unique(values)) <= min(3 * (count + 1), _MOST_VALUES):
             return True
         # Floats have not been through JPEG, and may be a picture that is mostly black.
         greys, near = (values, _NEAR) if is_whole else (values * WHITE, _NEAR / 3)
-        return class_limit(model) == 2 and _is_pure(*np.unique(greys, return_counts=True), near)
+        return count == 2 and _is_pure(*np.unique(greys, return_counts=True), near)
 
     are_maps = all(x.ndim in (2, 3) and x.dtype.kind in "biuf" for x in found)
     return bool(found) and are_maps and all(map(is_mask, found))
@@ -149,7 +150,7 @@ def _settle(masks: Sequence[Any], model: Signature, options: DataOptions) -> Cal
         if is_scaled and not (np.abs(mask - 0.5) < 0.75).all():
             raise PipelineError(
                 "data: the masks hold fractions, and no class numbers. Resize masks with "
-                "nearest-neighbour interpolation"
+                "nearest-neighbour interpolation. If they are no masks, set task to 'custom'."
             )
         return (np.rint(mask.clip(0, 1) * WHITE) if is_scaled else mask).astype(np.int64)
 
