@@ -1,5 +1,7 @@
 """Ways to damage one output of a model, written as operators after it."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -41,7 +43,7 @@ def applies(how: str, model: onnx.ModelProto) -> bool:
     if how in _OF_DETECTORS:
         return any(output.name == "pred_boxes" for output in model.graph.output)
     if how == "permute":
-        return kind.shape.dim[-1].dim_value > 1
+        return kind.shape.dim[1 if len(kind.shape.dim) == 4 else -1].dim_value > 1
     return not how.startswith("NaN") or kind.elem_type == onnx.TensorProto.FLOAT
 
 
@@ -49,6 +51,9 @@ def with_damage(model: onnx.ModelProto, how: str, has_softmax: bool) -> None:
     output = model.graph.output[-1 if how == "a later output" else _OF_DETECTORS.get(how, 0)]
     seen = _typical(model, output.name)
     width = output.type.tensor_type.shape.dim[-1].dim_value or 1
+    if is_map := seen.ndim == 4:
+        seen = np.moveaxis(seen, 1, -1)
+        width = seen.shape[-1]
     lines = [_CHANGES[how]]
     if how.endswith("long inputs"):
         lines += [
@@ -58,6 +63,11 @@ def with_damage(model: onnx.ModelProto, how: str, has_softmax: bool) -> None:
     elif how == "one class":
         lines += [_CLASS if width > 1 else _TOP, "hit = Identity(is_hit)"]
     lines.append("result = Where(hit, z, y)" if lines[1:] else "result = Identity(z)")
+    if is_map:
+        # The damage is written for classes on the last axis.
+        renamed = (re.sub(r"\b(y|result)\b", r"\1_last", line) for line in lines)
+        lines = ["y_last = Transpose<perm=[0, 2, 3, 1]>(y)", *renamed]
+        lines.append("result = Transpose<perm=[0, 3, 1, 2]>(result_last)")
     flat = seen.reshape(-1, width)
     rows = flat - flat.mean(axis=1, keepdims=True) if has_softmax else flat
     own_type = {
