@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
-_AFTER_PADDING = re.compile("roberta|camembert|mpnet|longformer|luke|data2vec|xmod|^ibert|^esm")
+_AFTER_PADDING = re.compile(
+    "roberta|camembert|mpnet|longformer|luke|data2vec|xmod|^ibert|^esm|^altclip"
+)
 _OF_BOTH = ("max_position_embeddings", "n_positions", "max_seq_len")
 _OF_DECODERS = ("max_target_positions", "max_decoder_position_embeddings")
 _OF_ENCODERS = ("max_encoder_position_embeddings",)

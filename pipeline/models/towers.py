@@ -1,5 +1,6 @@
 """Models such as CLIP and SigLIP, taken apart into a tower for images and one for texts."""
 
+import inspect
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +42,11 @@ def with_towers(images: Signature, spec: ModelSpec) -> Signature:
         raise PipelineError(
             f"task: {images.task!r} takes a transformers model such as CLIP or SigLIP, with a "
             f"tower for images, one for texts and a logit_scale. {spec.name} is not one."
+        )
+    if "spatial_shapes" in inspect.signature(module.get_image_features).parameters:
+        raise PipelineError(
+            f"model: {spec.name} takes images as patches of any shape, as NaFlex does, which is "
+            "not supported. Use a SigLIP 2 of one resolution."
         )
     config, tokenizer = module.config.text_config, spec.tokenizer
     longest = embedded_positions(config.to_dict()) or config.max_position_embeddings

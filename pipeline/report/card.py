@@ -68,6 +68,8 @@ def model_card(report: Report, layout: Layout, inputs: Preparation) -> str:
     title = f"# {escape(base or f'A model for {report.task}')}, in {report.stages[-1].precision}"
     blocks = [f"---\n{header}\n---", title, *_results(report), "## Using it"]
     blocks += [escape(f"It needs: {layout.requirements}."), *_preparation(inputs)]
+    if towers := report.signature and report.signature.towers:
+        blocks.append(escape(f"Put each label into {towers.matching.template!r}."))
     blocks += _usage(report, layout, inputs)
     return "\n\n".join(blocks) + "\n"
 
@@ -158,7 +160,9 @@ def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]
     )
     # A model that generates has lines for pipeline, even where Optimum cannot run it.
     is_for_web = inputs.fits_processor and layout.suits_web and {"optimum", "pipeline"} & {*lines}
-    if is_for_web and report.task in TASKS and (task := TASKS[report.task].hub_task):
+    # The pipeline of transformers.js takes two towers only as one graph.
+    is_whole = not (report.signature and report.signature.towers)
+    if is_for_web and is_whole and report.task in TASKS and (task := TASKS[report.task].hub_task):
         has_beams = (report.recipe.get("generation", {}).get("num_beams") or 1) > 1
         unlike = ", which decodes greedily, and not with the measured beams" * has_beams
         yield (

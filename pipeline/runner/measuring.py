@@ -267,7 +267,8 @@ class Measurement:
         """Return real batches, padded as ``predict`` pads them for a CUDA graph."""
         samples, model = self.job.inputs.evaluation.samples, self.job.scorer.model
         batches = samples.batches_to_time(size, self.artifacts[-1].varies_in_work)
-        if self.execution.settings.cuda_graphs <= 1 or self.batching != "padded":
+        has_buckets = self.execution.settings.cuda_graphs > 1 and MASK in model.names
+        if not has_buckets or self.batching != "padded":
             return batches
         longest = max(shapes[MASK][-1] for shapes in samples.store.shapes())
         return [with_bucket_length(batch, model, longest) for batch in batches]

@@ -1,6 +1,7 @@
 """Digests of what went into a run, to tell later what changed."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 from pipeline.core.artifact import Artifact
@@ -17,10 +18,11 @@ _DIGEST_LENGTH = 12
 def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: Cache) -> Provenance:
     def build(folder: Path) -> None:
         model = content_digest(artifacts[-1].model_files)
-        write_json(
-            folder / "digests.json",
-            [model, content_digest(artifacts[0].model_files), _weight_digests(artifacts[0])],
-        )
+        export = artifacts[0]
+        # Earlier reports of an encoder-decoder hold only its encoder's layers.
+        graphs = export.graphs.values() if inputs.signature.towers else [export.model_path]
+        digests = [model, content_digest(export.model_files), _weight_digests(graphs)]
+        write_json(folder / "digests.json", digests)
 
     entry = cache.entry("digests", [artifacts[0].key, artifacts[-1].key], build)
     model, export, weights = read_json(entry / "digests.json")
@@ -42,13 +44,13 @@ def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: C
     )
 
 
-def _weight_digests(export: Artifact) -> dict[str, str]:
+def _weight_digests(graphs: Iterable[Path]) -> dict[str, str]:
     """Return the weights' digests by layer, since exporters only number a transposed weight."""
     from pipeline.graph.edit import is_op
     from pipeline.graph.files import load_model
 
     layers: dict[str, hashlib._Hash] = {}
-    for name, value in load_model(export.model_path).graph.initializers.items():
+    for name, value in (x for path in graphs for x in load_model(path).graph.initializers.items()):
         tensor = value.const_value
         if tensor is not None and tensor.dtype.is_floating_point() and tensor.size > 1:
             readers = (n.name for n in value.consumers() if is_op(n, "MatMul", "Gemm", "Conv"))

@@ -213,7 +213,7 @@ def test_a_package_runs_by_its_card_and_with_one_tower_and_no_torch(
     assert command("package", finished[1], "--output", tmp_path)[0] == 0
     monkeypatch.chdir(tmp_path)
     card, names = Path("README.md").read_text(), {}
-    assert f'pipeline_tag: "{TASK}"' in card
+    assert f'pipeline_tag: "{TASK}"' in card and "transformers.js" not in card
     for code in re.findall(r"```python\n(.*?)```", card, re.DOTALL):
         exec(code, names)
     assert names["logits"].shape == (1, 1)
@@ -223,6 +223,14 @@ def test_a_package_runs_by_its_card_and_with_one_tower_and_no_torch(
 print(vector.shape, {"torch", "pipeline"} & {*sys.modules})"""
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "(32,) set()\n", result.stderr
+
+
+@pytest.mark.slow
+def test_both_towers_are_built_for_a_gpu(trials, tmp_path):
+    changes = {"build_for": ["cuda"], "data.evaluation.size": 60}
+    report = trials.run("clip", trials.classes, tmp_path, **changes).other_providers["cuda"]
+    assert "fp16" in report.stages[-1].precision
+    assert [output.goal.verdict for output in report.outputs] == ["pass"] * 3
 
 
 def test_siglips_tokenizer_is_described_token_for_token(trials):
