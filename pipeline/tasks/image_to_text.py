@@ -22,6 +22,7 @@ from pipeline.tasks.transcripts import (
     error_rate,
 )
 from pipeline_runtime.batching import Batch
+from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.modalities.base import Setting
 from pipeline_runtime.modalities.columns import CAPTION_COLUMNS, find_column
 from pipeline_runtime.signature import Signature
@@ -60,6 +61,8 @@ class ImageToText(GenerativeTask, ErrorRateTask):
     label_rule = LabelRule("a text", lambda label, *_: isinstance(label, str))
     hub_task = "image-to-text"
     image_data = "a folder of images, with file_name and text in a metadata.csv"
+    # An image has hundreds of tokens.
+    usual_sizes: Mapping[str, int] = {"calibration": 32}
     optimum = "ORTModelForVision2Seq", "logits"
 
     def fits_config(self, config: Mapping[str, Any]) -> bool:
@@ -74,6 +77,8 @@ class ImageToText(GenerativeTask, ErrorRateTask):
         return unused
 
     def source(self, found: Any, ignored: set[Path]) -> Any:
+        if (table := Path(found.name)).suffix.lower() in (".csv", ".jsonl") and table.is_file():
+            raise PipelineError(f"data.source: name the folder of the images, and not {table.name}")
         return found.captioned or found
 
     def label_in(self, row: Mapping[str, Any], model: Signature) -> Any:

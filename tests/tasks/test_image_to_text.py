@@ -38,7 +38,9 @@ def test_the_error_rates_are_jiwers():
 def test_a_model_and_its_data_are_recipe_enough(reader, cli):
     texts = {n: word(n) for n in NUMBERS} | {16: "", 17: "007"}
     write(reader.folder / "data/validation", NUMBERS, texts.get)
-    report = reader.run(passes=["optimize", "quantize"])
+    limits = [{"metric": "cased_cer", "of": "change", "max": 0.5}]
+    report = reader.run(passes=["optimize", "quantize"], goals={"limits": limits})
+    assert [goal.verdict for goal in report.goals if "cased_cer" in goal.name] == ["pass"]
     write(reader.folder / "data/validation", NUMBERS)
     own = [reader.read(n) for n in NUMBERS]
     assert report.task == "image-to-text" and report.stages[0].metrics["cer"].n == len(NUMBERS)
@@ -72,6 +74,11 @@ def test_texts_of_other_images_cannot_pass(reader):
     report = reader.run({"source": str(data)})
     assert report.verdict == "inconclusive"
     assert "against the texts of other images" in report.model_dump_json()
+
+
+def test_a_table_alone_is_no_source(reader):
+    with pytest.raises(PipelineError, match="name the folder of the images"):
+        reader.run({"source": str(reader.folder / "data/train/metadata.csv")})
 
 
 def samples_as(form, reader):
