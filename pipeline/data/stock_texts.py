@@ -18,10 +18,12 @@ def _nouns() -> dict[str, tuple[str, str]]:
     from timm.data import ImageNetInfo
 
     info = ImageNetInfo("imagenet-22k")
-    described = (info.label_name_to_description(x, detailed=True) for x in info.label_names())
+    # The teddy bear is among the thousand classes only.
+    synsets = sorted({*info.label_names(), *ImageNetInfo().label_names()})
+    described = (info.label_name_to_description(x, detailed=True) for x in synsets)
     parts = (text.partition(": ") for text in described)
     nouns = ((names.partition(",")[0], definition) for names, _, definition in parts)
-    return dict(zip(info.label_names(), nouns, strict=True))
+    return dict(zip(synsets, nouns, strict=True))
 
 
 @cache

@@ -149,7 +149,7 @@ def unused_goals(comparison: ModelComparison, goals: Goals, has_baseline: bool) 
                 f"{name.removeprefix('min_')} on this data, set goals.{instead}."
             )
     if goals.is_set("min_neighbours") and "neighbours" not in comparison.final:
-        yield "goals.min_neighbours applies only to the task image-embeddings."
+        yield "goals.min_neighbours applies only to models that embed images."
     for name in ("max_slowdown", "max_growth"):
         if getattr(goals, name) is not None and not has_baseline:
             yield f"goals.{name} is judged only against a baseline, and this run has none."

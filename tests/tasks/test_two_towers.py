@@ -122,15 +122,18 @@ def test_any_of_an_images_captions_is_right_and_no_report_holds_one(trials, tmp_
 
 def test_synsets_and_mapped_classes_become_words_in_predict_too(trials, tmp_path):
     data = write_classes(tmp_path / "data", 60)
-    for old, new in {"red": "r", "green": "n01440764"}.items():
+    (data / "Blue.").mkdir()
+    (data / "blue/2.png").rename(data / "Blue./2.png")
+    for old, new in {"red": "r", "green": "n04399382"}.items():
         (data / old).rename(data / new)
     report = trials.run(
         "siglip", data, tmp_path / "out", **EXPORT, **{"data.label_map": {"r": "red"}}
     )
-    assert {"red", "tench"} <= {*report.signature.class_names}
+    assert {"red", "teddy"} <= {*report.signature.class_names}
+    assert len({*report.samples.labels}) == len(COLOURS)
     model = pipeline.load(tmp_path / "out")
     found, plain = (
-        model.predict([picture(0)], labels=x)[0] for x in (["r", "n01440764"], ["red", "tench"])
+        model.predict([picture(0)], labels=x)[0] for x in (["r", "n04399382"], ["red", "teddy"])
     )
     assert [x["score"] for x in found] == [x["score"] for x in plain]
     with pytest.raises(PipelineError, match="'n01443537' is no class of the run"):

@@ -79,7 +79,7 @@ def _captions(own: Labels, column: str) -> Labels:
         items = cell if isinstance(cell, list) else [cell]
         items = [item for item in items if item is not None and item == item]
         if all(isinstance(item, str) for item in items):
-            return [normalize("NFC", item.strip()) for item in items if item.strip()] or None
+            return [*filter(None, map(_tidied, items))] or None
         if not (_are_tokens(items) and isinstance(cell, list)):
             raise PipelineError(f"data: column {column!r} holds {cell!r:.40}, which is no caption")
         return items
@@ -87,6 +87,14 @@ def _captions(own: Labels, column: str) -> Labels:
     values = [*map(captions, own.values)]
     kind = datasets.Value("int64" if any(x and _are_tokens(x) for x in values) else "string")
     return Labels(values, kind=datasets.List(kind))
+
+
+def _tidied(text: str) -> str:
+    return " ".join(normalize("NFC", text).split())
+
+
+def _plain(words: str) -> str:
+    return _tidied(normalize("NFKC", words).replace("_", " ")).casefold().rstrip(".")
 
 
 def _are_tokens(items: list[Any]) -> bool:
@@ -110,7 +118,7 @@ def _classes(own: Labels, options: DataOptions) -> Labels:
     given = [x if x is None else name_of(own.names[x] if own.names else x) for x in cells]
     names = [*dict.fromkeys(map(name_of, own.names or natural_order({*filter(None, given)})))]
     # No model can tell two classes of the same words apart, so they count as the first.
-    words = {name: words_of(name, options.label_map).replace("_", " ").casefold() for name in names}
+    words = {name: _plain(words_of(name, options.label_map)) for name in names}
     places = {words[name]: index for index, name in reversed([*enumerate(names)])}
     return Labels([places[words[name]] if name else None for name in given], names)
 
