@@ -23,6 +23,7 @@ def main(
 ) -> None:
     """Run a recipe from an empty cache and again, build the peers, and compare them all."""
     case = CASES[case_name]
+    recipe = case.recipe.format(data=data)
     if unknown := set(peer or ()) - set(PEERS):
         raise typer.BadParameter(f"no peer is named {unknown.pop()!r}; choose from {list(PEERS)}")
     with TemporaryDirectory() as folder:
@@ -38,7 +39,7 @@ def main(
         }
         pairs = (change.split("=", 1) for change in changes or ())
         settings |= {field: json.loads(value) for field, value in pairs}
-        command = [sys.executable, "-m", "pipeline", "run", case.recipe, "--data", data]
+        command = [sys.executable, "-m", "pipeline", "run", recipe, "--data", data]
         command += [f"--set={key}={value}" for key, value in settings.items()]
         costs = {}
         for title in ("pipeline, empty cache", "pipeline, again"):
@@ -51,9 +52,7 @@ def main(
         from pipeline.report.markdown import table
         from pipeline.report.tables import Table
 
-        bench = (TowerBench if case.has_towers else Bench)(
-            ROOT / case.recipe, settings, str(data), work
-        )
+        bench = (TowerBench if case.has_towers else Bench)(ROOT / recipe, settings, str(data), work)
         graphs, models = bench.hand_over(), {}
         for name in peer or case.peers:
             title = PEERS[name][0]

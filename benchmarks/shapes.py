@@ -18,7 +18,7 @@ from pipeline.core.cache import write_json
 
 NAMES = ("background", "disc", "square", "triangle")
 IGNORED = 255
-_SIDE, _STEPS, _BATCH = 128, 900, 8
+_SIDE, _STEPS, _BATCH = 128, 600, 8
 _SPLITS = {"train": 128, "val": 500}
 
 

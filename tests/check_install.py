@@ -92,6 +92,17 @@ def detector(folder):
     return found
 
 
+def segmenter(folder):
+    sizes = {"hidden_sizes": [16], "depths": [1], "num_attention_heads": [1], "sr_ratios": [2]}
+    config = hf.SegformerConfig(num_encoder_blocks=1, id2label=dict(enumerate(CLASSES)), **sizes)
+    hf.SegformerForSemanticSegmentation(config).save_pretrained(folder / "model")
+    hf.SegformerImageProcessor(size=32).save_pretrained(folder / "model")
+    found = pictures(folder)
+    for file in [*folder.glob("data/*/*.png")]:
+        Image.fromarray(random.random((32, 32)) < 0.5).save(file.with_stem(f"{file.stem}_mask"))
+    return found
+
+
 def two_towers(folder):
     size = save_tokenizer(folder / "model")
     texts = {"vocab_size": size, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
@@ -218,7 +229,7 @@ if __name__ == "__main__":
     hf.logging.disable_progress_bar()
     torch.manual_seed(0)
     builders = [image_classifier, convolutional_network, detector, text_classifier, text_embedder]
-    builders += [speech_recognizer, translator, image_reader, two_towers, arrays]
+    builders += [speech_recognizer, translator, image_reader, two_towers, segmenter, arrays]
     chosen = [build for build in builders if build.__name__ in sys.argv[1:]] or builders
     # check_runtime.py goes on with what is left in this folder.
     with tempfile.TemporaryDirectory() as scratch:
