@@ -23,6 +23,7 @@ from pipeline.report.folder import read_report
 from tests.detectors import detector, write_coco
 from tests.graphs import normal
 from tests.tasks.test_search import Collection
+from tests.tasks.test_segmentation import by_colour, saved
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -127,6 +128,11 @@ def test_a_recipe_runs(block, project):
     if block.section == "tasks#object-detection":
         coco = write_coco(Path.cwd() / "coco")
         project |= {"model": str(detector(Path.cwd() / "yolo")), "data.source": str(coco)}
+    if block.section == "tasks#semantic-segmentation":
+        streets = saved(
+            Path.cwd() / "streets", np.random.default_rng(0).integers(0, 4, (8, 8, 8), "u1")
+        )
+        project |= {"model": str(by_colour(Path.cwd() / "segformer")), "data.source": str(streets)}
     if recipe.get("tune"):
         project |= {"tune.minutes": 0.001, "tune.samples": 8}
     if "cuda" in recipe.get("providers", ()):

@@ -23,6 +23,8 @@ _COLOUR = 1 << 24
 # JPEG and smooth resizing leave greys, but only along the edges.
 _NEAR, _LEAST_PURE = 48, 0.9
 _MOST_VALUES = 64
+# Bicubic resizing overshoots white.
+_MOST_SCALED = 1.25
 
 
 def class_limit(model: Signature) -> int:
@@ -147,12 +149,14 @@ def _settle(masks: Sequence[Any], model: Signature, options: DataOptions) -> Cal
 
     def whole(mask: Any) -> np.ndarray:
         mask = np.asarray(mask)
-        if is_scaled and not (np.abs(mask - 0.5) < 0.75).all():
+        if not is_scaled:
+            return mask.astype(np.int64)
+        if mask.max() > _MOST_SCALED:
             raise PipelineError(
                 "data: the masks hold fractions, and no class numbers. Resize masks with "
                 "nearest-neighbour interpolation. If they are no masks, set task to 'custom'."
             )
-        return (np.rint(mask.clip(0, 1) * WHITE) if is_scaled else mask).astype(np.int64)
+        return np.where(mask <= -1, mask, np.rint(mask.clip(0, 1) * WHITE)).astype(np.int64)
 
     pixels: dict[int, int] = {}
     for mask in masks:
