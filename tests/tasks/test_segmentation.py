@@ -18,6 +18,8 @@ import pipeline
 import pipeline_runtime
 from benchmarks.shapes import UNet, batch, picture, train
 from pipeline import PipelineError
+from pipeline.data.sources.mask_folder import with_masks
+from pipeline.data.sources.source import Source
 from pipeline.tasks.segmentation.outlines import _inside
 from pipeline_runtime.predictors.segmentation import class_map
 from pipeline_runtime.preprocessing.images import ImageSteps
@@ -300,6 +302,25 @@ def test_a_mask_is_cropped_with_its_image(run, masks, tmp_path):
 def test_masks_that_do_not_fit_are_refused(form, message, run, models, masks, tmp_path):
     with pytest.raises(PipelineError, match=message):
         run(models[4], saved(tmp_path / "d", masks[:4], **form))
+
+
+def test_splits_come_from_lists_and_leave_out_images_without_masks(masks, tmp_path):
+    def names(root):
+        splits = with_masks(Source(str(root), "", None), set()).open(tmp_path)
+        files = {name: split.labels("image").values for name, split in splits.items()}
+        return {name: [x["path"][-5] for x in own] for name, own in files.items()}, splits
+
+    voc = saved(tmp_path / "voc", masks[:4], **FORMS["VOC"])
+    saved(voc, masks[:5], image="JPEGImages/{}.png", mask="SegmentationObject/{}.png")
+    (lists := voc / "ImageSets/Segmentation").mkdir(parents=True)
+    (lists / "train.txt").write_text("0\r\n2\r\n", "utf-8-sig")
+    (lists / "val.txt").write_text("1\n3\n4")
+    found, splits = names(voc)
+    assert (found["train"], found["val"]) == (["0", "2"], ["1", "3"])
+    assert splits["val"].notes == ["Images without a mask were left out, 1 in all: '4.png'."]
+    contest = saved(tmp_path / "c", masks[:2], image="train/{}.png", mask="train_masks/{}.png")
+    saved(contest, masks[:2], image="test/{}.png", mask="../unused/{}.png")
+    assert names(contest)[0] == {"train": ["0", "1"]}
 
 
 def test_coco_polygons(run, models, tmp_path):

@@ -144,7 +144,10 @@ def _inside(outline: Any, size: tuple[int, int]) -> np.ndarray:
         raise ValueError("it is empty, while other annotations have one")
     if isinstance(outline, list):
         polygons = outline if isinstance(outline[0], list) else [outline]
-        return np.any([_filled(np.reshape(x, (-1, 2)), size) for x in polygons], axis=0)
+        corners = [np.array(polygon, float).reshape(-1, 2) for polygon in polygons]
+        if not all(np.isfinite(x).all() for x in corners):
+            raise ValueError("a corner is no finite number")
+        return np.any([_filled(x, size) for x in corners], axis=0)
     counts = outline["counts"]
     runs = _unpacked(counts) if isinstance(counts, str) else counts
     if sum(runs) != size[0] * size[1] or tuple(outline["size"]) != size:
