@@ -36,9 +36,8 @@ CASES = {
     "squad": Case("recipes/distilbert-squad.json", _TEXT_PEERS, 64, 200, (1, 32)),
     "minilm": Case("recipes/minilm-stsb.json", _TEXT_PEERS, 128, 1372, (1, 32)),
     "detr": Case("recipes/detr-resnet-50.json", ("ort-mixed", "ort-dynamic-tuned"), 32, 100),
-    # ``python -m benchmarks.shapes`` writes these recipes beside their data.
+    # ``python -m benchmarks.shapes`` writes this recipe beside its data.
     "unet": Case("{data}/unet.json", ("ort-static-tuned", "nncf"), evaluation=500),
-    "segformer": Case("{data}/segformer.json", ("ort-static-tuned", "ort-dynamic-tuned"), 64, 500),
     "e5": Case("recipes/e5-scifact.json", _SEARCH_PEERS, 32, 300),
     "reranker": Case("recipes/minilm-reranker.json", _SEARCH_PEERS, 64, 100, (20,)),
     "dinov2": Case("recipes/dinov2-small.json", _SEARCH_PEERS),

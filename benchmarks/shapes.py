@@ -1,4 +1,4 @@
-"""``python -m benchmarks.shapes FOLDER [unet|segformer]`` trains a network to segment shapes.
+"""``python -m benchmarks.shapes FOLDER`` trains a U-Net to segment shapes.
 
 The folder gets generated images with their masks, the trained model, and a recipe for it. A class
 is a kind of shape, and its colour and size are random, so a network has to read outlines.
@@ -17,7 +17,6 @@ from torch import nn
 from pipeline.core.cache import write_json
 
 NAMES = ("background", "disc", "square", "triangle")
-IGNORED = 255
 _SIDE, _STEPS, _BATCH = 128, 600, 8
 _SPLITS = {"train": 128, "val": 500}
 
@@ -94,30 +93,20 @@ def _write_data(folder: Path) -> None:
                 content.save(folder / split / kind / f"{number:04}.png")
 
 
-def main(folder: Path, name: str = "unet") -> None:
-    from transformers import (
-        SegformerConfig,
-        SegformerForSemanticSegmentation,
-        SegformerImageProcessor,
-    )
+def main(folder: Path) -> None:
+    from transformers import SegformerImageProcessor
 
     torch.manual_seed(0)
     _write_data(folder)
-    size, half = {"height": _SIDE, "width": _SIDE}, [0.5] * 3
-    processor = SegformerImageProcessor(size=size, image_mean=half, image_std=half)
-    processor.save_pretrained(folder / name)
-    labels = dict(enumerate(NAMES))
-    if name == "segformer":
-        model = SegformerForSemanticSegmentation(SegformerConfig(id2label=labels))
-        train(model, _STEPS, _SIDE, 1e-3).save_pretrained(folder / name)
-    else:
-        model, example = train(UNet(len(NAMES)), _STEPS, _SIDE), torch.zeros(2, 3, _SIDE, _SIDE)
-        with warnings.catch_warnings(action="ignore"):
-            exported = torch.onnx.export(model, (example,), dynamic_shapes=[{0: "batch"}])
-        exported.save(folder / name / "model.onnx")
-        write_json(folder / name / "config.json", {"id2label": labels})
-    write_json(folder / f"{name}.json", {"model": f"./{name}", "data": {"source": "."}})
+    size, half, saved = {"height": _SIDE, "width": _SIDE}, [0.5] * 3, folder / "unet"
+    SegformerImageProcessor(size=size, image_mean=half, image_std=half).save_pretrained(saved)
+    model, example = train(UNet(len(NAMES)), _STEPS, _SIDE), torch.zeros(2, 3, _SIDE, _SIDE)
+    with warnings.catch_warnings(action="ignore"):
+        exported = torch.onnx.export(model, (example,), dynamic_shapes=[{0: "batch"}])
+    exported.save(saved / "model.onnx")
+    write_json(saved / "config.json", {"id2label": dict(enumerate(NAMES))})
+    write_json(folder / "unet.json", {"model": "./unet", "data": {"source": "."}})
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *sys.argv[2:])
+    main(Path(sys.argv[1]))

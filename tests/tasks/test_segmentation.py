@@ -220,7 +220,9 @@ def expected(models, masks):
     }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [pytest.param(x, marks=[pytest.mark.slow] * (n % 3 > 0)) for n, x in enumerate(FORMS)]
+)
 def test_masks_as_people_save_them(form, run, models, masks, expected, tmp_path):
     options = {k: x for k, x in FORMS[form].items() if "." in k}
     data = saved(tmp_path / "d", masks, **{k: x for k, x in FORMS[form].items() if "." not in k})
@@ -252,6 +254,7 @@ def test_an_ignored_class(run, models, masks, tmp_path):
     assert miou(report) == pytest.approx(reference(predicted(tmp_path / "out", masks), masks, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tail", "output", "classes"),
     [
@@ -434,6 +437,7 @@ def test_a_single_channel_with_masks_from_any_loader(form, run, unet):
     assert miou(report) == pytest.approx(reference(model(images) > 0, (meant > 0).long()), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_that_gives_pictures_is_no_segmenter(run):
     images = torch.rand(40, 3, 8, 8)
     report = run(nn.Conv2d(3, 3, 1), TensorDataset(images, images.flip(1)))

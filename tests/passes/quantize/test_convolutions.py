@@ -267,6 +267,24 @@ def test_whatever_lies_between_convolutions_is_kept(quantized, tmp_path, middle)
     assert fidelity(source, model) > 29
 
 
+@pytest.mark.parametrize(
+    "up", ['Resize<mode="linear">(p, , twice)', "ConvTranspose<strides=[2, 2]>(p, t)"]
+)
+def test_a_unets_join_is_an_integer_one(quantized, tmp_path, up):
+    source = network(
+        f"""c = Conv{SAME}(x, u, b)  r = Relu(c)
+        p = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)
+        e = {up}  j = Concat<axis=1>(r, e)  y = Conv(j, wide)""",
+        u=kernel(8, 8, 3, 3),
+        t=kernel(8, 8, 2, 2),
+        twice=np.float32([1, 1, 2, 2]),
+        wide=kernel(8, 16, 1, 1),
+    )
+    model, _ = quantized(source)
+    assert executed(model, tmp_path)["QLinearConcat"] == 1
+    assert fidelity(source, model) > 29
+
+
 @pytest.mark.parametrize(("mode", "multiplications"), [("static", 1), ("auto", 2)])
 def test_silu_then_squeeze_excite(quantized, tmp_path, mode, multiplications):
     source = network(

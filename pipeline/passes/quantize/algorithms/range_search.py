@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.core.quant_spec import QuantSpec
-from pipeline.graph.edit import is_op
+from pipeline.graph.edit import is_op, sole_reader
 from pipeline.passes.quantize import Method
 from pipeline.passes.quantize.activations import TINY, ActivationPlan
 from pipeline.passes.quantize.algorithms.rounding import nearest_levels, slabs
@@ -90,6 +90,10 @@ def region_ranges(
         # With one range on both sides, the maximum is taken on the integers themselves.
         if is_op(op.node, "MaxPool"):
             ranges[op.output] = ranges[op.inputs[0]]
+        # A float part is rounded straight to the join's range, and then only copied.
+        for value in op.inputs if is_op(op.node, "Concat") else ():
+            if value not in ceilings and sole_reader(value):
+                ranges[value] = ranges[op.output]
     return ranges
 
 

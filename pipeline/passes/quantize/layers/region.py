@@ -13,6 +13,7 @@ from pipeline.graph.edit import (
     operand,
     optional_operand,
     produced_by,
+    readers,
     scalar,
     sole_reader,
 )
@@ -21,6 +22,7 @@ from pipeline.passes.quantize.config import Config
 from pipeline.passes.quantize.layers.convolution import Convolution
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")
+_UPSAMPLING = ("Resize", "ConvTranspose")
 _UNARY = ("MaxPool", "AveragePool", "GlobalAveragePool", "LeakyRelu")
 
 
@@ -132,6 +134,11 @@ def _has_integer_form(
         return all(any(is_op(n, "Conv") for n in value.consumers()) for value in outside) and all(
             constant(value) is None for value in outside
         )
+    if is_op(node, "Concat") and outside:
+        # A U-Net's upsampled part may come from a float operator, if the join is rounded anyway.
+        (joined,) = node.outputs
+        is_rounded = all(is_op(n, "Conv") for n in readers(joined)) and not joined.is_graph_output()
+        return is_rounded and all(produced_by(value, *_UPSAMPLING) for value in outside)
     return not outside and is_op(node, "Concat", *_UNARY)
 
 
