@@ -62,9 +62,9 @@ class Adapter:
         self.signature, self.reader = self.manifest.signature, reader_of(self.manifest.modality)
         # Labels are not read here, so their column need not be there.
         self.options: InputOptions = self.manifest.data.model_copy(update={"label_column": None})
-        self.named_columns: Sequence[str] = self.options.text_columns or [
-            *filter(None, [self.options.image_column])
-        ]
+        # Beside an image, a text is its label.
+        texts = None if self.reader.name == "image" else self.options.text_columns
+        self.named_columns: Sequence[str] = texts or [*filter(None, [self.options.image_column])]
 
     @cached_property
     def processors(self) -> Processors:

@@ -40,6 +40,13 @@ from tests.towers import (
 TASK = "zero-shot-image-classification"
 KINDS = ["siglip", pytest.param("clip", marks=pytest.mark.slow)]
 EXPORT = {"passes": ["export"], "data.evaluation.size": 60}
+MIRROR = """
+from pipeline import Registry
+
+@Registry.register_pre_process
+def mirror(rows, processor):
+    return ((processor(row["image"].transpose(0)), row["label"]) for row in rows)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +125,17 @@ def test_any_of_an_images_captions_is_right_and_no_report_holds_one(trials, tmp_
     assert metrics["top1"].value > 0.8 and metrics["text_to_image_top1"].n > metrics["top1"].n
     texts = [(tmp_path / "out" / name).read_text() for name in ("report.json", "pipeline.json")]
     assert not re.search("secret|beside a", "".join(texts))
+
+
+def test_a_hook_prepares_the_images_and_not_the_texts(trials, tmp_path):
+    (script := tmp_path / "hooks.py").write_text(MIRROR)
+    changes = {"user_script": str(script), "data.pre_process": "mirror"}
+    changes |= {"data.text_columns": ["text"]}
+    report = trials.run("siglip", trials.captions, tmp_path / "out", **EXPORT | changes)
+    assert report.stages[0].metrics["top1"].value < 0.5
+    found = pipeline.load(tmp_path / "out", user_script=script).predict([picture(1), "red"])
+    expected = trials.model("siglip")([picture(1).transpose(0)], ["red"])
+    np.testing.assert_allclose(found, [*expected.image_embeds, *expected.text_embeds], atol=1e-4)
 
 
 def test_synsets_and_mapped_classes_become_words_in_predict_too(trials, tmp_path):
