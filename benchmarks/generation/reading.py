@@ -24,7 +24,7 @@ _PEERS: dict[str, dict[str, Any]] = {
 
 
 def _quantize(source: Path, target: Path, options: dict[str, Any]) -> None:
-    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.onnx*"))
+    shutil.copytree(source, target)
     for graph in source.glob("*.onnx"):
         # The quantizer skips a weight that is transposed in the graph, as a tied head is.
         folding = ort.SessionOptions()
@@ -32,6 +32,7 @@ def _quantize(source: Path, target: Path, options: dict[str, Any]) -> None:
         folding.optimized_model_filepath = str(target / graph.name)
         ort.InferenceSession(graph, folding, disabled_optimizers=["MatMulAddFusion"])
         model = onnx.load(target / graph.name)
+        (target / f"{graph.name}.data").unlink(missing_ok=True)
         # The exporter's shape notes clash with the quantizer's own shape inference.
         del model.graph.value_info[:]
         floats = {"DefaultTensorType": onnx.TensorProto.FLOAT}
