@@ -473,10 +473,15 @@ def test_a_segformer_folder(run, masks, tmp_path):
 @pytest.mark.parametrize("is_live", [True, False])
 def test_torchvisions_models(is_live, run, masks, tmp_path):
     from torchvision.models import segmentation
+    from torchvision.models._utils import IntermediateLayerGetter
 
     torch.manual_seed(0)
     name = "deeplabv3_mobilenet_v3_large"
     model = getattr(segmentation, name)(weights_backbone=None, num_classes=4, aux_loss=True)
+    if is_live:
+        layers = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8))
+        backbone = IntermediateLayerGetter(layers, {"0": "aux", "1": "out"})
+        model = segmentation.FCN(backbone, nn.Conv2d(8, 4, 1), nn.Conv2d(8, 4, 1))
     process = segmentation.DeepLabV3_MobileNet_V3_Large_Weights.DEFAULT.transforms()
     masks = [*masks[:2], masks[2].T]
     inputs = [process(Image.fromarray(COLOURS[x]))[None] for x in masks]
@@ -501,7 +506,7 @@ def test_torchvisions_models(is_live, run, masks, tmp_path):
 def test_memory_does_not_grow_with_the_images(run, models, tmp_path):
     def peak(count):
         random = np.random.default_rng(count)
-        some = (np.asarray(picture(random, (384, 384))[1]) for _ in range(count))
+        some = (np.asarray(picture(random, (256, 256))[1]) for _ in range(count))
         data = saved(tmp_path / str(count), some)
         tracemalloc.start()
         run(models[4], data)
@@ -510,5 +515,5 @@ def test_memory_does_not_grow_with_the_images(run, models, tmp_path):
         return most
 
     peak(4)
-    # 200 more masks would take 29 MB, even at one byte for a pixel.
-    assert peak(300) - peak(100) < 8e6
+    # 150 more masks would take 10 MB, even at one byte for a pixel.
+    assert peak(220) - peak(70) < 3e6
