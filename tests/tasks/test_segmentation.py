@@ -134,12 +134,21 @@ def test_scores_are_resized_as_torch_does(size, classes):
     ("steps", "size", "box"),
     [
         ({"resize": "stretch", "size": (512, 512)}, (2048, 1024), (0, 0, 2048, 1024)),
+        # At these sizes one ramp's errors of rounding would add up.
+        ({"resize": "stretch", "size": (512, 512)}, (256, 256), (0, 0, 256, 256)),
+        ({"resize": "stretch", "size": (256, 256)}, (255, 257), (0, 0, 255, 257)),
         ({"resize": "stretch", "size": (64, 64)}, (9, 7), (0, 0, 9, 7)),
         ({"resize": "shortest", "size": (520, 0)}, (427, 640), (0, 0, 427, 640)),
         (
             {"resize": "shortest", "size": (100, 0), "crop": (80, 80)},
+            (300, 200),
+            (70, 20, 230, 180),
+        ),
+        # A narrow crop sees little of the ramp, and is placed only to half of its own pixel.
+        (
+            {"resize": "shortest", "size": (100, 0), "crop": (80, 80)},
             (600, 200),
-            (220, 20, 380, 180),
+            pytest.approx((220, 20, 380, 180), abs=1),
         ),
         ({"resize": "letterbox", "size": (64, 64)}, (128, 64), (0, -32, 128, 96)),
         ({"resize": "within", "size": (64, 64), "pad": (64, 64)}, (64, 128), (0, 0, 128, 128)),

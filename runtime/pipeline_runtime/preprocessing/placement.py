@@ -19,6 +19,9 @@ Box = tuple[int, int, int, int]
 _CHANNELS = (1, 2, 3, 4)
 # As a share of the ramp, whose own steps are 1/255.
 _MOST_ERROR = 0.02
+# In pixels. Resizing by nearly 1 repeats a single pixel, which moves the fit by half of one.
+_ON_THE_EDGE = 0.8
+_WHITES, _WAVES = 100, 3
 _UNPLACED = (
     "the preprocessing does more to an image than resize, crop, pad and normalize it by fixed "
     "numbers, so a mask cannot be laid over it. Pass the model's input as an array"
@@ -39,19 +42,27 @@ def covered_box(process: Callable[[Image.Image], Any], name: str, size: tuple[in
         result = np.asarray(process(Image.fromarray(pixels).convert("RGB"))[name], np.float64)
         return result[..., 0] if has_channels_last(result.shape) else result[0]
 
-    black, white = plane(0), plane(255)
-    across, down = (255 * (np.arange(side) + 0.5) / side for side in size)
+    black = plane(0)
+    across, down = ((np.arange(side, dtype=np.float32) + 0.5) / side for side in size)
     with np.errstate(all="ignore"):
-        columns, rows = ((plane(x) - black) / (white - black) for x in (across, down[:, None]))
+        columns, rows = (
+            (plane(ramp * whites) - black) / (plane(whites) - black)
+            for ramp, whites in ((across, _whites(down)[:, None]), (down[:, None], _whites(across)))
+        )
     (left, right), (top, bottom) = _ends(columns, size[0]), _ends(rows.T, size[1])
     return left, top, right, bottom
+
+
+def _whites(places: np.ndarray) -> np.ndarray:
+    """Give each line of a ramp another white, so that their errors of rounding cancel."""
+    return np.rint(255 - _WHITES * np.abs(_WAVES * places % 2 - 1))
 
 
 def _ends(shares: np.ndarray, side: int) -> tuple[int, int]:
     """Return where the rows of ``shares`` begin and end in the image. Padding is NaN in them."""
     is_image = np.isfinite(shares)
-    row = shares[is_image.sum(axis=1).argmax()]
-    places = np.flatnonzero(np.isfinite(row))
+    row = np.where(is_image, shares, 0).sum(axis=0) / is_image.sum(axis=0).clip(1)
+    places = np.flatnonzero(is_image.any(axis=0))
     # Resampling bends the ramp near its ends.
     places = places[len(places) // 8 : len(places) - len(places) // 8]
     if len(places) < 2:
@@ -60,8 +71,11 @@ def _ends(shares: np.ndarray, side: int) -> tuple[int, int]:
     error = np.abs(shares[:, places] - start - slope * (places + 0.5))
     if slope * len(row) < _MOST_ERROR or np.nanmedian(error) > max(_MOST_ERROR, 1 / side):
         raise PipelineError(_UNPLACED)
-    # The image's own edges fall between the input's pixels.
-    near, far = round(-start / slope), round((1 - start) / slope)
+    # The image's own edges fall between the input's pixels, and most often on its edges.
+    near, far = (
+        edge if abs(found - edge) < _ON_THE_EDGE else round(found)
+        for found, edge in ((-start / slope, 0), ((1 - start) / slope, len(row)))
+    )
     scale = side / max(far - near, 1)
     return round(-near * scale), round((len(row) - near) * scale)
 
