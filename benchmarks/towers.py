@@ -26,7 +26,10 @@ class TowerBench(Bench):
         assert self._inputs.calibration
         for graph in _TOWERS:
             (folder := self._work / graph / "fp32").mkdir(parents=True)
-            shutil.copyfile(export.graphs[graph], folder / "model.onnx")
+            model, *weights = export.files_of(graph)
+            shutil.copyfile(model, folder / "model.onnx")
+            for file in weights:
+                shutil.copy(file, folder)
             tower = replace(export, graph=graph)
             data = runner.calibration(tower, self._inputs.calibration.data, self._cache)
             write_samples(self._work / graph / "calibration", data)
