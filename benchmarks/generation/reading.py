@@ -40,8 +40,8 @@ def _quantize(source: Path, target: Path, options: dict[str, Any]) -> None:
 
 
 def _cer(said: list[str], meant: list[str]) -> float:
-    lower = ([" ".join(text.lower().split()) for text in texts] for texts in (meant, said))
-    return 100 * float(jiwer.cer(*lower))
+    said, meant = ([" ".join(text.lower().split()) for text in texts] for texts in (said, meant))
+    return 100 * float(jiwer.cer(meant, said))
 
 
 def main(
