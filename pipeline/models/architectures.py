@@ -66,7 +66,8 @@ def task_of_folder(name: str, saved: SavedModel, named: Task | None) -> Task:
     if task := next((task for task in fitting if task.fits_config(saved.config)), None):
         return task
     kind = f"task: {name} is a {architecture(saved.config) or 'model of unknown class'}"
-    if {"text_config", "vision_config"} <= saved.config.keys():
+    writes = "Generation" in architecture(saved.config)
+    if {"text_config", "vision_config"} <= saved.config.keys() and not writes:
         raise PipelineError(
             f"{kind}, which has one part for images and one for texts. A model such as CLIP or "
             "SigLIP needs no task, and gives a graph for each. To get only one, save it as a "
