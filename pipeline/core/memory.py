@@ -20,10 +20,14 @@ def release_memory() -> None:
         return
     # Graphs are full of reference cycles, and those hold the weights.
     gc.collect()
-    if _HAS_GLIBC:
-        # glibc keeps freed blocks of a layer's size for itself.
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     _resident_after_release = psutil.Process().memory_info().rss
+
+
+def trim_heap() -> None:
+    """Give back the freed blocks of a layer's size, which glibc keeps for itself."""
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def discard(array: np.ndarray) -> None:

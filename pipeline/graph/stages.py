@@ -16,6 +16,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from pipeline.core import paging
+from pipeline.core.memory import trim_heap
 from pipeline.core.paging import is_worth_paging, page_out
 from pipeline.graph.edit import holds_tensor, is_op
 from pipeline.graph.files import load_model, with_temporary_file
@@ -171,6 +172,8 @@ class Stages:
             values = {n: x for n, x in values.items() if n in stage.carried or n in binding.buffers}
             page_out()
         binding.results = {name: values[name] for name in binding.buffers}
+        # A cache that grows with each step never fits the blocks that the step before has freed.
+        trim_heap()
 
     def run(self, names: Sequence[str], inputs: Arrays) -> list[np.ndarray]:
         binding = _Binding()

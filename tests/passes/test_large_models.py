@@ -1,5 +1,6 @@
 """Working block by block, on tiny models for which the limits of size are lowered."""
 
+import platform
 import shutil
 from types import SimpleNamespace
 
@@ -84,6 +85,16 @@ def test_weights_in_files_leave_memory_and_keep_their_numbers():
     paging.page_out()
     assert psutil.Process().memory_info().rss < resident - 0.9 * 2**27
     assert [x.max() for x in weights] == [7, 1, 2, 3]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that keeps the blocks")
+def test_a_run_in_stages_gives_back_freed_blocks_that_lie_between_others(large):
+    session = open_session(chain(128, 6)[0], [], optimize=True)
+    blocks = [np.ones(size, np.uint8) for size in (2**16, 2**11) * 2**11]
+    del blocks[::2]
+    resident = psutil.Process().memory_info().rss
+    session.run({"x": np.ones((1, 128), np.float32)})
+    assert psutil.Process().memory_info().rss < resident - 2**26
 
 
 def test_a_large_model_comes_out_as_it_would_whole(llama):

@@ -8,8 +8,9 @@ from pipeline.core.needs import Needs
 _FLOAT_BYTES = 4
 # Python with its libraries, and one stage's weights.
 _BASE_BYTES = 1.5e9
-# GPTQ holds a layer's covariance several times, twice of them in float64.
-_COVARIANCES = 8
+# GPTQ holds a layer's covariance several times, twice of them in float64. With the samples
+# that wait for the next stage, that was measured at fourteen times its size.
+_COVARIANCES = 14
 # The tokens of a batch of evaluation samples.
 _BATCH_TOKENS = 4096
 # As shares of the float32 weights. The cache holds the export, its optimized and its rotated form.
@@ -28,8 +29,8 @@ def needs_of(float32_bytes: int, config: Mapping[str, Any], positions: int) -> N
     quantized = _QUANTIZED * float32_bytes
     steps = (
         _COVARIANCES * widest**2 * _FLOAT_BYTES,
-        # The export's step holds the cache both before and after it.
-        2 * cache + scores,
+        # The export's step holds the cache before and after it, and the blocks of the one before.
+        3 * cache + scores,
         quantized + cache + scores,
     )
     return Needs(
