@@ -42,6 +42,7 @@ ONLY_PARSED = {
     "operations#several-machines",
     "tasks#click-prediction",
     "tasks#speech-recognition",
+    "tasks#image-to-text",
 }
 TUTORIAL = "tutorial"
 

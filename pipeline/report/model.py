@@ -1,6 +1,7 @@
 """The content of ``report.json``. A new field needs a default, so that stored reports open."""
 
 from collections.abc import Callable, Iterable
+from operator import not_
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -157,7 +158,7 @@ class Flip(BaseModel, frozen=True):
     new: list[Detection] = []
     words: list[tuple[str, str]] = []
     """Two transcripts in parts, which are equal or replace each other."""
-    changed_pixels: Base64 = ""
+    changed_pixels: Base64 = Field("", exclude_if=not_)
     """A PNG that marks where two masks differ, on the coarse grid that a report keeps."""
 
 
@@ -187,7 +188,7 @@ class Differences(BaseModel, frozen=True):
     flips: list[Flip]
     """The changed predictions that the gallery shows."""
     classes: list[ClassLoss]
-    ious: list[ClassIou] = []
+    ious: list[ClassIou] = Field([], exclude_if=not_)
     """For segmentation, each class's intersection over union."""
 
 

@@ -120,8 +120,8 @@ def test_scores_are_found_whatever_their_first_cell_holds(small):
 
 
 def test_a_text_in_several_pairs_gets_the_caption_of_each(small, monkeypatch):
-    def of_all(comparison, samples, inputs, shown):
-        return make_previews(comparison, samples, inputs, samples.keys)
+    def of_all(comparison, samples, inputs, shown, outputs):
+        return make_previews(comparison, samples, inputs, samples.keys, outputs)
 
     monkeypatch.setattr("pipeline.runner.reporting.make_previews", of_all)
     data = table(small, ["a b,c d,score", *map(str.__add__, PAIRS, "1234")])

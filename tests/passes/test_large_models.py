@@ -90,7 +90,7 @@ def test_weights_in_files_leave_memory_and_keep_their_numbers():
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that keeps the blocks")
 def test_a_run_in_stages_gives_back_freed_blocks_that_lie_between_others(large):
     session = open_session(chain(128, 6)[0], [], optimize=True)
-    blocks = [np.ones(size, np.uint8) for size in (2**16, 2**11) * 2**11]
+    blocks = [np.ones(2**16, np.uint8) for _ in range(2**12)]
     del blocks[::2]
     resident = psutil.Process().memory_info().rss
     session.run({"x": np.ones((1, 128), np.float32)})

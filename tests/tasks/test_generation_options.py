@@ -166,7 +166,7 @@ def test_tokens_are_drawn_as_often_as_in_transformers(top_k, top_p):
         ({"max_new_tokens": 0}, "max_new_tokens: .*greater than 0"),
         ({"temperature": float("nan")}, "temperature"),
         ({"temperature": 1, "top_p": 90}, "top_p: .* 1, not 90"),
-        ({"num_beams": 2}, "translate or summarize"),
+        ({"num_beams": 2}, "translate, summarize or read"),
     ],
 )
 def test_a_bad_option_is_named_before_any_work(llama, options, message):

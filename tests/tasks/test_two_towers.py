@@ -104,6 +104,8 @@ def test_top1_is_that_of_pytorch_among_all_the_classes(trials, tmp_path):
     top1 = report.stages[0].metrics["top1"]
     assert top1.n == 59 and round(top1.value * 59) in (hits, hits - 1) and hits < 60
     assert report.signature.towers.matching.template == "{} one"
+    usual = trials.run("siglip", data, tmp_path / "usual", **EXPORT | {"data.calibration.size": 1})
+    assert usual.stages[0].metrics["top1"].value > top1.value
 
 
 def test_retrieval_equals_scikit_learns_in_both_directions():

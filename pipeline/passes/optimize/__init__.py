@@ -95,12 +95,14 @@ class OptimizeResult(PassResult, frozen=True):
         return True
 
     def steps(self) -> Iterator[tuple[str, str]]:
-        for item in self.rewrites:
+        if not (found := [item for item in self.rewrites if item.applied or item.declined]):
+            yield "rewrites", "nothing to do"
+        for item in found:
             said = [f"left {count} alone: {why}" for why, count in item.declined.items()]
             if item.applied:
                 error = f"largest relative error {item.max_error:.2g}"
                 said.insert(0, f"applied {item.applied}, {error}")
-            yield item.name, "; ".join(said) or "nothing to do"
+            yield item.name, "; ".join(said)
 
 
 @Registry.register_pass("optimize")
