@@ -63,8 +63,8 @@ def assert_all_three_took_effect(out):
     assert (report.goals[0].name, report.goals[0].verdict) == ("max_drop", "fail")
     assert "| Stars off |" in (out / "report.md").read_text()
     older = report.other_providers["older_cpu"]
-    left_out = {name for name, _ in report.stages[1].steps} - dict(older.stages[1].steps).keys()
-    assert left_out == {"fuse_attention", "share_cache", "remove_padding"}
+    usual, fewer = ({x["name"] for x in r.stages[1].details["rewrites"]} for r in (report, older))
+    assert usual - fewer == {"fuse_attention", "share_cache", "remove_padding"}
     assert older.stages[-1].latency[0].provider == "older_cpu"
     assert (out / "older_cpu/model.onnx").is_file()
 

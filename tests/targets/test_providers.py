@@ -356,6 +356,9 @@ def test_a_target_adds_a_rewrite_that_is_off_by_default(tmp_path, monkeypatch, s
     """
     passes = [{"optimize": {"skip": skip}}]
     report = Small(tmp_path).run(script=script, build_for=["fusing"], passes=passes)
-    tried = {name: dict(x.stages[-1].steps) for name, x in report.by_provider.items()}
+    tried = {
+        name: [rewrite["name"] for rewrite in x.stages[-1].details["rewrites"]]
+        for name, x in report.by_provider.items()
+    }
     assert "fold" in tried["cpu"] and "layer_scale" not in tried["cpu"]
     assert ("layer_scale" in tried["fusing"]) == (not skip)
