@@ -205,8 +205,8 @@ def _error(
     model, random, worst = source.generator, np.random.default_rng(batch), 0.0
     config, encoded = model.config.to_dict(), _encoded(source, batch)
     ends = sorted({min(end, decoder_positions(config) or end) for end in ends})
-    # Some decoders give padding no position, and so count otherwise with a cache than without.
-    padding = (config.get("decoder") or config).get("pad_token_id")
+    # A decoder that was an encoder, such as RoBERTa, counts padding otherwise with a cache.
+    padding = (config.get("decoder") or {}).get("pad_token_id")
     vocabulary = np.arange(model.get_output_embeddings().out_features)
     tokens = random.choice(vocabulary[vocabulary != padding], size=(batch, ends[-1]))
     decoding = Decoding(session, batch, ends[-1], encoded, short_positions(config))
