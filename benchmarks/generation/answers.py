@@ -4,26 +4,23 @@ Two models write different texts, so the peer is made to write as many tokens as
 """
 
 import re
-import time
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 import pipeline
 from benchmarks.generation.language import Peer
+from benchmarks.generation.turns import THREADS, timed
 from pipeline.report.folder import read_report
 from pipeline.report.markdown import table
 from pipeline.report.tables import Table
 
-_THREADS, _MOST_TOKENS, _TOGETHER = 2, 128, 8
-# Long enough for the last model's idle threads to stop spinning.
-_PAUSE_SECONDS = 0.05
+_MOST_TOKENS, _TOGETHER = 128, 8
 
 
 def _questions(text: str, count: int) -> dict[str, list[str]]:
@@ -48,12 +45,6 @@ def _questions(text: str, count: int) -> dict[str, list[str]]:
     }
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    time.sleep(_PAUSE_SECONDS)
-    started, result = time.perf_counter(), call()
-    return time.perf_counter() - started, result
-
-
 def main(
     folder: Annotated[Path, typer.Argument(help="The output folder of a hub model that chats.")],
     text: Annotated[Path, typer.Option(exists=True, help="A paragraph on each line.")],
@@ -61,7 +52,7 @@ def main(
     built: Annotated[Path | None, typer.Option(help="Where the peer's models are kept.")] = None,
 ) -> None:
     """Time ``predict`` with and without guesses beside onnxruntime-genai's int8, and in a batch."""
-    name, model = read_report(folder).model, pipeline.load(folder, threads=_THREADS)
+    name, model = read_report(folder).model, pipeline.load(folder, threads=THREADS)
     peer = Peer((built or Path("outputs/onnxruntime-genai", name)).resolve() / "int8", name, "int8")
     predict, tokenizer = (
         partial(model.predict, max_new_tokens=_MOST_TOKENS),
@@ -78,19 +69,19 @@ def main(
         )
         prompt = ids(tokenizer.apply_chat_template(chat, add_generation_prompt=True))
         tokens = islice(peer.tokens(np.array(prompt), len(prompt) + count), count)
-        return _timed(partial(deque, tokens, 0))[0]
+        return timed(deque, tokens, 0)[0]
 
     rows = []
     for kind, asked in _questions(text.read_text("utf-8"), questions).items():
         peers_seconds(asked[0], *predict(asked[:1]))
         turns = []
         for question in asked:
-            ours, (answer,) = _timed(partial(predict, [question]))
-            plain, (greedy,) = _timed(partial(predict, [question], speculate=False))
+            ours, (answer,) = timed(predict, [question])
+            plain, (greedy,) = timed(partial(predict, speculate=False), [question])
             theirs = (peers_seconds(question, own) for own in (answer, greedy))
             turns.append([ours, plain, *theirs, answer == greedy])
         ours, plain, theirs, theirs_plain, same = np.mean(turns, axis=0)
-        batch, _ = _timed(partial(predict, asked[:_TOGETHER]))
+        batch, _ = timed(predict, asked[:_TOGETHER])
         one, one_plain = np.mean(turns[:_TOGETHER], axis=0)[:2]
         ratios = theirs / ours, theirs_plain / plain, batch / one, batch / one_plain
         rows.append([kind, f"{1000 * ours:.0f}", *(f"{x:.2f}" for x in ratios), f"{same:.0%}"])

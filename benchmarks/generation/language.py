@@ -5,8 +5,8 @@ With ``--gguf`` and llama-cpp-python, llama.cpp is a peer too.
 
 import json
 import sys
-import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Protocol
 
@@ -15,6 +15,7 @@ import onnxruntime_genai as genai
 import typer
 from scipy.special import log_softmax
 
+from benchmarks.generation.turns import THREADS, timed
 from benchmarks.processes import run_command
 from pipeline.evaluate.latency import median_ratio
 from pipeline.report.folder import read_report
@@ -23,10 +24,8 @@ from pipeline.report.tables import Table
 from pipeline.sessions import session_for
 from pipeline_runtime.generation.decoder import Decoding
 
-_THREADS, _PASSAGE, _PROMPT, _NEW = 2, 256, 128, 32
+_PASSAGE, _PROMPT, _NEW = 256, 128, 32
 _PEERS = {"int8": ("int8",), "int4, k_quant_mixed": ("int4", "algo_config=k_quant_mixed")}
-# Long enough for the last model's idle threads to stop spinning.
-_PAUSE_SECONDS = 0.05
 
 
 class Model(Protocol):
@@ -40,7 +39,7 @@ class Model(Protocol):
 class Ours:
     def __init__(self, folder: Path) -> None:
         self.files = [*folder.glob("model.onnx*")]
-        self._session = session_for(folder / "model.onnx", threads=_THREADS)
+        self._session = session_for(folder / "model.onnx", threads=THREADS)
 
     def tokens(self, prompt: np.ndarray) -> Iterator[int]:
         decoding, new = Decoding(self._session, 1, _PASSAGE, {}), prompt[np.newaxis]
@@ -62,7 +61,7 @@ class Peer:
             builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", provider]
             builder += ["-m", model, "-p", precision, "-o", str(folder), "-c", f"{folder}.cache"]
             run_command([*builder, "--extra_options", "hf_token=false", *options], folder / "log")
-        config, threads = genai.Config(str(folder)), {"intra_op_num_threads": _THREADS}
+        config, threads = genai.Config(str(folder)), {"intra_op_num_threads": THREADS}
         config.overlay(json.dumps({"model": {"decoder": {"session_options": threads}}}))
         self.files, self._model = [*folder.glob("model.onnx*")], genai.Model(config)
 
@@ -104,7 +103,7 @@ def main(
         from benchmarks.generation.llama import FORMATS, Llama
 
         for form in FORMATS:
-            models[f"llama.cpp, {form}"] = Llama(built / "gguf", gguf, form, _THREADS, _PASSAGE)
+            models[f"llama.cpp, {form}"] = Llama(built / "gguf", gguf, form, THREADS, _PASSAGE)
     models |= {folder.name: Ours(folder) for folder in folders}
     ids = transformers.AutoTokenizer.from_pretrained(name)(text.read_text("utf-8")).input_ids
     starts = np.linspace(0, len(ids) - _PASSAGE, max(passages, 1)).astype(int)
@@ -114,7 +113,7 @@ def main(
     columns = {"Model": list(models), "Size, MB": [f"{size / 1e6:.0f}" for size in sizes]}
     if turns:
         prompts = (rows[turn % len(rows), :_PROMPT] for turn in range(turns + 1))
-        seconds = np.array([[_timed(m, x) for m in models.values()] for x in prompts][1:]).T
+        seconds = np.array([[_seconds(m, x) for m in models.values()] for x in prompts][1:]).T
         for title, count, times in zip(
             ("Prompt", "Decoding"), (_PROMPT, _NEW), seconds, strict=True
         ):
@@ -127,14 +126,10 @@ def main(
     print(table(Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])))
 
 
-def _timed(model: Model, prompt: np.ndarray) -> np.ndarray:
-    time.sleep(_PAUSE_SECONDS)
-    marks, tokens = [time.perf_counter()], model.tokens(prompt)
-    for count in (1, _NEW):
-        for _ in range(count):
-            next(tokens)
-        marks.append(time.perf_counter())
-    return np.diff(marks)
+def _seconds(model: Model, prompt: np.ndarray) -> tuple[float, float]:
+    """Time the first token, and then those that follow it."""
+    tokens = model.tokens(prompt)
+    return timed(next, tokens)[0], timed(list, islice(tokens, _NEW), pause=False)[0]
 
 
 def _divergences(name: str, models: list[Model], rows: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import csv
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from pipeline.report.tables import Table
 Write = Callable[[str], str]
 THREADS = 2
 # Long enough for the last model's idle threads to stop spinning.
-_PAUSE_SECONDS = 0.02
+_PAUSE_SECONDS = 0.05
 
 
 def writer(folder: Path) -> Write:
@@ -35,9 +36,9 @@ def compared(
 ) -> str:
     """Return a table whose last two columns have these titles: speed over the first, and score."""
     inputs, meant = map(list, zip(*samples, strict=True))
-    turns = [[_timed(write, x) for write in writers.values()] for x in (inputs[0], *inputs)][1:]
-    means = np.mean([[seconds for _, seconds in turn] for turn in turns], axis=0)
-    scores = [score([turn[i][0] for turn in turns], meant) for i in range(len(writers))]
+    turns = [[timed(write, x) for write in writers.values()] for x in (inputs[0], *inputs)][1:]
+    means = np.mean([[seconds for seconds, _ in turn] for turn in turns], axis=0)
+    scores = [score([turn[i][1] for turn in turns], meant) for i in range(len(writers))]
     rows = [
         [name, f"{1000 * mean:.1f}", f"{means[0] / mean:.2f}", f"{value:.2f}"]
         for name, mean, value in zip(writers, means, scores, strict=True)
@@ -45,7 +46,8 @@ def compared(
     return table(Table(["Model", f"Mean of {len(inputs)}, ms", *titles], rows))
 
 
-def _timed(write: Write, item: str) -> tuple[str, float]:
-    time.sleep(_PAUSE_SECONDS)
-    started = time.perf_counter()
-    return write(item), time.perf_counter() - started
+def timed(call: Callable[..., Any], *arguments: Any, pause: bool = True) -> tuple[float, Any]:
+    """Return the seconds that a call takes, and its result."""
+    time.sleep(pause * _PAUSE_SECONDS)
+    started, result = time.perf_counter(), call(*arguments)
+    return time.perf_counter() - started, result
