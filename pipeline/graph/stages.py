@@ -192,10 +192,11 @@ class Stages:
         def through(stage: _Stage) -> Iterator[Arrays]:
             for at, state in enumerate(states):
                 made = stage.run(_as_values(state), {})
-                values = state | {name: x.numpy() for name, x in made.items()}
+                own = {name: x.numpy() for name, x in made.items()}
                 # One output of the runtime's would keep all the others of its run in memory.
-                states[at] = {n: x.copy() for n, x in values.items() if n in stage.carried}
-                yield values
+                kept = state | {n: x.copy() for n, x in own.items() if n in stage.carried}
+                states[at] = {n: x for n, x in kept.items() if n in stage.carried}
+                yield state | own
             page_out()
 
         for stage in self._stages:
