@@ -141,6 +141,11 @@ class PretrainedModel(ModelSpec):
         return name in inspect.signature(kind.forward).parameters
 
     def _read_signature(self) -> Signature:
+        if self.task and TASKS[self.task].runner != self._task.runner:
+            raise PipelineError(
+                f"task: {self.name} is a model for {self._task.name!r}, and cannot be run for "
+                f"{self.task!r}. Leave task out."
+            )
         inputs = self._task.modality.input_specs(input_specs(self._example(), self.config), self)
         signature = Signature(inputs=inputs, task=self.task or self._task.name)
         if self._task.runner == "two_towers":

@@ -58,6 +58,11 @@ def test_a_model_and_its_data_are_recipe_enough(reader, cli):
     assert pipeline.load(package).predict([picture(18)]) == own[2:3]
 
 
+def test_a_task_that_calls_one_graph_is_refused(reader):
+    with pytest.raises(pipeline.PipelineError, match=r"'image-to-text', and cannot .* 'custom'"):
+        reader.run(task="custom")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("decoder", [*DECODERS][1:])
 def test_it_writes_what_transformers_does(decoder, tmp_path):
