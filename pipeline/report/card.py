@@ -13,6 +13,7 @@ from pipeline.models.zoo.registry import Pretrained, model_zoo
 from pipeline.report import tables
 from pipeline.report.markdown import escape, table
 from pipeline.report.model import Goal, Report
+from pipeline.report.runners import LIBRARIES
 from pipeline.report.usage import without_processors
 from pipeline.targets import TARGETS
 from pipeline.tasks import TASKS
@@ -68,8 +69,8 @@ def model_card(report: Report, layout: Layout, inputs: Preparation) -> str:
     title = f"# {escape(base or f'A model for {report.task}')}, in {report.stages[-1].precision}"
     blocks = [f"---\n{header}\n---", title, *_results(report), "## Using it"]
     blocks += [escape(f"It needs: {layout.requirements}."), *_preparation(inputs)]
-    if towers := report.signature and report.signature.towers:
-        blocks.append(escape(f"Put each label into {towers.matching.template!r}."))
+    if model := report.signature:
+        blocks += map(escape, LIBRARIES[model.runner].instructions(model))
     blocks += _usage(report, layout, inputs)
     return "\n\n".join(blocks) + "\n"
 
@@ -160,9 +161,8 @@ def _usage(report: Report, layout: Layout, inputs: Preparation) -> Iterator[str]
     )
     # A model that generates has lines for pipeline, even where Optimum cannot run it.
     is_for_web = inputs.fits_processor and layout.suits_web and {"optimum", "pipeline"} & {*lines}
-    # The pipeline of transformers.js takes two towers only as one graph.
-    is_whole = not (report.signature and report.signature.towers)
-    if is_for_web and is_whole and report.task in TASKS and (task := TASKS[report.task].hub_task):
+    is_run = not report.signature or LIBRARIES[report.signature.runner].suits_transformers_js
+    if is_for_web and is_run and report.task in TASKS and (task := TASKS[report.task].hub_task):
         has_beams = (report.recipe.get("generation", {}).get("num_beams") or 1) > 1
         unlike = ", which decodes greedily, and not with the measured beams" * has_beams
         yield (

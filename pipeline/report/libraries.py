@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
@@ -22,6 +23,14 @@ class Libraries:
     signature: Signature
     recipe: Recipe
     cache: Cache
+
+    suits_transformers_js: ClassVar[bool] = True
+    """Whether a ``pipeline`` of transformers.js takes such a model's graphs."""
+
+    @staticmethod
+    def instructions(model: Signature) -> list[str]:
+        """Return a card's sentences on how to use the model as it was judged."""
+        return []
 
     @property
     def notes(self) -> list[str]:

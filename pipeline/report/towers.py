@@ -9,6 +9,7 @@ from pipeline.report.interface import interface_of, quoted, session_setup
 from pipeline.report.libraries import Libraries
 from pipeline.report.usage import session_lines, stand_ins
 from pipeline_runtime.batching import Arrays
+from pipeline_runtime.signature import Signature
 
 _WITH_PIPELINE = """import pipeline
 
@@ -18,6 +19,14 @@ model = pipeline.load(".")
 
 
 class TowerLibraries(Libraries):
+    # It takes two towers only as one graph.
+    suits_transformers_js = False
+
+    @staticmethod
+    def instructions(model: Signature) -> list[str]:
+        assert model.towers
+        return [f"Put each label into {model.towers.matching.template!r}."]
+
     def usage(self, files: Mapping[str, str | Path], batch: Arrays) -> dict[str, str]:
         lines = {"pipeline": _WITH_PIPELINE}
         if self.execution.settings.target.uses_onnxruntime:

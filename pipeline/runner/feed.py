@@ -112,9 +112,8 @@ def layout_for(model: Signature, named_label: str | None, sample: Fields) -> Sam
     """Find which fields of a sample are the inputs of a model whose signature is known."""
     is_open = MASK in model.names and len(model.inputs[model.names.index(MASK)].shape) == 2
     problems, arrays = [], arrays_in(sample)
-    if model.towers and "input_ids" in sample:
-        # An image's caption is its label.
-        named_label = label_field(sample, named_label) or "input_ids"
+    if (tokens := TASKS[model.task].label_rule.token_field) in sample:
+        named_label = label_field(sample, named_label) or tokens
     needed = (model.names, [name for name in model.names if name != _SEGMENTS])
     for layout in (x for names in needed for x in layouts(sample, names, len(names), named_label)):
         shapes = {name: arrays[field].shape for name, field in layout.inputs.items()}
@@ -156,7 +155,7 @@ def _label_fits(row: Fields, model: Signature) -> bool:
     if rule.dense:
         return True  # each is checked as it is stored
     if rule.fits is None or rule.read:
-        return size == 1 or bool(rule.read and (size == model.class_count or model.towers))
+        return size == 1 or bool(rule.read and (size == model.class_count or rule.token_field))
     # A text may have no hidden token.
     is_missing = label is None and size > 1
     arrays = model.conform(row, batched=False)

@@ -7,6 +7,7 @@ from pathlib import Path
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache, read_json, write_json
 from pipeline.core.fingerprint import content_digest, digest
+from pipeline.evaluate.runners import runner_of
 from pipeline.hooks.hook import Hook
 from pipeline.recipe.hooks import Hooks
 from pipeline.report.model import Provenance
@@ -19,8 +20,7 @@ def provenance(artifacts: list[Artifact], inputs: Inputs, hooks: Hooks, cache: C
     def build(folder: Path) -> None:
         model = content_digest(artifacts[-1].model_files)
         export = artifacts[0]
-        # Earlier reports of an encoder-decoder hold only its encoder's layers.
-        graphs = export.graphs.values() if inputs.signature.towers else [export.model_path]
+        graphs = [export.graphs[name] for name in runner_of(inputs.signature).digested_graphs]
         digests = [model, content_digest(export.model_files), _weight_digests(graphs)]
         write_json(folder / "digests.json", digests)
 

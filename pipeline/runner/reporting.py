@@ -11,12 +11,11 @@ from pipeline.recipe.load import shipped, shipped_scripts
 from pipeline.recipe.schema import Recipe
 from pipeline.report.differences import find_differences, outcomes
 from pipeline.report.folder import PREVIEWS_FILE, REPORT_FILES, TUNED_FILE, Output
-from pipeline.report.generating import Generating
 from pipeline.report.interface import interface_of
 from pipeline.report.libraries import Libraries
 from pipeline.report.manifest import Serving
 from pipeline.report.model import Diagnosis, Goal, JudgedOutput, Report, Stage, worst
-from pipeline.report.towers import TowerLibraries
+from pipeline.report.runners import LIBRARIES
 from pipeline.report.usage import without_processors
 from pipeline.runner.builds import Build
 from pipeline.runner.measuring import Measurement
@@ -27,13 +26,7 @@ from pipeline.verdict.accuracy import unused_goals, why_unmeasured
 from pipeline.verdict.goals import summarize
 from pipeline.verdict.warnings import provider_warnings, result_warnings
 from pipeline_runtime.manifest import MANIFEST_FILE
-from pipeline_runtime.signature import RunnerName, Signature
-
-_LIBRARIES: dict[RunnerName, type[Libraries]] = {
-    "single_call": Libraries,
-    "autoregressive": Generating,
-    "two_towers": TowerLibraries,
-}
+from pipeline_runtime.signature import Signature
 
 
 def write_up(
@@ -91,7 +84,7 @@ def write_up(
 
 def _libraries(measured: Measurement) -> Libraries:
     job, last, execution = measured.job, measured.artifacts[-1], measured.execution
-    return _LIBRARIES[job.inputs.signature.runner](
+    return LIBRARIES[job.inputs.signature.runner](
         last, execution, job.inputs.signature, job.recipe, job.cache
     )
 

@@ -43,6 +43,8 @@ class LabelRule:
     is_stratified: bool = True
     """Whether every label is drawn once before any is drawn again."""
     dense: DenseLabels | None = None
+    token_field: str | None = None
+    """The field of a loader's sample that holds its label as tokens, unless it has another."""
 
     def is_document(self, label: Any) -> bool:
         """Tell whether a sample is a corpus document, which is kept even if it is a copy."""

@@ -75,6 +75,11 @@ class Runner:
         """The names of the graphs, beginning with the one that samples are fed to."""
         return [MAIN_GRAPH]
 
+    @property
+    def digested_graphs(self) -> Sequence[str]:
+        """The graphs whose layers a report holds a digest of, to tell later which ones changed."""
+        return sorted(self.graphs)
+
     def takes_samples(self, graph: str) -> bool:
         """Tell whether the model's samples are all that this graph is fed."""
         return True

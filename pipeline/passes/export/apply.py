@@ -1,5 +1,6 @@
 """Writing a model as ONNX, whether it came as a module or as a file."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from pipeline.core.artifact import PassResult
@@ -10,9 +11,10 @@ from pipeline.models.towers import Tower
 from pipeline.passes.export import ExportResult
 from pipeline.passes.graphs import merged
 from pipeline.sessions import session_for
+from pipeline.tasks import TASKS
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.generation.rules import ENCODER, MERGED_DECODER
-from pipeline_runtime.signature import Signature, TensorSpec
+from pipeline_runtime.signature import RunnerName, Signature, TensorSpec
 
 _LOGITS = TensorSpec(
     name="logits", dtype="FLOAT", shape=("batch", "position", "token"), role="token_scores"
@@ -21,16 +23,24 @@ _MATCHES = TensorSpec(name="logits", dtype="FLOAT", shape=("batch", "text"), rol
 
 
 def export(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> PassResult:
-    if signature.towers:
-        return _export_towers(spec, signature, opset, target)
-    source = spec.load()
-    if isinstance(source, Path) or source.generator is None:
-        result: PassResult = _export_graph(spec, source, signature, opset, target)
-        return result.model_copy(update={"outputs": output_specs(load_model(target).graph)})
+    """Write the graphs that the task's runner calls, in the folder of ``target``."""
+    return _EXPORTERS[TASKS[signature.task].runner](spec, signature, opset, target)
+
+
+def _export_whole(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> PassResult:
+    result = _export_graph(spec, spec.load(), signature, opset, target)
+    return result.model_copy(update={"outputs": output_specs(load_model(target).graph)})
+
+
+def _export_generator(
+    spec: ModelSpec, signature: Signature, opset: int, target: Path
+) -> PassResult:
     from pipeline.passes.export.decoder import export_decoder
 
+    source = spec.load()
+    assert isinstance(source, TorchModel)
     if source.module is source.generator:
-        result = export_decoder(spec.name, source, target)
+        result: PassResult = export_decoder(spec.name, source, target)
     else:
         # First, since the encoder's export gives up the weights.
         decoder = export_decoder(spec.name, source, target.with_stem(MERGED_DECODER))
@@ -40,12 +50,17 @@ def export(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> P
 
 
 def _export_towers(spec: ModelSpec, signature: Signature, opset: int, target: Path) -> PassResult:
-    results, outputs = [], []
-    for graph, tower in Tower.both(spec, signature).items():
-        file = target.with_stem(graph)
-        results.append(_export_graph(tower, tower.load(), tower.own, opset, file))
-        outputs += output_specs(load_model(file).graph)
-    return merged(*results).model_copy(update={"outputs": [*outputs, _MATCHES]})
+    towers = Tower.both(spec, signature).items()
+    results = [_export_whole(x, x.own, opset, target.with_stem(graph)) for graph, x in towers]
+    whole = merged(*results)
+    return whole.model_copy(update={"outputs": [*whole.output_specs, _MATCHES]})
+
+
+_EXPORTERS: dict[RunnerName, Callable[[ModelSpec, Signature, int, Path], PassResult]] = {
+    "single_call": _export_whole,
+    "autoregressive": _export_generator,
+    "two_towers": _export_towers,
+}
 
 
 def _export_graph(

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Caption = str | tuple[int, ...]
 
+_TOKENS = "input_ids"
+
 
 def words_of(name: str, label_map: Mapping[str, Any]) -> str:
     """Return the words that a class stands for."""
@@ -61,7 +63,7 @@ def _text_column(split: "Split", options: DataOptions) -> tuple[str | None, bool
         return require_column(split.columns, options.text_columns[0], "text_columns"), True
     usual = [name for name in CAPTION_COLUMNS if name not in LABEL_COLUMNS]
     column = split.label_column(options.label_column)
-    found = find_column([column] if column else split.columns, [*usual, "input_ids"])
+    found = find_column([column] if column else split.columns, [*usual, _TOKENS])
     return found or column, found is not None
 
 
@@ -129,4 +131,4 @@ def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:
     return type(label) is int and label >= 0
 
 
-RULE = LabelRule("a class index or a list of captions", _is_label, _read)
+RULE = LabelRule("a class index or a list of captions", _is_label, _read, token_field=_TOKENS)

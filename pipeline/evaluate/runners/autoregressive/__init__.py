@@ -66,6 +66,11 @@ class Autoregressive(Runner):
     def graphs(self) -> Sequence[str]:
         return self._rules.graphs
 
+    @property
+    def digested_graphs(self) -> Sequence[str]:
+        # Stored baselines of an encoder-decoder hold only its encoder's layers.
+        return self.graphs[:1]
+
     def takes_samples(self, graph: str) -> bool:
         return graph == ENCODER
 
