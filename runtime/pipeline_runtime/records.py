@@ -7,7 +7,8 @@ so the methods are those of ``BaseModel``, and a record can be a field of one.
 
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from functools import cache
+from functools import cache, partial
+from operator import eq
 from types import NoneType, UnionType
 from typing import (
     Annotated,
@@ -46,6 +47,8 @@ class Record:
     __pydantic_fields_set__: ClassVar[set[str]]
     model_fields: ClassVar[dict[str, Any]]
     """The type of each field."""
+    rare_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that are written only where they differ from their defaults."""
     model_config: ClassVar[dict[str, Any]] = {}
     """pydantic reads this as it writes the JSON schema of a model that holds a record."""
 
@@ -63,7 +66,8 @@ class Record:
             schema = _schema(kind)
             if hasattr(cls, name):
                 schema = core_schema.with_default_schema(schema, default=getattr(cls, name))
-            fields[name] = core_schema.model_field(schema)
+            is_left_out = partial(eq, getattr(cls, name)) if name in cls.rare_fields else None
+            fields[name] = core_schema.model_field(schema, serialization_exclude_if=is_left_out)
         content = core_schema.model_fields_schema(fields, model_name=cls.__name__)
         return core_schema.model_schema(cls, content)
 

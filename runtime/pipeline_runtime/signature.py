@@ -110,6 +110,8 @@ class Signature(Record, frozen=True):
     """The rules of a model that generates, whose inputs are the prompt's or the encoder's."""
     towers: Towers | None = None
 
+    rare_fields = "map_shape", "gives_integers", "reduces_labels", "ignore_index", "towers"
+
     @property
     def names(self) -> list[str]:
         return [spec.name for spec in self.inputs]

@@ -42,3 +42,10 @@ def test_a_pydantic_model_reads_and_writes_one():
     assert "id_limits" in str(Holder.model_json_schema())
     with pytest.raises(ValidationError, match=r"signature\.inputs\.0\.dtype"):
         Holder(signature={"inputs": [{"name": "x", "shape": []}]})
+
+
+def test_a_rare_field_is_written_only_where_it_is_used():
+    plain, masked = Signature(inputs=()), Signature(inputs=(), ignore_index=0, map_shape=(3, "any"))
+    assert not plain.model_dump().keys() & set(Signature.rare_fields)
+    assert masked.model_dump().keys() - plain.model_dump().keys() == {"ignore_index", "map_shape"}
+    assert Signature.model_validate_json(masked.model_dump_json()) == masked
