@@ -130,6 +130,12 @@ def test_scores_are_resized_as_torch_does(size, classes):
     np.testing.assert_array_equal(class_map(scores[0].numpy(), size), expected)
 
 
+def test_a_sigmoid_that_rounds_to_more_than_one_still_gives_chances():
+    # ONNX Runtime's does so for some logits near 18.
+    chances = np.float32([[[0.01, 0.4, 0.6, np.nextafter(np.float32(1), 2)]]])
+    assert class_map(chances, (1, 4)).tolist() == [[0, 0, 1, 1]]
+
+
 @pytest.mark.parametrize(
     ("steps", "size", "box"),
     [
@@ -261,6 +267,23 @@ def test_255_is_ignored_beside_a_class_1_even_in_a_mask_without_it(run, models, 
 def test_an_ignored_class(run, models, masks, tmp_path):
     report = run(models[4], saved(tmp_path / "d", masks), **{"data.ignore_index": 0})
     assert miou(report) == pytest.approx(reference(predicted(tmp_path / "out", masks), masks, 0))
+
+
+@pytest.mark.parametrize(
+    ("processor", "options"),
+    [
+        ({}, {"data.label_offset": -1}),
+        ({}, {"data.label_map": {str(n + 1): n for n in range(4)}}),
+        ({"reduce_labels": True}, {}),
+    ],
+)
+def test_an_ignored_number_does_not_hide_the_class_that_takes_it(
+    processor, options, run, masks, tmp_path
+):
+    model = by_colour(tmp_path / "m", **processor)
+    data = saved(tmp_path / "d", masks[:4], lambda x: Image.fromarray(x + 1))
+    with pytest.raises(PipelineError, match="the masks' 0, or the class 0 that their 1 becomes"):
+        run(model, data, **options, **{"data.ignore_index": 0})
 
 
 @pytest.mark.slow

@@ -122,6 +122,8 @@ class SemanticSegmentation(Segmenter, Task):
                 mask = labels.as_numbers(mask, model)
                 is_own = options.label_offset is not None or options.label_map
                 if model.reduces_labels and not (is_own or outlines.DRAWN in row):
+                    steps = ((n + 1, n) for n in range(labels.class_limit(model)))
+                    labels.require_clear_ignore_index(steps, model, options)
                     mask = _reduced(mask, labels.void(model))
                 mask = _over_input(mask, covered_box(processor, name, image.size), image, file)
             yield inputs, mask

@@ -190,7 +190,8 @@ def _classes(
         return value + offset if value + offset >= 0 else void(model)
 
     classes = [*map(class_of, values)]
-    pairs = zip(values, classes, strict=True)
+    pairs = [*zip(values, classes, strict=True)]
+    require_clear_ignore_index(pairs, model, options)
     if strays := [_shown(old) for old, new in pairs if new >= limit and new not in unlabelled]:
         raise PipelineError(
             f"data: the masks hold {listing(strays, limit=8)}, but the model has {limit} classes, "
@@ -203,6 +204,19 @@ def _classes(
             "data.label_offset to 0 if the model's processor should not reduce the labels."
         )
     return classes
+
+
+def require_clear_ignore_index(
+    renumbered: Iterable[tuple[int, int]], model: Signature, options: DataOptions
+) -> None:
+    """Refuse a ``data.ignore_index`` that names other pixels before a renumbering than after it."""
+    for old, new in renumbered:
+        if old != new == options.ignore_index and 0 <= new < class_limit(model):
+            raise PipelineError(
+                f"data.ignore_index: it could mean the masks' {new}, or the class {new} that their "
+                f"{_shown(old)} becomes. Remove it: what falls below 0 is ignored anyway, and so "
+                f"is what data.label_map turns into {void(model)}."
+            )
 
 
 def _is_label(label: Any, sample: Arrays, model: Signature) -> bool:

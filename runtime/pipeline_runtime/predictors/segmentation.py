@@ -14,6 +14,8 @@ from pipeline_runtime.signature import Signature
 UNSEEN = -1
 """The class of a pixel that the preprocessing cropped away."""
 _VALUES_AT_ONCE = 2**20
+# ONNX Runtime's sigmoid can round to more than 1, and an int8 one can be a step off.
+_ROUNDING = 0.01
 
 
 class Segmenter(Predictor):
@@ -71,7 +73,7 @@ def class_map(planes: np.ndarray, size: Sequence[int]) -> np.ndarray:
         nearest = np.ix_(np.where(down < 0.5, top, bottom), np.where(across < 0.5, left, right))
         return planes[0][nearest].astype(np.int32)
     if len(planes) == 1:
-        are_chances = planes.min() >= 0 and planes.max() <= 1
+        are_chances = planes.min() >= -_ROUNDING and planes.max() <= 1 + _ROUNDING
         planes = np.concatenate([np.full_like(planes, 0.5 * are_chances), planes])
     best = planes.argmax(axis=0).astype(np.int32)
     if best.shape == tuple(size):
