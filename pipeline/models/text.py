@@ -55,7 +55,11 @@ def fitted(tokenizer: Any, config: dict[str, Any], sentence: SentenceFolder | No
     )
     stated = min((x for x in lengths if x and 0 < x < _NO_LIMIT), default=_LONGEST_IF_UNSTATED)
     tokenizer.model_max_length = min(stated, _LONGEST)
-    if sentence and sentence.encoder_settings.get("do_lower_case"):
+    # SigLIP 2 learnt lower case, and names Gemma's tokenizer, which ignores that setting.
+    is_lower = "text_config" in config and tokenizer.init_kwargs.get("do_lower_case")
+    if (is_lower and tokenizer.is_fast) or (
+        sentence and sentence.encoder_settings.get("do_lower_case")
+    ):
         from tokenizers import normalizers
 
         core = tokenizer.backend_tokenizer

@@ -92,6 +92,25 @@ def test_vectors_and_scores_equal_those_of_transformers(trials, kind, tmp_path):
         assert [x["score"] for x in ours] == pytest.approx([x["score"] for x in wanted], abs=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The model in")
+def test_siglip_2_reads_lower_case_as_it_was_trained(trials, tmp_path):
+    source = trials.model("siglip")
+    for part in (source.model, source.images):
+        part.save_pretrained(folder := tmp_path / "model")
+    symbols = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *"ARCacdert"]
+    # These are the settings of the published checkpoints.
+    settings = {"padding_side": "right", "model_input_names": ["input_ids"], "add_eos_token": True}
+    settings |= {"vocab": {x: n for n, x in enumerate(symbols)}, "do_lower_case": True}
+    transformers.GemmaTokenizer(**settings).save_pretrained(folder)
+    trials.run("siglip", trials.classes, tmp_path / "out", model=str(folder), **EXPORT)
+    own = transformers.Siglip2Tokenizer(**settings)
+    tokens = own(["A Red Cat"], padding="max_length", max_length=LONGEST, return_tensors="pt")
+    expected = source.model(**tokens, **source.images([picture(0)], return_tensors="pt"))
+    found = pipeline.load(tmp_path / "out").predict(["A Red Cat"])
+    np.testing.assert_allclose(found, expected.text_embeds.detach(), atol=1e-4)
+
+
 def test_top1_is_that_of_pytorch_among_all_the_classes(trials, tmp_path):
     # A template that the model has not learnt leaves it some mistakes.
     data = write_classes(tmp_path / "data", 60)
