@@ -110,7 +110,7 @@ def _jackknife(hook: Hook, said: _Column, meant: _Column, is_reference: bool) ->
         arrays = said.run(start, count), meant.run(start, count)
         return metric_value(hook, *arrays, {}, n, count == n, is_reference)
 
-    value, shifts = np.nan_to_num(measure(0, n)), np.zeros(n)
+    value, shifts = measure(0, n), np.zeros(n)
     if (groups := min(n, _GROUPS)) > 1:
         ends = np.linspace(0, n, groups + 1).round().astype(int)
         sizes = np.diff(ends)

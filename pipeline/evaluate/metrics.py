@@ -135,6 +135,10 @@ class Scorer:
             self._statistics(after, final, False)
             | {name: x for name, x in together.items() if name in before.statistics},
         )
+        # Any number in the place of a hook's NaN would meet some limit.
+        for name in (metric.name for metric in self.custom if metric.name in statistics[1]):
+            if [np.isnan(x[name].of(np.arange(x[name].n))) for x in statistics] == [False, True]:
+                del statistics[1][name]
         old, new = ({name: estimate(m) for name, m in side.items()} for side in statistics)
         return ModelComparison(old, new | near, drop, broken, (before, after), statistics, **known)
 

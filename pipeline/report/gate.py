@@ -28,8 +28,8 @@ def gate(result: Report | Comparison, is_strict: bool = False) -> tuple[Gate, st
         return "unknown", f"The model misses its own {listing(new)}, and the baseline did not."
     if is_strict and result.verdict != "pass":
         return "unknown", f"{_GREEN} But --strict asks for proof, which these samples do not give."
-    if any(now for _, now in missed):
-        return "green", f"{_GREEN} Like the baseline, the model misses a goal of its own."
+    if shared := [name for _, now in missed for name in now]:
+        return "green", f"{_GREEN} Like the baseline, the model misses its own {listing(shared)}."
     return "green", _GREEN
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.evaluate.intervals import Estimate
+from pipeline.evaluate.intervals import Estimate, difference
 from pipeline.evaluate.latency import Latency
 from pipeline.evaluate.metrics import ModelComparison, estimate, measure_drop
 from pipeline.recipe.goals import COSTS, Limit
@@ -12,7 +12,7 @@ from pipeline.report.model import Goal, Stage
 from pipeline.tasks.base import Task
 from pipeline.tasks.metrics import Metric, find_metric
 from pipeline.tasks.scores import Statistic
-from pipeline.verdict.goals import Quantity, judge, unjudged
+from pipeline.verdict.goals import Quantity, failed, judge, unjudged
 from pipeline_runtime.errors import listing
 
 _PERCENTILES = {
@@ -32,8 +32,8 @@ def judge_limits(
 ) -> Iterator[Goal]:
     first, last = stages[0], stages[-1]
     for limit in limits:
-        name = task.main_metric.name if limit.metric == "main" else limit.metric
-        metric = find_metric(name, task.metrics)
+        metric = metric_of(limit, task)
+        name = metric.name
         if name == "size_bytes":
             base, final = (Estimate.exact(stage.size_bytes) for stage in (first, last))
             yield _judge(limit, metric, base, final, Quantity(" MB", 1e-6, None, style=".4g"))
@@ -55,11 +55,10 @@ def judge_limits(
                 [m.get(name) for m in comparison.statistics],
             )
             drop = measure_drop(pair[0], pair[1]) if pair[0] and pair[1] else None
-            unit = Quantity("", counts="samples" if final.n > 1 else None, style=".4g")
-            if metric.is_percentage:
-                sign = " points" if limit.of == "change" else "%"
-                unit = Quantity(sign, 100, unit.counts)
-            yield _judge(limit, metric, base, final, unit, drop)
+            yield _judge(limit, metric, base, final, _unit(limit, metric, final), drop)
+        elif name in comparison.reference:
+            goal = _unjudged(limit, name, "it is NaN")
+            yield failed(goal, f"{metric.title} is NaN for the final model, and not for fp32.")
         else:
             yield _unjudged(
                 limit, name, f"it was not measured. The metrics are {listing(last.metrics)}"
@@ -74,6 +73,23 @@ def judge_accuracy_limits(
     stages = [Stage(name="", precision="fp32", size_bytes=0, metrics=x) for x in sides]
     own = [limit for limit in limits if limit.metric not in COSTS]
     return list(judge_limits(own, comparison, stages, task))
+
+
+def metric_of(limit: Limit, task: Task) -> Metric:
+    name = task.main_metric.name if limit.metric == "main" else limit.metric
+    return find_metric(name, task.metrics)
+
+
+def judge_between_runs(limit: Limit, metric: Metric, old: Estimate, new: Estimate) -> Goal:
+    """Judge a limit with an earlier run in the place of fp32. The interval is not paired."""
+    unit = _unit(limit, metric, new)
+    return _judge(limit, metric, old, new, unit, difference(old, new), against="the old run")
+
+
+def _unit(limit: Limit, metric: Metric, final: Estimate) -> Quantity:
+    unit = Quantity("", counts="samples" if final.n > 1 else None, style=".4g")
+    sign = " points" if limit.of == "change" else "%"
+    return Quantity(sign, 100, unit.counts) if metric.is_percentage else unit
 
 
 def _time(name: str, timing: Latency) -> Statistic:
@@ -97,18 +113,19 @@ def _judge(
     unit: Quantity,
     drop: Estimate | None = None,
     where: str | None = None,
+    against: str = "fp32",
 ) -> Goal:
     measured, name, title = final, metric.name, metric.title
     if limit.of != "value":
         drop = drop or Estimate.exact(base.value - final.value)
         ends = [-drop.high, -drop.value, -drop.low]
-        title = f"Change in {title}"
+        title = f"Change in {title}" + ("" if against == "fp32" else f" from {against}")
         if limit.of == "ratio":
             if not base.value:
-                return _unjudged(limit, name, "fp32's value is 0")
+                return _unjudged(limit, name, f"{against}'s value is 0")
             ends, title = (
                 sorted(1 + end / base.value for end in ends),
-                f"{metric.title}, relative to fp32",
+                f"{metric.title}, relative to {against}",
             )
             unit = Quantity("%", 100, unit.counts)
         measured = Estimate(low=ends[0], value=ends[1], high=ends[2], n=drop.n)

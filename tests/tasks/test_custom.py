@@ -10,6 +10,7 @@ from pipeline import PipelineError
 from pipeline.evaluate.dense_hooks import dense_statistics
 from pipeline.evaluate.metrics import estimate
 from pipeline.hooks.hook import Hook
+from pipeline.report.gate import gate
 
 SCRIPT = """
 import numpy as np, onnx
@@ -18,6 +19,11 @@ from pipeline import Registry
 @Registry.register_metric
 def error(predictions, labels):
     return np.abs(predictions.reshape(labels.shape) - labels).mean()
+
+@Registry.register_metric
+def log_error(predictions, labels):
+    with np.errstate(invalid="ignore"):
+        return np.abs(np.log(0.05 - np.median(predictions)))
 
 @Registry.register_metric
 def dice(predictions, labels):
@@ -56,10 +62,11 @@ def run(tmp_path, shared_cache):
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20]>
         g (float[batch, 1, 12, 12] x) => (float[batch, 1, 12, 12] y)
         <float[1, 1, 1, 1] weight = {1}, float[1] bias = {0}> { y = Conv(x, weight, bias) }""")
-    onnx.save(model, tmp_path / "model.onnx")
     (tmp_path / "script.py").write_text(SCRIPT)
 
-    def run(metric, labels=None, is_loader=False, **overrides):
+    def run(metric, labels=None, is_loader=False, bias=0, **overrides):
+        model.graph.initializer[1].float_data[0] = bias
+        onnx.save(model, tmp_path / "model.onnx")
         arrays = {"x": X} | ({} if labels is None else {"labels": labels})
         np.savez(tmp_path / "val.npz", **arrays)
         np.savez(tmp_path / "train.npz", **{name: -x[:2] for name, x in arrays.items()})
@@ -152,3 +159,28 @@ def test_the_interval_of_a_mean_is_the_usual_one_for_arrays_of_unlike_shapes():
         widths.append(found.high - found.low)
     # Student's t for 20 groups is 2.09.
     assert np.mean(widths) == pytest.approx(2 * 2.09 / 205**0.5, rel=0.12)
+
+
+def test_a_metric_that_is_nan_for_the_final_model_fails_its_limit(run, tmp_path):
+    goal = {"goals.limits": [{"metric": "log_error", "of": "change", "max": 0.01}]}
+    report = run("log_error", DEPTHS, passes=["nudge"], **goal)
+    assert report.missed_goals == {"max_log_error_change": "fail"}
+    assert "log_error" not in report.stages[-1].metrics and "NaN" in report.summary
+
+
+def test_a_metric_that_is_the_goal_is_held_against_a_baseline(run):
+    goal = {"goals.limits": [{"metric": "error", "of": "change", "max": 0.01}]}
+    old = run("error", DEPTHS, **goal)
+    retrained = run("error", DEPTHS, bias=0.1, **goal)
+    found = pipeline.compare(old, retrained)
+    assert (retrained.verdict, found.verdict, found.regressed) == ("pass", "fail", True)
+    assert pipeline.compare(retrained, old).verdict == pipeline.compare(old, old).verdict == "pass"
+
+
+def test_a_gate_accepts_the_baselines_miss_and_no_larger_one(run):
+    goal = {"goals.limits": [{"metric": "error", "max": np.abs(X - DEPTHS).mean().item() - 1e-5}]}
+    old, worse = (run("error", DEPTHS, bias=bias, **goal) for bias in (0, 0.01))
+    assert old.missed_goals == worse.missed_goals == {"max_error": "inconclusive"}
+    colour, reason = gate(pipeline.compare(old, old))
+    assert (colour, "'max_error'" in reason) == ("green", True)
+    assert gate(pipeline.compare(old, worse))[0] == "red"

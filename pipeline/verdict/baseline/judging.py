@@ -8,12 +8,13 @@ from pipeline.evaluate.intervals import Estimate, difference
 from pipeline.evaluate.metrics import as_loss, measure_drop
 from pipeline.evaluate.output_fidelity import compare_sketches
 from pipeline.recipe.goals import Goals
-from pipeline.report.model import Goal
+from pipeline.report.model import Goal, limit_sign
 from pipeline.verdict import goals as judging
 from pipeline.verdict.accuracy import judge_disagreement
 from pipeline.verdict.baseline.changes import has_changed_build, weight_changes
 from pipeline.verdict.baseline.pairing import Pairing
 from pipeline.verdict.goals import badness, failed, is_missed, judge, unjudged
+from pipeline.verdict.limits import judge_between_runs, metric_of
 from pipeline.verdict.outputs import ERROR_GOAL, judge_output
 
 # A few shared samples can stand for a small set, but not for a large one.
@@ -50,6 +51,7 @@ def judge_accuracy(pairing: Pairing, goals: Goals) -> list[Goal]:
     for goal in _output_goals(pairing, goals, doubt):
         if is_missed(goal) or not goal.measured or not judged:
             judged.append(goal)
+    judged += _limit_goals(pairing, goals)
     summary = "The runs share no labels, predictions or outputs that could be compared."
     return judged or [unjudged("max_drop", goals.max_drop / 100, summary)]
 
@@ -93,6 +95,33 @@ def _task_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[G
             yield judge("min_cosine", wanted, title, cosine, judging.COSINE, None, doubt)
     if goals.max_disagreement is not None:
         yield judge_disagreement(agreement, goals.max_disagreement)
+
+
+def _limit_goals(pairing: Pairing, goals: Goals) -> Iterator[Goal]:
+    """Yield the recipe's limits that show a loss from the old run.
+
+    Where no main metric reads the labels, a limit on a change must also be proved.
+    """
+    old, new = (report.stages[-1].metrics for report in (pairing.old, pairing.new))
+    has_same_samples = pairing.sizes == [len(pairing.indices)] * 2
+    for limit in goals.limits:
+        metric = metric_of(limit, pairing.task)
+        if not (metric.name in old and metric.name in new):
+            continue
+        before, after = old[metric.name], new[metric.name]
+        goal = judge_between_runs(limit, metric, before, after)
+        if limit.of == "value":
+            # Whoever keeps a baseline has accepted its miss, but no larger one.
+            is_worse = limit_sign(goal.name) * (after.value - before.value) > 0
+            was_missed = is_missed(judge_between_runs(limit, metric, before, before))
+            if has_same_samples and was_missed and is_worse:
+                yield goal
+        elif metric.name in pairing.new.stages[0].metrics and (
+            goal.verdict == "fail"
+            or (has_same_samples and is_missed(goal))
+            or not pairing.tables(pairing.finals)
+        ):
+            yield goal
 
 
 def _output_goals(pairing: Pairing, goals: Goals, doubt: str | None) -> Iterator[Goal]:
