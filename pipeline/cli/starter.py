@@ -47,16 +47,14 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
     """Return the recipe's fields, and advice on what to do next."""
     from pipeline.data.sources.find import find_source
     from pipeline.models.find import find_model
-    from pipeline.runner.data_plan import FoundRows, with_search_task
-    from pipeline.runner.label_tasks import with_task_of_labels
-    from pipeline.tasks.guessing import with_exact_task
+    from pipeline.runner.data_plan import FoundRows
+    from pipeline.runner.task_choice import with_task_for_data
 
     source = find_source(recipe.data, None, set()) if recipe.data.source else None
     model = find_model(recipe.model, recipe.task)
     with TemporaryDirectory() as scratch:
         cache, rows = Cache(Path(scratch)), FoundRows(recipe.data, False, set(), source)
-        signature = with_search_task(with_exact_task(model.signature(cache)), rows)
-        signature = with_task_of_labels(signature, rows, cache, recipe.task)
+        signature = with_task_for_data(model.signature(cache), rows, cache, recipe.task)
     takes_images = signature.inputs[0].role == "image" and model.image_processor is not None
     task = TASKS[signature.task]
     takes_classes = takes_images and not (task.fits_output("detections") or task.decodes_tokens)

@@ -1,12 +1,22 @@
 """Calling a metric hook, and checking what it returns."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.hooks.hook import Hook
 from pipeline.tasks.scores import Statistic
-from pipeline_runtime.errors import noting
+from pipeline_runtime.errors import PipelineError, noting
+
+
+def require_called(metrics: Sequence[Hook], reason: str) -> None:
+    """Refuse metric hooks that cannot be called, since the verdict would ignore them."""
+    for hook in metrics:
+        raise PipelineError(
+            f"metrics: {hook} would never be called, because {reason}. Give it labelled data, "
+            "set task to 'custom' for labels that only it reads, or remove it from metrics."
+        )
 
 
 def custom_statistic(

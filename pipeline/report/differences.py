@@ -65,7 +65,7 @@ def find_differences(
             lost=before.prediction if images else [],
             new=after.prediction if images else [],
             words=task.aligned(before.prediction, after.prediction),
-            changed_pixels=task.changed_pixels(before.prediction, after.prediction),
+            changed_pixels=task.overlay(before.prediction, after.prediction),
         )
         for before, after, change in sorted(changed, key=rank)[:gallery]
     ]

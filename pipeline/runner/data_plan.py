@@ -72,22 +72,6 @@ def find_rows(
     return replace(rows, options=options, source=builtin_sample(), unreachable=reason)
 
 
-def with_search_task(model: Signature, rows: FoundRows) -> Signature:
-    """Choose retrieval or reranking for a BEIR folder, unless the recipe reads it as tables."""
-    options, source = rows.options, rows.source
-    names_a_table = options.evaluation.split in ("corpus", "queries")
-    is_own = names_a_table or options.text_columns or options.label_column or options.pre_process
-    if not (source and source.corpus) or is_own or TASKS[model.task].label_rule.has_corpus:
-        return model
-    if task := next((name for name, task in TASKS.items() if task.searches_with(model)), None):
-        return model.model_copy(update={"task": task})
-    raise PipelineError(
-        f"data.source: {source} is a BEIR folder, which is for a text embedder or a cross-encoder "
-        f"with one or two classes, and the model's task is {model.task}. If it is one of those, "
-        "set task to 'retrieval' or 'reranking'."
-    )
-
-
 def plan_data(
     rows: FoundRows, model: ModelSpec, fed: Signature, hooks: Hooks, calibrate: bool, cache: Cache
 ) -> DataPlan:

@@ -11,6 +11,7 @@ from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.prepare import DataPlan, Prepared
 from pipeline.data.preprocessing.processor_check import holds_all
 from pipeline.data.sources.source import Source
+from pipeline.evaluate.hooks import require_called
 from pipeline.evaluate.metrics import Scorer
 from pipeline.evaluate.options import LatencyOptions
 from pipeline.evaluate.roles import with_roles
@@ -21,12 +22,11 @@ from pipeline.passes.base import Context, to_train
 from pipeline.recipe.hooks import Hooks
 from pipeline.recipe.schema import Recipe
 from pipeline.report.model import DataSummary, Selected
-from pipeline.runner.data_plan import find_rows, plan_data, with_search_task
-from pipeline.runner.label_tasks import require_called, with_task_of_labels
+from pipeline.runner.data_plan import find_rows, plan_data
 from pipeline.runner.live import NOTHING_LIVE, Live
 from pipeline.runner.loaded import load_model
+from pipeline.runner.task_choice import with_task_for_data
 from pipeline.tasks import TASKS
-from pipeline.tasks.guessing import with_exact_task
 from pipeline.tasks.metrics import NO_METRIC
 from pipeline.verdict.accuracy import Basis
 from pipeline_runtime.batching import MASK, Batch
@@ -248,11 +248,7 @@ def gather_inputs(
         raise PipelineError(
             f"data.source: {rows.unreachable}, and the fallback sample has only images"
         )
-    signature = with_exact_task(signature, hooks.post_process is not None)
-    signature = with_search_task(signature, rows)
-    if rows.options.ignore_index is not None:
-        signature = signature.model_copy(update={"ignore_index": rows.options.ignore_index})
-    signature = with_task_of_labels(
+    signature = with_task_for_data(
         signature, rows, cache, recipe.task, hooks.metrics, hooks.post_process is not None
     )
     signature = _for_its_runner(signature, model, recipe, hooks)
@@ -272,6 +268,7 @@ def gather_inputs(
     )
     inputs = Inputs(model, fed, rows.unreachable, calibration, evaluation, plan, has_static_ranges)
     if not inputs.uses_labels or all(x is None for x in inputs.evaluation.data.store.labels):
+        # This spares the passes. Whether the outputs can be read shows only after them.
         require_called(hooks.metrics, inputs.why_unmeasured)
     if inputs.uses_labels and not hooks.post_process:
         data = inputs.evaluation.data

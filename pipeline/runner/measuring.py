@@ -10,6 +10,7 @@ from pipeline.core.memory import release_memory
 from pipeline.core.needs import in_gb, memory_at_hand
 from pipeline.core.progress import say
 from pipeline.data.store import Store
+from pipeline.evaluate.hooks import require_called
 from pipeline.evaluate.intervals import Estimate
 from pipeline.evaluate.latency import at_worst
 from pipeline.evaluate.metrics import Metrics, ModelComparison
@@ -31,7 +32,6 @@ from pipeline.report.model import (
 )
 from pipeline.runner.builds import Build
 from pipeline.runner.job import Job
-from pipeline.runner.label_tasks import require_called
 from pipeline.runner.shapes import shape_range
 from pipeline.sessions import Settings
 from pipeline.verdict.accuracy import judge_accuracy

@@ -45,9 +45,10 @@ def named_samples(
 ) -> StoredSamples:
     samples = record_samples(comparison, scorer, final, _rows(inputs))
     values = (*samples.labels, *samples.reference.predictions, *samples.final.predictions)
-    used = scorer.task.classes_in(values, inputs.signature)
+    flat = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    used = sorted({item for item in flat if isinstance(item, int) and item >= 0})
     names = scorer.task.class_names(inputs.signature, inputs.model, used)
-    return samples.model_copy(update={"class_names": {i: names[i] for i in used if names.get(i)}})
+    return samples.model_copy(update={"class_names": {i: x for i, x in names.items() if x}})
 
 
 def make_previews(
@@ -64,7 +65,8 @@ def make_previews(
     chosen = {key: case.samples for key, case in cases if key in shown}
     captions = _captions(chosen.values(), inputs)
     images = _thumbnails({indices[0] for indices in chosen.values()}, data, inputs.signature)
-    overlays = task.overlays(outputs[0], outputs[1], images)
+    whole = zip(range(max(images, default=-1) + 1), *map(task.dense_pairs, outputs), strict=False)
+    overlays = {i: task.overlay(old, new) for i, (old, _), (new, _) in whole if i in images}
     return {
         key: Preview(
             caption=caption or f"Sample {index}",

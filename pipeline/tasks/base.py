@@ -1,6 +1,6 @@
 """What a run asks of a task. The defaults are those of a classifier of plain tensors."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from zlib import crc32
@@ -91,6 +91,10 @@ class Task(Predictor, Named):
         """Tell it by the name of a transformers class, where Optimum has no task for that alone."""
         return False
 
+    def could_fit(self, model: Signature) -> bool:
+        """Tell whether a guessed classifier may be for this task, which ``fits_rows`` decides."""
+        return False
+
     def fits_rows(self, rows: Any, model: Signature, options: DataOptions) -> bool:
         """Tell whether a few rows of the data have this task's labels, and not a classifier's."""
         return False
@@ -164,8 +168,9 @@ class Task(Predictor, Named):
         return None
 
     def class_names(self, model: Signature, parts: Any, used: list[int]) -> dict[int, str]:
-        """Name the classes that occur. ``parts`` has the model's tokenizer."""
-        return dict(enumerate(model.class_names or ()))
+        """Name the classes that a report needs: those ``used``. ``parts`` has the tokenizer."""
+        names = model.class_names or ()
+        return {number: names[number] for number in used if number < len(names)}
 
     def source(self, found: "Source", ignored: set[Path]) -> "Source":
         """Return the source as this task reads it. The run writes in the ``ignored`` folders."""
@@ -204,7 +209,7 @@ class Task(Predictor, Named):
         return score_classes(batches, model, self.main_metric.name)
 
     def dense_pairs(self, batches: Iterable[Batch]) -> Iterator[tuple[Any, Any]]:
-        """Yield each sample's prediction and label for metric hooks, if the labels are dense."""
+        """Yield each sample's whole prediction and its label, if the labels are dense."""
         return iter(())
 
     def score_together(
@@ -245,24 +250,16 @@ class Task(Predictor, Named):
         """Say how far apart two stored predictions are. The gallery begins with the furthest."""
         return abs(after - before) if isinstance(before, float) and after is not None else 0
 
-    def changed_pixels(self, before: Any, after: Any) -> str:
-        """Return a PNG in base64 that marks where two stored predictions differ, if maps."""
-        return ""
+    def overlay(self, before: Any, after: Any) -> str:
+        """Return a PNG in base64 to lay over a sample's picture, where two predictions differ.
 
-    def overlays(
-        self, reference: Iterable[Batch], final: Iterable[Batch], samples: Collection[int]
-    ) -> dict[int, str]:
-        """Return the same for some samples from both models' outputs, which have every pixel."""
-        return {}
+        They come from ``dense_pairs`` during a run, and later from two reports.
+        """
+        return ""
 
     def class_ious(self, table: np.ndarray) -> dict[int, float]:
         """Return each class's IoU, if the main metric's table holds it."""
         return {}
-
-    def classes_in(self, values: Iterable[Any], model: Signature) -> list[int]:
-        """Return the classes whose names a report needs, given its labels and predictions."""
-        flat = (x for value in values for x in (value if isinstance(value, list) else [value]))
-        return sorted({item for item in flat if isinstance(item, int) and item >= 0})
 
     def as_first_stored(self, prediction: Any) -> Any:
         """Return as much of a prediction as the reports of the first release kept."""

@@ -25,6 +25,7 @@ from pipeline_runtime.modalities.columns import (
 from pipeline_runtime.predictors.tensors import TensorPredictor
 from pipeline_runtime.signature import Signature
 
+CUSTOM = "custom"
 _COLUMNS = (*LABEL_COLUMNS, "targets", "y", *MASK_COLUMNS, "depth")
 
 
@@ -46,7 +47,7 @@ def _column(row: Mapping[str, Any], model: Signature, options: DataOptions) -> s
     return find_column(others, _COLUMNS)
 
 
-@Registry.register_task("custom")
+@Registry.register_task(CUSTOM)
 class Custom(TensorPredictor, Task):
     metrics = (NO_METRIC,)
     role = "unknown"

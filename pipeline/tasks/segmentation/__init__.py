@@ -4,7 +4,7 @@ A label is a mask that covers the model's input, at any size. The scores are res
 ``predict`` resizes them to an image.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,6 +64,9 @@ class SemanticSegmentation(Segmenter, Task):
 
     def fits_class(self, name: str) -> bool:
         return name.endswith("ForSemanticSegmentation")
+
+    def could_fit(self, model: Signature) -> bool:
+        return bool(model.map_shape)
 
     def fits_rows(self, rows: Any, model: Signature, options: DataOptions) -> bool:
         if outlines.has_outlines(columns := getattr(rows, "features", {})):
@@ -178,11 +181,8 @@ class SemanticSegmentation(Segmenter, Task):
     def score_together(
         self, reference: Iterable[Batch], final: Iterable[Batch]
     ) -> dict[str, Statistic]:
-        return {"agreement": overlap.share(overlap.agreement(self._both(reference, final)))}
-
-    def _both(self, reference: Iterable[Batch], final: Iterable[Batch]) -> Iterator[Any]:
         sides = ((said for said, _ in self.dense_pairs(side)) for side in (reference, final))
-        return zip(*sides, strict=True)
+        return {"agreement": overlap.share(overlap.agreement(zip(*sides, strict=True)))}
 
     def main_statistic(self, table: np.ndarray) -> Statistic:
         return overlap.MeanIou(table)
@@ -197,21 +197,13 @@ class SemanticSegmentation(Segmenter, Task):
     def distance(self, before: Any, after: Any) -> float:
         return float(np.mean(pictures.from_grid(before) != pictures.from_grid(after)))
 
-    def changed_pixels(self, before: Any, after: Any) -> str:
-        is_changed = pictures.from_grid(before) != pictures.from_grid(after)
-        return pictures.overlay(is_changed, self.modality.thumbnail_side)
+    def overlay(self, before: Any, after: Any) -> str:
+        old, new = (pictures.from_grid(x) if isinstance(x, str) else x for x in (before, after))
+        return pictures.overlay(old != new, self.modality.thumbnail_side)
 
-    def overlays(
-        self, reference: Iterable[Batch], final: Iterable[Batch], samples: Collection[int]
-    ) -> dict[int, str]:
-        return {
-            index: pictures.overlay(before != after, self.modality.thumbnail_side)
-            for index, (before, after) in enumerate(self._both(reference, final))
-            if index in samples
-        }
-
-    def classes_in(self, values: Iterable[Any], model: Signature) -> list[int]:
-        return [*range(model.class_count or 0)]
+    def class_names(self, model: Signature, parts: Any, used: list[int]) -> dict[int, str]:
+        """Name them all, since a packed prediction does not show which it has."""
+        return dict(enumerate(model.class_names or ()))
 
     def show(self, value: Any, class_names: Mapping[int, str]) -> str:
         def name(number: int) -> str:

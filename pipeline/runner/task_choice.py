@@ -1,6 +1,6 @@
-"""Choosing a task by the data's labels, where the model alone does not say what it is for.
+"""Choosing a task by the data, where the model alone does not say what it is for.
 
-A map for each image may hold classes, depths or a picture, and only masks tell them apart.
+A map for each image may hold classes, depths or a picture, and only the labels tell them apart.
 """
 
 from collections.abc import Sequence
@@ -18,14 +18,15 @@ from pipeline.data.sources.source import Source
 from pipeline.hooks.hook import Hook
 from pipeline.runner.data_plan import FoundRows
 from pipeline.tasks import TASKS
+from pipeline.tasks.custom import CUSTOM
+from pipeline.tasks.guessing import with_exact_task
 from pipeline_runtime.errors import PipelineError
 from pipeline_runtime.signature import DEFAULT_TASK, Signature
 
 _ROWS = 16
-_SEGMENTATION, _CUSTOM = "semantic-segmentation", "custom"
 
 
-def with_task_of_labels(
+def with_task_for_data(
     model: Signature,
     rows: FoundRows,
     cache: Cache,
@@ -33,22 +34,42 @@ def with_task_of_labels(
     metrics: Sequence[Hook] = (),
     is_post_processed: bool = False,
 ) -> Signature:
-    """Replace a guessed classifier's task, if it would leave the labels unused."""
+    """Return the signature with the task that a run has. ``named`` is the recipe's."""
+    model = _with_search_task(with_exact_task(model, is_post_processed), rows)
+    if rows.options.ignore_index is not None:
+        model = model.model_copy(update={"ignore_index": rows.options.ignore_index})
     if not (TASKS[model.task].is_classifier and rows.source) or rows.options.labels == "none":
         return model
-    if model.map_shape and named != DEFAULT_TASK and not rows.unreachable:
-        segmenter = _as(_SEGMENTATION, model)
-        source = TASKS[_SEGMENTATION].source(rows.source, rows.ignored)
-        if _fits(segmenter, source, rows.options, cache):
-            return segmenter
+    # A guessed classifier gives way to a task that reads labels which it would leave unused.
+    for task in TASKS.values() if named != DEFAULT_TASK and not rows.unreachable else ():
+        if task.could_fit(model):
+            other = _as(task.name, model)
+            if _fits(other, task.source(rows.source, rows.ignored), rows.options, cache):
+                return other
     if not metrics:
         return model
-    custom, options = _as(_CUSTOM, model), rows.options
+    custom, options = _as(CUSTOM, model), rows.options
     if not (model.has_classes or is_post_processed):
         return custom
     # A hook may make a class of anything, and a stream would be read once more.
     is_open = options.pre_process or options.dataloader or options.streaming
     return custom if not is_open and _fits(custom, rows.source, options, cache) else model
+
+
+def _with_search_task(model: Signature, rows: FoundRows) -> Signature:
+    """Choose retrieval or reranking for a BEIR folder, unless the recipe reads it as tables."""
+    options, source = rows.options, rows.source
+    names_a_table = options.evaluation.split in ("corpus", "queries")
+    is_own = names_a_table or options.text_columns or options.label_column or options.pre_process
+    if not (source and source.corpus) or is_own or TASKS[model.task].label_rule.has_corpus:
+        return model
+    if task := next((name for name, task in TASKS.items() if task.searches_with(model)), None):
+        return model.model_copy(update={"task": task})
+    raise PipelineError(
+        f"data.source: {source} is a BEIR folder, which is for a text embedder or a cross-encoder "
+        f"with one or two classes, and the model's task is {model.task}. If it is one of those, "
+        "set task to 'retrieval' or 'reranking'."
+    )
 
 
 def _as(task: str, model: Signature) -> Signature:
@@ -73,12 +94,3 @@ def _fits(model: Signature, source: Source, options: DataOptions, cache: Cache) 
 
     key = [source.fingerprint, model.model_dump(), options.model_dump(), code_digest()]
     return bool(read_json(cache.entry("labels", key, build, quiet=True) / "fits.json"))
-
-
-def require_called(metrics: Sequence[Hook], reason: str) -> None:
-    """Refuse metric hooks that cannot be called, since the verdict would ignore them."""
-    for hook in metrics:
-        raise PipelineError(
-            f"metrics: {hook} would never be called, because {reason}. Give it labelled data, "
-            "set task to 'custom' for labels that only it reads, or remove it from metrics."
-        )
