@@ -81,3 +81,23 @@ def test_notes_beside_class_folders_leave_the_classes_alone(tmp_path):
     (tmp_path / "notes.csv").write_text("author,year\nAda,1843\n")
     source = find_source(DataOptions(source=str(tmp_path)), None, set())
     assert source.captioned.open(tmp_path)["all"].labels("label").names == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metadata.csv", "file_name,txet\n0.png,a\n", "data.label_column to the one of 'txet'"),
+        ("0.txt", "TOTAL", "0.txt seems to hold the text of an image"),
+        ("0.gt.txt", "TOTAL", "0.gt.txt seems to hold"),
+        ("gt.txt", "crops\\0.png\tTOTAL\n", "gt.txt seems to hold"),
+    ],
+)
+def test_texts_that_would_go_unread_are_refused(name, content, message, tmp_path):
+    with pytest.raises(PipelineError, match=message):
+        read(tmp_path, name, content)
+    assert read(tmp_path, name, content, "image", labels="none")["all"]
+
+
+@pytest.mark.parametrize("content", ["Scanned in 1998.", ""])
+def test_a_note_beside_images_is_no_text_of_theirs(content, tmp_path):
+    assert len(read(tmp_path, "README.txt", content, "image")["all"]) == len(TEXTS)

@@ -20,7 +20,7 @@ from pipeline.data.options import DataOptions
 from pipeline.data.sampling import PREFERRED_SPLITS, split_in_name
 from pipeline.data.sources.audio_folder import audio_splits
 from pipeline.data.sources.beir import beir_source
-from pipeline.data.sources.captions import captioned_splits
+from pipeline.data.sources.captions import captioned_splits, refuse_text_files
 from pipeline.data.sources.files import files_fingerprint, visible_files
 from pipeline.data.sources.hook import RowsMaker, hook_source
 from pipeline.data.sources.image_folder import image_splits, left_out
@@ -141,14 +141,16 @@ def _local_source(path: Path, options: DataOptions, ignored: set[Path]) -> Sourc
         listed = captioned_splits(path, files("image"), tables, named, options)
         # Tables that name no image are only notes, perhaps beside class folders.
         splits = listed if _has_more_than_images(listed) else open_splits(scratch)
-        if found[".xlsx"] and not _has_more_than_images(splits):
-            raise PipelineError(f"data: save the workbook in {path} as CSV UTF-8")
+        if not _has_more_than_images(splits):
+            if found[".xlsx"]:
+                raise PipelineError(f"data: save the workbook in {path} as CSV UTF-8")
+            refuse_text_files(files("image"), files("text"), options)
         return splits
 
     fingerprint = [files_fingerprint(path, ignored), options.subset]
     corpus = beir_source(path, options, fingerprint)
-    has_tables = counts["table"] or found[".xlsx"]
-    is_captioned = has_images and has_tables and not (counts["parquet"] or _is_saved_dataset(path))
+    has_texts = counts["table"] or counts["text"] or found[".xlsx"]
+    is_captioned = has_images and has_texts and not (counts["parquet"] or _is_saved_dataset(path))
     captioned = Source(str(path), [fingerprint, "texts"], open_captioned) if is_captioned else None
     return Source(str(path), fingerprint, open_splits, corpus=corpus, captioned=captioned)
 
