@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import datasets
@@ -21,6 +22,7 @@ _MASK_WORDS = (
 )
 _MASK_FOLDER = re.compile(f"(train|val|test)?({_MASK_WORDS})")
 _MASK_SUFFIX = re.compile(f"[-_. ](gtfine_label(train)?ids|{_MASK_WORDS})$")
+_IMAGE_FOLDER = re.compile("(train|val|test|jpeg)?(images?|imgs?|photos?|frames?|inputs?|rgb)")
 _IMAGE_SUFFIX = re.compile("[-_. ](images?|img|leftimg8bit|rgb|sat)$")
 # The other pictures that Pascal VOC and Cityscapes keep beside their masks.
 _NEITHER = re.compile("segmentationobject/|_gtfine_(color|instanceids)$")
@@ -48,6 +50,7 @@ def _words(file: Path, root: Path) -> list[str]:
 def _splits(root: Path, files: Sequence[Path]) -> dict[str, Split]:
     images, masks = _sorted(root, files)
     if not masks:
+        _refuse_namesakes(root, images)
         return {}
     pairs = _paired(root, images, masks)
     if not any(pairs.values()):
@@ -62,12 +65,31 @@ def _splits(root: Path, files: Sequence[Path]) -> dict[str, Split]:
     for listed in (x for x in root.glob(f"**/{_LISTS}/*.txt") if x.stem in SPLIT_NAMES):
         names = {*listed.read_text("utf-8-sig").split()}
         members[listed.stem] = [pair for pair in pairs.items() if pair[0].stem in names]
+    bare = [name for name, rows in members.items() if rows and not any(mask for _, mask in rows)]
+    for name in bare:
+        # A test split often comes without its masks, and is then only left out.
+        if name in PREFERRED_SPLITS["evaluation"] and not name.startswith("test"):
+            raise PipelineError(
+                f"data: no image of the split {name!r} has a mask, such as {members[name][0][0]}. "
+                "Add the masks, or name the folder of a split that has them."
+            )
     return {
         name: _split(rows)
         for name, rows in members.items()
-        # A test split often comes without its masks, and is no use for evaluation.
-        if any(mask for _, mask in rows) or (rows and name in PREFERRED_SPLITS["calibration"])
+        if rows and (name not in bare or name in PREFERRED_SPLITS["calibration"])
     }
+
+
+def _refuse_namesakes(root: Path, images: Mapping[str, list[Path]]) -> None:
+    """Refuse what may be masks in a folder of an unusual name, which would be read as images."""
+    for namesakes in images.values():
+        sure = [x for x in namesakes if any(map(_IMAGE_FOLDER.fullmatch, _words(x, root)))]
+        for image, other in product(sure, (x for x in namesakes if x not in sure)):
+            if _split_of(image, root) == _split_of(other, root):
+                raise PipelineError(
+                    f"data: {other} may be the mask of {image}. If it is, rename its folder to "
+                    "masks; otherwise name only the folder of the images."
+                )
 
 
 def _sorted(
