@@ -13,6 +13,8 @@ from pipeline_runtime.records import Record
 
 DEFAULT_TASK = "tensors"
 """The task of a model that no other task recognizes."""
+# One token of a passage is hidden, so short passages make more samples of a file.
+_MASKED_PASSAGE = 128
 
 OutputRole = Literal[
     "class_scores",
@@ -135,6 +137,8 @@ class Signature(Record, frozen=True):
     @property
     def passage_length(self) -> int | None:
         """The tokens in a passage of plain text, for a model that can be judged on those."""
+        if self.task == "fill-mask":
+            return _MASKED_PASSAGE
         rules = self.generation
         return rules.passage_length if rules and not rules.start else None
 

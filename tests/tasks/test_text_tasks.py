@@ -11,6 +11,7 @@ import transformers
 from sklearn import metrics
 
 from pipeline import PipelineError
+from pipeline.data.sources.passages import PassageSplit
 from pipeline.tasks import TASKS
 from pipeline.tasks.question_answering import word_f1
 from pipeline_runtime.batching import Batch
@@ -181,6 +182,15 @@ def test_masked_language_modelling_stores_the_tied_table_once(run, tmp_path):
     final = onnx.load(tmp_path / "out/model.onnx")
     assert [sorted(w.dims) for w in final.graph.initializer].count([len(VOCABULARY), 32]) == 1
     assert operators(final)["NonZero"] == 1
+
+
+def test_a_masked_language_model_reads_plain_text_and_a_classifier_does_not(tmp_path):
+    (file := tmp_path / "book.txt").write_text("\n".join(map(" ".join, sentences(40))))
+    (split := PassageSplit([file], None)).fit_to(Signature(inputs=(), task="fill-mask"), False)
+    passages = split.labels("text").values
+    assert len(passages) == 3 and " ".join(passages).split() == file.read_text().split()
+    with pytest.raises(PipelineError, match="is plain text"):
+        split.fit_to(Signature(inputs=(), task="text-classification"), False)
 
 
 def test_entities_are_whole_spans():
