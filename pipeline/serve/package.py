@@ -14,6 +14,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from pipeline.core.artifact import MODEL_FILE, Precision
 from pipeline.core.cache import read_json
+from pipeline.core.verbosity import quiet_libraries
 from pipeline.graph.files import load_model, save_model
 from pipeline.graph.requirements import requirements
 from pipeline.report.card import Layout, Preparation, model_card
@@ -52,6 +53,7 @@ class _InPackage(Container[str]):
         return not re.search(r"(^|/)[./]|[\\:]", path)
 
 
+@quiet_libraries()
 def write_package(
     folder: Path, output: Path, provider: str | None, allows_failed: bool, script: Path | None
 ) -> tuple[str, list[str]]:
