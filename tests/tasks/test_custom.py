@@ -126,6 +126,18 @@ def test_a_metric_that_is_never_called_is_an_error(labels, overrides, run):
         run("error", labels, **overrides)
 
 
+def test_a_metric_on_an_output_that_holds_no_predictions_is_an_error(tmp_path, shared_cache):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20]>
+        g (float[batch, 12] x) => (float[batch, 12] embedding) { embedding = Relu(x) }""")
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    recipe = {"model": str(tmp_path / "model.onnx"), "user_script": str(tmp_path / "script.py")}
+    recipe |= {"metrics": ["largest"], "passes": ["export"]}
+    data = [*zip(X[:, 0, 0], np.arange(80) % 2, strict=True)]
+    with pytest.raises(PipelineError, match="never be called, because the first output was not"):
+        pipeline.run(recipe, data=data, output=tmp_path / "out", cache=shared_cache)
+
+
 @pytest.mark.slow
 def test_a_classifier_keeps_its_task_unless_its_labels_are_no_classes(tmp_path, shared_cache):
     import torch
