@@ -1,12 +1,12 @@
 """The text of an image, written by an encoder of images and a decoder, such as TrOCR."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pipeline.data.labels.matching import tidied
 from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.hooks.registry import Registry
 from pipeline.modalities.image import Images
@@ -28,11 +28,6 @@ from pipeline_runtime.modalities.columns import CAPTION_COLUMNS, find_column
 from pipeline_runtime.signature import Signature
 
 CASED_CER = CER.model_copy(update={"name": "cased_cer", "title": "Cased CER"})
-
-
-def tidied(text: str) -> str:
-    """Return the text with single spaces, and with each accent joined to its letter."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def error_rates(said: Sequence[str], meant: Sequence[str]) -> dict[str, Statistic]:

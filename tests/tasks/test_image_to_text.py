@@ -7,7 +7,8 @@ import transformers
 
 import pipeline
 from pipeline import PipelineError
-from pipeline.tasks.image_to_text import error_rates, tidied
+from pipeline.data.labels.matching import tidied
+from pipeline.tasks.image_to_text import error_rates
 from tests.reading import DECODERS, Reading, picture, word, write
 
 NUMBERS = range(16, 24)

@@ -103,6 +103,11 @@ def _key(value: Any, names: Sequence[str] | None) -> str | None:
     return _composed(str(value).strip()) or None
 
 
+def tidied(text: str) -> str:
+    """Return the text with single spaces, and with each accent joined to its letter."""
+    return " ".join(_composed(text).split())
+
+
 def _composed(name: str) -> str:
     """Join accents to their letters, which macOS stores apart in a folder's name."""
     return unicodedata.normalize("NFC", name)

@@ -8,14 +8,19 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
 
-from pipeline.data.labels.matching import Labels, natural_order
+from pipeline.data.labels.matching import Labels, natural_order, tidied
 from pipeline.data.options import DataOptions
 from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.stock_texts import synset_name
 from pipeline_runtime.batching import Arrays
 from pipeline_runtime.errors import PipelineError, listing
 from pipeline_runtime.matching import SYNSET
-from pipeline_runtime.modalities.columns import LABEL_COLUMNS, find_column, require_column
+from pipeline_runtime.modalities.columns import (
+    CAPTION_COLUMNS,
+    LABEL_COLUMNS,
+    find_column,
+    require_column,
+)
 from pipeline_runtime.signature import Signature
 
 if TYPE_CHECKING:
@@ -57,8 +62,6 @@ def has_texts(split: "Split") -> bool:
 
 def _text_column(split: "Split", options: DataOptions) -> tuple[str | None, bool]:
     """Return the column of classes or of captions, and whether it holds captions."""
-    from pipeline.data.sources.captions import CAPTION_COLUMNS
-
     if options.text_columns:
         return require_column(split.columns, options.text_columns[0], "text_columns"), True
     usual = [name for name in CAPTION_COLUMNS if name not in LABEL_COLUMNS]
@@ -81,7 +84,7 @@ def _captions(own: Labels, column: str) -> Labels:
         items = cell if isinstance(cell, list) else [cell]
         items = [item for item in items if item is not None and item == item]
         if all(isinstance(item, str) for item in items):
-            return [*filter(None, map(_tidied, items))] or None
+            return [*filter(None, map(tidied, items))] or None
         if not (_are_tokens(items) and isinstance(cell, list)):
             raise PipelineError(f"data: column {column!r} holds {cell!r:.40}, which is no caption")
         return items
@@ -91,12 +94,8 @@ def _captions(own: Labels, column: str) -> Labels:
     return Labels(values, kind=datasets.List(kind))
 
 
-def _tidied(text: str) -> str:
-    return " ".join(normalize("NFC", text).split())
-
-
 def _plain(words: str) -> str:
-    return _tidied(normalize("NFKC", words).replace("_", " ")).casefold().rstrip(".")
+    return tidied(normalize("NFKC", words).replace("_", " ")).casefold().rstrip(".")
 
 
 def _are_tokens(items: list[Any]) -> bool:
