@@ -235,8 +235,7 @@ def measure_drop(before: Statistic, after: Statistic) -> Estimate:
         return paired_drop(before.table, after.table)
     if np.isnan(before.of(np.arange(before.n))):
         return Estimate(value=0, low=-1, high=1, n=before.n)
-    # Constant outputs have no correlation, which counts as 0.
-    drop = bootstrap(lambda chosen: before.of(chosen) - np.nan_to_num(after.of(chosen)), before.n)
+    drop = bootstrap(partial(before.fall_to, after), before.n)
     return drop if before.kind == "smooth" else allow_for_unseen_flips(drop)
 
 

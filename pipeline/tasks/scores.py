@@ -35,6 +35,11 @@ class Statistic:
     def of(self, chosen: np.ndarray) -> float:
         return float(self.function(self.table[chosen]))
 
+    def fall_to(self, other: "Statistic", chosen: np.ndarray) -> float:
+        """Return how much lower another model's statistic is on the same cases."""
+        # Constant outputs have no correlation, which counts as 0.
+        return float(self.of(chosen) - np.nan_to_num(other.of(chosen)))
+
 
 @dataclass(frozen=True, slots=True)
 class Case:

@@ -410,6 +410,20 @@ def test_a_lost_class_fails_and_the_gallery_shows_where(is_labelled, run, models
     assert shown.any() and preview["changed_pixels"] in (tmp_path / "out/report.html").read_text()
 
 
+def test_a_stray_class_that_vanishes_hides_no_loss_of_the_others(run, models, masks, tmp_path):
+    # The masks know no blue, so its IoU of 0 lowers fp32's mean, and not the final model's.
+    data = saved(tmp_path / "d", masks, lambda x: Image.fromarray(x % 3))
+    (script := tmp_path / "shift.py").write_text(SHIFTING)
+    passes = [{"shift": {"by": [0, -1.8, -1.8, -4.5]}}]
+    report = run(models[4], data, user_script=str(script), passes=passes)
+    lost = sum(x.before - x.after for x in report.differences.ious if x.name != "blue")
+    assert miou(report, -1) > miou(report) and lost > 0.1
+    assert (report.goals[0].verdict, report.goals[0].measured.value) == (
+        "fail",
+        pytest.approx(lost / 4),
+    )
+
+
 def test_init_predict_and_package(cli, models, masks, tmp_path):
     data = saved(tmp_path / "d", masks)
     assert cli("init", models[4], "--data", data, "--output", "r.yaml")[0] == 0

@@ -61,6 +61,15 @@ class MeanIou(Statistic):
         ious = self.by_class(chosen)
         return sum(ious.values()) / max(len(ious), 1)
 
+    def fall_to(self, other: Statistic, chosen: np.ndarray) -> float:
+        """Average both over the same classes.
+
+        A few stray pixels add a class with an IoU of 0, which would outweigh any real change.
+        """
+        assert isinstance(other, MeanIou)
+        before, after = self.by_class(chosen), other.by_class(chosen)
+        return (sum(before.values()) - sum(after.values())) / max(len(before | after), 1)
+
 
 def best_renumbered(counts: np.ndarray) -> float:
     """Return the highest mean IoU that any renumbering of the predicted classes would give."""
