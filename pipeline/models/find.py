@@ -10,7 +10,7 @@ from pipeline.models.registered import RegisteredModel
 from pipeline.models.sentence import SentenceFolder
 from pipeline.models.spec import ModelSpec
 from pipeline.models.static_embeddings import StaticEmbeddings
-from pipeline.models.vision import torchvision_entry
+from pipeline.models.vision import assumptions, torchvision_entry
 from pipeline.models.zoo import model_zoo
 from pipeline.models.zoo.registry import Pretrained
 from pipeline.tasks import TASKS
@@ -47,6 +47,9 @@ def find_model(
         return in_folder(path)
     if entry is None and name.startswith(_TORCHVISION):
         entry = torchvision_entry(name.removeprefix(_TORCHVISION), checkpoint)
+        model = RegisteredModel(name, entry, task, checkpoint)
+        model.warnings = assumptions(model.module)
+        return model
     if entry and not isinstance(entry.model_fn, Pretrained):
         return RegisteredModel(name, entry, task, checkpoint)
     hub_id = declared.hub_id

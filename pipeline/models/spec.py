@@ -66,6 +66,8 @@ class ModelSpec(ABC):
     trained = True
     trusts_code = False
     """Whether the Python files in its folder may run."""
+    warnings: tuple[str, ...] = ()
+    """What had to be assumed to build it."""
 
     @property
     @abstractmethod

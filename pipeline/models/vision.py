@@ -46,6 +46,20 @@ def torchvision_entry(name: str, checkpoint: Checkpoint | None) -> ZooEntry:
     return ZooEntry(build, example, lambda logits: {"logits": logits}, None, None)
 
 
+def assumptions(module: Any) -> tuple[str, ...]:
+    """Return a warning if torchvision's default weights scale the images and this module does not.
+
+    Either may be right for a checkpoint, and no comparison with fp32 would show which.
+    """
+    if getattr(module, "transform_input", True):
+        return ()
+    return (
+        "A checkpoint does not record transform_input, and this model was built without it. That "
+        "is wrong for torchvision's own weights, and for a model that was built with them and then "
+        "fine-tuned. Pass such a module to pipeline.run, or register it.",
+    )
+
+
 def task_of(module: Any) -> str | None:
     """Return the task of a torchvision model that is no classifier."""
     is_segmenter = type(module).__module__.startswith("torchvision.models.segmentation.")

@@ -193,6 +193,7 @@ class Inputs:
         return self.evaluation.fits_processor and is_only_joined
 
     def warnings(self) -> Iterator[str]:
+        yield from self.model.warnings
         if self.calibration and self.options.for_calibration().made_up is not None:
             yield "The model was calibrated on synthetic inputs. Use --data before you ship it."
         if self.unreachable:

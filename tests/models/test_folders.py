@@ -183,6 +183,7 @@ def test_torchvision_takes_the_checkpoints_class_count(tmp_path, name, options):
     weights = find_checkpoint(WeightsOptions(source=str(tmp_path / "w.pt")), Cache(tmp_path))
     spec = find_model(f"torchvision/{name}", checkpoint=weights)
     assert spec._read_signature().class_count == 5
+    assert any("transform_input" in x for x in spec.warnings) == hasattr(module, "transform_input")
     assert_computes(spec, module)
 
 
