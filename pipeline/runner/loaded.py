@@ -1,5 +1,6 @@
 """The model of a run. A live module and a loader can only be understood together."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ from pipeline.runner.data_plan import FoundRows
 from pipeline.runner.feed import layout_for, loader_source
 from pipeline.runner.live import Live
 from pipeline.tasks import TASKS
-from pipeline_runtime.errors import PipelineError, failing_as
+from pipeline_runtime.errors import PipelineError, failing_as, listing, noting
 from pipeline_runtime.modalities.columns import CAPTION_COLUMNS, find_column
 from pipeline_runtime.preprocessing.processors import Processors
 from pipeline_runtime.signature import Signature, TensorSpec
@@ -88,7 +89,8 @@ def _learn_from_loader(model: LiveModel, data: Any, options: DataOptions, spare:
     calls: list[Call] = []
 
     def fit(sample: Fields) -> SampleLayout:
-        calls.append(find_call(model.module, sample, options.label_column))
+        with _advising_to_generate(model.module):
+            calls.append(find_call(model.module, sample, options.label_column))
         return calls[-1].layout
 
     read = read_loaders(data, options, spare, fit)
@@ -97,6 +99,14 @@ def _learn_from_loader(model: LiveModel, data: Any, options: DataOptions, spare:
     else:
         _learn_from_processor(model, read.splits["evaluation"][0])
     return read
+
+
+def _advising_to_generate(module: Any) -> AbstractContextManager[None]:
+    """Say what to do if batches for training, which have no decoder inputs, do not fit."""
+    if hasattr(module, "can_generate") and module.can_generate():
+        tasks = [name for name, task in TASKS.items() if task.runner == "autoregressive"]
+        return noting(lambda: f"to have it generate, set task to one of {listing(tasks)}")
+    return nullcontext()
 
 
 def _learn_from_source(model: LiveModel, rows: FoundRows) -> FoundRows:

@@ -138,6 +138,22 @@ def test_a_live_model_generates(llama):
 
 
 @pytest.mark.slow
+def test_a_loader_of_token_labels_is_scored_by_their_texts(t5):
+    live = type(t5.module).from_pretrained(t5.folder / "model")
+    texts = [f"{word} {other}" for word, other in zip(WORDS[8:24], WORDS[24:], strict=False)]
+    targets = [*map(t5.greedy, texts)]
+    batch = t5.tokenizer(texts, text_target=targets, padding=True, return_tensors="pt")
+    batch["labels"][batch["labels"] == t5.tokenizer.pad_token_id] = -100
+    data = torch.utils.data.DataLoader(torch.utils.data.StackDataset(**batch), 4)
+    places = {"output": t5.folder / "live", "cache": t5.folder / "cache"}
+    overrides = {"generation.max_new_tokens": 12, "passes": ["export"], "latency.runs": 1}
+    with pytest.raises(PipelineError, match=r"to have it generate, set task .*'translation'"):
+        pipeline.run(live, data=data, overrides={"passes": ["export"]}, **places)
+    report = pipeline.run(live, data=data, overrides=overrides | {"task": "translation"}, **places)
+    assert report.stages[0].metrics["chrf"].value == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_models_for_gpus_are_built_and_checked(name, request):
     report = request.getfixturevalue(name).run(build_for=["cuda", "tensorrt"], output="gpus")
