@@ -118,7 +118,8 @@ def assess(
     )
     worst = max(found, key=_expected_fraction)
     title, budget = worst.title, worst.allowed_percent / 100
-    if comparison.broken_samples or any(output.broken for output in comparison.outputs):
+    is_nan = any(goal.verdict == "fail" and not goal.measured for _, goal in limits)
+    if is_nan or comparison.broken_samples or any(output.broken for output in comparison.outputs):
         return Risk(title, 1, budget, inf, inf, inf)
     # An unchanged output meets any goal, however few the samples.
     if comparison.final["snr_db"].value > _EXACT_DB and not worst.is_share_of_limit:
