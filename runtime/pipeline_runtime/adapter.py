@@ -26,6 +26,10 @@ _OTHER_PREPROCESSING = (
     "The model was judged on arrays that were prepared elsewhere, but this is prepared by "
     "the processor in its folder. If the two differ, pass arrays."
 )
+_ONLY_ARRAYS = (
+    "the model was judged on arrays that were prepared elsewhere, and its folder has no processor. "
+    "Pass an array that is prepared in the same way."
+)
 _ZIP = b"PK\x03\x04"
 
 
@@ -74,7 +78,8 @@ class Adapter:
 
     @cached_property
     def processor(self) -> Any:
-        return self.processors.for_inputs(self.signature)
+        missing = _ONLY_ARRAYS if self.manifest.was_fed_arrays else None
+        return self.processors.for_inputs(self.signature, missing)
 
     def decode(self, tokens: Sequence[int], is_raw: bool = False) -> str:
         return self.processors.decode(tokens, is_raw)
@@ -101,6 +106,8 @@ class Adapter:
     def read(self, request: Request) -> None:
         """Decode the input into ``request.row``, in the form of a row of the data."""
         item, main, reads_text = request.item, self.signature.inputs[0], self.reader.is_padded
+        if request.prompt and not reads_text:
+            raise PipelineError("prompt: only a text can have one")
         is_path = isinstance(item, os.PathLike) or (isinstance(item, str) and not reads_text)
         if is_path and Path(item).suffix.lower() == ".npz":
             item = _arrays_in(from_home(item), str(item))

@@ -19,7 +19,7 @@ from pipeline_runtime.batching import (
     unpadded,
 )
 from pipeline_runtime.buckets import with_bucket_length, with_bucket_size
-from pipeline_runtime.errors import PipelineError, listing
+from pipeline_runtime.errors import PipelineError, suggestion
 from pipeline_runtime.generation.generator import Generator
 from pipeline_runtime.generation.options import CallOptions
 from pipeline_runtime.generation.rules import MAIN_GRAPH, NO_TOKEN
@@ -47,11 +47,12 @@ class Runner:
 
     def with_options(self, options: Mapping[str, Any]) -> "Runner":
         """Return the runner for one call of ``predict``."""
-        if options:
-            names = listing([*options])
-            is_matching = options.keys() <= {"labels", "template"}
-            kind = "of two towers" if is_matching else "that generates text"
-            raise PipelineError(f"{names}: only a model {kind} takes more options")
+        kinds = dict.fromkeys(CallOptions.model_fields, "that generates text")
+        kinds |= dict.fromkeys(("labels", "template"), "of two towers")
+        for name in options:
+            if name not in kinds:
+                raise PipelineError(f"there is no option {name!r}. {suggestion(name, kinds)}")
+            raise PipelineError(f"{name!r}: only a model {kinds[name]} takes this option")
         return self
 
     def run(self, inputs: Arrays) -> Arrays:

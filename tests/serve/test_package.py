@@ -1,6 +1,7 @@
 """A folder for a model hub."""
 
 import json
+import logging
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,14 @@ def run_card(folder, monkeypatch):
     monkeypatch.chdir(folder)
     exec(re.search("```python(.*?)```", (folder / "README.md").read_text(), re.S)[1], scope := {})
     return scope["outputs"]
+
+
+def test_libraries_logs_are_hidden_while_packaging(small, cli, caplog, monkeypatch):
+    small.run()
+    library = logging.getLogger("timm")
+    monkeypatch.setattr("pipeline.serve.package.complete_the_processor", library.warning)
+    assert cli("package", small.folder / "out", "--output", "hub", "--allow-failed")[0] == 0
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def test_a_package_has_the_model_and_its_verdict_and_nothing_private(

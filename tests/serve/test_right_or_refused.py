@@ -33,6 +33,29 @@ def test_an_integer_image_is_a_picture(small):
         model.predict([pixels.astype(int) - 300])
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": "Read the total."}, "prompt: only a text can have one"),
+        ({"labels": ["cat"]}, "'labels': only a model of two towers"),
+        ({"lables": ["cat"]}, "no option 'lables'. Did you mean 'labels'"),
+    ],
+)
+def test_an_option_that_the_model_would_ignore_is_refused(options, message, small):
+    small.run()
+    with pytest.raises(PipelineError, match=message):
+        pipeline.load(small.folder / "out").predict([picture(0)], **options)
+
+
+def test_a_model_without_a_processor_asks_for_arrays(small):
+    (small.model / "preprocessor_config.json").unlink()
+    pixels = np.stack([np.moveaxis(np.array(picture(seed)), -1, 0) for seed in range(20)])
+    np.savez(small.folder / "rows.npz", pixel_values=pixels / 255)
+    small.run({"source": str(small.folder / "rows.npz")}, task="image-classification")
+    with pytest.raises(PipelineError, match="Pass an array that is prepared in the same way"):
+        pipeline.load(small.folder / "out").predict([picture(0)])
+
+
 def test_integers_stay_as_they_are_for_a_model_that_was_judged_on_such_values(small):
     pixels = np.stack([np.moveaxis(np.array(picture(seed)), -1, 0) for seed in range(20)])
     np.savez(small.folder / "rows.npz", pixel_values=pixels)

@@ -236,7 +236,12 @@ def test_a_text_or_a_label_that_is_cut_gets_a_warning(finished):
     with pytest.warns(UserWarning, match=f"Input 2: Only {LONGEST} of its tokens"):
         model.predict([picture(0), "red " * 99])
     with pytest.warns(UserWarning, match="The label 'red red.*Only"):
-        model.predict([picture(0)], labels=["red " * 99])
+        model.predict([picture(0)], labels=["red " * 99, "blue"])
+
+
+def test_a_lone_label_gets_a_warning_where_it_must_score_1(finished, recwarn):
+    ((only,),) = pipeline.load(finished[1]).predict([picture(0)], labels=["blue"])
+    assert any("A lone label" in str(x.message) for x in recwarn) == (only["score"] == 1)
 
 
 def test_the_command_classifies_and_embeds(finished, trials):

@@ -36,15 +36,19 @@ class Processors:
             parts["audio"] = AudioFeatures(spec.audio)
         return cls(owner, **parts)
 
-    def for_inputs(self, model: Signature) -> Any:
-        """Return a tokenizer, a feature extractor, or a function of one image."""
+    def for_inputs(self, model: Signature, missing: str | None = None) -> Any:
+        """Return a tokenizer, a feature extractor, or a function of one image.
+
+        Where there is none, using the result is an error, whose message ``missing`` replaces.
+        """
         if model.takes_text and self.tokenizer is not None:
             return self.tokenizer
         if not model.takes_text and (self.audio or self.images):
             return self.audio or (lambda image: {model.names[0]: self.images(image)})
         files = "tokenizer files" if model.takes_text else "preprocessor_config.json"
         return _MissingProcessor(
-            f"model: {self.owner} has no preprocessing config. Put its {files} beside it, "
+            missing
+            or f"model: {self.owner} has no preprocessing config. Put its {files} beside it, "
             "or name a hook in data.pre_process."
         )
 

@@ -101,6 +101,8 @@ class TwoTowerModel(Model):
             for label, (request, _) in zip(labels, found, strict=True)
             for doubt in request.doubts
         ]
+        if len(labels) == 1 and self._matching.bias is None:
+            doubts.append("A lone label always scores 1. Give others to choose among.")
         return np.array([vector for _, vector in found], np.float64), doubts
 
     def _ranked(self, image: np.ndarray, labels: tuple[str, ...], texts: np.ndarray) -> Ranked:
