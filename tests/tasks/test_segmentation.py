@@ -210,6 +210,10 @@ FORMS = {
         "image": "leftImg8bit/val/ulm/{}_leftImg8bit.png",
         "mask": "gtFine/val/ulm/{}_gtFine_labelTrainIds.png",
     },
+    "colours in an optimizer's palette": {
+        "write": lambda x: Image.fromarray(COLOURS[x]).quantize(4),
+        "data.label_map": HEX,
+    },
     "a suffix twice": {"image": "Images/{}.PNG", "mask": "Ground Truth/{}.png.png"},
 }
 
@@ -337,6 +341,22 @@ def test_a_mask_is_cropped_with_its_image(run, masks, tmp_path):
 def test_masks_that_do_not_fit_are_refused(form, message, run, models, masks, tmp_path):
     with pytest.raises(PipelineError, match=message):
         run(models[4], saved(tmp_path / "d", masks[:4], **form))
+
+
+def test_a_value_that_the_map_leaves_out_does_not_join_a_class(run, models, masks, tmp_path):
+    # As in Cityscapes' colours, black has no label.
+    data = saved(tmp_path / "d", masks, lambda x: Image.fromarray(COLOURS[x]))
+    colours = {"#ff0000": 0, "#00ff00": 2, "#0000ff": 3}
+    with pytest.raises(PipelineError, match="does not list the masks' '0'"):
+        run(models[4], data, **{"data.label_map": colours})
+    report = run(models[4], data, **{"data.label_map": colours | {"#000000": 255}})
+    meant = [np.uint8([255, 0, 2, 3])[x] for x in masks]
+    assert miou(report) == pytest.approx(reference(predicted(tmp_path / "out", masks), meant))
+
+
+def test_colours_are_refused_for_masks_that_hold_numbers(run, models, masks, tmp_path):
+    with pytest.raises(PipelineError, match="names colours, but the masks hold numbers"):
+        run(models[4], saved(tmp_path / "d", masks[:4]), **{"data.label_map": HEX})
 
 
 def test_splits_come_from_lists_and_leave_out_images_without_masks(masks, tmp_path):

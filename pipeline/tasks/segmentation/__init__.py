@@ -114,7 +114,7 @@ class SemanticSegmentation(Segmenter, Task):
         name = model.names[0]
         for row in rows:
             content, mask = _split_off_mask(row, model, options)
-            mask = None if options.labels == "none" else mask
+            mask = None if options.labels == "none" else labels.in_named_colours(mask, options)
             ((content, image, _),) = labelled_images([content], setting)
             if not isinstance(image, Image.Image):
                 yield {**(content if isinstance(content, Mapping) else {}), name: image}, mask

@@ -80,6 +80,13 @@ def as_numbers(label: Any, model: Signature) -> Any:
     )
 
 
+def in_named_colours(mask: Any, options: DataOptions) -> Any:
+    """Replace a palette's indices by its colours, if ``data.label_map`` names colours."""
+    has_palette = isinstance(mask, Image.Image) and mask.mode == "P"
+    is_named = any(key.startswith("#") for key in options.label_map)
+    return mask.convert("RGBA") if has_palette and is_named else mask
+
+
 def _in_picture(picture: Image.Image, model: Signature) -> np.ndarray:
     values = np.asarray(picture)
     if picture.mode == "P":
@@ -198,12 +205,30 @@ def _classes(
             "counted from 0. Set data.label_map to say what these stand for, data.ignore_index to "
             "leave one out, or data.label_offset to -1 if the masks count from 1."
         )
+    _require_complete_map(pairs, {x: n for x, n in declared.items() if x is not None}, model)
     if not any(0 <= new < limit and new != model.ignore_index for new in classes):
         raise PipelineError(
             "data: every pixel of the masks is ignored. Check data.ignore_index, and set "
             "data.label_offset to 0 if the model's processor should not reduce the labels."
         )
     return classes
+
+
+def _require_complete_map(
+    renumbered: Sequence[tuple[int, int]], declared: Mapping[int, int], model: Signature
+) -> None:
+    """Refuse values that ``data.label_map`` leaves out, where they may not be class numbers."""
+    classes = {*range(class_limit(model))} - {model.ignore_index}
+    left = {old: new for old, new in renumbered if old not in declared and new in classes}
+    names_colours = max(declared, default=0) >= _COLOUR
+    if names_colours and any(left) and max(old for old, _ in renumbered) < _COLOUR:
+        raise PipelineError("data.label_map: it names colours, but the masks hold numbers")
+    if joined := [_shown(old) for old, new in left.items() if new in declared.values()]:
+        raise PipelineError(
+            f"data.label_map: it does not list the masks' {listing(joined, limit=8)}, which would "
+            f"join classes that it gives to other values. Map each to its class, or to "
+            f"{void(model)} to ignore it."
+        )
 
 
 def require_clear_ignore_index(
