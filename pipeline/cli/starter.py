@@ -57,7 +57,8 @@ def _content(recipe: Recipe, folder: Path) -> tuple[dict[str, Any], list[str]]:
         signature = with_task_for_data(model.signature(cache), rows, cache, recipe.task)
     takes_images = signature.inputs[0].role == "image" and model.image_processor is not None
     task = TASKS[signature.task]
-    takes_classes = takes_images and not (task.fits_output("detections") or task.decodes_tokens)
+    has_other_labels = task.fits_output("detections") or task.decodes_tokens
+    takes_classes = takes_images and not (has_other_labels or task.label_rule.dense)
     data: dict[str, Any]
     if recipe.data.source:
         data, advice = {"source": _relative(recipe.data.source, folder)}, []

@@ -15,6 +15,7 @@ import yaml
 
 from tests.faulty_process import Command
 from tests.graphs import hostile_network
+from tests.tasks.test_segmentation import by_colour
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--samples", 8, "--set", "data.calibration.size=8", "--set", "latency.runs=1"]
@@ -35,6 +36,14 @@ def test_init_for_images_runs_before_and_after_they_arrive(
     )
     cli("init", tiny_vit, "-o", "later.yaml")
     assert yaml.safe_load((tmp_path / "later.yaml").read_text())["data"] == {"source": "./images"}
+
+
+def test_init_gives_a_segmenter_no_images_without_their_masks(cli, tmp_path):
+    (tmp_path / "images").mkdir()
+    model = by_colour(tmp_path / "m")
+    assert cli("init", model, "--task", "semantic-segmentation", "-o", "r.yaml")[0] == 0
+    written = (tmp_path / "r.yaml").read_text()
+    assert "./images" not in written and "images/ and masks/" in written
 
 
 @pytest.mark.parametrize("file", ["r.json", "deep/er/r é.yml"])
