@@ -21,6 +21,7 @@ from pipeline import PipelineError
 from pipeline.data.sources.mask_folder import with_masks
 from pipeline.data.sources.source import Source
 from pipeline.tasks.segmentation.outlines import _inside
+from pipeline.tasks.segmentation.overlap import MeanIou, confusion, evidence
 from pipeline_runtime.predictors.segmentation import class_map
 from pipeline_runtime.preprocessing.images import ImageSteps
 from pipeline_runtime.preprocessing.placement import covered_box
@@ -442,6 +443,13 @@ def test_a_stray_class_that_vanishes_hides_no_loss_of_the_others(run, models, ma
         "fail",
         pytest.approx(lost / 4),
     )
+
+
+def test_a_stray_class_that_appears_costs_what_it_costs_the_mean():
+    mask = np.arange(100) % 2
+    rows = (evidence(confusion(said, mask, 3), None) for said in (mask, np.r_[2, mask[1:]]))
+    before, after = (MeanIou(row[np.newaxis]) for row in rows)
+    assert before.fall_to(after, np.arange(1)) == pytest.approx(1 - (0.98 + 1 + 0) / 3)
 
 
 def test_init_predict_and_package(cli, models, masks, tmp_path):

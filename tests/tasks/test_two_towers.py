@@ -22,9 +22,11 @@ import pipeline
 from pipeline import PipelineError
 from pipeline.cli import app
 from pipeline.data.stock_texts import stock_text
+from pipeline.evaluate.runners.two_towers.texts import _padded
 from pipeline.models.tokenizer_core import with_core
 from pipeline.tasks.two_towers.scoring import score_captions
 from pipeline_runtime.batching import Batch
+from pipeline_runtime.signature import Signature, TensorSpec
 from pipeline_runtime.towers.inputs import sorted_out
 from tests.towers import (
     COLOURS,
@@ -125,6 +127,14 @@ def test_top1_is_that_of_pytorch_among_all_the_classes(trials, tmp_path):
     assert report.signature.towers.matching.template == "{} one"
     usual = trials.run("siglip", data, tmp_path / "usual", **EXPORT | {"data.calibration.size": 1})
     assert usual.stages[0].metrics["top1"].value > top1.value
+
+
+@pytest.mark.parametrize(("end", "length"), [("[PAD]", 4), ("[SEP]", 3)])
+def test_a_loaders_padding_is_attended_only_where_it_ends_the_text(end, length):
+    tokenizer = transformers.BertTokenizer(eos_token=end)
+    spec = TensorSpec(name="input_ids", dtype="INT64", shape=("batch", "tokens"), padding=0)
+    found = _padded([2, 9, 3, 0, 0, 0], Signature(inputs=(spec,)), tokenizer)
+    assert found["attention_mask"].sum() == length
 
 
 def test_retrieval_equals_scikit_learns_in_both_directions():

@@ -62,13 +62,15 @@ class MeanIou(Statistic):
         return sum(ious.values()) / max(len(ious), 1)
 
     def fall_to(self, other: Statistic, chosen: np.ndarray) -> float:
-        """Average both over the same classes.
+        """Return the fall in the mean, or in that over the same classes if it is larger.
 
-        A few stray pixels add a class with an IoU of 0, which would outweigh any real change.
+        A few stray pixels add a class with an IoU of 0. If it vanishes, the mean hides a real loss.
         """
         assert isinstance(other, MeanIou)
         before, after = self.by_class(chosen), other.by_class(chosen)
-        return (sum(before.values()) - sum(after.values())) / max(len(before | after), 1)
+        old, new = sum(before.values()), sum(after.values())
+        plain = old / max(len(before), 1) - new / max(len(after), 1)
+        return max(plain, (old - new) / max(len(before | after), 1))
 
 
 def best_renumbered(counts: np.ndarray) -> float:

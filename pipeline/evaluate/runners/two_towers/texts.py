@@ -132,17 +132,20 @@ class TextMaker:
                     "judged. Save one in the folder that it is loaded from, or pass data with "
                     "the input_ids of each image's caption."
                 )
-            is_words = isinstance(text, str)
-            inputs = tokenize(tokenizer, setting, text) if is_words else _padded(text, tower)
+            if isinstance(text, str):
+                inputs = tokenize(tokenizer, setting, text)
+            else:
+                inputs = _padded(text, tower, tokenizer)
             yield Batch(as_inputs(inputs, tower, False), [None])
 
 
-def _padded(tokens: Sequence[Any], tower: Signature) -> dict[str, np.ndarray]:
+def _padded(tokens: Sequence[Any], tower: Signature, tokenizer: Any) -> dict[str, np.ndarray]:
     """Give a loader's tokens the padding that the tower takes, whatever their batch had."""
     spec, ids = tower.inputs[0], np.array(tokens)
     real = np.flatnonzero(ids != spec.padding).max(initial=0) + 1
-    # The token that pads may also be the one that ends a text, so the first stays.
-    ids = ids[: real + 1]
+    # Where the token that pads may also be the one that ends a text, the first stays.
+    may_end = tokenizer is None or tokenizer.eos_token_id == spec.padding
+    ids = ids[: real + may_end]
     room = max(length - len(ids), 0) if isinstance(length := spec.shape[-1], int) else 0
     padded = np.pad(ids, (0, room), constant_values=spec.padding)
     return {spec.name: padded, MASK: np.arange(len(padded)) < len(ids)}
