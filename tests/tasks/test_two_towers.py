@@ -75,6 +75,11 @@ def test_each_tower_is_quantized_judged_and_timed(finished):
     assert pipeline.compare(out, out).verdict == "pass"
 
 
+def test_the_constant_query_of_a_pooling_head_is_not_blamed_for_the_noise(finished):
+    noise = finished[0].diagnosis.predicted_noise
+    assert len(noise) > 4 and max(noise.values()) < 1
+
+
 @pytest.mark.filterwarnings("ignore:The model in")
 @pytest.mark.parametrize("kind", KINDS)
 def test_vectors_and_scores_equal_those_of_transformers(trials, kind, tmp_path):

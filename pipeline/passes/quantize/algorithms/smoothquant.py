@@ -23,6 +23,8 @@ _LOW_ZERO_POINTS = (4, 8, 12, 16, 24, 32, 48, 64)
 # A slower scheme must cut the layer's noise by this factor, and by this share of its signal.
 _WORTHWHILE_FACTOR = 2.0
 _WORTHWHILE_NOISE = 5e-4
+# A variance under this share of the squared mean is float32's rounding.
+_CONSTANT = 1e-10
 
 
 class SmoothQuant:
@@ -36,8 +38,12 @@ class SmoothQuant:
         signal = np.sum(
             [np.square(centred @ weight[:, s], dtype=np.float64).sum(1) for s in slabs(weight)], 0
         )
+        typical, level = np.median(signal), np.square(seen.mean @ weight, dtype=np.float64).sum()
+        if typical <= _CONSTANT * level:
+            # A learnt query never varies, so its noise is measured against its size.
+            typical = level
         # A few tokens with huge activations must not speak for all the others.
-        self._row_weights = 1 / np.maximum(signal, max(np.median(signal), 1e-30))
+        self._row_weights = 1 / np.maximum(signal, max(typical, 1e-30))
 
     def plans(self, config: Config, fold: Fold | None, may_smooth: bool) -> list[ActivationPlan]:
         """Return the best plan of each scheme. The first is the fastest that none clearly beats."""
