@@ -8,14 +8,18 @@ from pydantic import ValidationError
 
 from pipeline.core.options import HookOptions
 from pipeline.core.redaction import with_home
+from pipeline.hooks.catalog import CATALOGS
 from pipeline.hooks.hook import Hook
 from pipeline.hooks.registry import find_hook
 from pipeline.passes import DEFAULT_PASSES, PASSES
 from pipeline.passes.base import Pass
 from pipeline.passes.custom import HookPass
 from pipeline.passes.order import in_order
+from pipeline.recipe.goals import COSTS
 from pipeline.recipe.messages import describe
 from pipeline.recipe.schema import PassChoice, Recipe
+from pipeline.tasks import TASKS
+from pipeline.tasks.metrics import FIDELITY
 from pipeline_runtime.errors import PipelineError, suggestion
 
 
@@ -41,6 +45,7 @@ def find_hooks(recipe: Recipe, find: Callable[..., Hook] = find_hook) -> Hooks:
 
     other = recipe.data.calibration.data, "data.calibration.data"
     metrics = [find("metric", m.name, m.arguments, "metrics") for m in recipe.metrics]
+    _check_limits(recipe, metrics)
 
     return Hooks(
         dataset=data_hook("dataset"),
@@ -54,6 +59,18 @@ def find_hooks(recipe: Recipe, find: Callable[..., Hook] = find_hook) -> Hooks:
         calibration_dataloader=data_hook("dataloader", *other),
         model_metrics=[metric for metric in metrics if metric.runs_model],
     )
+
+
+def _check_limits(recipe: Recipe, hooks: Sequence[Hook]) -> None:
+    """Refuse a limit on a metric that the run cannot have, whatever its task turns out to be."""
+    if TASKS.added:
+        return  # a user's task may report metrics that it does not declare
+    built_in = [*FIDELITY, *(metric for task in TASKS.values() for metric in task.metrics)]
+    names = {"main", *COSTS, *(x.name for x in built_in if x.name), *(x.name for x in hooks)}
+    for name in (limit.metric for limit in recipe.goals.limits if limit.metric not in names):
+        if name in CATALOGS["metric"]:
+            raise PipelineError(f"goals.limits: to measure the hook {name!r}, list it in metrics")
+        raise PipelineError(f"goals.limits: no metric is named {name!r}. {suggestion(name, names)}")
 
 
 def _find_passes(choices: Sequence[PassChoice]) -> list[Pass]:

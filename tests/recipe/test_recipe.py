@@ -103,6 +103,7 @@ def test_unreadable_files(tmp_path, name, content, message):
         ("data.source", None, ["data.source is required"]),
         ("data.pre_process", "nothing", ["data.pre_process", "'nothing'"]),
         ("user_script", "missing.py", ["user_script", "missing.py"]),
+        ("goals.limits", [{"metric": "mIOU", "min": 0}], ["goals.limits", "mean 'miou'"]),
     ],
 )
 def test_a_mistake_gives_one_line_with_field_cause_and_nearest_name(key, value, words):
@@ -110,6 +111,12 @@ def test_a_mistake_gives_one_line_with_field_cause_and_nearest_name(key, value, 
         pipeline.run(MINIMAL, overrides={key: value})
     assert "\n" not in str(raised.value)
     assert [word for word in words if word not in str(raised.value)] == []
+
+
+def test_a_limit_on_a_hook_that_is_not_listed_is_refused(run):
+    script = "Registry.register_metric('exact')(lambda predictions, labels: 1)"
+    with pytest.raises(PipelineError, match="to measure the hook 'exact', list it in metrics"):
+        run(script=script, goals={"limits": [{"metric": "exact", "min": 0.5}]})
 
 
 def test_a_mistake_is_reported_before_any_heavy_library_loads():
