@@ -208,6 +208,16 @@ def test_a_recipe_that_cannot_work_is_refused(trials, tmp_path, changes, message
         trials.run("siglip", trials.classes, tmp_path, **changes)
 
 
+def test_folders_that_are_numbers_need_words_or_a_template(trials, tmp_path):
+    data, out = write_classes(tmp_path / "data", 60), tmp_path / "out"
+    for number, name in enumerate(COLOURS):
+        (data / name).rename(data / str(number))
+    with pytest.raises(PipelineError, match="needs its classes in words"):
+        trials.run("siglip", data, out, **EXPORT)
+    report = trials.run("siglip", data, out, **EXPORT, **{"data.label_template": "the digit {}"})
+    assert report.signature.class_names == (*"012345",)
+
+
 def test_a_string_is_a_text_or_an_image_or_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("dog").mkdir()

@@ -14,7 +14,7 @@ from pipeline.data.preprocessing.label_rule import LabelRule
 from pipeline.data.stock_texts import synset_name
 from pipeline_runtime.batching import Arrays
 from pipeline_runtime.errors import PipelineError, listing
-from pipeline_runtime.matching import SYNSET
+from pipeline_runtime.matching import SYNSET, USUAL_TEMPLATE
 from pipeline_runtime.modalities.columns import (
     CAPTION_COLUMNS,
     LABEL_COLUMNS,
@@ -106,10 +106,15 @@ def _are_tokens(items: list[Any]) -> bool:
 def _classes(own: Labels, options: DataOptions) -> Labels:
     cells = [None if cell in (None, -1, "") or cell != cell else cell for cell in own.values]
     numbers = {str(cell) for cell in cells if cell is not None and not isinstance(cell, str)}
-    if not own.names and (unnamed := sorted(numbers - options.label_map.keys())):
+    texts = {str(name).strip() for name in own.names or cells if name is not None}
+    # Among classes in words, a name such as 747 is a word too.
+    numbers = texts if all(map(str.isdecimal, texts)) else set() if own.names else numbers
+    unnamed = natural_order(numbers - options.label_map.keys())
+    if unnamed and options.label_template == USUAL_TEMPLATE:
         raise PipelineError(
             f"data: the labels {listing(unnamed, limit=5)} are numbers, and this model needs its "
-            "classes in words. Name them in data.label_map, as in {0: cat, 1: dog}, or set "
+            "classes in words. Name them in data.label_map, as in {0: cat, 1: dog}. If the "
+            "images show these numbers, set data.label_template, as in 'the digit {}'. Or set "
             "data.labels to 'none'."
         )
 
