@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
@@ -269,6 +270,8 @@ def gather_inputs(
     )
     inputs = Inputs(model, fed, rows.unreachable, calibration, evaluation, plan, has_static_ranges)
     if not inputs.uses_labels or all(x is None for x in inputs.evaluation.data.store.labels):
+        if inputs.uses_labels and (folder := Path(inputs.source.name)).is_absolute():
+            TASKS[signature.task].refuse_unread_labels(folder)
         # This spares the passes. Whether the outputs can be read shows only after them.
         require_called(hooks.metrics, inputs.why_unmeasured)
     if inputs.uses_labels and not hooks.post_process:

@@ -176,6 +176,9 @@ class Task(Predictor, Named):
         """Return the source as this task reads it. The run writes in the ``ignored`` folders."""
         return found
 
+    def refuse_unread_labels(self, folder: Path) -> None:
+        """Refuse a folder that gave no labels, if there are some that the user meant to be read."""
+
     def are_one_hot(self, labels: np.ndarray) -> bool:
         """Tell whether each row of a loader's labels is to be read as the class that it marks."""
         return self.is_classifier and are_classes(labels)

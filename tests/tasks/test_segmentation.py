@@ -27,6 +27,7 @@ from pipeline_runtime.preprocessing.images import ImageSteps
 from pipeline_runtime.preprocessing.placement import covered_box
 from pipeline_runtime.preprocessing.specs import ImageSpec
 
+TASK = "semantic-segmentation"
 COLOURS = np.array([[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255]], np.uint8)
 NAMES = ["background", "red", "green", "blue"]
 SHIFTING = """
@@ -342,6 +343,24 @@ def test_a_mask_is_cropped_with_its_image(run, masks, tmp_path):
 def test_masks_that_do_not_fit_are_refused(form, message, run, models, masks, tmp_path):
     with pytest.raises(PipelineError, match=message):
         run(models[4], saved(tmp_path / "d", masks[:4], **form))
+
+
+@pytest.mark.parametrize("layout", ["val/{}", "{}/val"])
+def test_masks_beside_the_source_are_not_overlooked(layout, run, models, masks, tmp_path):
+    images, own = map(layout.format, ("images", "masks"))
+    data = saved(tmp_path / "d", masks[:4], image=images + "/{}.png", mask=own + "/{}.png")
+    with pytest.raises(PipelineError, match=r"lie outside data\.source\. Name the folder"):
+        run(models[4], data / images, task=TASK)
+    report = run(models[4], data / images, task=TASK, **{"data.labels": "none"})
+    assert "mIoU was not measured" in report.summary
+
+
+def test_masks_in_numpy_files_are_refused(run, models, masks, tmp_path):
+    for file in [*saved(tmp_path / "d", masks[:4]).glob("masks/*")]:
+        np.save(file.with_suffix(".npy"), masks[int(file.stem)])
+        file.unlink()
+    with pytest.raises(PipelineError, match=r"0\.npy, are NumPy files"):
+        run(models[4], tmp_path / "d", task=TASK)
 
 
 def test_a_value_that_the_map_leaves_out_does_not_join_a_class(run, models, masks, tmp_path):

@@ -26,6 +26,7 @@ _IMAGE_FOLDER = re.compile("(train|val|test|jpeg)?(images?|imgs?|photos?|frames?
 _IMAGE_SUFFIX = re.compile("[-_. ](images?|img|leftimg8bit|rgb|sat)$")
 # The other pictures that Pascal VOC and Cityscapes keep beside their masks.
 _NEITHER = re.compile("segmentationobject/|_gtfine_(color|instanceids)$")
+_ARRAYS = {".npy", ".npz"}
 _LISTS = Path("ImageSets", "Segmentation")
 
 
@@ -41,6 +42,26 @@ def with_masks(source: Source, ignored: set[Path]) -> Source:
         return _splits(root, files) or source.open(scratch)
 
     return replace(source, fingerprint=[source.fingerprint, "masks"], open=open_splits)
+
+
+def refuse_unread_masks(root: Path) -> None:
+    """Refuse a folder of images whose masks lie beside it, or are in NumPy's files."""
+    suffixes = image_suffixes() | _ARRAYS
+    # The masks of val/images are in val/masks, and those of images/val in masks/val.
+    for base in (root, root.parent):
+        named = (x for x in base.parent.glob("*/") if _MASK_FOLDER.fullmatch(x.name.lower()))
+        folders = {root, *filter(Path.is_dir, (x / root.relative_to(base) for x in named))}
+        files = [x for y in folders for x in visible_files(y, ()) if x.suffix.lower() in suffixes]
+        images, masks = _sorted(base.parent, sorted(files))
+        for mask in (masks[name][0] for name in images if name in masks):
+            cause = f"lie outside data.source. Name the folder that holds both, {base.parent}"
+            if mask.suffix.lower() in _ARRAYS:
+                cause = "are NumPy files. Save each as a grey PNG of class numbers"
+            elif mask.is_relative_to(root):
+                continue
+            raise PipelineError(
+                f"data: the masks, such as {mask}, {cause}, or set data.labels to 'none'."
+            )
 
 
 def _words(file: Path, root: Path) -> list[str]:

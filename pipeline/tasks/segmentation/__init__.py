@@ -109,6 +109,11 @@ class SemanticSegmentation(Segmenter, Task):
 
         return with_masks(with_annotations(found, ignored, has_outlines=True), ignored)
 
+    def refuse_unread_labels(self, folder: Path) -> None:
+        from pipeline.data.sources.mask_folder import refuse_unread_masks
+
+        refuse_unread_masks(folder)
+
     def pre_process(self, rows: Any, processor: Any, setting: Setting) -> Iterator[Any]:
         model, options = setting.model, data_options(setting)
         name = model.names[0]
