@@ -6,9 +6,11 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from pipeline.hooks.catalog import CATALOGS
 from pipeline.recipe.schema import Recipe
 from pipeline_runtime.errors import nearest, suggestion
 
+_HOOK_LISTS = {"metrics": "metric", "passes": "pass"}
 _EXPECTED = {
     "model_type": "a mapping of options",
     "bool_type": "true or false",
@@ -29,10 +31,14 @@ def describe(
     # A misspelt key also shows up as a missing one; the misspelling is the cause.
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
     location, kind, given = (*section, *problem["loc"]), problem["type"], problem["input"]
+    fields = (_HOOK_LISTS.get(str(part), part) for part in location)
+    hook = next((name for name in fields if name in CATALOGS), None)
     if kind == "extra_forbidden":
         cause = "unknown field. " + _advice(str(location[-1]), problem["loc"][:-1], root)
     elif kind == "missing":
         cause = "this field is required" + (", with data.source" if location == ("data",) else "")
+    elif hook and callable(given):
+        cause = f"expected a name. Put @Registry.register_{hook} on the function, and give its name"
     elif kind == "literal_error":
         choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
         cause = f"{given!r} is not valid. {suggestion(str(given), choices)}"

@@ -104,6 +104,8 @@ def test_unreadable_files(tmp_path, name, content, message):
         ("data.pre_process", "nothing", ["data.pre_process", "'nothing'"]),
         ("user_script", "missing.py", ["user_script", "missing.py"]),
         ("goals.limits", [{"metric": "mIOU", "min": 0}], ["goals.limits", "mean 'miou'"]),
+        ("metrics", [len], ["metrics[0]", "@Registry.register_metric", "give its name"]),
+        ("data.pre_process", len, ["data.pre_process", "@Registry.register_pre_process"]),
     ],
 )
 def test_a_mistake_gives_one_line_with_field_cause_and_nearest_name(key, value, words):
