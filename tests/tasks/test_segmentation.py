@@ -319,6 +319,13 @@ def test_a_processor_that_reduces_labels(run, masks, expected, tmp_path):
     assert miou(run(model, data, **{"data.label_offset": 0})) == expected[4]
 
 
+def test_a_model_that_gives_one_wrong_class_is_not_told_of_renumbering(run, masks, tmp_path):
+    model = by_colour(tmp_path / "m", do_normalize=True, image_mean=[9] * 3, image_std=[1] * 3)
+    report = run(model, saved(tmp_path / "d", masks, lambda x: Image.fromarray(3 - x)))
+    assert report.verdict == "inconclusive"
+    assert "hardly matches" in report.summary and "renumbered" not in report.summary
+
+
 def test_a_mask_is_cropped_with_its_image(run, masks, tmp_path):
     crop = {"do_center_crop": True, "crop_size": {"height": 32, "width": 32}}
     kind = {"image_processor_type": "MobileNetV2ImageProcessor", "size": {"shortest_edge": 40}}

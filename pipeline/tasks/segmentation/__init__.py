@@ -35,6 +35,8 @@ _SHOWN_CLASSES = 4
 # A picture has up to this many channels, and a backbone's features have more than that.
 _COLOURS, _FEATURES = 4, 255
 _RENUMBERED_GAIN = 0.1
+# A renumbering scores well if it goes this share of the way from guessing to a perfect score.
+_RENUMBERED_SKILL = 0.25
 
 
 @Registry.register_task("semantic-segmentation")
@@ -180,6 +182,9 @@ class SemanticSegmentation(Segmenter, Task):
             doubt = (
                 f"the masks' classes look renumbered: in another order, mIoU would be {best:.1%}. "
                 "Check data.label_offset and data.label_map"
+                if best > chance + _RENUMBERED_SKILL * (1 - chance)
+                else f"fp32 hardly matches the masks: in no order of the classes is mIoU over "
+                f"{best:.1%}. Check the weights, the preprocessing and the masks"
             )
         return Scores(None, statistics, None, cases, chance, doubt)
 
