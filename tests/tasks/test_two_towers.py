@@ -208,6 +208,12 @@ def test_a_recipe_that_cannot_work_is_refused(trials, tmp_path, changes, message
         trials.run("siglip", trials.classes, tmp_path, **changes)
 
 
+def test_a_table_alone_is_no_source(trials, tmp_path):
+    table = write_captions(tmp_path / "data", 4) / "metadata.jsonl"
+    with pytest.raises(PipelineError, match="name the folder of the images"):
+        trials.run("siglip", table, tmp_path / "out", **EXPORT)
+
+
 def test_folders_that_are_numbers_need_words_or_a_template(trials, tmp_path):
     data, out = write_classes(tmp_path / "data", 60), tmp_path / "out"
     for number, name in enumerate(COLOURS):

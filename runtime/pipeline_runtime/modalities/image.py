@@ -80,6 +80,9 @@ def _image_in(row: Mapping[str, Any], input_name: str, column: str | None) -> An
     if len(images) > 1:
         raise PipelineError(f"data.image_column: name one of {listing(images)}")
     if not images:
+        endings = tuple(image_suffixes())
+        if any(isinstance(x, str) and x.lower().endswith(endings) for x in row.values()):
+            raise PipelineError("data.source: name the folder of the images, and not their table")
         raise PipelineError(
             f"data: the source has no images and no array named after the model's input "
             f"{input_name!r}; it holds {listing(name for name in row if name != 'label')}"
