@@ -32,7 +32,10 @@ from pipeline_runtime.signature import Signature, TensorSpec
 _ROWS_TO_LEARN_FROM = 64
 # A loader's rows are written to disk before their size is known.
 _MOST_ROWS_TO_TRAIN_ON = 4096
-_NOT_YET_KNOWN = Signature(inputs=(TensorSpec(name="", dtype="float32", shape=("batch",)),))
+# This task reads plain text too. Whether the module's own does is checked once that is known.
+_NOT_YET_KNOWN = Signature(
+    inputs=(TensorSpec(name="", dtype="float32", shape=("batch",)),), task="fill-mask"
+)
 
 
 def load_model(

@@ -10,6 +10,7 @@ import torch
 import transformers
 from sklearn import metrics
 
+import pipeline
 from pipeline import PipelineError
 from pipeline.data.sources.passages import PassageSplit
 from pipeline.tasks import TASKS
@@ -191,6 +192,17 @@ def test_a_masked_language_model_reads_plain_text_and_a_classifier_does_not(tmp_
     assert len(passages) == 3 and " ".join(passages).split() == file.read_text().split()
     with pytest.raises(PipelineError, match="is plain text"):
         split.fit_to(Signature(inputs=(), task="text-classification"), False)
+
+
+def test_a_live_module_reads_plain_text_if_its_folder_would(tmp_path, shared_cache):
+    (file := tmp_path / "book.txt").write_text("\n".join(map(" ".join, sentences(200))))
+    folder = trained(tmp_path, "BertForMaskedLM", None)
+    quick = {"passes": ["export"], "latency.runs": 1, "report.diagnose": "never"}
+    settings = {"data": file, "overrides": quick, "output": tmp_path / "out", "cache": shared_cache}
+    report = pipeline.run(transformers.BertForMaskedLM.from_pretrained(folder), **settings)
+    assert report.task == "fill-mask" and "accuracy" in report.stages[0].metrics
+    with pytest.raises(PipelineError, match="is plain text"):
+        pipeline.run(transformers.BertForSequenceClassification.from_pretrained(folder), **settings)
 
 
 def test_entities_are_whole_spans():
