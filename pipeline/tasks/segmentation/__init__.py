@@ -183,7 +183,7 @@ class SemanticSegmentation(Segmenter, Task):
                 f"the masks' classes look renumbered: in another order, mIoU would be {best:.1%}. "
                 "Check data.label_offset and data.label_map"
                 if best > chance + _RENUMBERED_SKILL * (1 - chance)
-                else f"fp32 hardly matches the masks: in no order of the classes is mIoU over "
+                else f"fp32 hardly matches the masks. No order of the classes lifts mIoU over "
                 f"{best:.1%}. Check the weights, the preprocessing and the masks"
             )
         return Scores(None, statistics, None, cases, chance, doubt)
