@@ -218,10 +218,10 @@ def test_folders_that_are_numbers_need_words_or_a_template(trials, tmp_path):
     data, out = write_classes(tmp_path / "data", 60), tmp_path / "out"
     for number, name in enumerate(COLOURS):
         (data / name).rename(data / str(number))
-    with pytest.raises(PipelineError, match="needs its classes in words"):
-        trials.run("siglip", data, out, **EXPORT)
     report = trials.run("siglip", data, out, **EXPORT, **{"data.label_template": "the digit {}"})
     assert report.signature.class_names == (*"012345",)
+    with pytest.raises(PipelineError, match="needs its classes in words"):
+        trials.run("siglip", data, out, **EXPORT)
 
 
 def test_a_string_is_a_text_or_an_image_or_is_refused(tmp_path, monkeypatch):

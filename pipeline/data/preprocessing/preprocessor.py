@@ -42,6 +42,7 @@ _SELECTION_OPTIONS = {
     "label_column",
     "labels",
     "label_map",
+    "label_template",
     "label_offset",
     "ignore_index",
     "skip_unreadable",
