@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
+import numpy as np
+
 from pipeline.core.artifact import Artifact
 from pipeline.core.cache import Cache
 from pipeline.core.memory import release_memory
@@ -20,6 +22,8 @@ _CHECKED_SAMPLES = 8
 _TOLERANCE = 1e-2
 # Sums in another order stay below this, and TF32 does not.
 _BETWEEN_PROVIDERS = 1e-4
+# The share of a map's pixels whose two best classes may tie within float32's rounding.
+_TIED_PIXELS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,6 @@ class Reference:
 
 def matches_the_cpu(export: Artifact, scorer: Scorer, settings: Settings, cache: Cache) -> bool:
     """Tell whether the export gives the CPU's outputs on a few samples under these settings."""
-    from pipeline.graph.probe import relative_error
-
     few = replace(scorer, data=scorer.data.head(_CHECKED_SAMPLES))
     expected = model_outputs(export, few, Settings.suiting(threads=settings.threads), cache)
     try:
@@ -41,7 +43,7 @@ def matches_the_cpu(export: Artifact, scorer: Scorer, settings: Settings, cache:
     except PipelineError:
         return False
     pairs = zip(expected, found, strict=True)
-    return all(relative_error(x.arrays, y.arrays) <= _BETWEEN_PROVIDERS for x, y in pairs)
+    return all(_error(x.arrays, y.arrays) <= _BETWEEN_PROVIDERS for x, y in pairs)
 
 
 def find_reference(
@@ -56,7 +58,6 @@ def find_reference(
     # A model of several calls was checked call by call as it was exported.
     if not (model.is_pytorch and runner_of(scorer.model).takes_one_call):
         return Reference(exported, None)
-    from pipeline.graph.probe import relative_error
 
     def pytorch(samples: Scorer) -> Store:
         outputs = cached_outputs(
@@ -70,7 +71,7 @@ def find_reference(
     # With a post-process hook, the export's outputs were stored whole.
     kept = few.to_store if scorer.post_process else lambda outputs, batch: outputs
     error = max(
-        relative_error(expected.arrays, kept(actual.arrays, batch))
+        _error(expected.arrays, kept(actual.arrays, batch))
         for expected, actual, batch in zip(pytorch(few), exported, few.data, strict=False)
     )
     sizes = [sum(map(prod, shapes.values())) for shapes in scorer.data.store.shapes()]
@@ -78,10 +79,21 @@ def find_reference(
         store = scorer.data.store.part(slice(index, index + 1))
         longest = replace(few, data=replace(data, store=store))
         pair = pytorch(longest), model_outputs(export, longest, settings, cache)
-        error = max(error, relative_error(*(outputs[0].arrays for outputs in pair)))
+        error = max(error, _error(*(outputs[0].arrays for outputs in pair)))
     if error <= _TOLERANCE:
         return Reference(exported, error)
     return Reference(pytorch(scorer), min(error, 1e9), is_pytorch=True)
+
+
+def _error(expected: Arrays, actual: Arrays) -> float:
+    """Return the largest relative error, leaving out maps of classes that differ only by ties."""
+    from pipeline.graph.probe import relative_error
+
+    def is_tied(old: np.ndarray, new: np.ndarray) -> bool:
+        is_map = old.dtype.kind in "iu" and old.ndim > 2 and old.shape == new.shape
+        return bool(is_map and np.count_nonzero(old != new) <= _TIED_PIXELS * old.size)
+
+    return relative_error({k: x for k, x in expected.items() if not is_tied(x, actual[k])}, actual)
 
 
 class _Eager:

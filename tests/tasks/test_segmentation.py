@@ -519,6 +519,22 @@ def test_a_live_unet_is_judged_by_its_masks(run, unet, tmp_path):
     assert result.shape == (32, 32) and np.mean(result == said[0].numpy()) > 0.95
 
 
+class RoundsOtherwise(nn.Module):
+    def forward(self, images):
+        return (
+            images + torch.tensor([0, 0 if torch.compiler.is_exporting() else 1e-6])[:, None, None]
+        )
+
+
+@pytest.mark.parametrize("tied", [1, pytest.param(128, marks=pytest.mark.slow)])
+def test_only_more_than_a_few_tied_pixels_set_the_export_apart_from_pytorch(tied, run):
+    meant = torch.randint(2, (4, 128, 128), generator=torch.Generator().manual_seed(0))
+    images = torch.stack([1.0 - meant, 1.0 * meant], 1)
+    images[:, :, 0, :tied] = 0.5
+    report = run(RoundsOtherwise(), TensorDataset(images, meant), task="semantic-segmentation")
+    assert any("differs from PyTorch" in x for x in report.warnings) == (tied > 1)
+
+
 LOADERS = {
     "floats in a dict": lambda x, y: {"name": "a", "image": x, "mask": y[None].float()},
     "a class beside it": lambda x, y: (x, 3, y),
