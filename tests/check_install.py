@@ -109,7 +109,7 @@ def two_towers(folder):
     parts = {"text_config": SMALL | texts, "vision_config": SMALL | {"image_size": 32}}
     hf.CLIPModel(hf.CLIPConfig(projection_dim=16, **parts)).save_pretrained(folder / "model")
     hf.CLIPImageProcessor(size=32, crop_size=32).save_pretrained(folder / "model")
-    return pictures(folder)[0], text()
+    return pictures(folder)[0] | {"label_map": {"0": "cat", "1": "dog"}}, text()
 
 
 def text_classifier(folder):
